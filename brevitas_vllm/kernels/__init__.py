@@ -1,0 +1,14 @@
+"""Matrix multiplication on packed weights, and the choice of a kernel for a layer."""
+
+from ..numerics.specs import InputSpec
+from ..numerics.tensors import PackedWeight
+from .base import Kernel
+from .portable import Portable
+
+# Fastest first. The last one takes everything.
+KERNELS: tuple[type[Kernel], ...] = (Portable,)
+
+
+def choose_kernel(weight: PackedWeight, input_spec: InputSpec | None) -> Kernel:
+    best = next(kernel for kernel in KERNELS if kernel.supports(weight, input_spec))
+    return best(weight, input_spec)

@@ -1,0 +1,1 @@
+"""Formats, packing, Brevitas' arithmetic and the error bounds, in plain torch."""

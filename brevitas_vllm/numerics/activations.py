@@ -1,0 +1,148 @@
+"""Brevitas' activation quantizers.
+
+Brevitas rounds to the input's dtype after every step, so the steps and their order are part of
+the result. Do not fuse them, upcast them, or multiply by a reciprocal.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..sharding import Shard
+from .specs import FloatFormat, InputSpec, Rounding, ScaleRule, Statistic
+from .tensors import Quantized, spread
+
+# Joins a [tokens, n] tensor from every rank into [tokens, ranks * n].
+Gather = Callable[[Tensor], Tensor]
+
+_ROUND: dict[Rounding, Callable[[Tensor], Tensor]] = {
+    "half_even": torch.round,
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+    "toward_zero": torch.trunc,
+    "dpu": lambda x: torch.where((x < 0) & (x - x.floor() == 0.5), x.ceil(), x.round()),
+}
+
+
+def _peak(values: Tensor) -> Tensor:
+    """The first value of the largest magnitude, with its sign."""
+    return values.gather(-1, values.abs().argmax(-1, keepdim=True))
+
+
+def _extremes(values: Tensor) -> Tensor:
+    return torch.stack([values.amin(-1), values.amax(-1)], dim=-1)
+
+
+_STATISTIC: dict[Statistic, Callable[[Tensor], Tensor]] = {
+    "absmax": lambda values: values.abs().amax(-1),
+    "signed_absmax": lambda values: -_peak(values).squeeze(-1),
+    "range": lambda values: (values.amax(-1) - values.amin(-1).clamp_max(0)).abs(),
+}
+
+
+def _summarize(values: Tensor, rule: ScaleRule) -> Tensor:
+    """Shrink the last dimension to the few values that decide the scale and the zero-point.
+
+    The summary of joined summaries is that of the whole, so ranks need exchange nothing else.
+    """
+    if rule.statistic == "signed_absmax":
+        return torch.cat([_peak(values), _extremes(values)], dim=-1)
+    return _extremes(values)
+
+
+def _in_groups(x: Tensor, group_size: int | None, shard: Shard) -> Tensor:
+    """[tokens, groups, size]. Zeros pad the end of the row, as in Brevitas."""
+    if group_size is None:
+        return x.unsqueeze(1)
+    before, after = shard.start % group_size, -shard.stop % group_size
+    if before or after:
+        # Where another rank holds the rest of a group, repeating a value changes no statistic.
+        last = x[:, -1:] if shard.stop < shard.width else torch.zeros_like(x[:, -1:])
+        x = torch.cat([x[:, :1].expand(-1, before), x, last.expand(-1, after)], dim=1)
+    return x.unflatten(1, (-1, group_size))
+
+
+def _complete_cut_groups(
+    summary: Tensor, rule: ScaleRule, group_size: int | None, shard: Shard, gather: Gather
+) -> Tensor:
+    """Fold in what other ranks hold of this shard's first and last group."""
+    mine = torch.cat([summary[:, 0], summary[:, -1]], dim=1)
+    pieces = gather(mine).split(summary.shape[2], dim=1)
+    owners = shard.edge_groups(group_size)
+    for local, group in ((0, owners[2 * shard.rank]), (-1, owners[2 * shard.rank + 1])):
+        whole = [piece for piece, owner in zip(pieces, owners, strict=True) if owner == group]
+        summary[:, local] = _summarize(torch.cat(whole, dim=1), rule)
+    return summary
+
+
+def _at_least(value: Tensor, minimum: float | None) -> Tensor:
+    if minimum is None:
+        return value
+    magnitude = value.abs().clamp_min(minimum)
+    return torch.where(value < 0, -magnitude, magnitude)
+
+
+def _scale(summary: Tensor, rule: ScaleRule) -> Tensor:
+    value = _STATISTIC[rule.statistic](summary)
+    if rule.power_of_two:
+        if rule.minimum_first:
+            value = _at_least(value, rule.minimum)
+        value = 2.0 ** _ROUND[rule.power_of_two](value.log2() - rule.log2_offset)
+    # CUDA turns division by a Python number into multiplication by its reciprocal.
+    return _at_least(value, rule.minimum) / value.new_full((), rule.divisor)
+
+
+def _to_codes(scaled: Tensor, spec: InputSpec) -> Tensor:
+    element, round_ = spec.element, _ROUND[spec.rounding]
+    if isinstance(element, FloatFormat):
+        # The logarithm is rounded to the dtype, so this is not the exponent in the number's bits.
+        exponent = (scaled.abs() + torch.finfo(scaled.dtype).tiny).log2().floor()
+        step = (exponent - element.mantissa_bits).clamp_min(element.min_step_exponent).exp2()
+        codes = step * round_(scaled / step)
+    else:
+        codes = round_(scaled)
+    return codes.clamp(element.min_value, element.max_value)
+
+
+def _dynamic_parameters(
+    x: Tensor, spec: InputSpec, rule: ScaleRule, shard: Shard, gather: Gather | None
+) -> tuple[Tensor, Tensor | None]:
+    summary = _summarize(_in_groups(x, spec.group_size, shard), rule)
+    if shard.cuts(spec.group_size):
+        assert gather is not None, "a shard that cuts a group needs the other ranks"
+        summary = _complete_cut_groups(summary, rule, spec.group_size, shard, gather)
+    if spec.granularity == "tensor" and len(x):
+        summary = summary.reshape(1, 1, -1)
+    scale = _scale(summary, rule)
+    if spec.zero_point is None:
+        return scale, None
+    zero_point = -summary.amin(-1).clamp_max(0) / scale + spec.element.min_value
+    return scale, _to_codes(zero_point, spec) if spec.zero_point == "integer" else zero_point
+
+
+def quantize(
+    x: Tensor,
+    spec: InputSpec,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    *,
+    shard: Shard | None = None,
+    gather: Gather | None = None,
+) -> Quantized:
+    """Give `x` [tokens, columns] the codes that Brevitas gives those columns of the whole row.
+
+    A static quantizer takes its stored `scale` and `zero_point`. `gather` is called once if the
+    shard cuts a dynamic scale's group, and otherwise not at all.
+    """
+    shard = shard or Shard(x.shape[1])
+    if spec.dynamic:
+        scale, zero_point = _dynamic_parameters(x, spec, spec.dynamic, shard, gather)
+    else:
+        assert scale is not None, "a static quantizer needs its scale"
+        scale = scale.view(1, 1)
+        zero_point = None if zero_point is None else zero_point.view(1, 1)
+    scaled = x / spread(scale, spec.group_size, shard)
+    if zero_point is not None:
+        scaled = scaled + spread(zero_point, spec.group_size, shard)
+    return Quantized(_to_codes(scaled, spec), scale, zero_point, spec.group_size, shard)

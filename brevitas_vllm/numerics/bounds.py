@@ -1,0 +1,138 @@
+"""How far a sound engine may be from Brevitas. Every tolerance in the project comes from here."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .specs import Scheme
+
+# The RMS bound counts each rounding at its largest and adds them in squares. When one product
+# dominates, its four roundings add up plainly instead, which is at most twice that.
+_RMS_FACTOR = 2.0
+# Between layers: twice the largest ratio seen between two sound attention routines, about 3.
+_STRETCH_FACTOR = 6.0
+_STRETCH_FLOOR_ROUNDINGS = 4.0
+
+
+@dataclass(frozen=True)
+class Distance:
+    """An error and its bound, at the place where the one came closest to the other."""
+
+    error: float
+    bound: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.bound
+
+    @property
+    def share(self) -> float:
+        """The error as a fraction of the bound."""
+        if self.ok:
+            return self.error / self.bound if self.error else 0.0
+        return self.error / self.bound if self.bound > 0 else float("inf")
+
+
+def unit_roundoff(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def _closest(error: Tensor, bound: Tensor) -> Distance:
+    error = error.nan_to_num(nan=float("inf"), posinf=float("inf"))
+    # An operand that is not finite must not make its own bound infinite.
+    bound = bound.nan_to_num(nan=0.0, posinf=0.0).expand_as(error)
+    at = (error / bound.clamp_min(torch.finfo(bound.dtype).tiny)).argmax()
+    return Distance(float(error.flatten()[at]), float(bound.flatten()[at]))
+
+
+def _row_norm(rows: Tensor) -> Tensor:
+    return rows.square().sum(-1).sqrt()
+
+
+def _exact(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().double()
+
+
+@dataclass(frozen=True)
+class OutputBound:
+    """For each output of a linear layer, the largest and the typical error that rounding makes."""
+
+    worst_case: Tensor
+    typical: Tensor
+
+    def judge(
+        self, actual: Tensor, expected: Tensor, outputs: Tensor | slice = slice(None)
+    ) -> dict[str, Distance]:
+        """Compare `actual` with the given outputs of `expected`, both [tokens, outputs]."""
+        expected = _exact(expected)[:, outputs]
+        error = (_exact(actual) - expected).abs()
+        size = _row_norm(expected).clamp_min(torch.finfo(torch.float32).tiny)
+        rms_bound = _RMS_FACTOR * _row_norm(self.typical[:, outputs])
+        return {
+            "worst case": _closest(error, self.worst_case[:, outputs]),
+            "rms": _closest(_row_norm(error) / size, rms_bound / size),
+        }
+
+
+def output_bound(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, ranks: int = 1
+) -> OutputBound:
+    """The bound on `x @ weight.T + bias`, from Brevitas' fake-quantized operands.
+
+    A kernel may skip the roundings that Brevitas makes in decoding each operand. Both sum in
+    float32, in any order. Brevitas rounds its result, and each of `ranks` its partial sum.
+    """
+    u, tiny = unit_roundoff(x.dtype), torch.finfo(x.dtype).tiny
+    u_sum = unit_roundoff(torch.float32)
+    roundings = sum(1 + bool(spec.zero_point) for spec in (scheme.weight, scheme.input) if spec)
+    x, weight = _exact(x), _exact(weight)
+    terms = x.shape[1] + 1
+    offset = x.new_zeros(len(weight)) if bias is None else _exact(bias)
+
+    pairs = zip(x.chunk(ranks, dim=1), weight.chunk(ranks, dim=1), strict=True)
+    partials = [columns @ weights.T for columns, weights in pairs]
+    results = [sum(partials, offset), *partials]
+    if bias is not None:
+        results.append(partials[0] + offset)
+    # Below the smallest normal number, a rounding error stops shrinking with the value.
+    rounded = torch.stack(results).abs().clamp_min(tiny)
+    x_size, weight_size = x.abs().clamp_min(tiny), weight.abs().clamp_min(tiny)
+
+    total = x_size @ weight_size.T
+    worst_case = (
+        ((1 + u) ** roundings - 1) * total
+        + 2 * terms * u_sum * (total + offset.abs())
+        + u * rounded.sum(0)
+    )
+    # Equal codes round alike, so against the other operand's mean their errors do not cancel.
+    aligned = torch.outer(x.mean(1), weight_size.sum(1)).square()
+    aligned += torch.outer(x_size.sum(1), weight.mean(1)).square()
+    products = x_size.square() @ weight_size.square().T + aligned
+    sums = rounded.square().sum(0)
+    variance = u**2 * (roundings * products + sums) + terms * u_sum**2 * (products + sums) / 3
+    return OutputBound(worst_case * (1 + u), variance.sqrt())
+
+
+def _relative_error(actual: Tensor, precise: Tensor, columns: slice) -> Tensor:
+    precise = _exact(precise)
+    size = _row_norm(precise).clamp_min(torch.finfo(actual.dtype).tiny)
+    return _row_norm(_exact(actual) - precise[:, columns]) / size
+
+
+def stretch_bound(served: Tensor, precise: Tensor) -> float:
+    """The relative error allowed for each token, for what is computed between quantized layers.
+
+    No constant works here: attention's error grows with its logits. So the bound is measured,
+    from the reference's own result in the serving dtype and in float64.
+    """
+    own = float(_relative_error(served, precise, slice(None)).max())
+    return max(_STRETCH_FACTOR * own, _STRETCH_FLOOR_ROUNDINGS * unit_roundoff(served.dtype))
+
+
+def judge_stretch(
+    actual: Tensor, precise: Tensor, bound: float, columns: slice = slice(None)
+) -> Distance:
+    """Compare `actual` with the given columns of `precise`, token by token."""
+    error = _relative_error(actual, precise, columns)
+    return _closest(error, error.new_tensor(bound))

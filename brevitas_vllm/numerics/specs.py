@@ -1,0 +1,144 @@
+"""What a quantizer does, as independent fields. These records are also the schema of format 1."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Rounding = Literal["half_even", "floor", "ceil", "toward_zero", "dpu"]
+Statistic = Literal["absmax", "signed_absmax", "range"]
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def _check_groups(granularity: str, group_size: int | None) -> None:
+    grouped = granularity == "group"
+    _require(grouped == (group_size is not None), "group_size goes with granularity 'group'")
+    _require(group_size is None or group_size > 0, "group_size must be positive")
+
+
+@dataclass(frozen=True)
+class IntFormat:
+    bits: int
+    signed: bool = True
+    narrow: bool = False
+    kind: Literal["int"] = "int"
+
+    def __post_init__(self) -> None:
+        _require(1 <= self.bits <= 16, f"integers have 1 to 16 bits, not {self.bits}")
+
+    @property
+    def min_value(self) -> int:
+        return self.narrow - (1 << self.bits - 1) if self.signed else 0
+
+    @property
+    def max_value(self) -> int:
+        return (1 << self.bits - 1) - 1 if self.signed else (1 << self.bits) - 1 - self.narrow
+
+    def __str__(self) -> str:
+        return f"{'' if self.signed else 'u'}int{self.bits}"
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """A signed minifloat with subnormals, saturating at `max_value`."""
+
+    exponent_bits: int
+    mantissa_bits: int
+    exponent_bias: int
+    max_value: float
+    kind: Literal["float"] = "float"
+
+    def __post_init__(self) -> None:
+        _require(1 <= self.exponent_bits <= 8, "minifloats have 1 to 8 exponent bits")
+        _require(0 <= self.mantissa_bits <= 8, "minifloats have 0 to 8 mantissa bits")
+        _require(abs(self.exponent_bias) <= 256, "the exponent bias is at most 256")
+        _require(0 < self.max_value < float("inf"), "max_value must be positive and finite")
+
+    @property
+    def bits(self) -> int:
+        return 1 + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def min_value(self) -> float:
+        return -self.max_value
+
+    @property
+    def min_step_exponent(self) -> int:
+        return 1 - self.exponent_bias - self.mantissa_bits
+
+    def __str__(self) -> str:
+        return f"e{self.exponent_bits}m{self.mantissa_bits}"
+
+
+Element = IntFormat | FloatFormat
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """How stored codes decode. How Brevitas chose them no longer matters."""
+
+    element: Element
+    granularity: Literal["tensor", "channel", "group"]
+    group_size: int | None = None
+    zero_point: bool = False
+
+    def __post_init__(self) -> None:
+        _check_groups(self.granularity, self.group_size)
+
+    def __str__(self) -> str:
+        return f"{self.element} per {self.group_size or self.granularity}"
+
+
+@dataclass(frozen=True)
+class ScaleRule:
+    """How a dynamic scale follows from the input: a statistic, restricted, over `divisor`."""
+
+    statistic: Statistic
+    divisor: float
+    minimum: float | None = None
+    power_of_two: Rounding | None = None
+    # Taken off the logarithm before it is rounded. Brevitas' "midmax" is "ceil" with an offset.
+    log2_offset: float = 0.0
+    # The minimum always applies after rounding; Brevitas' grouped quantizers also apply it before.
+    minimum_first: bool = False
+
+    def __post_init__(self) -> None:
+        _require(0 < self.divisor < float("inf"), "divisor must be positive and finite")
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """An activation quantizer. Without a `dynamic` rule, its scale and zero-point are stored."""
+
+    element: Element
+    granularity: Literal["tensor", "token", "group"]
+    group_size: int | None = None
+    dynamic: ScaleRule | None = None
+    zero_point: Literal["fractional", "integer"] | None = None
+    rounding: Rounding = "half_even"
+
+    def __post_init__(self) -> None:
+        _check_groups(self.granularity, self.group_size)
+        _require(bool(self.dynamic) or self.granularity == "tensor", "a static scale is per tensor")
+        _require(not self.zero_point or self.element.kind == "int", "floats have no zero-point")
+
+    @property
+    def depends_on_batch(self) -> bool:
+        return self.dynamic is not None and self.granularity == "tensor"
+
+    def __str__(self) -> str:
+        when = "dynamic" if self.dynamic else "static"
+        return f"{when} {self.element} per {self.group_size or self.granularity}"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """All that is done to one linear layer. A missing quantizer leaves that operand in float."""
+
+    weight: WeightSpec | None = None
+    input: InputSpec | None = None
+
+    def __str__(self) -> str:
+        return f"weights {self.weight or 'float'}, inputs {self.input or 'float'}"
