@@ -3,10 +3,11 @@
 from ..numerics.specs import InputSpec
 from ..numerics.tensors import PackedWeight
 from .base import Kernel
+from .cpu import CpuW4A16, CpuW8A8, CpuW8A16
 from .portable import Portable
 
 # Fastest first. The last one takes everything.
-KERNELS: tuple[type[Kernel], ...] = (Portable,)
+KERNELS: tuple[type[Kernel], ...] = (CpuW8A8, CpuW4A16, CpuW8A16, Portable)
 
 
 def choose_kernel(weight: PackedWeight, input_spec: InputSpec | None) -> Kernel:

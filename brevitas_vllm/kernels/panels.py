@@ -1,0 +1,61 @@
+"""The CPU kernels' weight layout, and the record that describes a multiplication to their loops.
+
+A panel is 16 rows, interleaved word by word, so that each lane of a vector works on one row.
+Nothing is summed across lanes, and a panel is read from its first byte to its last.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LANES = 16
+# Columns in one pass of an inner loop. Shards and groups must be multiples of it.
+STEP = 8
+# A loop finds a tensor's dtype at run time, by its index here, to save compiling three times.
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def to_panels(matrix: Tensor) -> Tensor:
+    """[rows, words] to a flat [panels, words, rows of the panel]."""
+    rows, words = matrix.shape
+    whole, left = rows - rows % LANES, rows % LANES
+    # A short last panel is not padded. Its spare lanes read what follows, and are thrown away.
+    flat = matrix.new_zeros(rows * words + -rows % LANES)
+    panels = matrix[:whole].unflatten(0, (whole // LANES, LANES)).transpose(1, 2)
+    flat[: whole * words].view(panels.shape).copy_(panels)
+    flat[whole * words : rows * words].view(words, left).copy_(matrix[whole:].T)
+    return flat
+
+
+class Job(NamedTuple):
+    """Sizes, and addresses of contiguous tensors. An address of 0 stands for None."""
+
+    rows: int
+    columns: int
+    group_size: int
+    groups: int
+    skipped: int  # Columns of the first group that belong to earlier ranks.
+    dtype: int  # Of the scales and zero-points.
+    packed: int
+    scale: int
+    zero_point: int
+    tokens: int
+    x: int  # [tokens, columns]: float32 values, or int16 codes.
+    terms: int  # With codes: see `Narrowing`.
+    out: int  # [tokens, rows] float32.
+
+
+class Narrowing(NamedTuple):
+    """Float32 activation codes, to be rewritten as int16 less the code nearest the zero-point."""
+
+    tokens: int
+    columns: int
+    lowest: int
+    highest: int
+    per_token: int  # 0 if all tokens share a scale and a zero-point.
+    codes: int
+    scale: int
+    zero_point: int
+    narrowed: int  # [tokens + 1, columns]. The last row gets ones, to sum the weights with.
+    terms: int  # [tokens, 3] float64: scale, rest of the zero-point, sum of the narrowed codes.
