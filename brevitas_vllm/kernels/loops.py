@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from numba.core.registry import cpu_target
 
-from .memory import fetch_add, pointer, read_record, zeros
+from .memory import Decorator, fetch_add, pointer, read_record, zeros
 from .panels import LANES, Job, Narrowing
 from .threads import Loop
 from .vectors import add_float_products, add_integer_products, widen
@@ -19,14 +19,14 @@ from .vectors import add_float_products, add_integer_products, widen
 _TOKENS = 64
 # Room for the totals of the largest block of tokens.
 _TOTALS = 8 * LANES
-# Float32 sums are this short because the roundings of equal products do not cancel.
-_FLOAT_SPAN = 64
+# Terms in a float32 sum, for each of `DTYPES`: few, as roundings of equal products do not cancel.
+_FLOAT_SPANS = (32, 64, 64)
 # Int32 sums are this short because 255 * 255 * 2**15 < 2**31.
 _INTEGER_SPAN = 1 << 15
 # Several, so that the others make up for a thread that falls behind.
 _SHARES_PER_THREAD = 4
 
-_inline: Any = numba.njit(inline="always", error_model="numpy")
+_inline: Decorator = numba.njit(inline="always", error_model="numpy")
 
 
 @_inline
@@ -51,13 +51,14 @@ def _float_tile(
     while token < last:
         block, totals = _block(last - token, widest), zeros(_TOTALS, np.float32)
         start, group_stop, group_at = 0, -job.skipped, top * job.groups
+        length = _FLOAT_SPANS[job.dtype] * (2 if block == 1 else 1)  # A lone token has two sums.
         while start < job.columns:
             if start >= group_stop:
                 widen(scale, job.scale, group_at, job.dtype)
                 widen(zero_point, job.zero_point, group_at, job.dtype)
                 group_stop += job.group_size
                 group_at += height
-            stop = min(start + _FLOAT_SPAN, group_stop, job.columns)
+            stop = min(start + length, group_stop, job.columns)
             packed = job.packed + ((top * job.columns + start * height) * bits >> 3)
             x = job.x + 4 * (token * job.columns + start)
             span = (packed, height, x, 4 * job.columns, block, stop - start)
@@ -176,7 +177,7 @@ def narrowing() -> Loop:
                 code = codes[i] - offset
                 whole = np.int32(code if code == code else np.float32(0))
                 narrowed[i] = whole
-                total += whole
+                total += int(whole)
                 nans += code != code
             # No integer stands for NaN, so the scale carries it to the token's outputs.
             terms[3 * token] = np.nan if nans else pointer(job.scale, np.float32)[at]

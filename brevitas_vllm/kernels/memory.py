@@ -1,11 +1,14 @@
 """Raw memory for numba. Its arrays would cost more to compile, and to pass, than the loops do."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+Decorator = Callable[[Callable[..., Any]], Any]
+intrinsic: Decorator = extending.intrinsic(prefer_literal=True)
 
 
 @intrinsic
@@ -18,7 +21,7 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
     return types.CPointer(kind.dtype)(types.int64, kind), emit
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def zeros(typing: Any, count: Any, kind: Any) -> Any:
     """A constant number of zeros on the stack, cleared each time the call is reached."""
 

@@ -10,15 +10,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from .memory import intrinsic
 from .panels import LANES, STEP
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
-# Sums that must be in flight at once to hide the latency of a multiply-add.
-_CHAINS = 4
 # Hardware prefetchers stop at each page's end.
 _PREFETCH_BYTES = 2048
 
@@ -119,15 +117,19 @@ def _parse(variant: Any) -> tuple[int, bool, int]:
     return int(element[-1]), element.startswith("int"), int(widest)
 
 
-def _field(b: Any, words: Any, position: int, bits: int, signed: bool) -> Any:
-    """The code at `position` in each 32-bit word."""
-    if signed:
-        highest = b.shl(words, _like(words, 32 - bits * (position + 1)))
-        return b.ashr(highest, _like(words, 32 - bits))
-    return b.and_(b.lshr(words, _like(words, bits * position)), _like(words, (1 << bits) - 1))
+def _decode(b: Any, words: Any, zero_point: Any, position: int, bits: int, signed: bool) -> Any:
+    """The code at `position` in each 32-bit word, less the zero-point, with one rounding."""
+    below, above = bits * position, 32 - bits * (position + 1)
+    if signed or not above:
+        shift = b.ashr if signed else b.lshr
+        codes = shift(b.shl(words, _like(words, above)), _like(words, 32 - bits))
+        return b.fsub(b.sitofp(codes, FLOATS), zero_point)
+    # An unsigned code needs no shift of its own: a power of two does that in the subtraction.
+    codes = b.sitofp(b.and_(words, _like(words, (1 << bits) - 1 << below)), FLOATS)
+    return _multiply_add(b, codes, _like(codes, 2.0**-below), b.fneg(zero_point))
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def add_float_products(
     typing: Any, totals: Any, scale: Any, zero_point: Any, span: Any, variant: Any
 ) -> Any:
@@ -145,7 +147,8 @@ def add_float_products(
         # Taking the zero-point out of the sum would save a subtraction, but cancel digits.
         zero = b.load(zero_point, align=4)
         for block in _blocks(b, tokens, widest):
-            chains = max(1, _CHAINS // block)
+            # A lone token alternates between two sums, to hide the multiply-add's latency.
+            chains = 2 if block == 1 else 1
             sums = [_zeroed(b, FLOATS, chains) for _ in range(block)]
             with cgutils.for_range(b, b.udiv(columns, I64(STEP))) as loop:
                 codes_at = _at(b, packed, STEP * bits // 8, b.mul(loop.index, height))
@@ -156,9 +159,7 @@ def add_float_products(
                         address = _at(b, codes_at, 4 * word, height)
                         _prefetch(b, address)
                         words = _load(b, address, _vector(I32))
-                    weights = b.fsub(
-                        b.sitofp(_field(b, words, position, bits, signed), FLOATS), zero
-                    )
+                    weights = _decode(b, words, zero, position, bits, signed)
                     for token in range(block):
                         address = _at(b, b.add(x_at, I64(4 * column)), token, pitch)
                         value, slot = _broadcast(b, address, F32), sums[token][column % chains]
@@ -173,7 +174,7 @@ def add_float_products(
     return types.void(totals, scale, zero_point, types.UniTuple(types.int64, 6), variant), emit
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def add_integer_products(typing: Any, totals: Any, span: Any, variant: Any) -> Any:
     """`totals[token, lane] += sum(code * x[token])`, for int16 x and float64 totals.
 
