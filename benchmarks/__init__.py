@@ -1,0 +1,1 @@
+"""Timings of the kernels beside the float layers. Run `pytest benchmarks`."""
