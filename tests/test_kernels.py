@@ -115,8 +115,6 @@ def values(codes, scale, zero_point, group_size, shard) -> Tensor:
 
 
 class Layer:
-    """A packed weight, and the float weight that it stands for."""
-
     def __init__(self, case, dtype, rows=37, *, code=None, scale=None, zero_point=None):
         spec, shard, element = case.weight, case.shard, case.weight.element
         self.case, self.dtype = case, dtype
