@@ -1,0 +1,24 @@
+"""Serve Brevitas-quantized models on vLLM: what Brevitas evaluated, or a refusal that says why.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import RefusedError
+
+if TYPE_CHECKING:
+    from .capture.export import export
+    from .verification import Report, verify
+
+__all__ = ["RefusedError", "Report", "export", "verify"]
+
+# Lazy, because vLLM imports this package in every process, and serving needs no Brevitas.
+_MODULES = {"export": ".capture.export", "Report": ".verification", "verify": ".verification"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name], __name__), name)

@@ -1,5 +1,9 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 
 class RefusedError(ValueError):
-    """Something cannot be served exactly. The message gives the place, the cause and the way out."""
+    """Something cannot be served exactly. The message has the place, cause and way out."""
+
+
+class EngineError(RuntimeError):
+    """The engine crashed or hung."""

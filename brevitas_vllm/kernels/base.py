@@ -10,7 +10,7 @@ from ..numerics.tensors import PackedWeight, Quantized
 
 
 class Kernel(nn.Module, ABC):
-    """Multiplies by one weight matrix, which it keeps packed, once, in buffers of its own layout."""
+    """Multiplies by one weight matrix, which it keeps packed, once, in a layout of its own."""
 
     name: ClassVar[str]
 
@@ -24,7 +24,7 @@ class Kernel(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
-        """[tokens, columns] to [tokens, rows]. `x` is `Quantized` if the scheme has an input spec."""
+        """[tokens, columns] to [tokens, rows]. `x` is `Quantized` if there is an input spec."""
 
 
 def values_of(x: Tensor | Quantized) -> Tensor:

@@ -161,7 +161,10 @@ class CpuW8A8(_Panels):
         tokens, codes, scale = self._count_tokens(x.codes), _floats(x.codes), _floats(x.scale)
         if scale.numel() not in (1, tokens):
             raise ValueError(f"{self.name} got {scale.numel()} scales for {tokens} tokens")
-        zero_point = None if x.zero_point is None else _floats(x.zero_point.expand_as(scale))
+        zero_point = x.zero_point
+        if zero_point is not None:
+            # Brevitas subtracts a float32 zero-point from 16-bit codes, and torch rounds it first.
+            zero_point = _floats(zero_point.to(x.codes.dtype).expand_as(scale))
         narrowed = codes.new_empty((tokens + 1, self._columns), dtype=torch.int16)
         terms = codes.new_empty((tokens, 3), dtype=torch.float64)
         job = Narrowing(

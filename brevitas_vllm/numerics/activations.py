@@ -34,10 +34,14 @@ def _extremes(values: Tensor) -> Tensor:
     return torch.stack([values.amin(-1), values.amax(-1)], dim=-1)
 
 
-_STATISTIC: dict[Statistic, Callable[[Tensor], Tensor]] = {
-    "absmax": lambda values: values.abs().amax(-1),
-    "signed_absmax": lambda values: -_peak(values).squeeze(-1),
-    "range": lambda values: (values.amax(-1) - values.amin(-1).clamp_max(0)).abs(),
+def _lowest(values: Tensor, zero: Tensor) -> Tensor:
+    return values.amin(-1).clamp(max=zero)
+
+
+_STATISTIC: dict[Statistic, Callable[[Tensor, Tensor], Tensor]] = {
+    "absmax": lambda values, _: values.abs().amax(-1),
+    "signed_absmax": lambda values, _: -_peak(values).squeeze(-1),
+    "range": lambda values, zero: (values.amax(-1) - _lowest(values, zero)).abs(),
 }
 
 
@@ -60,7 +64,7 @@ def _in_groups(x: Tensor, group_size: int | None, shard: Shard) -> Tensor:
         # Where another rank holds the rest of a group, repeating a value changes no statistic.
         last = x[:, -1:] if shard.stop < shard.width else torch.zeros_like(x[:, -1:])
         x = torch.cat([x[:, :1].expand(-1, before), x, last.expand(-1, after)], dim=1)
-    return x.unflatten(1, (-1, group_size))
+    return torch.unflatten(x, 1, (-1, group_size))
 
 
 def _complete_cut_groups(
@@ -83,21 +87,21 @@ def _at_least(value: Tensor, minimum: float | None) -> Tensor:
     return torch.where(value < 0, -magnitude, magnitude)
 
 
-def _scale(summary: Tensor, rule: ScaleRule) -> Tensor:
-    value = _STATISTIC[rule.statistic](summary)
+def _scale(summary: Tensor, rule: ScaleRule, zero: Tensor) -> Tensor:
+    value = _STATISTIC[rule.statistic](summary, zero)
     if rule.power_of_two:
         if rule.minimum_first:
             value = _at_least(value, rule.minimum)
         value = 2.0 ** _ROUND[rule.power_of_two](value.log2() - rule.log2_offset)
     # CUDA turns division by a Python number into multiplication by its reciprocal.
-    return _at_least(value, rule.minimum) / value.new_full((), rule.divisor)
+    return _at_least(value, rule.minimum) / torch.full_like(zero, rule.divisor)
 
 
 def _to_codes(scaled: Tensor, spec: InputSpec) -> Tensor:
     element, round_ = spec.element, _ROUND[spec.rounding]
     if isinstance(element, FloatFormat):
         # The logarithm is rounded to the dtype, so this is not the exponent in the number's bits.
-        exponent = (scaled.abs() + torch.finfo(scaled.dtype).tiny).log2().floor()
+        exponent = (scaled.abs() + (spec.log2_guard or 0.0)).log2().floor()
         step = (exponent - element.mantissa_bits).clamp_min(element.min_step_exponent).exp2()
         codes = step * round_(scaled / step)
     else:
@@ -113,11 +117,14 @@ def _dynamic_parameters(
         assert gather is not None, "a shard that cuts a group needs the other ranks"
         summary = _complete_cut_groups(summary, rule, spec.group_size, shard, gather)
     if spec.granularity == "tensor" and len(x):
-        summary = summary.reshape(1, 1, -1)
-    scale = _scale(summary, rule)
+        summary = summary.flatten()
+    # Torch lets a float32 scalar widen another scalar, but not a tensor with dimensions.
+    widens = summary.ndim > 1 or spec.float32_scale
+    zero = x.new_zeros((), dtype=torch.float32 if widens else x.dtype)
+    scale = _scale(summary, rule, zero)
     if spec.zero_point is None:
         return scale, None
-    zero_point = -summary.amin(-1).clamp_max(0) / scale + spec.element.min_value
+    zero_point = -_lowest(summary, zero) / scale + spec.element.min_value
     return scale, _to_codes(zero_point, spec) if spec.zero_point == "integer" else zero_point
 
 
@@ -138,10 +145,9 @@ def quantize(
     shard = shard or Shard(x.shape[1])
     if spec.dynamic:
         scale, zero_point = _dynamic_parameters(x, spec, spec.dynamic, shard, gather)
-    else:
-        assert scale is not None, "a static quantizer needs its scale"
-        scale = scale.view(1, 1)
-        zero_point = None if zero_point is None else zero_point.view(1, 1)
+    assert scale is not None, "a static quantizer needs its scale"
+    scale = torch.atleast_2d(scale)
+    zero_point = None if zero_point is None else torch.atleast_2d(zero_point)
     scaled = x / spread(scale, spec.group_size, shard)
     if zero_point is not None:
         scaled = scaled + spread(zero_point, spec.group_size, shard)

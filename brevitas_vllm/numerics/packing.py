@@ -33,7 +33,7 @@ def _shift(values: Tensor, left: int) -> Tensor:
 
 
 def _in_periods(rows: Tensor, length: int) -> Tensor:
-    return pad(rows, (0, -rows.shape[1] % length)).unflatten(1, (-1, length)).int()
+    return torch.unflatten(pad(rows, (0, -rows.shape[1] % length)), 1, (-1, length)).int()
 
 
 def pack(patterns: Tensor, bits: int) -> Tensor:

@@ -118,11 +118,19 @@ class InputSpec:
     dynamic: ScaleRule | None = None
     zero_point: Literal["fractional", "integer"] | None = None
     rounding: Rounding = "half_even"
+    # Brevitas builds input quantizers in float32, and they stay so unless the model is cast again.
+    # Only a per-tensor scale and zero-point show it: they are then float32 scalars.
+    float32_scale: bool = False
+    # What a minifloat quantizer adds to a magnitude before it takes the logarithm.
+    log2_guard: float | None = None
 
     def __post_init__(self) -> None:
         _check_groups(self.granularity, self.group_size)
         _require(bool(self.dynamic) or self.granularity == "tensor", "a static scale is per tensor")
         _require(not self.zero_point or self.element.kind == "int", "floats have no zero-point")
+        _require(
+            not self.float32_scale or self.granularity == "tensor", "float32_scale is per tensor"
+        )
 
     @property
     def depends_on_batch(self) -> bool:

@@ -12,6 +12,8 @@ from .specs import WeightSpec
 
 def spread(per_group: Tensor, group_size: int | None, shard: Shard) -> Tensor:
     """Make one value for each of a shard's groups broadcast over the shard's columns."""
+    if per_group.numel() == 1:
+        return per_group.reshape(())  # a scalar, which leaves the other operand's dtype alone
     if group_size is None or per_group.shape[1] == 1:
         return per_group
     skipped = shard.start % group_size
@@ -22,7 +24,8 @@ def spread(per_group: Tensor, group_size: int | None, shard: Shard) -> Tensor:
 class Quantized:
     """Codes [rows, columns] as numbers, with scales and zero-points [rows or 1, groups].
 
-    All three have the model's dtype, and cover only the columns and groups of `shard`.
+    They cover only the columns and groups of `shard`. All three have the model's dtype, but for
+    an input's `float32_scale`.
     """
 
     codes: Tensor

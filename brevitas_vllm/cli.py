@@ -1,0 +1,64 @@
+"""The `brevitas-vllm` command. Exit status: 0 passed, 1 a check failed, 2 bad usage or input."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from .errors import EngineError, RefusedError
+from .presets import PRESETS
+
+
+def _quantize(options: argparse.Namespace) -> int:
+    if importlib.util.find_spec("brevitas") is None:
+        raise RefusedError("Brevitas is not installed. Install the `export` extra.")
+    from .capture.quantize import quantize_model
+
+    quantize_model(options.model, options.scheme, options.output)
+    size = sum(file.stat().st_size for file in options.output.rglob("*") if file.is_file())
+    print(f"Wrote {options.output} ({size / 1e6:.1f} MB).")
+    return 0
+
+
+def _verify(options: argparse.Namespace) -> int:
+    from .verification import verify
+
+    report = verify(options.folder, tp=options.tp)
+    print(report)
+    return 0 if report.passed else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="brevitas-vllm", description="Serve Brevitas-quantized models on vLLM, exactly."
+    )
+    parser.add_argument("--version", action="version", version=version("brevitas-vllm"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    quantize = commands.add_parser("quantize", help="quantize a model with Brevitas and export it")
+    quantize.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
+    quantize.add_argument("--scheme", required=True, choices=PRESETS)
+    quantize.add_argument(
+        "-o", "--output", required=True, type=Path, metavar="DIR", help="a new or empty folder"
+    )
+    quantize.set_defaults(run=_quantize)
+
+    verify = commands.add_parser("verify", help="check a checkpoint on a real engine")
+    verify.add_argument("folder", type=Path, metavar="DIR")
+    verify.add_argument("--tp", type=int, default=1, metavar="N", help="tensor-parallel size")
+    verify.set_defaults(run=_verify)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = options.run(options)
+    except (RefusedError, EngineError, OSError) as error:
+        print(f"brevitas-vllm: {error}", file=sys.stderr)
+        return 1 if isinstance(error, EngineError) else 2
+    except KeyboardInterrupt:
+        return 130
+    return status

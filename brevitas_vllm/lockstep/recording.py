@@ -1,0 +1,55 @@
+"""What one rank of an engine computed."""
+
+import io
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..numerics.tensors import Quantized
+from ..sharding import Shard
+
+
+def kept(tensor: Tensor) -> Tensor:
+    """A copy that later in-place operations, such as an all-reduce, cannot change."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One layer of the checkpoint in one step. If the shard is partial, so is the output's sum."""
+
+    x: Tensor
+    shard: Shard
+    quantized: Quantized | None
+    output: Tensor
+    rows: Tensor  # which of the layer's outputs these are
+    bias_deferred: bool = False  # the model adds the bias itself, later
+
+
+@dataclass
+class Step:
+    """One forward pass over a batch, in which the tokens of several requests lie end to end."""
+
+    tokens: list[int]
+    positions: list[int]
+    calls: dict[str, Call] = field(default_factory=dict)
+    logits: Tensor | None = None  # for the last token of each request
+
+
+@dataclass
+class Recording:
+    steps: list[Step] = field(default_factory=list)
+    kernels: dict[str, str] = field(default_factory=dict)
+    weight_bytes: int = 0  # held by the quantized layers
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        torch.save(self, buffer)
+        return buffer.getvalue()
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Recording":
+        with torch.serialization.safe_globals([Recording, Step, Call, Quantized, Shard]):
+            recording: Recording = torch.load(io.BytesIO(data), weights_only=True)
+        return recording

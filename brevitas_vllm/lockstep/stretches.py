@@ -1,0 +1,130 @@
+"""Checks what lies between quantized layers: norms, attention, residuals and collectives.
+
+The reference runs each request with the engine's outputs in place of its own layers'. So errors
+cannot build up, and a bad input names the stretch just before it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..numerics.bounds import judge_stretch, stretch_bound
+from .findings import LOGITS, Finding
+from .recording import Call, Recording, Step
+from .reference import Reference, Skeleton
+
+
+class TimelineError(Exception):
+    """The engine did not run the tokens that were asked for."""
+
+    def __init__(self, step: int, measure: str) -> None:
+        super().__init__(measure)
+        self.step = step
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Where each token of each step lies in the requests, when those are laid end to end."""
+
+    sequences: Sequence[list[int]]
+    places: list[Tensor]
+    last_places: list[Tensor]  # of each request's last token in the step
+
+    def spans(self) -> Iterator[tuple[list[int], slice]]:
+        start = 0
+        for sequence in self.sequences:
+            yield sequence, slice(start, start + len(sequence))
+            start += len(sequence)
+
+
+def trace(steps: Sequence[Step], sequences: Sequence[list[int]]) -> Timeline:
+    """Work out the batches from tokens and positions alone, whatever vLLM's scheduler did."""
+    done = [0] * len(sequences)
+    places, last_places = [], []
+    for number, step in enumerate(steps):
+        here: list[int] = []
+        last: dict[int, int] = {}
+        request = -1
+        for token, position in zip(step.tokens, step.positions, strict=True):
+            fits = [
+                index
+                for index, sequence in enumerate(sequences)
+                if done[index] == position and sequence[position : position + 1] == [token]
+            ]
+            if not fits:
+                raise TimelineError(number, f"token {token} at {position} is no request's next")
+            request = request if request in fits else fits[0]
+            here.append(sum(map(len, sequences[:request])) + position)
+            last[request] = here[-1]
+            done[request] += 1
+        places.append(torch.tensor(here))
+        last_places.append(torch.tensor(list(last.values())))
+    if done != list(map(len, sequences)):
+        raise TimelineError(len(steps), "tokens that were never run")
+    return Timeline(sequences, places, last_places)
+
+
+def _whole_output(calls: Sequence[Call], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """What the layer's collective should make of the ranks' outputs, computed in `dtype`."""
+    first = calls[0]
+    if first.shard.ranks > 1:
+        output = sum((call.output.to(dtype) for call in calls[1:]), first.output.to(dtype))
+    else:
+        rows = max(int(call.rows.max()) for call in calls) + 1
+        output = torch.full((len(first.output), rows), torch.nan, dtype=dtype)
+        for call in calls:
+            output[:, call.rows] = call.output.to(dtype)
+    return output + bias.to("cpu", dtype) if first.bias_deferred and bias is not None else output
+
+
+def _run_reference(
+    reference: Reference, timeline: Timeline, outputs: Mapping[str, Tensor], *, float64: bool
+) -> dict[str, Tensor]:
+    """What arrives at each layer, and the logits, for all requests end to end."""
+    skeleton = Skeleton(reference, float64=float64)
+    arrived: dict[str, list[Tensor]] = {}
+    for sequence, span in timeline.spans():
+
+        def answer(name: str, x: Tensor, span: slice = span) -> Tensor:
+            arrived.setdefault(name, []).append(x.clone())
+            return outputs[name][span]
+
+        logits = skeleton.logits(sequence, answer)
+        arrived.setdefault(LOGITS, []).append(logits)
+    return {name: torch.cat(parts) for name, parts in arrived.items()}
+
+
+def judge_stretches(
+    reference: Reference,
+    recordings: Sequence[Recording],
+    timeline: Timeline,
+    biases: Mapping[str, Tensor | None],
+    dtype: torch.dtype,
+) -> Iterator[Finding]:
+    """Findings come in the order in which the reference calls its layers."""
+    order = torch.cat(timeline.places).argsort()
+    steps = list(zip(*(recording.steps for recording in recordings), strict=True))
+
+    def run(dtype: torch.dtype) -> dict[str, Tensor]:
+        outputs = {}
+        for name in reference.layer_names:
+            calls = [[step.calls[name] for step in ranks if name in step.calls] for ranks in steps]
+            wholes = [_whole_output(ranks, biases[name], dtype) for ranks in calls]
+            outputs[name] = torch.cat(wholes)[order]
+        return _run_reference(reference, timeline, outputs, float64=dtype == torch.float64)
+
+    served, precise = run(dtype), run(torch.float64)
+    for name, expected in precise.items():
+        bound = stretch_bound(served[name].to(dtype), expected)
+        for number, ranks in enumerate(steps):
+            for rank, step in enumerate(ranks):
+                if call := step.calls.get(name):
+                    at = expected[timeline.places[number]]
+                    distance = judge_stretch(call.x, at, bound, call.shard.columns)
+                    yield Finding(name, "input", "relative", number, (rank,), distance)
+                elif name == LOGITS and step.logits is not None:
+                    at = expected[timeline.last_places[number]]
+                    distance = judge_stretch(step.logits, at, bound)
+                    yield Finding(name, "output", "relative", number, (rank,), distance)

@@ -1,0 +1,46 @@
+"""What vLLM may assume about the reference platform."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import PlatformEnum
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class ReferencePlatform(CpuPlatform):
+    # As an out-of-tree platform, vLLM's layers take their plain torch path.
+    _enum = PlatformEnum.OOT
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel has none for a CPU."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        return f"{__package__}.attention.ReferenceBackend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        # vLLM is still being imported when it loads this module.
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{__package__}.worker.ReferenceWorker"
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.kernel_config.enable_jit_warmup = False
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        compilation.cudagraph_capture_sizes = []
+        compilation.ir_enable_torch_wrap = False
+        # The default mode would need a C++ compiler and a minute. Other modes were asked for.
+        if compilation.mode == CompilationMode.VLLM_COMPILE:
+            compilation.mode = CompilationMode.NONE
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"

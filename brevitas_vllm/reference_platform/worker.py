@@ -1,0 +1,40 @@
+"""vLLM's CPU worker, without the operators that only a CPU build has."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from . import runner_ops
+
+_DEFAULT_CACHE_BYTES = 1 << 30
+
+
+class ReferenceWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        runner_ops.install()
+        super().__init__(*args, **kwargs)
+
+    def init_device(self) -> None:
+        # The CPU worker disables this function, and vLLM then warns at each of its own calls.
+        set_num_threads = torch.set_num_threads
+        super().init_device()  # type: ignore[no-untyped-call]
+        torch.set_num_threads = set_num_threads
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _should_warm_up_model(self) -> bool:
+        return False
+
+    def determine_available_memory(self) -> int:
+        """Room for one request of full length, at least. vLLM's default is most of the memory."""
+        model, parallel = self.model_config, self.parallel_config
+        heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+        assert isinstance(model.dtype, torch.dtype)
+        token_bytes = 2 * heads * model.get_head_size() * model.dtype.itemsize
+        # One block for rounding up, and one that vLLM keeps for itself.
+        tokens = model.max_model_len + 2 * self.cache_config.block_size
+        default = max(_DEFAULT_CACHE_BYTES, tokens * token_bytes)
+        return self.cache_config.kv_cache_memory_bytes or default

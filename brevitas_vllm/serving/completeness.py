@@ -1,0 +1,50 @@
+"""Refuses a load that leaves a parameter unfilled, or a quantized layer unserved.
+
+vLLM turns its own check off for quantized models, and shows a quantization method only single
+layers. So its default loader is wrapped; other models pass straight through.
+"""
+
+from functools import wraps
+
+from torch import nn
+from vllm.config import ModelConfig
+from vllm.distributed import get_pp_group
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from ..errors import RefusedError
+from ..format.schema import DAMAGED, METHOD, parse_manifest
+
+
+def _refuse_unclaimed(model: nn.Module, model_config: ModelConfig) -> None:
+    from .linear import served_layers
+
+    # A pipeline stage holds only some layers; vLLM's loader rejects their tensors if misplaced.
+    if get_pp_group().world_size > 1:
+        return
+    claimed = {member.name for _, method in served_layers(model) for member in method.members}
+    manifest = parse_manifest(model_config.hf_config.quantization_config)
+    if unclaimed := [name for name in manifest.layers if name not in claimed]:
+        raise RefusedError(
+            f"{unclaimed[0]} is quantized, but vLLM's {type(model).__name__} offers no such linear "
+            f"layer to the plugin ({len(unclaimed)} in all). Leave it in float and export again."
+        )
+
+
+def guard_default_loader() -> None:
+    load_weights = DefaultModelLoader.load_weights
+
+    @wraps(load_weights)
+    def guarded(self: DefaultModelLoader, model: nn.Module, model_config: ModelConfig) -> None:
+        if model_config.quantization != METHOD:
+            return load_weights(self, model, model_config)
+        _refuse_unclaimed(model, model_config)
+        self.enable_weights_track = True
+        try:
+            return load_weights(self, model, model_config)
+        except RefusedError:
+            raise
+        except ValueError as error:
+            # vLLM's word for a tensor that is missing, or that has no place.
+            raise RefusedError(f"{error}. {DAMAGED}") from error
+
+    DefaultModelLoader.load_weights = guarded  # type: ignore[method-assign]

@@ -1,0 +1,102 @@
+"""The `brevitas` quantization method: which of the checkpoint's layers an engine layer serves."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils.hub import cached_file
+from vllm.logger import init_logger
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
+
+from ..errors import RefusedError
+from ..format.reader import Checkpoint, TensorFiles
+from ..format.schema import BATCH_WARNING, DTYPES, EXTRAS, METHOD, Layer, Manifest, parse_manifest
+
+if TYPE_CHECKING:
+    from vllm.model_executor.models.utils import WeightsMapper
+
+# vLLM prints only loggers under its own name.
+logger = init_logger("vllm.brevitas")
+
+
+class BrevitasConfig(QuantizationConfig):
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.manifest = manifest
+        self._checkpoint_names = {name: name for name in manifest.layers}
+        self._source: tuple[str, str | None] | None = None
+        self._extras: TensorFiles | None = None
+
+    def get_name(self) -> Any:
+        return METHOD
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return list(DTYPES.values())
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "BrevitasConfig":
+        return cls(parse_manifest(config))
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        self._source = model_name, revision
+        if Path(model_name).is_dir():
+            # Refuses a damaged folder before any worker starts.
+            Checkpoint(Path(model_name))
+        if self.manifest.depends_on_batch:
+            logger.warning_once(BATCH_WARNING)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: "WeightsMapper") -> None:
+        # Nested models each call this, so earlier names stay valid.
+        for name, original in list(self._checkpoint_names.items()):
+            for renamed in hf_to_vllm_mapper.apply_list([f"{name}.weight"]):
+                self._checkpoint_names[renamed.removesuffix(".weight")] = original
+
+    def read_extras(self, layer: Layer) -> dict[str, Tensor]:
+        shapes = layer.extra_shapes()
+        if not shapes:
+            return {}
+        if self._extras is None:
+            assert self._source is not None, "vLLM names the model before it builds a layer"
+            model, revision = self._source
+            self._extras = TensorFiles([Path(str(cached_file(model, EXTRAS, revision=revision)))])
+        return self._extras.read_layer(layer, shapes, DTYPES[self.manifest.dtype])
+
+    def _members(self, prefix: str) -> list[Layer]:
+        """The layers of the checkpoint that make up this one; none if it is all float."""
+        parent, dot, own = prefix.rpartition(".")
+        # A layer's own name comes first, because it may be fused on disk already.
+        parts = [own]
+        if prefix not in self._checkpoint_names:
+            parts = self.packed_modules_mapping.get(own, parts)
+        names = [self._checkpoint_names.get(parent + dot + part) for part in parts]
+        if any(names) and not all(names):
+            raise RefusedError(
+                f"{prefix}: vLLM fuses {', '.join(parts)}, but only some of them are quantized. "
+                "Quantize all of them or none."
+            )
+        return [self.manifest.layer(name) for name in names if name]
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        # Every vLLM process loads this module; only some need the layers and the kernels.
+        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+
+        from .linear import BrevitasLinearMethod
+
+        if not isinstance(layer, LinearBase):
+            return None
+        members = self._members(prefix)
+        return BrevitasLinearMethod(self, members) if members else UnquantizedLinearMethod()

@@ -1,0 +1,47 @@
+"""Each session installs all that it needs, at the versions in constraints.txt."""
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+# pip is slow on vLLM's 9 GB of dependencies; uv also shares them between environments.
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_existing_virtualenvs = True
+nox.options.sessions = ["tests", "lint", "conformance"]
+
+GROUPS = nox.project.load_toml("pyproject.toml")["dependency-groups"]
+
+
+def install(session: nox.Session, extras: str, *packages: str) -> None:
+    # Without bytecode, and with writing it turned off, each import of vLLM takes most of a minute.
+    session.install("--compile-bytecode", "-c", "constraints.txt", "-e", f".[{extras}]", *packages)
+
+
+@nox.session
+def conformance(session: nox.Session) -> None:
+    """Prove on a real engine that vLLM computes what Brevitas does. Takes pytest's arguments."""
+    install(session, "conformance,serve")
+    session.run("pytest", "conformance", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the unit tests, and the tests of the suite itself. Takes pytest's arguments."""
+    install(session, "conformance,serve", *GROUPS["tests"])
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, types and the layering of imports."""
+    install(session, "conformance,serve", *GROUPS["lint"])
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Time the kernels beside the float layer. Takes pytest's arguments."""
+    install(session, "conformance")
+    session.run("pytest", "benchmarks", *session.posargs)

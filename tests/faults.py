@@ -1,0 +1,65 @@
+"""Worker extensions that each plant one fault in block 0 of a live engine, then record as usual."""
+
+from dataclasses import replace
+
+from brevitas_vllm.serving.recorder import Recorder
+from brevitas_vllm.sharding import Shard
+
+
+class Planted(Recorder):
+    def brevitas_start_recording(self):
+        self.brevitas_plant(self.get_model().model.layers[0])
+        Recorder.brevitas_start_recording(self)
+
+
+class PerShardScale(Planted):
+    def brevitas_plant(self, block):
+        quantizer = block.mlp.down_proj.brevitas.parts[0].quantizer
+        quantizer.shard = Shard(quantizer.shard.size)
+        quantizer.register_forward_hook(
+            lambda _, args, codes: replace(codes, shard=block.mlp.down_proj.brevitas.shard)
+        )
+
+
+class BiasOnBothRanks(Planted):
+    def brevitas_plant(self, block):
+        method = block.self_attn.o_proj.quant_method
+        apply = method.apply
+        method.apply = lambda layer, x, bias=None: apply(layer, x, layer.bias)
+
+
+class ScalesOfKForV(Planted):
+    def brevitas_plant(self, block):
+        (part,) = block.self_attn.qkv_proj.brevitas.parts
+        _, k, v = part.placements
+        # These rows are whole panels, so they are where they would be in any kernel's layout.
+        scale = part.kernel.scale.view(-1)
+        scale[v.outputs] = scale[k.outputs]
+
+
+class QuantizedInFloat32(Planted):
+    def brevitas_plant(self, block):
+        quantizer = block.mlp.gate_up_proj.brevitas.parts[0].quantizer
+        forward = quantizer.forward
+
+        def in_float32(x):
+            wide = forward(x.float())
+            return replace(wide, codes=wide.codes.to(x.dtype), scale=wide.scale.to(x.dtype))
+
+        quantizer.forward = in_float32
+
+
+class NoAllReduce(Planted):
+    def brevitas_plant(self, block):
+        block.self_attn.o_proj.reduce_results = False
+
+
+class WrongNormOnOneRank(Planted):
+    def brevitas_plant(self, block):
+        if self.rank == 1:
+            block.post_attention_layernorm.weight.data *= 1.1
+
+
+class LayerBypassed(Planted):
+    def brevitas_plant(self, block):
+        block.mlp.down_proj.forward = lambda x: x.new_zeros(*x.shape[:-1], 128)

@@ -1,0 +1,190 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from brevitas.core.function_wrapper import RoundSte
+from brevitas.export.inference import quant_inference_mode
+from brevitas.nn import QuantIdentity
+from brevitas.quant import Int8ActPerTensorFloat
+from safetensors.torch import load_file
+from torch import nn
+
+from brevitas_vllm import RefusedError, export
+from brevitas_vllm.capture.quantize import layer_map, linear_names, quantize_layer
+from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.format.writer import write_weights
+from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm_fixtures.models import tiny_model
+from brevitas_vllm_fixtures.schemes import SCHEMES, quantized_model
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+def one_block(scheme="w8a8", dtype=torch.float32, architecture="llama"):
+    return quantized_model(architecture, dtype, [scheme])
+
+
+def untouched(scheme):
+    """Quantized but never run, so that a forward pass would still change it."""
+    model = tiny_model("llama", torch.float32, 1)
+    for name in linear_names(model):
+        quantize_layer(model, name, layer_map(SCHEMES[scheme], model.dtype))
+    return model
+
+
+def state(model):
+    tensors = [t.tolist() for t in (*model.parameters(), *model.buffers())]
+    flags = [
+        (
+            name,
+            type(m),
+            len(m._forward_hooks),
+            {k: v for k, v in vars(m).items() if type(v) in (bool, int)},
+        )
+        for name, m in model.named_modules()
+    ]
+    return tensors, flags, model.config.to_dict(), torch.get_rng_state().tolist()
+
+
+def test_the_model_is_left_as_it_was(tmp_path):
+    model = untouched("w4a16").train()
+    before = state(model)
+    export(model, tmp_path)
+    assert state(model) == before
+
+
+def test_weights_take_their_true_width(tmp_path):
+    export(one_block("w3a6-cut-groups-asym"), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert tensors[f"{UP}.weight_packed"].nbytes == 320 * 128 * 3 // 8
+    assert tensors[f"{UP}.weight_scale"].shape == (320, 3)
+    assert f"{UP}.weight" not in tensors
+
+
+def test_inference_mode_changes_nothing(tmp_path):
+    model = one_block("mxfp4")
+    export(model, tmp_path / "outside")
+    with torch.no_grad(), quant_inference_mode(model):
+        model(torch.tensor([[1, 2]]))
+        export(model, tmp_path / "inside")
+    for file in ("model.safetensors", "config.json"):
+        assert (tmp_path / "inside" / file).read_bytes() == (
+            tmp_path / "outside" / file
+        ).read_bytes()
+
+
+def test_a_head_is_stored_only_once_it_is_untied(tmp_path):
+    model = one_block(architecture="qwen2")
+    export(model, tmp_path / "tied")
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight * 2)
+    export(model, tmp_path / "untied")
+    for name, tied in (("tied", True), ("untied", False)):
+        checkpoint = Checkpoint(tmp_path / name)
+        assert ("lm_head.weight" not in checkpoint.weights.names()) == tied
+        assert rebuild(checkpoint).model.config.tie_word_embeddings == tied
+
+
+def test_sharded_weights_read_back(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors = copy.deepcopy(tensors)
+    (folder / "model.safetensors").unlink()
+    write_weights(tensors.items(), folder, shard_bytes=100_000)
+    assert len(list(folder.glob("model-*-of-*.safetensors"))) > 3
+    weights = Checkpoint(folder).weights
+    assert sorted(weights.names()) == sorted(tensors)
+    assert all(torch.equal(weights.read(name), tensor) for name, tensor in tensors.items())
+
+
+def input_core(model):
+    return model.get_submodule(f"{UP}.input_quant.fused_activation_quant_proxy.tensor_quant")
+
+
+class OtherRounding(RoundSte):
+    pass
+
+
+def custom_rounding(model):
+    input_core(model).int_quant.float_to_int_impl = OtherRounding()
+
+
+def hidden_change_to_the_scale(model):
+    input_core(model).scaling_impl.register_forward_hook(lambda _, args, scale: scale * 1.01)
+
+
+def hidden_change_to_the_output(model):
+    model.get_submodule(UP).register_forward_hook(lambda _, args, output: output * 1.001)
+
+
+def other_norm(model):
+    norm = nn.LayerNorm(128, bias=False)
+    norm.weight = model.model.norm.weight
+    model.model.norm = norm
+
+
+def quantized_attention(model):
+    model.model.layers[0].self_attn.q_scaled = QuantIdentity(Int8ActPerTensorFloat)
+
+
+def nan_weight(model):
+    model.get_submodule(UP).weight.data[3, 4] = torch.nan
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (custom_rounding, "up_proj: .* input rounding is a OtherRounding"),
+        (hidden_change_to_the_scale, "up_proj: .* does not reproduce Brevitas"),
+        (hidden_change_to_the_output, "differs from the live model at .*up_proj"),
+        (other_norm, "differs from the live model at logits"),
+        (quantized_attention, r"self_attn\.q_scaled"),
+        (nan_weight, "up_proj: .* not finite"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_and_leaves_nothing(tmp_path, change, message):
+    model = one_block()
+    change(model)
+    with pytest.raises(RefusedError, match=message):
+        export(model, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_uncalibrated_scale_is_refused(tmp_path):
+    with pytest.raises(RefusedError, match=r"q_proj: .* never been calibrated"):
+        export(untouched("fp8-static"), tmp_path)
+
+
+def test_a_float_model_is_refused(tmp_path):
+    with pytest.raises(RefusedError, match="no quantized linear layer"):
+        export(tiny_model("llama", torch.float32, 1), tmp_path)
+
+
+def test_an_occupied_folder_is_left_alone(model, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(RefusedError, match="not an empty folder"):
+        export(model, tmp_path)
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_scale_that_depends_on_the_batch_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="other tokens in its batch"):
+        export(one_block("w8a8-dynamic-tensor"), tmp_path)
+
+
+def test_rounded_rotary_frequencies_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="rotary frequencies"):
+        export(one_block(dtype=torch.bfloat16).to(torch.bfloat16), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import brevitas_vllm.cli", "torch"),
+        ("from brevitas_vllm import export", "vllm"),
+        ("from brevitas_vllm import verify; import brevitas_vllm.serving.linear", "brevitas"),
+    ],
+)
+def test_each_side_imports_only_what_it_needs(code, absent):
+    check = f"{code}; import sys; sys.exit({absent!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,0 +1,131 @@
+"""A damaged checkpoint is refused by name: when it is opened, or by the engine that loads it."""
+
+import pytest
+import torch
+
+from brevitas_vllm import RefusedError, verify
+from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.format.schema import EXTRAS
+from brevitas_vllm.lockstep.job import Job
+from brevitas_vllm.lockstep.rebuild import rebuild
+
+from .damage import config_of, tensors_of
+
+DOWN = "model.layers.2.mlp.down_proj"
+STATIC = "model.layers.1.self_attn.k_proj"
+
+
+def serve(engines, folder, dtype="bfloat16", **arguments):
+    arguments["kv_cache_memory_bytes"] = 1 << 26
+    return engines.run(Job(str(folder), dtype, 2, [[5, 6, 7]], engine_args=arguments))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("model.safetensors", lambda t: t.pop(f"{DOWN}.weight_scale"), "weight_scale is missing"),
+        (EXTRAS, lambda t: t.pop(f"{STATIC}.input_scale"), "k_proj: input_scale is missing"),
+        (
+            "model.safetensors",
+            lambda t: t.update({f"{DOWN}.weight_scale": t[f"{DOWN}.weight_scale"][:, :2]}),
+            r"down_proj: weight_scale has shape \[128, 2\], but .* need \[128, 3\]",
+        ),
+        (
+            "model.safetensors",
+            lambda t: t.update({f"{DOWN}.weight": torch.zeros(1)}),
+            "down_proj: weight is no part of its scheme",
+        ),
+    ],
+)
+def test_a_wrong_tensor_is_refused_on_opening(folder, file, change, message):
+    with tensors_of(folder / file) as tensors:
+        change(tensors)
+    with pytest.raises(RefusedError, match=message):
+        Checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda q: q.update(format_version=2), "format_version is 2"),
+        (lambda q: q.update(colour="red"), "quantization_config.colour"),
+        (lambda q: q["schemes"]["s0"]["input"]["dynamic"].update(clip=1), "dynamic.clip"),
+        (lambda q: q["schemes"]["s0"]["weight"]["element"].update(bits=0), "1 to 16 bits"),
+        (lambda q: q["layers"][DOWN].update(scheme="s9"), "undefined scheme 's9'"),
+        (lambda q: q.update(quant_method="gptq"), "not a brevitas-vllm checkpoint"),
+    ],
+)
+def test_an_unknown_config_is_refused(folder, change, message):
+    with config_of(folder) as config:
+        change(config["quantization_config"])
+    with pytest.raises(RefusedError, match=message):
+        Checkpoint(folder)
+
+
+def test_a_truncated_file_is_refused(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(RefusedError, match=r"model\.safetensors"):
+        Checkpoint(folder)
+
+
+def test_a_changed_scheme_contradicts_its_witness(folder):
+    with config_of(folder) as config:
+        config["quantization_config"]["schemes"]["s0"]["input"]["dynamic"]["divisor"] = 127
+    with pytest.raises(RefusedError, match=r"witness\.codes: the checkpoint no longer gives"):
+        rebuild(Checkpoint(folder))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop("model.norm.weight"), r"model\.norm\.weight"),
+        (
+            lambda t: t[f"{DOWN}.weight_scale"].fill_(torch.nan),
+            "weight_scale has values that are not finite",
+        ),
+    ],
+)
+def test_the_engine_refuses_what_only_loading_shows(engines, folder, change, message):
+    with tensors_of(folder / "model.safetensors") as tensors:
+        change(tensors)
+    with pytest.raises(RefusedError, match=message):
+        serve(engines, folder)
+
+
+def test_the_engine_refuses_a_fused_bias_that_is_partly_filled(engines, folder):
+    with tensors_of(folder / "model.safetensors") as tensors, config_of(folder) as config:
+        del tensors[f"{STATIC}.bias"]
+        config["quantization_config"]["layers"][STATIC]["bias"] = False
+    with pytest.raises(RefusedError, match=r"layers\.1\.self_attn\.qkv_proj\.bias\.k"):
+        serve(engines, folder)
+
+
+def test_the_engine_refuses_a_layer_that_it_does_not_build(engines, folder):
+    with config_of(folder) as config:
+        config["num_hidden_layers"] = 2
+    with pytest.raises(RefusedError, match=r"model\.layers\.2\..* is quantized, but vLLM"):
+        serve(engines, folder)
+
+
+def test_the_log_names_kernels_and_warns_of_another_dtype(engines, exported):
+    serve(engines, exported, "float32")
+    assert "Serving in float32 what Brevitas evaluated in bfloat16" in engines.log
+    assert "down_proj (weights uint4 per 128, inputs float): cpu_w4a16 kernel" in engines.log
+
+
+def test_verify_refuses_another_model_as_the_reference(model, folder):
+    with config_of(folder) as config, tensors_of(folder / "model.safetensors") as tensors:
+        del config["quantization_config"]["layers"][DOWN]
+        tensors.pop(f"{DOWN}.weight_packed")
+    with pytest.raises(RefusedError, match="differ in model.layers.2.mlp.down_proj"):
+        verify(folder, reference=model)
+
+
+def test_verify_with_the_live_model_sees_a_changed_weight(model, folder):
+    with tensors_of(folder / "model.safetensors") as tensors:
+        tensors[f"{DOWN}.weight_packed"][70] ^= 0x88
+    report = verify(folder, reference=model)
+    assert not report
+    assert all(failure.startswith(DOWN) for failure in report.failures)
+    assert "Reference: the live Brevitas model" in str(report)
