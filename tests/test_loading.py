@@ -118,7 +118,7 @@ def test_verify_refuses_another_model_as_the_reference(model, folder):
     with config_of(folder) as config, tensors_of(folder / "model.safetensors") as tensors:
         del config["quantization_config"]["layers"][DOWN]
         tensors.pop(f"{DOWN}.weight_packed")
-    with pytest.raises(RefusedError, match="differ in model.layers.2.mlp.down_proj"):
+    with pytest.raises(RefusedError, match=f"differ in {DOWN}"):
         verify(folder, reference=model)
 
 

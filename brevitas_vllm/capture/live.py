@@ -126,7 +126,7 @@ class LiveLayer:
         self.layer = copy.deepcopy(layer).to(device).eval()
         for proxy in filter(is_enabled, self.layer.children()):
             if proxy.export_mode:
-                proxy.export_mode = False
+                proxy.export_mode = proxy.skip_create_quant_tensor = False
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Evaluation:

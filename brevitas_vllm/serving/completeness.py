@@ -36,11 +36,12 @@ def guard_default_loader() -> None:
     @wraps(load_weights)
     def guarded(self: DefaultModelLoader, model: nn.Module, model_config: ModelConfig) -> None:
         if model_config.quantization != METHOD:
-            return load_weights(self, model, model_config)
+            load_weights(self, model, model_config)
+            return
         _refuse_unclaimed(model, model_config)
         self.enable_weights_track = True
         try:
-            return load_weights(self, model, model_config)
+            load_weights(self, model, model_config)
         except RefusedError:
             raise
         except ValueError as error:
