@@ -1,5 +1,7 @@
 """Each session installs all that it needs, at the versions in constraints.txt."""
 
+import random
+
 import nox
 
 nox.needs_version = ">=2025.2.9"
@@ -9,6 +11,8 @@ nox.options.reuse_existing_virtualenvs = True
 nox.options.sessions = ["tests", "lint", "conformance"]
 
 GROUPS = nox.project.load_toml("pyproject.toml")["dependency-groups"]
+# The tests of one model stay in one process, which builds it once.
+PARALLEL = "--numprocesses=2", "--dist=loadgroup"
 
 
 def install(session: nox.Session, extras: str, *packages: str) -> None:
@@ -20,7 +24,18 @@ def install(session: nox.Session, extras: str, *packages: str) -> None:
 def conformance(session: nox.Session) -> None:
     """Prove on a real engine that vLLM computes what Brevitas does. Takes pytest's arguments."""
     install(session, "conformance,serve")
-    session.run("pytest", "conformance", *session.posargs)
+    session.run("pytest", "conformance", *PARALLEL, *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Run the Hypothesis properties on 100,000 examples, from a new seed."""
+    install(session, "conformance,serve")
+    tests = "conformance/test_loaders.py", "conformance/test_properties.py"
+    budget = "--examples=30000", f"--seed={random.randrange(1 << 32)}"
+    session.run(
+        "pytest", *tests, *PARALLEL, *budget, "--hypothesis-show-statistics", *session.posargs
+    )
 
 
 @nox.session

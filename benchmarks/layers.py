@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from brevitas_vllm.kernels import KERNELS
 from brevitas_vllm.numerics.packing import packed_width
-from brevitas_vllm.numerics.specs import InputSpec, IntFormat, ScaleRule, Scheme, WeightSpec
+from brevitas_vllm.numerics.specs import ActivationSpec, IntFormat, ScaleRule, Scheme, WeightSpec
 from brevitas_vllm.numerics.tensors import PackedWeight
 from brevitas_vllm.sharding import Shard
 
@@ -18,7 +18,7 @@ FLOATS = {"bf16": torch.bfloat16, "fp32": torch.float32}
 SCHEMES = {
     "w8a8": Scheme(
         WeightSpec(IntFormat(8), "channel"),
-        InputSpec(IntFormat(8), "token", dynamic=ScaleRule("absmax", 128.0, 1e-10)),
+        ActivationSpec(IntFormat(8), "token", dynamic=ScaleRule("absmax", 128.0, 1e-10)),
     ),
     "w4a16": Scheme(WeightSpec(IntFormat(4, signed=False), "group", 128, zero_point=True)),
     "w8a16": Scheme(WeightSpec(IntFormat(8), "channel")),

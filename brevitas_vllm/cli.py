@@ -14,9 +14,16 @@ from .presets import PRESETS
 def _quantize(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("brevitas") is None:
         raise RefusedError("Brevitas is not installed. Install the `export` extra.")
-    from .capture.quantize import quantize_model
+    if options.calibration and options.scheme:
+        raise RefusedError(
+            "The presets need no calibration data; --calibration goes with --config."
+        )
+    from .capture.quantize import quantize_with_preset, quantize_with_recipe
 
-    quantize_model(options.model, options.scheme, options.output)
+    if options.scheme:
+        quantize_with_preset(options.model, options.scheme, options.output)
+    else:
+        quantize_with_recipe(options.model, options.config, options.calibration, options.output)
     size = sum(file.stat().st_size for file in options.output.rglob("*") if file.is_file())
     print(f"Wrote {options.output} ({size / 1e6:.1f} MB).")
     return 0
@@ -39,7 +46,14 @@ def _parser() -> argparse.ArgumentParser:
 
     quantize = commands.add_parser("quantize", help="quantize a model with Brevitas and export it")
     quantize.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
-    quantize.add_argument("--scheme", required=True, choices=PRESETS)
+    how = quantize.add_mutually_exclusive_group(required=True)
+    how.add_argument("--scheme", choices=PRESETS, help="a preset, which needs no data")
+    how.add_argument(
+        "--config", type=Path, metavar="YAML", help="a recipe for Brevitas' LLM entry point"
+    )
+    quantize.add_argument(
+        "--calibration", type=Path, metavar="FILE", help="UTF-8 text, for the recipe's data set"
+    )
     quantize.add_argument(
         "-o", "--output", required=True, type=Path, metavar="DIR", help="a new or empty folder"
     )

@@ -22,7 +22,6 @@ from .lockstep.job import Job, random_prompts
 from .lockstep.rebuild import rebuild
 from .lockstep.recording import Recording
 from .lockstep.reference import Reference
-from .numerics.specs import Scheme
 
 _SHOWN_FAILURES = 5
 
@@ -73,7 +72,6 @@ def run_lockstep(
     engines: Engines,
     folder: Path,
     reference: Reference,
-    schemes: Mapping[str, Scheme],
     *,
     tp: int,
     seed: int = 0,
@@ -88,27 +86,9 @@ def run_lockstep(
     # The last token of each answer was never fed to the model.
     sequences = [p + answer[:-1] for p, answer in zip(prompts, result.generated, strict=True)]
     device = torch.device(engines.platform.device)
-    findings = lockstep(reference, schemes, recordings, sequences, model.dtype, device)
+    findings = lockstep(reference, recordings, sequences, model.dtype, device)
     setting = f"Engine: {engines.platform}; TP {tp}, {dtype}\nReference: {reference.description}"
     return Outcome(setting, findings, recordings)
-
-
-def _live_reference(model: Any, checkpoint: Checkpoint) -> Reference:
-    from .capture.live import live_reference
-
-    reference = live_reference(model)
-    odd = sorted(set(reference.layer_names) ^ set(checkpoint.layers))
-    odd += [
-        name
-        for name, layer in checkpoint.layers.items()
-        if not odd and model.get_submodule(name).weight.shape != (layer.rows, layer.columns)
-    ]
-    if odd or model.dtype != checkpoint.dtype:
-        raise RefusedError(
-            f"The reference and the checkpoint differ in {odd[0] if odd else 'dtype'}. Pass the "
-            "model that was exported, or no reference."
-        )
-    return reference
 
 
 def verify(path: str | os.PathLike[str], reference: Any = None, tp: int = 1) -> Report:
@@ -120,6 +100,11 @@ def verify(path: str | os.PathLike[str], reference: Any = None, tp: int = 1) -> 
     if tp < 1:
         raise RefusedError(f"The TP size is {tp}; it must be 1 or more.")
     checkpoint = Checkpoint(Path(path).absolute())
-    oracle = rebuild(checkpoint) if reference is None else _live_reference(reference, checkpoint)
+    if reference is None:
+        oracle = rebuild(checkpoint)
+    else:
+        from .capture.reference import live_reference
+
+        oracle = live_reference(reference, checkpoint)
     with Engines() as engines:
-        return Report(run_lockstep(engines, checkpoint.folder, oracle, checkpoint.schemes, tp=tp))
+        return Report(run_lockstep(engines, checkpoint.folder, oracle, tp=tp))

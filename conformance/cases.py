@@ -3,10 +3,6 @@
 from dataclasses import dataclass
 from itertools import product
 
-import torch
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
 HANDLERS = {
     "int_weight": "IntWeightInferencetHandler",
@@ -24,20 +20,45 @@ HANDLERS = {
 
 @dataclass(frozen=True)
 class Case:
-    """One engine start. Its model has a block for each scheme, and so every handler type."""
+    """One engine start, on a model that has every row of one of the fixtures' tables."""
 
+    table: str
     architecture: str
     dtype: str
     tp: int
+    pp: int = 1
+
+    @property
+    def model(self) -> tuple[str, str, str]:
+        return self.table, self.architecture, self.dtype
+
+    @property
+    def engine(self) -> str:
+        layout = f"tp{self.tp}" + (f"pp{self.pp}" if self.pp > 1 else "")
+        return f"{self.architecture}-{self.dtype}-{layout}"
 
     def __str__(self) -> str:
-        return f"{self.architecture}-{self.dtype}-tp{self.tp}"
+        return f"{self.table}-{self.engine}"
 
 
-CASES = [
-    *(Case(*case) for case in product(("llama", "qwen2"), ("fp32", "bf16"), (1, 2))),
-    # These add float16, vLLM's native models, and its other classes of linear layer.
-    Case("mistral", "fp16", 2),
-    Case("opt", "fp32", 2),
-    Case("phi3", "fp32", 2),
+DEFAULT = [
+    *(Case("schemes", *case) for case in product(("llama", "qwen2"), ("fp32", "bf16"), (1, 2))),
+    # These add vLLM's other classes of linear layer.
+    Case("schemes", "opt", "fp32", 2),
+    Case("schemes", "phi3", "fp16", 2),
+    Case("features", "llama", "bf16", 2),
+    Case("features", "qwen2", "fp32", 3),
+    Case("features", "mistral", "fp32", 4),
+    Case("features", "mistral", "fp32", 1, pp=2),
+    Case("quantizers", "qwen2", "bf16", 2),
+    *(Case("recipes", "llama", dtype, 2) for dtype in ("bf16", "fp32")),
 ]
+
+_LAYOUTS = (1, 1), (2, 1), (3, 1), (4, 1), (2, 2)
+_CROSS_PRODUCT = [
+    *product(("schemes", "features", "quantizers"), ("llama", "qwen2"), ("fp32", "bf16", "fp16")),
+    *product(("recipes",), ("llama",), ("fp32", "bf16")),
+]
+FULL = list(
+    dict.fromkeys([*(Case(*m, *layout) for m in _CROSS_PRODUCT for layout in _LAYOUTS), *DEFAULT])
+)

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from collections.abc import Iterator
@@ -6,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 import torch
 
-from brevitas_vllm.engine import Engines
+from brevitas_vllm.engine import LOCAL_ONLY, Engines
 
-from .cases import CASES, DTYPES, Case
+from .cases import DEFAULT, FULL, HANDLERS, Case
+from .fuzzing import BUDGET
 from .matrix import Matrix
 
 if TYPE_CHECKING:
@@ -16,13 +18,17 @@ if TYPE_CHECKING:
 
 _MATRIX = pytest.StashKey[Matrix]()
 _ENGINE_ARGS = pytest.StashKey[dict[str, Any]]()
-# The models are tiny. By default vLLM would claim most of a device for their cache.
-_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
+# The models are tiny. By default vLLM would claim most of a device, which engines here share.
+_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.1}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("conformance")
-    group.addoption("--seed", type=int, default=0, help="of the models and the prompts")
+    group.addoption("--seed", type=int, default=0, help="of models, prompts and examples")
+    group.addoption("--full", action="store_true", help="run the whole cross product of cases")
+    group.addoption(
+        "--examples", type=int, default=0, metavar="N", help="for each property; 0 is a quick run"
+    )
     group.addoption(
         "--engine-arg",
         action="append",
@@ -44,11 +50,47 @@ def _engine_arg(text: str) -> tuple[str, Any]:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_ENGINE_ARGS] = dict(map(_engine_arg, config.getoption("engine_arg")))
+    BUDGET.seed = config.getoption("seed")
+    BUDGET.examples = config.getoption("examples") or BUDGET.examples
     config.stash[_MATRIX] = Matrix()
     config.pluginmanager.register(config.stash[_MATRIX])
     # On tensors this small, more threads only wait for each other.
     torch.set_num_threads(1)
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    for name, value in {"OMP_NUM_THREADS": "1", **LOCAL_ONLY}.items():
+        os.environ.setdefault(name, value)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "case" not in metafunc.fixturenames:
+        return
+    from brevitas_vllm_fixtures.subjects import row_names
+
+    cases = FULL if metafunc.config.getoption("full") else DEFAULT
+    plain = [case for case in cases if case.table == "schemes"]
+    if "handler" in metafunc.fixturenames:
+        pairs = [(case, handler) for case in plain for handler in HANDLERS]
+        metafunc.parametrize("case, handler", pairs, ids=[f"{c.engine}-{h}" for c, h in pairs])
+    elif "row" in metafunc.fixturenames:
+        pairs = [(case, row) for case in cases for row in row_names(*case.model)]
+        metafunc.parametrize("case, row", pairs, ids=[f"{c.engine}-{row}" for c, row in pairs])
+    elif metafunc.function.__name__ == "test_control":
+        # One for each engine, whichever table that runs.
+        metafunc.parametrize("case", {c.engine: c for c in reversed(cases)}.values(), ids=str)
+    else:
+        metafunc.parametrize("case", cases, ids=str)
+
+
+def _case_of(item: pytest.Item) -> Case | None:
+    return getattr(getattr(item, "callspec", None), "params", {}).get("case")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Keep the tests of one model together, and in one process."""
+    items.sort(key=lambda item: (not _case_of(item), str(_case_of(item))))
+    for item in items:
+        if case := _case_of(item):
+            item.add_marker(pytest.mark.xdist_group("-".join(case.model)))
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +99,8 @@ def lab(
 ) -> Iterator["Lab"]:
     from .lab import Lab
 
+    # Brevitas' models are many small objects; spare the collector a walk over all of the imports.
+    gc.freeze()
     config = request.config
     with Engines(timeout=600) as engines:
         config.stash[_MATRIX].platform = str(engines.platform)
@@ -64,12 +108,13 @@ def lab(
         yield Lab(engines, tmp_path_factory.mktemp("models"), config.getoption("seed"), engine_args)
 
 
-@pytest.fixture(scope="session", params=CASES, ids=str)
-def case(request: pytest.FixtureRequest, lab: "Lab") -> Case:
-    case: Case = request.param
-    platform = lab.engines.platform
-    if DTYPES[case.dtype] not in platform.dtypes:
-        pytest.skip(f"{platform.name} has no {case.dtype}")
-    if platform.devices is not None and case.tp > platform.devices:
-        pytest.skip(f"TP {case.tp} needs {case.tp} devices, and there are {platform.devices}")
-    return case
+@pytest.fixture(autouse=True)
+def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
+    if case := _case_of(request.node):
+        from brevitas_vllm_fixtures.models import DTYPES
+
+        platform, ranks = request.getfixturevalue("lab").engines.platform, case.tp * case.pp
+        if DTYPES[case.dtype] not in platform.dtypes:
+            pytest.skip(f"{platform.name} has no {case.dtype}")
+        if platform.devices is not None and ranks > platform.devices:
+            pytest.skip(f"this case needs {ranks} devices, and there are {platform.devices}")

@@ -1,82 +1,82 @@
 """Builds each model and runs each engine once, however many tests look at the result."""
 
+import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
-
-from brevitas.export.inference.manager import InferenceManager
+from typing import Any, NoReturn
 
 from brevitas_vllm import RefusedError, export
-from brevitas_vllm.capture.live import is_enabled, live_reference, quantized_linears
+from brevitas_vllm.capture.reference import live_reference
 from brevitas_vllm.engine import Engines
 from brevitas_vllm.errors import EngineError
 from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.lockstep.reference import Reference
 from brevitas_vllm.verification import Outcome, run_lockstep
-from brevitas_vllm_fixtures.models import tiny_model
-from brevitas_vllm_fixtures.schemes import quantized_model
+from brevitas_vllm_fixtures.models import DTYPES, tiny_model
+from brevitas_vllm_fixtures.subjects import Subject, build
 
-from .cases import DTYPES, Case
-
-
-def layers_handled_by(model: Any, handler: str) -> set[str]:
-    """Brevitas itself says which handler each quantizer has."""
-    return {
-        name
-        for name, layer in quantized_linears(model).items()
-        for proxy in filter(is_enabled, layer.children())
-        if InferenceManager.handler_from_module(proxy, no_inheritance=True).__name__ == handler
-    }
+from .cases import Case
 
 
 @dataclass(frozen=True)
-class Subject:
-    model: Any
-    folder: Path
+class Run:
+    subject: Subject
+    checkpoint: Checkpoint
+    outcome: Outcome
+
+
+def _no_layer(name: str, device: object) -> NoReturn:
+    raise KeyError(name)
 
 
 class Lab:
+    """Tests come case by case, and cases model by model, so only the latest of each is kept."""
+
     def __init__(
         self, engines: Engines, scratch: Path, seed: int, engine_args: Mapping[str, Any]
     ) -> None:
         self.engines, self._scratch = engines, scratch
         self._seed, self._engine_args = seed, engine_args
-        self._outcomes: dict[tuple[Case, bool], Outcome | Exception] = {}
-        self.subject: Callable[[str, str, bool], Subject] = cache(self._build)
+        self._exported = lru_cache(1)(self._export)
+        self._attempted = lru_cache(1)(self._attempt)
 
-    def _build(self, architecture: str, dtype: str, quantized: bool) -> Subject:
-        folder = self._scratch / f"{architecture}-{dtype}-{'quantized' if quantized else 'float'}"
+    def _empty_folder(self, name: str) -> Path:
+        shutil.rmtree(self._scratch / name, ignore_errors=True)
+        return self._scratch / name
+
+    def _export(self, model: tuple[str, str, str]) -> tuple[Subject, Checkpoint]:
+        folder = self._empty_folder("quantized")
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            if quantized:
-                model = quantized_model(architecture, DTYPES[dtype], seed=self._seed)
-                export(model, folder)
-            else:
-                model = tiny_model(architecture, DTYPES[dtype], seed=self._seed)
-                model.save_pretrained(folder)
-        return Subject(model, folder)
+            subject = build(*model, seed=self._seed)
+            export(subject.model, folder)
+        return subject, Checkpoint(folder)
 
-    def _run(self, case: Case, quantized: bool) -> Outcome:
-        subject = self.subject(case.architecture, case.dtype, quantized)
+    def _lockstep(self, case: Case, folder: Path, reference: Reference) -> Outcome:
+        arguments = {"pipeline_parallel_size": case.pp, **self._engine_args}
         return run_lockstep(
-            self.engines,
-            subject.folder,
-            live_reference(subject.model),
-            Checkpoint(subject.folder).schemes if quantized else {},
-            tp=case.tp,
-            seed=self._seed,
-            engine_args=self._engine_args,
+            self.engines, folder, reference, tp=case.tp, seed=self._seed, engine_args=arguments
         )
 
-    def outcome(self, case: Case, *, quantized: bool = True) -> Outcome:
-        key = case, quantized
-        if key not in self._outcomes:
-            try:
-                self._outcomes[key] = self._run(case, quantized)
-            except (EngineError, RefusedError) as error:
-                self._outcomes[key] = error
-        outcome = self._outcomes[key]
-        if isinstance(outcome, Exception):
-            raise outcome.with_traceback(None)
-        return outcome
+    def _attempt(self, case: Case) -> Run | Exception:
+        try:
+            subject, checkpoint = self._exported(case.model)
+            reference = live_reference(subject.model, checkpoint)
+            return Run(subject, checkpoint, self._lockstep(case, checkpoint.folder, reference))
+        except (EngineError, RefusedError) as error:
+            return error
+
+    def run(self, case: Case) -> Run:
+        run = self._attempted(case)
+        if isinstance(run, Exception):
+            raise run.with_traceback(None)
+        return run
+
+    def control(self, case: Case) -> Outcome:
+        """The same engine on a model that neither Brevitas nor the plugin has touched."""
+        model = tiny_model(case.architecture, DTYPES[case.dtype], seed=self._seed)
+        folder = self._empty_folder("float")
+        model.save_pretrained(folder)
+        return self._lockstep(case, folder, Reference("the float model", model, {}, _no_layer))

@@ -3,11 +3,10 @@
 import pytest
 from brevitas.export.inference.manager import InferenceManager
 
-from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.capture.structure import is_enabled, unwrap
 from brevitas_vllm.lockstep.findings import LOGITS
 
 from .cases import HANDLERS
-from .lab import layers_handled_by
 
 
 def hold(outcome, layers):
@@ -18,47 +17,59 @@ def hold(outcome, layers):
         more = [f"and {len(failures) - 8} more"] if len(failures) > 8 else []
         pytest.fail("\n".join([*failures[:8], *more]), pytrace=False)
     assert layers
-    assert {finding.layer for finding in findings if finding.stage == "output"} == set(layers)
+    assert {f.layer for f in findings if f.stage in ("output", "result")} == set(layers)
+
+
+def handlers_of(layer):
+    """Brevitas itself says which handler each quantizer has."""
+    proxies = filter(is_enabled, unwrap(layer)[-1].children())
+    return {InferenceManager.handler_from_module(p, no_inheritance=True).__name__ for p in proxies}
 
 
 def test_control(lab, case):
     """The same architecture with no quantization, so a failure here is not the plugin's."""
-    hold(lab.outcome(case, quantized=False), {LOGITS})
+    hold(lab.control(case), {LOGITS})
 
 
-@pytest.mark.parametrize("handler", HANDLERS)
 def test_handler(lab, case, handler):
-    outcome = lab.outcome(case)
-    model = lab.subject(case.architecture, case.dtype, True).model
-    hold(outcome, layers_handled_by(model, HANDLERS[handler]))
+    run = lab.run(case)
+    layers = {name: run.subject.model.get_submodule(name) for name in run.checkpoint.layers}
+    hold(run.outcome, {name for name in layers if HANDLERS[handler] in handlers_of(layers[name])})
+
+
+def test_rows(lab, case, row):
+    run = lab.run(case)
+    layers = run.subject.layers[row]
+    if row == "float":
+        # These are part of the stretches between the others.
+        assert layers
+        assert not layers & run.checkpoint.layers.keys()
+        layers = {*run.checkpoint.layers, LOGITS}
+    hold(run.outcome, layers)
 
 
 def test_logits(lab, case):
-    hold(lab.outcome(case), {LOGITS})
+    hold(lab.run(case).outcome, {LOGITS})
 
 
 def test_mixed_batches(lab, case):
-    """The comparisons above covered prefill, decode, and batches with both."""
-    steps = lab.outcome(case).recordings[0].steps
-    assert len(lab.outcome(case).recordings) == case.tp
-    assert steps[0].positions.count(0) > 1
-    assert any(len(step.tokens) == len(step.logits) > 1 for step in steps)
-    assert any(
-        0 not in step.positions[:1] and len(step.tokens) > len(step.logits) for step in steps
-    )
+    """The comparisons covered every rank, and batches that mix requests, prefill and decode."""
+    recordings = lab.run(case).outcome.recordings
+    assert len(recordings) == case.tp * case.pp
+    batches = [step.positions for step in recordings[0].steps]
+    assert any(positions.count(0) > 1 for positions in batches)
+    decoding = [
+        [p for p in batch if p - 1 not in batch and p + 1 not in batch] for batch in batches
+    ]
+    assert any(len(positions) > 1 for positions in decoding)
+    assert any(0 < len(some) < len(batch) for some, batch in zip(decoding, batches, strict=True))
 
 
 def test_packed_weights(lab, case):
     """No rank holds more than the packed checkpoint, so none keeps a decoded copy."""
-    checkpoint = Checkpoint(lab.subject(case.architecture, case.dtype, True).folder)
-    stored = sum(
-        tensor.nbytes
-        for name in checkpoint.layers
-        for tensor in checkpoint.linear(name).tensors.values()
-    )
-    for recording in lab.outcome(case).recordings:
-        assert stored / case.tp / 2 < recording.weight_bytes <= 1.05 * stored
-
-
-def test_every_handler_of_brevitas_has_cases():
-    assert {handler.__name__ for handler in InferenceManager.handlers} == set(HANDLERS.values())
+    run = lab.run(case)
+    layers = map(run.checkpoint.load, run.checkpoint.layers)
+    stored = sum(tensor.nbytes for layer in layers for tensor in layer.tensors.values())
+    held = [recording.weight_bytes for recording in run.outcome.recordings]
+    assert max(held) <= 1.05 * stored
+    assert sum(held) > stored / 2

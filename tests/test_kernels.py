@@ -19,8 +19,8 @@ from brevitas_vllm.kernels.portable import Portable
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.bounds import output_bound
 from brevitas_vllm.numerics.specs import (
+    ActivationSpec,
     FloatFormat,
-    InputSpec,
     IntFormat,
     ScaleRule,
     Scheme,
@@ -34,16 +34,18 @@ E2M1, E4M3 = FloatFormat(2, 1, 1, 6.0), FloatFormat(4, 3, 7, 448.0)
 W8, U8 = WeightSpec(INT8, "channel"), WeightSpec(UINT8, "channel", zero_point=True)
 U4 = WeightSpec(UINT4, "group", 128, zero_point=True)
 U4_32 = replace(U4, group_size=32)
-A8 = InputSpec(INT8, "token", dynamic=ScaleRule("absmax", 128.0, 1e-4))
-UA8 = InputSpec(UINT8, "token", dynamic=ScaleRule("range", 255.0, 1e-4), zero_point="fractional")
-STATIC = InputSpec(INT8, "tensor")
+A8 = ActivationSpec(INT8, "token", dynamic=ScaleRule("absmax", 128.0, 1e-4))
+UA8 = ActivationSpec(
+    UINT8, "token", dynamic=ScaleRule("range", 255.0, 1e-4), zero_point="fractional"
+)
+STATIC = ActivationSpec(INT8, "tensor")
 
 
 @dataclass(frozen=True)
 class Case:
     chosen: str
     weight: WeightSpec
-    input: InputSpec | None
+    input: ActivationSpec | None
     shard: Shard
     fractional: bool = True
 
@@ -58,7 +60,7 @@ CASES = {
         "cpu_w8a8", U8, replace(UA8, zero_point="integer"), Shard(192), fractional=False
     ),
     "w8a8-static-zero-point": Case(
-        "cpu_w8a8", W8, InputSpec(UINT8, "tensor", zero_point="fractional"), Shard(64)
+        "cpu_w8a8", W8, ActivationSpec(UINT8, "tensor", zero_point="fractional"), Shard(64)
     ),
     "w4a16-ragged": Case("cpu_w4a16", U4, None, Shard(576), fractional=False),
     "w4a16-fractional": Case("cpu_w4a16", U4, None, Shard(1536)),
@@ -80,7 +82,9 @@ CASES = {
     "int3-cut-byte": Case("portable", WeightSpec(IntFormat(3), "group", 8), None, Shard(66, 1, 2)),
     "uint5": Case("portable", replace(U8, element=IntFormat(5, False)), None, Shard(64)),
     "e2m1": Case("portable", WeightSpec(E2M1, "group", 32), None, Shard(96, 1, 2)),
-    "e4m3": Case("portable", WeightSpec(E4M3, "channel"), InputSpec(E4M3, "tensor"), Shard(64)),
+    "e4m3": Case(
+        "portable", WeightSpec(E4M3, "channel"), ActivationSpec(E4M3, "tensor"), Shard(64)
+    ),
 }
 TUNED = ["w8a8", "w8a8-zero-points", "w4a16-ragged", "w4a16-signed", "w8a16"]
 

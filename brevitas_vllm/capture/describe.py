@@ -7,6 +7,7 @@ import torch
 from brevitas.core import function_wrapper as wrappers
 from brevitas.core import restrict_val, stats
 from brevitas.core.function_wrapper.shape import OverOutputFeaturesView, OverTensorView
+from brevitas.core.function_wrapper.stochastic_round import StochasticRoundSte
 from brevitas.core.quant.float import FloatQuant
 from brevitas.core.scaling.float_scaling import RoundMidMaxSte
 from brevitas.core.scaling.runtime import RuntimeDynamicGroupStatsScaling
@@ -19,9 +20,9 @@ from brevitas.function.ops import calculate_midmax_bias
 from brevitas_examples.common.generative.quant_blocks import RuntimeDynamicStatsScaling
 
 from ..numerics.specs import (
+    ActivationSpec,
     Element,
     FloatFormat,
-    InputSpec,
     IntFormat,
     Rounding,
     ScaleRule,
@@ -29,7 +30,7 @@ from ..numerics.specs import (
     WeightSpec,
 )
 from ..numerics.tensors import Quantized
-from .live import UnsupportedError, core_of, group_size_of, has_zero_point
+from .live import Observed, UnsupportedError, core_of, has_zero_point
 
 T = TypeVar("T")
 
@@ -82,6 +83,10 @@ def _float_range(core: Any) -> tuple[torch.Tensor, ...]:
     return core.exponent_bit_width_impl(), mantissa, core.exponent_bias_impl()
 
 
+def _to_int(core: Any) -> Any:
+    return (core if isinstance(core, FloatQuant) else core.int_quant).float_to_int_impl
+
+
 def _element(core: Any) -> Element:
     if not isinstance(core, FloatQuant):
         quant = core.int_quant
@@ -90,6 +95,11 @@ def _element(core: Any) -> Element:
         raise UnsupportedError("its minifloat is unsigned or does not saturate")
     exponent_bits, _, bias = limits = _float_range(core)
     largest = core.float_clamp_impl(torch.tensor(torch.inf, device=bias.device), *limits)[0]
+    if not largest.isfinite():
+        raise UnsupportedError(
+            "its minifloat's largest value overflows the dtype",
+            "Use an OCP format, fewer exponent bits, or a wider dtype.",
+        )
     mantissa_bits = int(core.mantissa_bit_width_impl())
     return FloatFormat(int(exponent_bits), mantissa_bits, int(bias), float(largest))
 
@@ -122,38 +132,43 @@ def _scale_rule(core: Any, grouped: bool) -> ScaleRule:
     )
 
 
-def describe_weight(proxy: Any, weight: Quantized) -> WeightSpec:
-    per = "group" if weight.group_size else "tensor" if weight.scale.numel() == 1 else "channel"
-    element = _element(core_of(proxy))
-    return WeightSpec(element, per, weight.group_size, weight.zero_point is not None)  # type: ignore[arg-type]
-
-
-def describe_input(proxy: Any, sample: Quantized) -> InputSpec:
-    """`sample` is any input that the quantizer has quantized."""
+def describe_weight(proxy: Any, seen: Observed) -> WeightSpec:
+    per: Any = "group" if seen.group_size else "tensor" if seen.scale.numel() == 1 else "channel"
+    group_dim: Any = proxy.group_dim % 2 if seen.group_size else 1
     core = core_of(proxy)
+    # Any other rounding is already in the codes.
+    if isinstance(_to_int(core), StochasticRoundSte):
+        raise UnsupportedError("its weight rounding is a StochasticRoundSte")
+    return WeightSpec(_element(core), per, seen.group_size, seen.zero_point is not None, group_dim)
+
+
+def describe_activation(proxy: Any, side: str, sample: Quantized) -> ActivationSpec:
+    """`sample` is anything that the quantizer has quantized."""
+    core = core_of(proxy)
+    if sample.group_size and proxy.group_dim != -1:
+        raise UnsupportedError(f"its {side} groups run along dimension {proxy.group_dim}, not -1")
     scaling = core.scaling_impl
-    kind = _look_up(_SCALINGS, scaling, "input scaling")
+    kind = _look_up(_SCALINGS, scaling, f"{side} scaling")
     if getattr(scaling, "counter", None) == 0:
         raise UnsupportedError(
-            "its static input scale has never been calibrated",
+            f"its static {side} scale has never been calibrated",
             "Run data through the model under Brevitas' calibration_mode.",
         )
     is_float = isinstance(core, FloatQuant)
     granularity: Any = "group" if kind == "group" else "tensor"
     if kind == "dynamic":
-        granularity = _look_up(_VIEWS, scaling.scaling_stats_input_view_shape_impl, "input view")
+        granularity = _look_up(_VIEWS, scaling.scaling_stats_input_view_shape_impl, f"{side} view")
     zero_point: Any = None
     if has_zero_point(core):
         shift = getattr(core.zero_point_impl, "scale_shift_zero_point", None)
         zero_point = "integer" if getattr(shift, "quantize_zero_point", False) else "fractional"
-    to_int = (core if is_float else core.int_quant).float_to_int_impl
-    return InputSpec(
+    return ActivationSpec(
         _element(core),
         granularity,
-        group_size_of(proxy),
+        sample.group_size,
         dynamic=None if kind == "static" else _scale_rule(core, kind == "group"),
         zero_point=zero_point,
-        rounding=_look_up(_ROUNDINGS, to_int, "input rounding"),
+        rounding=_look_up(_ROUNDINGS, _to_int(core), f"{side} rounding"),
         float32_scale=sample.scale.dtype != sample.codes.dtype,
         log2_guard=core.eps if is_float else None,
     )

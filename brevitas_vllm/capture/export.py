@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from brevitas.nn.mixin.parameter import QuantWeightMixin
+from torch import Tensor, nn
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from ..errors import RefusedError
 from ..format.reader import Checkpoint
@@ -22,8 +24,10 @@ from ..lockstep.compare import lockstep, record
 from ..lockstep.job import random_prompts
 from ..lockstep.rebuild import rebuild
 from .layers import capture_layer
-from .live import LiveLayer, is_enabled, live_reference, quantized_linears, unrounded_frequencies
-from .probes import probe_rows
+from .live import LiveLayer
+from .probes import probe
+from .reference import live_reference, unrounded_frequencies
+from .structure import Found, configured_tensors, find_layers
 
 _CPU = torch.device("cpu")
 _CHANGED = (
@@ -37,58 +41,55 @@ _ROTARY_WARNING = (
 )
 
 
-def _check_structure(model: Any, layers: dict[str, Any]) -> None:
-    if model.dtype not in DTYPES.values():
-        raise RefusedError(f"The model is in {model.dtype}; cast it to one of {', '.join(DTYPES)}.")
-    for name, module in model.named_modules():
-        owner = name.rpartition(".")[0]
-        if is_enabled(module) and owner not in layers:
-            raise RefusedError(
-                f"{name}: only linear layers can be served quantized, and this quantizer belongs "
-                f"to a {type(model.get_submodule(owner)).__name__}. Leave that module in float."
-            )
-        if name in layers and module is model.get_output_embeddings():
-            raise RefusedError(
-                f"{name}: a quantized head cannot be served. Put it in Brevitas' name_blacklist."
-            )
-    if not layers:
-        raise RefusedError(
-            "The model has no quantized linear layer. Quantize it with Brevitas first, and see "
-            "that its layers are plain nn.Linear, as Brevitas passes over any other class."
-        )
-
-
-def _is_tied(model: Any) -> bool:
+def _is_tied(model: Any, layers: dict[str, Found]) -> bool:
     """Quantization can untie the head and leave the config saying otherwise."""
-    head = getattr(model.get_output_embeddings(), "weight", None)
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     return (
         bool(getattr(model.config, "tie_word_embeddings", False))
         and head is not None
-        and torch.equal(head, model.get_input_embeddings().weight)
+        and not any(found.module in (head, embedding) for found in layers.values())
+        and torch.equal(head.weight, embedding.weight)
     )
 
 
-def _float_tensors(model: Any, layers: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    tied_head = model.get_output_embeddings() if _is_tied(model) else None
+def _float_tensors(model: Any, layers: dict[str, Found]) -> Iterator[tuple[str, Tensor]]:
+    tied_head = model.get_output_embeddings() if _is_tied(model, layers) else None
+    configured = configured_tensors(model)
     # Not `state_dict`, which Brevitas overrides and which would visit every quantizer.
     inside = tuple(f"{name}." for name in layers)
     for owner, module in model.named_modules(remove_duplicate=False):
-        if not f"{owner}.".startswith(inside):
-            own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-            unstored = {"weight"} if module is tied_head else module._non_persistent_buffers_set
-            for name, tensor in own:
-                if name not in unstored:
-                    yield f"{owner}.{name}".lstrip("."), tensor.detach()
+        if f"{owner}.".startswith(inside):
+            continue
+        unstored = set(module._non_persistent_buffers_set)
+        if module is tied_head:
+            unstored.add("weight")
+        if isinstance(module, nn.Linear) and f"{owner}.bias" not in configured:
+            unstored.add("bias")  # all zero, or this would be one of the `layers`
+        own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        for name, tensor in own:
+            if name not in unstored:
+                yield f"{owner}.{name}".lstrip("."), tensor.detach()
+        if isinstance(module, QuantWeightMixin):
+            inside += (f"{owner}.",)  # its quantizers are off, and their state is no weight
 
 
-def _write_tensors(model: Any, modules: dict[str, Any], folder: Path) -> Manifest:
+def _witness(layer: Layer, found: Found, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Weights are witnessed where they were captured, and codes where any machine can check."""
+    x, device = probe(layer.kind, layer.rows, layer.columns, dtype), found.core.weight.device
+    call = LiveLayer(found, _CPU)(x)
+    if device != _CPU:
+        call = replace(call, weight=LiveLayer(found, device)(x.to(device)).weight)
+    return {f"{layer.name}.witness.{key}": tensor for key, tensor in witness(x, call).items()}
+
+
+def _write_tensors(model: Any, modules: dict[str, Found], folder: Path) -> Manifest:
     layers: list[Layer] = []
     extras: dict[str, Tensor] = {}
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         yield from _float_tensors(model, modules)
-        for name, module in tqdm(modules.items(), "Exporting", unit="layer", disable=None):
-            layer, stored = capture_layer(name, module, model.dtype)
+        for name, found in tqdm(modules.items(), "Exporting", unit="layer", disable=None):
+            layer, stored = capture_layer(name, found, model.dtype)
             layers.append(layer)
             extras.update({f"{name}.{key}": stored.tensors[key] for key in layer.extra_shapes()})
             yield from ((f"{name}.{key}", stored.tensors[key]) for key in layer.row_shapes())
@@ -96,20 +97,16 @@ def _write_tensors(model: Any, modules: dict[str, Any], folder: Path) -> Manifes
     write_weights(weights(), folder)
     manifest = make_manifest(layers, model.dtype)
     for name in witnessed_layers(manifest):
-        # Weights are witnessed where they were captured, and codes where any machine can check.
-        x = probe_rows(manifest.layers[name].columns, model.dtype)
-        device = modules[name].weight.device
-        weight = LiveLayer(modules[name], device)(x.to(device)).weight
-        extras |= witness(name, x, replace(LiveLayer(modules[name], _CPU)(x), weight=weight))
+        extras |= _witness(manifest.layer(name), modules[name], model.dtype)
     save_tensors(extras, folder / EXTRAS)
     return manifest
 
 
-def _write_config(model: Any, manifest: Manifest, folder: Path) -> None:
+def _write_config(model: Any, manifest: Manifest, tied: bool, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = config.architectures or [type(model).__name__]
     config.dtype = model.dtype
-    config.tie_word_embeddings = _is_tied(model)
+    config.tie_word_embeddings = tied
     config.quantization_config = manifest.to_json()
     config.save_pretrained(folder)
     if getattr(model, "generation_config", None):
@@ -121,8 +118,8 @@ def _prove_whole(model: Any, folder: Path) -> None:
     checkpoint = Checkpoint(folder)
     tokens = random_prompts(model.config.get_text_config().vocab_size)[1]
     recording = record(rebuild(checkpoint, _CHANGED), tokens, model.device)
-    live, schemes = live_reference(model), checkpoint.schemes
-    findings = lockstep(live, schemes, [recording], [tokens], model.dtype, model.device)
+    live = live_reference(model, checkpoint)
+    findings = lockstep(live, [recording], [tokens], model.dtype, model.device)
     if failure := next((finding for finding in findings if not finding.ok), None):
         raise RefusedError(f"The checkpoint differs from the live model at {failure}. {_CHANGED}")
 
@@ -133,11 +130,22 @@ def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> N
     The checkpoint is proven against the live model before the folder appears. Anything that
     cannot be served exactly raises `RefusedError`. The model is left as it was.
     """
-    modules = quantized_linears(model)
-    _check_structure(model, modules)
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise RefusedError(
+            f"A {type(model).__name__} cannot be exported. Pass a transformers model with its "
+            "language head, quantized without tracing it."
+        )
+    if model.dtype not in DTYPES.values():
+        raise RefusedError(f"The model is in {model.dtype}; cast it to one of {', '.join(DTYPES)}.")
+    modules = find_layers(model)
+    if not modules:
+        raise RefusedError(
+            "The model has no quantized linear layer. Quantize it with Brevitas first, and see "
+            "that its layers are plain nn.Linear, as Brevitas passes over any other class."
+        )
     with staged(Path(path)) as folder:
         manifest = _write_tensors(model, modules, folder)
-        _write_config(model, manifest, folder)
+        _write_config(model, manifest, _is_tied(model, modules), folder)
         _prove_whole(model, folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)

@@ -1,95 +1,134 @@
 """Turns one live Brevitas layer into stored tensors, and proves that they compute the same."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..errors import RefusedError
 from ..format.schema import Layer
 from ..lockstep.layers import count_differences
-from ..numerics.linear import Evaluation, StoredLinear
+from ..numerics.bounds import judge_relative, transform_bound
+from ..numerics.linear import Given, StoredLayer
 from ..numerics.packing import pack, to_patterns
-from ..numerics.specs import Scheme, WeightSpec
+from ..numerics.specs import ActivationSpec, Scheme, WeightSpec
 from ..numerics.tensors import Quantized, mismatches
-from .describe import describe_input, describe_weight
-from .live import LiveLayer, UnsupportedError, group_size_of, is_enabled, observing
-from .probes import probe_rows
+from .describe import describe_activation, describe_weight
+from .live import LiveLayer, UnsupportedError
+from .probes import probe
+from .structure import Found
+from .wrappers import describe_wrappers
 
 _WAY_OUT = "Use one of Brevitas' LLM quantizers, or leave the layer in float."
 
 
-def _weight_tensors(spec: WeightSpec, weight: Quantized) -> dict[str, Tensor]:
-    dtype = weight.codes.dtype
-    shape = len(weight.codes), weight.shard.group_count(spec.group_size)
-    tensors = {
-        "weight_packed": pack(to_patterns(weight.codes, spec.element), spec.element.bits),
-        "weight_scale": weight.scale.detach().to(dtype).expand(shape),
-    }
-    if weight.zero_point is not None:
-        tensors["weight_zero_point"] = weight.zero_point.detach().to(dtype).expand(shape)
-    return tensors
+def _read_weight(live: LiveLayer, weight: Tensor) -> tuple[WeightSpec | None, dict[str, Tensor]]:
+    if live.weight_codes is None:
+        return None, {"weight": weight}
+    rows, columns = weight.shape
+    spec = describe_weight(live.proxy("weight"), live.weight_codes)
+    tensors = {}
+    if spec.group_dim == 0:
+        assert spec.group_size
+        quantized = live.weight_codes.transposed().in_rows(columns, rows)
+        index = torch.arange(rows, dtype=torch.int32, device=weight.device)
+        tensors["weight_group"] = index[:, None] // spec.group_size
+    else:
+        quantized = live.weight_codes.in_rows(rows, columns)
+    shape = len(quantized.codes), quantized.shard.group_count(spec.group_size)
+
+    def upright(matrix: Tensor) -> Tensor:
+        return matrix.T if spec.group_dim == 0 else matrix
+
+    codes = upright(quantized.codes)
+    tensors["weight_packed"] = pack(to_patterns(codes, spec.element), spec.element.bits)
+    for name, values in (("scale", quantized.scale), ("zero_point", quantized.zero_point)):
+        if values is not None:
+            tensors[f"weight_{name}"] = upright(values.to(weight.dtype).expand(shape))
+    return spec, tensors
 
 
-def _read(live: LiveLayer, x: Tensor) -> StoredLinear:
-    layer = live.layer
-    if is_enabled(layer.output_quant):
-        raise UnsupportedError("it has an output quantizer", "Turn that quantizer off.")
-    with observing(layer.weight_quant) as observed:
-        result = live(x)
-    input_spec = describe_input(layer.input_quant, result.quantized) if result.quantized else None
-    weight_spec, tensors = None, {"weight": result.weight}
-    if observed:
-        weight = observed[0].in_rows(result.weight, group_size_of(layer.weight_quant))
-        weight_spec = describe_weight(layer.weight_quant, weight)
-        tensors = _weight_tensors(weight_spec, weight)
-    if result.bias is not None:
-        tensors["bias"] = result.bias
-    if input_spec and not input_spec.dynamic and result.quantized:
-        if result.quantized.scale.numel() != 1:
-            raise UnsupportedError("its static input scale is not per tensor")
-        tensors["input_scale"] = result.quantized.scale.reshape(())
-        if result.quantized.zero_point is not None:
-            tensors["input_zero_point"] = result.quantized.zero_point.reshape(())
-    for what, tensor in {**tensors, "weight": result.weight}.items():
+def _read_activation(
+    live: LiveLayer, side: str, sample: Quantized | None
+) -> tuple[ActivationSpec | None, dict[str, Tensor]]:
+    if sample is None:
+        return None, {}
+    spec = describe_activation(live.proxy(side), side, sample)
+    if spec.dynamic:
+        return spec, {}
+    if sample.scale.numel() != 1:
+        raise UnsupportedError(f"its static {side} scale is not per tensor")
+    values = {f"{side}_scale": sample.scale, f"{side}_zero_point": sample.zero_point}
+    return spec, {key: value.reshape(()) for key, value in values.items() if value is not None}
+
+
+def _read(live: LiveLayer, x: Tensor) -> StoredLayer:
+    transforms, tensors = describe_wrappers(live.found)
+    try:
+        call = live(x)
+    except (RuntimeError, AssertionError) as error:
+        raise UnsupportedError(f"Brevitas' own forward fails on it ({error})") from error
+    weight, weight_tensors = _read_weight(live, call.weight)
+    input_spec, input_tensors = _read_activation(live, "input", call.quantized)
+    output_spec, output_tensors = _read_activation(live, "output", call.quantized_output)
+    tensors |= weight_tensors | input_tensors | output_tensors
+    if call.bias is not None:
+        added = live.found.bias == "added"
+        tensors |= {"added_bias": call.bias[:, None]} if added else {"bias": call.bias}
+    for what, tensor in {**tensors, "weight": call.weight}.items():
         if not tensor.isfinite().all():
             raise UnsupportedError(f"its {what} is not finite", "Quantize it again.")
-    return StoredLinear(Scheme(weight_spec, input_spec), x.shape[1], tensors)
+    if live.found.kind == "head" and output_spec and output_spec.dynamic:
+        raise UnsupportedError(
+            "vLLM pads the vocabulary, which would change a dynamic output scale",
+            "Give the head a static output quantizer, or none.",
+        )
+    low_rank = len(tensors["low_rank_down"]) if "low_rank_down" in tensors else None
+    scheme = Scheme(weight, input_spec, output_spec, transforms, low_rank)
+    return StoredLayer(scheme, live.found.columns, tensors)
 
 
-def _prove(ours: Evaluation, theirs: Evaluation) -> None:
-    differences = count_differences(ours.quantized, theirs.quantized)
-    differences["quantized inputs that differ"] = mismatches(ours.x, theirs.x)
+def _prove(stored: StoredLayer, live: LiveLayer, x: Tensor) -> None:
+    theirs = live(x)
+    ours = stored(x, Given(theirs.stages, theirs.output))
+    differences = {}
+    for spec, *stages in zip(stored.scheme.transforms, ours.stages, theirs.stages, strict=True):
+        near = judge_relative(stages[0], stages[1], transform_bound(spec, x.dtype)).ok
+        differences[f"values that differ after the {spec}"] = 0 if near else mismatches(*stages)
+    for side, pair in (
+        ("input", (ours.quantized, theirs.quantized)),
+        ("output", (ours.quantized_output, theirs.quantized_output)),
+    ):
+        differences |= {f"{side} {what}": n for what, n in count_differences(*pair).items()}
+    differences["quantized inputs that differ"] = mismatches(ours.x.flatten(), theirs.x.flatten())
     differences["weights that differ"] = mismatches(ours.weight, theirs.weight)
-    if ours.bias is not None and theirs.bias is not None:
-        differences["biases that change with the input"] = mismatches(ours.bias, theirs.bias)
+    if ours.bias is not None and theirs.bias is not None and mismatches(ours.bias, theirs.bias):
+        raise UnsupportedError(
+            "its quantized bias changes with the input",
+            "Use a static input scale, or a bias quantizer with a scale of its own.",
+        )
     for what, count in differences.items():
         if count:
-            raise UnsupportedError(
-                f"format 1 does not reproduce Brevitas here ({what}: {count})",
-                f"{_WAY_OUT} If the model was cast after quantizing, cast it before instead.",
-            )
+            raise UnsupportedError(f"format 1 does not reproduce Brevitas here ({what}: {count})")
 
 
 @torch.no_grad()
-def capture_layer(name: str, module: Any, dtype: torch.dtype) -> tuple[Layer, StoredLinear]:
+def capture_layer(name: str, found: Found, dtype: torch.dtype) -> tuple[Layer, StoredLayer]:
     """Runs on the layer's own device. The layer is not changed."""
-    rows, columns = module.weight.shape
+    weight, columns = found.core.weight, found.columns
     try:
-        if module.weight.is_meta:
+        if weight.is_meta:
             raise UnsupportedError("its weight is offloaded", "Load the whole model first.")
-        if module.weight.dtype != dtype:
-            raise UnsupportedError(f"it is in {module.weight.dtype}", "Give the model one dtype.")
-        live = LiveLayer(module, module.weight.device)
-        probe = probe_rows(columns, dtype).to(module.weight.device)
-        stored = _read(live, probe[:1])
-        spec = stored.scheme.input
+        if weight.dtype != dtype:
+            raise UnsupportedError(f"it is in {weight.dtype}", "Give the model one dtype.")
+        live = LiveLayer(found, weight.device)
+        x = probe(found.kind, len(weight), columns, dtype).to(weight.device)
+        stored = _read(live, x)
         # One scale for all rows would hide how the small ones are treated.
-        for x in (probe, *(probe.split(1) if spec and spec.depends_on_batch else ())):
-            _prove(stored(x), live(x))
+        apart = any(spec.depends_on_batch for spec in stored.scheme.activations.values())
+        for batch in (x, *(x.split(1) if apart else x.split(1)[:1])):
+            _prove(stored, live, batch)
+        return Layer(name, stored.scheme, len(weight), columns, found.bias, found.kind), stored
     except UnsupportedError as error:
         cause, way_out = (*error.args, _WAY_OUT)[:2]
         raise RefusedError(f"{name}: cannot be served exactly, as {cause}. {way_out}") from None
     except ValueError as error:
         raise RefusedError(f"{name}: cannot be stored, as {error}. {_WAY_OUT}") from error
-    return Layer(name, stored.scheme, rows, columns, "bias" in stored.tensors), stored

@@ -1,67 +1,42 @@
 """Brevitas' own forward as the oracle: what a live layer computes, observed through hooks."""
 
-import contextlib
 import copy
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from brevitas.core.quant.float import FloatQuant
 from brevitas.core.quant.int import RescalingIntQuant
 from brevitas.core.zero_point import ZeroZeroPoint
-from brevitas.nn import QuantLinear
-from brevitas.proxy.quant_proxy import QuantProxyFromInjector
 from brevitas.quant_tensor import QuantTensor
 from torch import Tensor, nn
 
-from ..lockstep.reference import Reference
-from ..numerics.linear import Evaluation
+from ..numerics.linear import Evaluation, Given, LowRank
 from ..numerics.tensors import Quantized
 from ..sharding import Shard
+from .structure import Found, is_enabled
 
 
 class UnsupportedError(Exception):
-    """A cause for refusal. The caller knows the layer, and adds the way out."""
-
-
-def is_enabled(module: nn.Module) -> bool:
-    return isinstance(module, QuantProxyFromInjector) and bool(module.is_quant_enabled)
-
-
-def quantized_linears(model: nn.Module) -> dict[str, Any]:
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, QuantLinear) and any(map(is_enabled, module.children()))
-    }
+    """A cause for refusal, and perhaps a way out. The caller knows the layer."""
 
 
 def core_of(proxy: Any) -> Any:
-    """The module inside a proxy that does the arithmetic, or None if the proxy is off."""
-    if not is_enabled(proxy):
-        return None
+    """The module inside an enabled proxy that does the arithmetic."""
     core = getattr(proxy, "fused_activation_quant_proxy", proxy).tensor_quant
     if not isinstance(core, RescalingIntQuant | FloatQuant):
         raise UnsupportedError(f"its quantizer is a {type(core).__name__}")
     return core
 
 
-def group_size_of(proxy: Any) -> int | None:
-    size = getattr(proxy, "group_size", None)
-    if size is not None and proxy.group_dim not in (-1, 1):
-        raise UnsupportedError(f"its groups run along dimension {proxy.group_dim}")
-    return None if size is None else int(size)
+def has_zero_point(core: Any) -> bool:
+    return not isinstance(core, FloatQuant) and type(core.zero_point_impl) is not ZeroZeroPoint
 
 
-@contextlib.contextmanager
-def outputs_of(module: nn.Module | None) -> Iterator[list[Any]]:
-    outputs: list[Any] = []
-    with contextlib.ExitStack() as hooks:
-        if module is not None:
-            hooks.enter_context(module.register_forward_hook(lambda *call: outputs.append(call[2])))
-        yield outputs
+def _value(tensor: Any) -> Any:
+    return tensor.value if isinstance(tensor, QuantTensor) else tensor
 
 
 @dataclass(frozen=True)
@@ -71,103 +46,126 @@ class Observed:
     codes: Tensor
     scale: Tensor
     zero_point: Tensor | None
+    group_size: int | None
 
-    def in_rows(self, like: Tensor, group_size: int | None) -> Quantized:
-        """The same as a matrix like `like`, without the zeros that pad the last group."""
-        rows, shard = len(like), Shard(like.shape[1])
-        groups = shard.group_count(group_size)
+    def transposed(self) -> "Observed":
+        """Turns a weight's [groups, size, columns] into [columns, groups, size]."""
+
+        def turn(values: Tensor) -> Tensor:
+            return values.permute(2, 0, 1) if values.ndim == 3 else values
+
+        zero_point = None if self.zero_point is None else turn(self.zero_point)
+        return replace(self, codes=turn(self.codes), scale=turn(self.scale), zero_point=zero_point)
+
+    def in_rows(self, rows: int, columns: int) -> Quantized:
+        """The same as a matrix, without the zeros that pad the last group."""
+        shard = Shard(columns)
+        groups = shard.group_count(self.group_size)
 
         def per_group(values: Tensor) -> Tensor:
             if values.numel() not in (1, rows * groups):
-                raise UnsupportedError(
-                    f"it has scales or zero-points of shape {list(values.shape)}"
-                )
-            return values.reshape(-1, 1 if values.numel() == 1 else groups)
+                raise UnsupportedError(f"it has scales or zero-points shaped {list(values.shape)}")
+            return values.detach().reshape(-1, 1 if values.numel() == 1 else groups)
 
         zero_point = None if self.zero_point is None else per_group(self.zero_point)
-        codes = self.codes.reshape(rows, -1)[:, : shard.width]
-        return Quantized(codes, per_group(self.scale), zero_point, group_size, shard)
+        codes = self.codes.reshape(rows, -1)[:, :columns]
+        return Quantized(codes, per_group(self.scale), zero_point, self.group_size, shard)
 
 
-def has_zero_point(core: Any) -> bool:
-    return not isinstance(core, FloatQuant) and type(core.zero_point_impl) is not ZeroZeroPoint
+class _Taps(ExitStack):
+    """Hooks that last for one call. Each method returns a list that the call will fill."""
+
+    def output(self, module: nn.Module | None) -> list[Any]:
+        seen: list[Any] = []
+        if module is not None:
+            self.enter_context(module.register_forward_hook(lambda *call: seen.append(call[2])))
+        return seen
+
+    def swap_input(self, module: nn.Module, given: Tensor | None) -> list[Tensor]:
+        seen: list[Tensor] = []
+
+        def swap(_: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor] | None:
+            seen.append(_value(args[0])[0])
+            return None if given is None else (given.clone()[None],)
+
+        self.enter_context(module.register_forward_pre_hook(swap))
+        return seen
+
+    def quantizer(self, proxy: Any) -> list[Observed]:
+        seen: list[Observed] = []
+        if not is_enabled(proxy):
+            return seen
+        core = core_of(proxy)
+        is_float = isinstance(core, FloatQuant)
+        # The codes are what the clamp returns. It also serves an integer zero-point, but earlier.
+        clamp = self.output(core.float_clamp_impl if is_float else core.int_quant.tensor_clamp_impl)
+
+        def record(_: nn.Module, args: Any, result: tuple[Tensor, ...]) -> None:
+            codes = clamp[-1][0] if is_float else clamp[-1]
+            zero_point = result[2] if has_zero_point(core) else None
+            seen.append(Observed(codes, result[1], zero_point, getattr(proxy, "group_size", None)))
+
+        self.enter_context(core.register_forward_hook(record))
+        return seen
 
 
-@contextlib.contextmanager
-def observing(proxy: Any) -> Iterator[list[Observed]]:
-    """Afterwards, the list holds what the quantizer computed, or nothing if it is off."""
-    core = core_of(proxy)
-    is_float = isinstance(core, FloatQuant)
-    # The codes are what the clamp returns. It also serves an integer zero-point, but earlier.
-    clamp = core and (core.float_clamp_impl if is_float else core.int_quant.tensor_clamp_impl)
-    found: list[Observed] = []
-    with contextlib.ExitStack() as stack:
-        clamped = stack.enter_context(outputs_of(clamp))
-        if core is not None:
-
-            def record(_: nn.Module, args: Any, result: tuple[Tensor, ...]) -> None:
-                codes = clamped[-1][0] if is_float else clamped[-1]
-                found.append(
-                    Observed(codes, result[1], result[2] if has_zero_point(core) else None)
-                )
-
-            stack.enter_context(core.register_forward_hook(record))
-        yield found
-
-
-def _value(tensor: Any) -> Any:
-    return tensor.value if isinstance(tensor, QuantTensor) else tensor
+def _copy(layer: nn.Module) -> nn.Module:
+    # Most of a quantizer is its modules' empty tables of hooks, which deepcopy is slow to rebuild.
+    fields = (value for module in layer.modules() for value in vars(module).values())
+    empty = {id(v): type(v)() for v in fields if isinstance(v, dict | set) and not v}
+    return copy.deepcopy(layer, empty)
 
 
 class LiveLayer:
     """A private copy of a layer, since even a forward pass can change a Brevitas quantizer."""
 
-    def __init__(self, layer: Any, device: torch.device) -> None:
-        self.layer = copy.deepcopy(layer).to(device).eval()
-        for proxy in filter(is_enabled, self.layer.children()):
+    def __init__(self, found: Found, device: torch.device) -> None:
+        self.found = replace(found, module=_copy(found.module).to(device).eval())
+        self.weight_codes: Observed | None = None
+        for proxy in filter(is_enabled, self.found.core.children()):
+            # Inference mode would put Brevitas' handlers in the place of its ordinary forward.
             if proxy.export_mode:
                 proxy.export_mode = proxy.skip_create_quant_tensor = False
 
+    def proxy(self, name: str) -> Any:
+        proxy = getattr(self.found.core, f"{name}_quant", None)
+        return proxy if is_enabled(proxy) else None
+
     @torch.no_grad()
-    def __call__(self, x: Tensor) -> Evaluation:
-        layer = self.layer
-        with (
-            observing(layer.input_quant) as observed,
-            outputs_of(layer.input_quant) as inputs,
-            outputs_of(layer.weight_quant) as weights,
-            outputs_of(layer.bias_quant) as biases,
-            warnings.catch_warnings(),
-        ):
+    def __call__(self, x: Tensor, given: Given | None = None) -> Evaluation:
+        found, given = self.found, given or Given()
+        with _Taps() as taps, warnings.catch_warnings():
             # Brevitas warns about metadata of its output that nothing here uses.
             warnings.filterwarnings("ignore", "Computing zero point|Could not compute output scale")
-            output = _value(layer(x.clone()[None]))[0]
-        quantized = observed[0].in_rows(x, group_size_of(layer.input_quant)) if observed else None
-        bias = _value(biases[0]).detach() if biases else None
+            stages = [
+                taps.swap_input(wrapper.layer, given.stages[index] if given.stages else None)
+                for index, wrapper in enumerate(found.transforms)
+            ]
+            arriving = taps.swap_input(found.core, None)
+            proxy = self.proxy("output")
+            sums = taps.swap_input(proxy, given.output) if proxy else []
+            values = {key: taps.output(self.proxy(key)) for key in ("input", "weight", "bias")}
+            codes = {key: taps.quantizer(self.proxy(key)) for key in ("input", "weight", "output")}
+            batch = x.clone()[None] if x.is_floating_point() else x.T
+            result = _value(found.module(batch))[0]
+
+        def operand(key: str) -> Any:
+            tensor = _value(values[key][0]) if values[key] else getattr(found.core, key, None)
+            return None if tensor is None else tensor.detach()
+
+        def quantized(key: str, like: Tensor) -> Quantized | None:
+            return codes[key][0].in_rows(len(like), like.shape[-1]) if codes[key] else None
+
+        self.weight_codes = next(iter(codes["weight"]), None)
+        branch = found.correction
         return Evaluation(
-            output, _value(inputs[0])[0], _value(weights[0]).detach(), bias, quantized
+            x=operand("input")[0] if values["input"] else arriving[0],
+            weight=operand("weight"),
+            output=sums[0] if sums else result,
+            result=result,
+            bias=operand("bias"),
+            stages=[stage[0] for stage in stages],
+            quantized=quantized("input", arriving[0]),
+            low_rank=branch and LowRank(arriving[0], branch.l1.weight, branch.l2.weight),
+            quantized_output=quantized("output", result),
         )
-
-
-def unrounded_frequencies(model: nn.Module) -> dict[str, Tensor]:
-    """The rotary frequencies that `model.to(dtype)` has rounded to 16 bits, as vLLM has them."""
-    restored = {}
-    for name, buffer in model.named_buffers():
-        owner, _, own = name.rpartition(".")
-        rotary: Any = model.get_submodule(owner)
-        if own.endswith("inv_freq") and buffer.itemsize == 2 and hasattr(rotary, "config"):
-            fresh = type(rotary)(rotary.config).get_buffer(own)
-            if torch.equal(fresh.to(buffer), buffer):
-                restored[name] = fresh
-    return restored
-
-
-def live_reference(model: nn.Module) -> Reference:
-    layers, frequencies = quantized_linears(model), unrounded_frequencies(model)
-    note = ", with its rotary frequencies in float32 again" if frequencies else ""
-    return Reference(
-        f"the live Brevitas model{note}",
-        model,
-        tuple(layers),
-        lambda name, device: LiveLayer(layers[name], device),
-        frequencies,
-    )

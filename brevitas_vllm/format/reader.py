@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import RefusedError
-from ..numerics.linear import StoredLinear
+from ..numerics.linear import StoredLayer
 from .schema import DAMAGED, DTYPES, EXTRAS, METHOD, Layer, Manifest, parse_manifest
 
 SINGLE_FILE = "model.safetensors"
@@ -82,6 +82,10 @@ def check_values(layer: Layer, suffix: str, tensor: Tensor, model_dtype: torch.d
         raise RefusedError(f"{layer.name}: {suffix} is {tensor.dtype}, not {needed}. {DAMAGED}")
     if tensor.is_floating_point() and not tensor.isfinite().all():
         raise RefusedError(f"{layer.name}: {suffix} has values that are not finite. {DAMAGED}")
+    if suffix == "weight_group":
+        groups = layer.extra_shapes()["weight_scale"][0]
+        if ((tensor < 0) | (tensor >= groups)).any():
+            raise RefusedError(f"{layer.name}: {suffix} names groups that do not exist. {DAMAGED}")
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -111,7 +115,6 @@ class Checkpoint:
         self.manifest = read_manifest(folder)
         self.dtype = DTYPES[self.manifest.dtype]
         self.layers = {name: self.manifest.layer(name) for name in self.manifest.layers}
-        self.schemes = {name: layer.scheme for name, layer in self.layers.items()}
         self.weights = TensorFiles(_weight_files(folder))
         self.extras = TensorFiles([folder / EXTRAS])
         for layer in self.layers.values():
@@ -122,11 +125,11 @@ class Checkpoint:
             if owner in self.layers:
                 raise RefusedError(f"{owner}: {suffix} is no part of its scheme. {DAMAGED}")
 
-    def linear(self, name: str) -> StoredLinear:
+    def load(self, name: str) -> StoredLayer:
         layer = self.layers[name]
         tensors = self.weights.read_layer(layer, layer.row_shapes(), self.dtype)
         tensors |= self.extras.read_layer(layer, layer.extra_shapes(), self.dtype)
-        return StoredLinear(layer.scheme, layer.columns, tensors)
+        return StoredLayer(layer.scheme, layer.columns, tensors)
 
     def float_names(self) -> list[str]:
         """The tensors that belong to no quantized layer."""

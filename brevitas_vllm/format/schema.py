@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 import torch
@@ -9,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_
 
 from ..errors import RefusedError
 from ..numerics.packing import packed_width
-from ..numerics.specs import Scheme
+from ..numerics.specs import Rotation, Scheme
+from ..numerics.transforms import widths
 from ..sharding import Shard
 
 METHOD = "brevitas"
@@ -17,10 +19,15 @@ FORMAT_VERSION = 1
 EXTRAS = "brevitas/extras.safetensors"
 DAMAGED = "The checkpoint is damaged or belongs to another config.json; export it again."
 BATCH_WARNING = (
-    "This checkpoint has dynamic per-tensor input scales, so a request's output depends on the "
+    "This checkpoint has dynamic per-tensor scales, so a request's output depends on the "
     "other tokens in its batch."
 )
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+# An "added" bias is one that the model's config does not know, such as bias correction leaves.
+Bias = Literal["model", "added"]
+Kind = Literal["linear", "head", "embedding"]
+_FIXED_DTYPES = {"weight_packed": torch.uint8, "weight_group": torch.int32}
 
 
 class _Strict(BaseModel):
@@ -31,7 +38,8 @@ class LayerEntry(_Strict):
     scheme: str
     rows: PositiveInt
     columns: PositiveInt
-    bias: bool = False
+    bias: Bias | None = None
+    kind: Kind = "linear"
 
 
 class Manifest(_Strict):
@@ -44,19 +52,22 @@ class Manifest(_Strict):
     layers: dict[str, LayerEntry]
 
     @model_validator(mode="after")
-    def _schemes_exist(self) -> Self:
+    def _layers_fit_their_schemes(self) -> Self:
         for name, entry in self.layers.items():
             if entry.scheme not in self.schemes:
                 raise ValueError(f"{name} has the undefined scheme {entry.scheme!r}")
+            self.layer(name)
         return self
 
     @property
     def depends_on_batch(self) -> bool:
-        return any(s.input and s.input.depends_on_batch for s in self.schemes.values())
+        specs = (spec for scheme in self.schemes.values() for spec in scheme.activations.values())
+        return any(spec.depends_on_batch for spec in specs)
 
     def layer(self, name: str) -> "Layer":
         entry = self.layers[name]
-        return Layer(name, self.schemes[entry.scheme], entry.rows, entry.columns, entry.bias)
+        scheme = self.schemes[entry.scheme]
+        return Layer(name, scheme, entry.rows, entry.columns, entry.bias, entry.kind)
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
@@ -64,41 +75,75 @@ class Manifest(_Strict):
 
 @dataclass(frozen=True)
 class Layer:
-    """A linear layer as the checkpoint has it: whole, and not fused by the engine."""
+    """A layer as the checkpoint has it: whole, and not fused by the engine."""
 
     name: str
     scheme: Scheme
     rows: int
-    columns: int
-    bias: bool = False
+    columns: int  # of its input, before any padding
+    bias: Bias | None = None
+    kind: Kind = "linear"
+
+    def __post_init__(self) -> None:
+        edges = pairwise(widths(self.columns, self.scheme.transforms))
+        for spec, (before, after) in zip(self.scheme.transforms, edges, strict=True):
+            if isinstance(spec, Rotation) and (after < before or after % spec.size):
+                raise ValueError(f"{self.name} has {before} inputs, which do not fit its {spec}")
+        weight_only = self.scheme.weight and self.scheme == Scheme(self.scheme.weight)
+        if self.kind == "embedding" and (self.bias or not weight_only):
+            raise ValueError(f"{self.name} is an embedding, and can have only a weight quantizer")
+
+    @property
+    def weight_columns(self) -> int:
+        return widths(self.columns, self.scheme.transforms)[-1]
+
+    def _parameters(self) -> list[str]:
+        spec = self.scheme.weight
+        return ["weight_scale", "weight_zero_point"][: 1 + spec.zero_point] if spec else []
 
     def row_widths(self, shard: Shard | None = None) -> dict[str, int]:
         """The width of each tensor that has one row for each output, whole or for a shard."""
-        shard = shard or Shard(self.columns)
-        spec = self.scheme.weight
-        if spec is None:
-            return {"weight": shard.size}
-        groups = shard.group_count(spec.group_size)
-        widths = {
-            "weight_packed": packed_width(shard.size, spec.element.bits),
-            "weight_scale": groups,
-        }
-        return widths | {"weight_zero_point": groups} if spec.zero_point else widths
+        shard = (shard or Shard(0)).resized(self.weight_columns)
+        if (spec := self.scheme.weight) is None:
+            found = {"weight": shard.size}
+        else:
+            found = {"weight_packed": packed_width(shard.size, spec.element.bits)}
+            if spec.group_dim == 0:
+                found["weight_group"] = 1
+            else:
+                found |= dict.fromkeys(self._parameters(), shard.group_count(spec.group_size))
+        if self.scheme.low_rank:
+            found["low_rank_up"] = self.scheme.low_rank
+        return found | {"added_bias": 1} if self.bias == "added" else found
 
     def row_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that go through vLLM's loader."""
         shapes = {suffix: (self.rows, width) for suffix, width in self.row_widths().items()}
-        return {**shapes, "bias": (self.rows,)} if self.bias else dict(shapes)
+        return {**shapes, "bias": (self.rows,)} if self.bias == "model" else dict(shapes)
 
     def extra_shapes(self) -> dict[str, tuple[int, ...]]:
-        spec = self.scheme.input
-        if spec is None or spec.dynamic:
-            return {}
-        return {"input_scale": (), **({"input_zero_point": ()} if spec.zero_point else {})}
+        """The tensors that the plugin reads and slices itself."""
+        scheme = self.scheme
+        shapes: dict[str, tuple[int, ...]] = {}
+        for side, spec in scheme.activations.items():
+            if not spec.dynamic:
+                shapes[f"{side}_scale"] = ()
+                shapes |= {f"{side}_zero_point": ()} if spec.zero_point else {}
+        for index, width in enumerate(widths(self.columns, scheme.transforms)[:-1]):
+            step = scheme.transforms[index]
+            shape = (step.order, step.order) if isinstance(step, Rotation) else (width,)
+            shapes[f"transform_{index}"] = shape
+        if scheme.low_rank:
+            shapes["low_rank_down"] = scheme.low_rank, self.weight_columns
+        if scheme.weight and scheme.weight.group_dim == 0:
+            groups = Shard(self.rows).group_count(scheme.weight.group_size)
+            shapes |= dict.fromkeys(self._parameters(), (groups, self.weight_columns))
+        return shapes
 
     def dtype_of(self, suffix: str, model_dtype: torch.dtype) -> torch.dtype:
-        if suffix.startswith("input_") and self.scheme.input and self.scheme.input.float32_scale:
-            return torch.float32
-        return torch.uint8 if suffix == "weight_packed" else model_dtype
+        spec = self.scheme.activations.get(suffix.partition("_")[0])
+        wide = spec is not None and spec.float32_scale
+        return torch.float32 if wide else _FIXED_DTYPES.get(suffix, model_dtype)
 
     def misshapen(self, suffix: str, found: tuple[int, ...]) -> RefusedError:
         needed = (self.row_shapes() | self.extra_shapes())[suffix]
@@ -123,6 +168,7 @@ def make_manifest(layers: list[Layer], dtype: torch.dtype) -> Manifest:
             rows=layer.rows,
             columns=layer.columns,
             bias=layer.bias,
+            kind=layer.kind,
         )
         for layer in layers
     }

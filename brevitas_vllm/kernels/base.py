@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from ..numerics.specs import InputSpec
+from ..numerics.specs import ActivationSpec
 from ..numerics.tensors import PackedWeight, Quantized
 
 
@@ -14,12 +14,12 @@ class Kernel(nn.Module, ABC):
 
     name: ClassVar[str]
 
-    def __init__(self, weight: PackedWeight, input_spec: InputSpec | None) -> None:
+    def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__()
 
     @staticmethod
     @abstractmethod
-    def supports(weight: PackedWeight, input_spec: InputSpec | None) -> bool:
+    def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
         """Whether this kernel serves that scheme, shard, dtype and device."""
 
     @abstractmethod

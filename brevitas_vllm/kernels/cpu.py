@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..numerics.specs import Element, InputSpec, IntFormat
+from ..numerics.specs import ActivationSpec, Element, IntFormat
 from ..numerics.tensors import PackedWeight, Quantized
 from .base import Kernel
 from .panels import DTYPES, STEP, Job, Narrowing, to_panels
@@ -33,6 +33,7 @@ def _is_int(element: Element, bits: int) -> bool:
 def _fits(weight: PackedWeight, bits: int) -> bool:
     return (
         _is_int(weight.spec.element, bits)
+        and weight.spec.group_dim == 1
         and weight.packed.is_cpu
         and weight.scale.dtype in DTYPES
         and weight.shard.size % STEP == 0
@@ -57,7 +58,7 @@ class _Panels(Kernel):
     scale: Tensor
     zero_point: Tensor | None
 
-    def __init__(self, weight: PackedWeight, input_spec: InputSpec | None) -> None:
+    def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__(weight, input_spec)
         element, shard = weight.spec.element, weight.shard
         assert isinstance(element, IntFormat)
@@ -122,7 +123,7 @@ class CpuW4A16(_WeightOnly):
     name = "cpu_w4a16"
 
     @staticmethod
-    def supports(weight: PackedWeight, input_spec: InputSpec | None) -> bool:
+    def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
         return input_spec is None and _fits(weight, 4)
 
 
@@ -130,7 +131,7 @@ class CpuW8A16(_WeightOnly):
     name = "cpu_w8a16"
 
     @staticmethod
-    def supports(weight: PackedWeight, input_spec: InputSpec | None) -> bool:
+    def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
         return input_spec is None and _fits(weight, 8)
 
 
@@ -140,14 +141,14 @@ class CpuW8A8(_Panels):
     name = "cpu_w8a8"
     integer = True
 
-    def __init__(self, weight: PackedWeight, input_spec: InputSpec | None) -> None:
+    def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__(weight, input_spec)
         assert input_spec is not None
         self._code_range = int(input_spec.element.min_value), int(input_spec.element.max_value)
         _loops().narrowing()
 
     @staticmethod
-    def supports(weight: PackedWeight, input_spec: InputSpec | None) -> bool:
+    def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
         return (
             input_spec is not None
             and _is_int(input_spec.element, 8)

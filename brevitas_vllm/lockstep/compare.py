@@ -1,12 +1,11 @@
 """Lockstep: the whole comparison of an engine's recordings with a reference."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ..numerics.bounds import Distance
-from ..numerics.specs import Scheme
 from ..sharding import Shard
 from .findings import LOGITS, STAGES, Finding
 from .layers import judge_calls
@@ -30,7 +29,6 @@ def _gaps(names: Sequence[str], recordings: Sequence[Recording]) -> Iterator[Fin
 @torch.no_grad()
 def lockstep(
     reference: Reference,
-    schemes: Mapping[str, Scheme],
     recordings: Sequence[Recording],
     sequences: Sequence[list[int]],
     dtype: torch.dtype,
@@ -44,22 +42,22 @@ def lockstep(
         timeline = trace(recordings[0].steps, sequences)
     except TimelineError as error:
         return [Finding("tokens", "call", str(error), error.step, (0,), Distance(1, 0))]
-    if gaps := list(_gaps(reference.layer_names, recordings)):
+    if gaps := list(_gaps(list(reference.layers), recordings)):
         return gaps
 
     findings: list[Finding] = []
     biases: dict[str, Tensor | None] = {}
-    for name in reference.layer_names:
-        evaluate = reference.layer(name, device)
+    for name, layer in reference.layers.items():
+        evaluate = reference.evaluator(name, device)
         for number in range(len(timeline.places)):
             steps = (recording.steps[number] for recording in recordings)
             calls = {
                 rank: step.calls[name] for rank, step in enumerate(steps) if name in step.calls
             }
-            findings += judge_calls(name, schemes[name], number, calls, evaluate, device)
-        call = next(iter(calls.values()))
-        x = call.x.new_ones(1, call.shard.width, device=device)
-        biases[name] = evaluate(x).bias if call.bias_deferred else None
+            findings += judge_calls(layer, number, calls, evaluate, device)
+        deferred = any(call.bias_deferred for call in calls.values())
+        x = torch.ones(1, layer.columns, dtype=dtype, device=device)
+        biases[name] = evaluate(x, None).bias if deferred else None
 
     between = list(judge_stretches(reference, recordings, timeline, biases, dtype))
     order = {name: at for at, name in enumerate(dict.fromkeys(f.layer for f in between))}
@@ -72,11 +70,18 @@ def record(reference: Reference, tokens: list[int], device: torch.device) -> Rec
     step = Step(tokens, list(range(len(tokens))))
 
     def answer(name: str, x: Tensor) -> Tensor:
-        result = reference.layer(name, device)(x.to(device))
-        rows = torch.arange(result.output.shape[1])
-        output = kept(result.output)
-        step.calls[name] = Call(kept(x), Shard(x.shape[1]), result.quantized, output, rows)
-        return output
+        layer = reference.layers[name]
+        x = x[-1:] if layer.kind == "head" else x
+        done = reference.evaluator(name, device)(x.to(device), None)
+        rows = torch.arange(done.output.shape[1])
+        stages = tuple(map(kept, done.stages))
+        call = Call(kept(x), Shard(x.shape[1]), kept(done.output), rows, stages, done.quantized)
+        if done.quantized_output:
+            call.reduced, call.output_codes = call.output, done.quantized_output.codes
+        if done.quantized_output or layer.kind == "embedding":
+            call.result = kept(done.result)
+        step.calls[name] = call
+        return done.result.expand(len(tokens), -1)
 
     step.logits = Skeleton(reference).logits(tokens, answer)[-1:]
     return Recording([step])

@@ -1,13 +1,14 @@
 """The outcome of each comparison."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from ..numerics.bounds import Distance
 
 LOGITS = "logits"
-Stage = Literal["call", "input", "codes", "output"]
-STAGES: tuple[Stage, ...] = ("call", "input", "codes", "output")
+# In the order in which they happen.
+Stage = Literal["call", "input", "transform", "codes", "output", "result"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,47 @@
-"""Replays each recorded call of a quantized layer, whole, through the reference's layer."""
+"""Replays each recorded call of a layer, whole, through the reference's layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from ..numerics.bounds import Distance, output_bound
-from ..numerics.linear import Evaluation
-from ..numerics.specs import Scheme
+from ..format.schema import Layer
+from ..numerics.bounds import Distance, judge_relative, judge_sum, layer_bound, transform_bound
+from ..numerics.linear import Evaluation, Given
 from ..numerics.tensors import Quantized, mismatches
-from .findings import Finding
+from .findings import Finding, Stage
 from .recording import Call
 from .reference import Evaluate
+
+_Judged = Iterator[tuple[Stage, str, tuple[int, ...], Distance]]
+
+
+def _differing(ours: Tensor | None, theirs: Tensor | None) -> int:
+    if ours is None or theirs is None:
+        return int(ours is not theirs)
+    return mismatches(ours.cpu(), theirs.cpu()) if ours.shape == theirs.shape else theirs.numel()
 
 
 def count_differences(actual: Quantized | None, whole: Quantized | None) -> dict[str, int]:
     """How many codes, scales and zero-points of a shard differ from those of the whole row."""
     if actual is None or whole is None:
         return {} if actual is whole else {"quantizers that are missing": 1}
-    groups = actual.shard.groups(whole.group_size)
-    pairs = {
-        "codes": (actual.codes, whole.codes, actual.shard.columns),
-        "scales": (actual.scale, whole.scale, groups),
-        "zero-points": (actual.zero_point, whole.zero_point, groups),
+    expected = whole.take(actual.shard)
+    return {
+        "codes that differ": _differing(actual.codes, expected.codes),
+        "scales that differ": _differing(actual.scale, expected.scale),
+        "zero-points that differ": _differing(actual.zero_point, expected.zero_point),
     }
-    counts = {}
-    for what, (ours, theirs, part) in pairs.items():
-        if ours is None and theirs is None:
-            continue
-        comparable = ours is not None and theirs is not None and ours.shape == theirs[:, part].shape
-        counts[f"{what} that differ"] = (
-            mismatches(ours.cpu(), theirs[:, part].cpu())  # type: ignore[union-attr,index]
-            if comparable
-            else actual.codes.numel()
-        )
-    return counts
+
+
+def by_rows(pieces: Iterable[tuple[Tensor, Tensor]], width: int) -> Tensor:
+    """Put the ranks' outputs together, given each one's values and their rows in the layer."""
+    whole = None
+    for values, rows in pieces:
+        whole = values.new_full((len(values), width), torch.nan) if whole is None else whole
+        whole[:, rows] = values
+    assert whole is not None
+    return whole
 
 
 def _replicas(calls: Mapping[int, Call]) -> list[dict[int, Call]]:
@@ -44,32 +51,66 @@ def _replicas(calls: Mapping[int, Call]) -> list[dict[int, Call]]:
     return [{rank: call} for rank, call in calls.items()]
 
 
-def _summed(calls: Mapping[int, Call], bias: Tensor | None) -> Tensor:
-    first = next(iter(calls.values()))
-    total = torch.stack([call.output.double() for call in calls.values()]).sum(0)
-    return total + bias.cpu()[first.rows] if first.bias_deferred and bias is not None else total
+def _joined(calls: Iterable[Call]) -> list[Tensor]:
+    """The whole input, and the whole of it after each transform."""
+    pieces = zip(*((call.x, *call.stages) for call in calls), strict=True)
+    return [torch.cat(columns, dim=1) for columns in pieces]
+
+
+def _judge_input(layer: Layer, rank: int, call: Call, expected: Evaluation) -> _Judged:
+    for spec, ours, theirs in zip(
+        layer.scheme.transforms, call.stages, expected.stages, strict=True
+    ):
+        columns = call.shard.resized(theirs.shape[1]).columns
+        distance = judge_relative(ours, theirs, transform_bound(spec, ours.dtype), columns)
+        yield "transform", str(spec), (rank,), distance
+    for measure, count in count_differences(call.quantized, expected.quantized).items():
+        yield "codes", measure, (rank,), Distance(count, 0)
+
+
+def _judge_result(rank: int, call: Call, expected: Evaluation) -> _Judged:
+    """What must be exact: a row of an embedding, or what an output quantizer made of a sum."""
+    pairs = {"values that differ": (call.result, expected.result)}
+    if expected.quantized_output:
+        pairs["codes that differ"] = call.output_codes, expected.quantized_output.codes
+    for measure, (ours, theirs) in pairs.items():
+        yield "result", measure, (rank,), Distance(_differing(ours, theirs[:, call.rows]), 0)
+
+
+def _judge(
+    layer: Layer, calls: Mapping[int, Call], evaluate: Evaluate, device: torch.device
+) -> _Judged:
+    sums = [(call.reduced, call.rows) for call in calls.values() if call.reduced is not None]
+    reduced = by_rows(sums, layer.rows).to(device) if sums else None
+    seen: Sequence[Tensor] = ()
+    for replica in _replicas(calls):
+        inputs = _joined(replica.values())
+        if not seen or not all(map(torch.equal, seen, inputs)):
+            x, *stages = (tensor.to(device) for tensor in inputs)
+            seen, expected, bound = inputs, evaluate(x, Given(stages, reduced)), None
+        for rank, call in replica.items():
+            yield from _judge_input(layer, rank, call, expected)
+            if layer.kind == "embedding" or layer.scheme.output:
+                yield from _judge_result(rank, call, expected)
+        first = next(iter(replica.values()))
+        if layer.kind == "embedding" or not len(first.rows):
+            continue
+        bound = bound or layer_bound(expected, layer.scheme, len(replica))
+        total = torch.stack([call.output.double() for call in replica.values()]).sum(0)
+        if first.bias_deferred and expected.bias is not None:
+            total += expected.bias.cpu()[first.rows]
+        for measure, distance in bound.judge(total, expected.output, first.rows).items():
+            yield "output", measure, tuple(replica), distance
+        # Behind an output quantizer, the next layer's input could no longer show the collective.
+        for rank, call in replica.items():
+            if call.reduced is not None:
+                partials = [call.output for call in replica.values()]
+                yield "output", "all-reduce", (rank,), judge_sum(call.reduced, partials)
 
 
 def judge_calls(
-    name: str,
-    scheme: Scheme,
-    step: int,
-    calls: Mapping[int, Call],
-    evaluate: Evaluate,
-    device: torch.device,
+    layer: Layer, step: int, calls: Mapping[int, Call], evaluate: Evaluate, device: torch.device
 ) -> Iterator[Finding]:
-    """Compare the codes and the output of one layer in one step, given each rank's call."""
-    seen: Tensor | None = None
-    expected: Evaluation
-    for replica in _replicas(calls):
-        x = torch.cat([call.x for call in replica.values()], dim=1)
-        if seen is None or not torch.equal(seen, x):
-            seen, expected = x, evaluate(x.to(device))
-            bound = output_bound(expected.x, expected.weight, expected.bias, scheme, len(replica))
-        for rank, call in replica.items():
-            for measure, count in count_differences(call.quantized, expected.quantized).items():
-                yield Finding(name, "codes", measure, step, (rank,), Distance(count, 0))
-        rows = next(iter(replica.values())).rows
-        distances = bound.judge(_summed(replica, expected.bias), expected.output, rows)
-        for measure, distance in distances.items():
-            yield Finding(name, "output", measure, step, tuple(replica), distance)
+    """Compare one layer in one step, given each rank's call."""
+    for stage, measure, ranks, distance in _judge(layer, calls, evaluate, device):
+        yield Finding(layer.name, stage, measure, step, ranks, distance)

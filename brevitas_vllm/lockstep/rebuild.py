@@ -1,5 +1,6 @@
 """A reference made from a checkpoint alone, with transformers and plain torch."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,12 +18,16 @@ def _without_storage(_: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
 
+def without_parameters() -> AbstractContextManager[Any]:
+    """Models built inside take no memory but for their buffers, which checkpoints do not store."""
+    return nn.modules.module.register_module_parameter_registration_hook(_without_storage)
+
+
 def _empty_model(checkpoint: Checkpoint) -> Any:
-    """Parameters take no memory. Buffers are real, since a checkpoint does not store them all."""
     try:
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         del config.quantization_config
-        with nn.modules.module.register_module_parameter_registration_hook(_without_storage):
+        with without_parameters():
             return AutoModelForCausalLM.from_config(
                 config, dtype=checkpoint.dtype, trust_remote_code=False
             )
@@ -36,11 +41,11 @@ def _disagreements(model: Any, checkpoint: Checkpoint) -> list[str]:
     modules = dict(model.named_modules())
     for name, layer in checkpoint.layers.items():
         module = modules.get(name)
-        if not isinstance(module, nn.Linear):
-            return [f"{name} is not a linear layer of the model"]
-        if (module.out_features, module.in_features) != (layer.rows, layer.columns):
+        if not isinstance(module, nn.Embedding if layer.kind == "embedding" else nn.Linear):
+            return [f"the model has no {layer.kind} layer {name}"]
+        if module.weight.shape != (layer.rows, layer.columns):
             return [f"{name} has another shape in the model"]
-        if layer.bias != (module.bias is not None):
+        if (layer.bias == "model") != (getattr(module, "bias", None) is not None):
             return [f"{name} has a bias in only one of them"]
 
     needed = model.state_dict()
@@ -67,6 +72,6 @@ def rebuild(checkpoint: Checkpoint, way_out: str = DAMAGED) -> Reference:
     return Reference(
         "rebuilt from the checkpoint, and checked against Brevitas' witnesses",
         model,
-        tuple(checkpoint.layers),
-        lambda name, device: checkpoint.linear(name),
+        checkpoint.layers,
+        lambda name, device: checkpoint.load(name).to(device),
     )

@@ -15,16 +15,21 @@ def kept(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """One layer of the checkpoint in one step. If the shard is partial, so is the output's sum."""
 
     x: Tensor
     shard: Shard
-    quantized: Quantized | None
     output: Tensor
     rows: Tensor  # which of the layer's outputs these are
+    stages: tuple[Tensor, ...] = ()  # this rank's columns after each transform
+    quantized: Quantized | None = None
     bias_deferred: bool = False  # the model adds the bias itself, later
+    # What went into an output quantizer, and what it made of that.
+    reduced: Tensor | None = None
+    output_codes: Tensor | None = None
+    result: Tensor | None = None  # also an embedding's rows
 
 
 @dataclass

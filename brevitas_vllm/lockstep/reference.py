@@ -10,19 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..numerics.linear import Evaluation
+from ..format.schema import Layer
+from ..numerics.linear import Evaluation, Given
 
-Evaluate = Callable[[Tensor], Evaluation]
+Evaluate = Callable[[Tensor, Given | None], Evaluation]
 
 
 @dataclass(frozen=True)
 class Reference:
-    """`layer(name, device)` gives the function that evaluates one of the quantized layers."""
+    """`evaluator(name, device)` gives the function that evaluates one of the `layers`."""
 
     description: str
     model: nn.Module
-    layer_names: tuple[str, ...]
-    layer: Callable[[str, torch.device], Evaluate]
+    layers: Mapping[str, Layer]
+    evaluator: Callable[[str, torch.device], Evaluate]
     # Buffers, by name, to use in place of the model's own. The description says why.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
 
@@ -35,6 +36,7 @@ class _StandIn(nn.Module):
         self._name, self._answer = name, answer
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x if x.is_floating_point() else x[..., None]  # an embedding's token ids
         output = self._answer(self._name, x.reshape(-1, x.shape[-1]))
         return output.to(x.device, copy=True).view(*x.shape[:-1], -1)
 
@@ -67,9 +69,9 @@ class Skeleton:
         model = reference.model
         substitutes: dict[int, Any] = {
             id(model.get_submodule(name)): _StandIn(name, lambda name, x: self._answer(name, x))
-            for name in reference.layer_names
+            for name in reference.layers
         }
-        inside = tuple(f"{name}." for name in reference.layer_names)
+        inside = tuple(f"{name}." for name in reference.layers)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if not name.startswith(inside):
                 dtype = torch.float64 if float64 and tensor.is_floating_point() else None

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..numerics.bounds import judge_stretch, stretch_bound
+from ..numerics.bounds import judge_relative, stretch_bound
 from .findings import LOGITS, Finding
+from .layers import by_rows
 from .recording import Call, Recording, Step
 from .reference import Reference, Skeleton
 
@@ -66,16 +67,16 @@ def trace(steps: Sequence[Step], sequences: Sequence[list[int]]) -> Timeline:
     return Timeline(sequences, places, last_places)
 
 
-def _whole_output(calls: Sequence[Call], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _whole_output(
+    calls: Sequence[Call], width: int, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     """What the layer's collective should make of the ranks' outputs, computed in `dtype`."""
     first = calls[0]
-    if first.shard.ranks > 1:
+    if first.result is None and first.shard.ranks > 1:
         output = sum((call.output.to(dtype) for call in calls[1:]), first.output.to(dtype))
     else:
-        rows = max(int(call.rows.max()) for call in calls) + 1
-        output = torch.full((len(first.output), rows), torch.nan, dtype=dtype)
-        for call in calls:
-            output[:, call.rows] = call.output.to(dtype)
+        pieces = [(c.output if c.result is None else c.result, c.rows) for c in calls]
+        output = by_rows(pieces, width).to(dtype)
     return output + bias.to("cpu", dtype) if first.bias_deferred and bias is not None else output
 
 
@@ -104,27 +105,34 @@ def judge_stretches(
     dtype: torch.dtype,
 ) -> Iterator[Finding]:
     """Findings come in the order in which the reference calls its layers."""
-    order = torch.cat(timeline.places).argsort()
     steps = list(zip(*(recording.steps for recording in recordings), strict=True))
+    tokens = sum(map(len, timeline.sequences))
+
+    def places(name: str) -> list[Tensor]:
+        """An engine takes only each request's last token through the head."""
+        at_the_end = name == LOGITS or reference.layers[name].kind == "head"
+        return timeline.last_places if at_the_end else timeline.places
 
     def run(dtype: torch.dtype) -> dict[str, Tensor]:
         outputs = {}
-        for name in reference.layer_names:
-            calls = [[step.calls[name] for step in ranks if name in step.calls] for ranks in steps]
-            wholes = [_whole_output(ranks, biases[name], dtype) for ranks in calls]
-            outputs[name] = torch.cat(wholes)[order]
+        for name, layer in reference.layers.items():
+            width = layer.columns if layer.kind == "embedding" else layer.rows
+            outputs[name] = torch.zeros(tokens, width, dtype=dtype)
+            for at, ranks in zip(places(name), steps, strict=True):
+                calls = [step.calls[name] for step in ranks if name in step.calls]
+                outputs[name][at] = _whole_output(calls, width, biases[name], dtype)
         return _run_reference(reference, timeline, outputs, float64=dtype == torch.float64)
 
     served, precise = run(dtype), run(torch.float64)
     for name, expected in precise.items():
-        bound = stretch_bound(served[name].to(dtype), expected)
-        for number, ranks in enumerate(steps):
+        exact = not expected.is_floating_point()
+        bound = 0.0 if exact else stretch_bound(served[name].to(dtype), expected)
+        for number, (at, ranks) in enumerate(zip(places(name), steps, strict=True)):
             for rank, step in enumerate(ranks):
                 if call := step.calls.get(name):
-                    at = expected[timeline.places[number]]
-                    distance = judge_stretch(call.x, at, bound, call.shard.columns)
+                    x = call.x.double() if exact else call.x
+                    distance = judge_relative(x, expected[at], bound, call.shard.columns)
                     yield Finding(name, "input", "relative", number, (rank,), distance)
                 elif name == LOGITS and step.logits is not None:
-                    at = expected[timeline.last_places[number]]
-                    distance = judge_stretch(step.logits, at, bound)
+                    distance = judge_relative(step.logits, expected[at], bound)
                     yield Finding(name, "output", "relative", number, (rank,), distance)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..sharding import Shard
-from .specs import FloatFormat, InputSpec, Rounding, ScaleRule, Statistic
+from .specs import ActivationSpec, FloatFormat, Rounding, ScaleRule, Statistic
 from .tensors import Quantized, spread
 
 # Joins a [tokens, n] tensor from every rank into [tokens, ranks * n].
@@ -71,8 +71,11 @@ def _complete_cut_groups(
     summary: Tensor, rule: ScaleRule, group_size: int | None, shard: Shard, gather: Gather
 ) -> Tensor:
     """Fold in what other ranks hold of this shard's first and last group."""
-    mine = torch.cat([summary[:, 0], summary[:, -1]], dim=1)
-    pieces = gather(mine).split(summary.shape[2], dim=1)
+    if group_size is None:
+        return _summarize(gather(summary[:, 0]), rule).unsqueeze(1)
+    pieces = gather(torch.cat([summary[:, 0], summary[:, -1]], dim=1)).split(
+        summary.shape[2], dim=1
+    )
     owners = shard.edge_groups(group_size)
     for local, group in ((0, owners[2 * shard.rank]), (-1, owners[2 * shard.rank + 1])):
         whole = [piece for piece, owner in zip(pieces, owners, strict=True) if owner == group]
@@ -97,7 +100,7 @@ def _scale(summary: Tensor, rule: ScaleRule, zero: Tensor) -> Tensor:
     return _at_least(value, rule.minimum) / torch.full_like(zero, rule.divisor)
 
 
-def _to_codes(scaled: Tensor, spec: InputSpec) -> Tensor:
+def _to_codes(scaled: Tensor, spec: ActivationSpec) -> Tensor:
     element, round_ = spec.element, _ROUND[spec.rounding]
     if isinstance(element, FloatFormat):
         # The logarithm is rounded to the dtype, so this is not the exponent in the number's bits.
@@ -110,7 +113,7 @@ def _to_codes(scaled: Tensor, spec: InputSpec) -> Tensor:
 
 
 def _dynamic_parameters(
-    x: Tensor, spec: InputSpec, rule: ScaleRule, shard: Shard, gather: Gather | None
+    x: Tensor, spec: ActivationSpec, rule: ScaleRule, shard: Shard, gather: Gather | None
 ) -> tuple[Tensor, Tensor | None]:
     summary = _summarize(_in_groups(x, spec.group_size, shard), rule)
     if shard.cuts(spec.group_size):
@@ -130,7 +133,7 @@ def _dynamic_parameters(
 
 def quantize(
     x: Tensor,
-    spec: InputSpec,
+    spec: ActivationSpec,
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
     *,

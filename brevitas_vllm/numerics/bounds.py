@@ -1,11 +1,16 @@
 """How far a sound engine may be from Brevitas. Every tolerance in the project comes from here."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from .specs import Scheme
+from ..sharding import Shard
+from .linear import Evaluation
+from .specs import Rotation, Scheme, Transform
 
 # The RMS bound counts each rounding at its largest and adds them in squares. When one product
 # dominates, its four roundings add up plainly instead, which is at most twice that.
@@ -75,13 +80,18 @@ class OutputBound:
         }
 
 
+def _split(matrix: Tensor, ranks: int) -> list[Tensor]:
+    return [matrix[:, shard.columns] for shard in Shard(matrix.shape[1], 0, ranks).of_all_ranks()]
+
+
 def output_bound(
     x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, ranks: int = 1
 ) -> OutputBound:
     """The bound on `x @ weight.T + bias`, from Brevitas' fake-quantized operands.
 
     A kernel may skip the roundings that Brevitas makes in decoding each operand. Both sum in
-    float32, in any order. Brevitas rounds its result, and each of `ranks` its partial sum.
+    float32, in any order. Brevitas rounds its result, and each of `ranks` its partial sum; with a
+    low-rank branch in the scheme, each rounds again on adding it.
     """
     u, tiny = unit_roundoff(x.dtype), torch.finfo(x.dtype).tiny
     u_sum = unit_roundoff(torch.float32)
@@ -90,13 +100,13 @@ def output_bound(
     terms = x.shape[1] + 1
     offset = x.new_zeros(len(weight)) if bias is None else _exact(bias)
 
-    pairs = zip(x.chunk(ranks, dim=1), weight.chunk(ranks, dim=1), strict=True)
+    pairs = zip(_split(x, ranks), _split(weight, ranks), strict=True)
     partials = [columns @ weights.T for columns, weights in pairs]
     results = [sum(partials, offset), *partials]
     if bias is not None:
         results.append(partials[0] + offset)
     # Below the smallest normal number, a rounding error stops shrinking with the value.
-    rounded = torch.stack(results).abs().clamp_min(tiny)
+    rounded = torch.stack(results * (2 if scheme.low_rank else 1)).abs().clamp_min(tiny)
     x_size, weight_size = x.abs().clamp_min(tiny), weight.abs().clamp_min(tiny)
 
     total = x_size @ weight_size.T
@@ -114,9 +124,48 @@ def output_bound(
     return OutputBound(worst_case * (1 + u), variance.sqrt())
 
 
+def layer_bound(call: Evaluation, scheme: Scheme, ranks: int = 1) -> OutputBound:
+    """The bound on a layer's output before any output quantizer, with its low-rank branch."""
+    main = output_bound(call.x, call.weight, call.bias, scheme, ranks)
+    if (branch := call.low_rank) is None:
+        return main
+    down = output_bound(branch.x, branch.down, None, Scheme(), ranks)
+    # Each rank takes its own partial sum through the second factor.
+    pairs = zip(_split(branch.x, ranks), _split(branch.down, ranks), strict=True)
+    hidden = torch.cat([linear(*pair) for pair in pairs], dim=1)
+    up = output_bound(
+        hidden, branch.up.repeat(1, ranks), None, Scheme(low_rank=scheme.low_rank), ranks
+    )
+    gain = _exact(branch.up).abs().T
+    variance = main.typical.square() + up.typical.square() + down.typical.square() @ gain.square()
+    return OutputBound(main.worst_case + up.worst_case + down.worst_case @ gain, variance.sqrt())
+
+
+def judge_sum(actual: Tensor, partials: Sequence[Tensor]) -> Distance:
+    """Compare an all-reduce with the exact sum. It may round after each addition."""
+    terms = torch.stack([_exact(partial) for partial in partials])
+    growth = (1 + unit_roundoff(actual.dtype)) ** (len(terms) - 1) - 1
+    return _closest((_exact(actual) - terms.sum(0)).abs(), growth * terms.abs().sum(0))
+
+
+def transform_bound(spec: Transform, dtype: torch.dtype) -> float:
+    """The relative error allowed for each token. A multiplier rounds once, and so has none.
+
+    Brevitas' two Hadamard routines round differently. Each may round at every butterfly, after
+    the stored matrix and after normalizing; all these steps preserve the norm of an error.
+    """
+    if not isinstance(spec, Rotation):
+        return 0.0
+    roundings = (spec.size // spec.order).bit_length() + 1
+    variance = (
+        roundings * unit_roundoff(dtype) ** 2 + spec.order * unit_roundoff(torch.float32) ** 2
+    )
+    return _RMS_FACTOR * math.sqrt(2 * variance)
+
+
 def _relative_error(actual: Tensor, precise: Tensor, columns: slice) -> Tensor:
     precise = _exact(precise)
-    size = _row_norm(precise).clamp_min(torch.finfo(actual.dtype).tiny)
+    size = _row_norm(precise.abs().clamp_min(torch.finfo(actual.dtype).tiny))
     return _row_norm(_exact(actual) - precise[:, columns]) / size
 
 
@@ -130,7 +179,7 @@ def stretch_bound(served: Tensor, precise: Tensor) -> float:
     return max(_STRETCH_FACTOR * own, _STRETCH_FLOOR_ROUNDINGS * unit_roundoff(served.dtype))
 
 
-def judge_stretch(
+def judge_relative(
     actual: Tensor, precise: Tensor, bound: float, columns: slice = slice(None)
 ) -> Distance:
     """Compare `actual` with the given columns of `precise`, token by token."""

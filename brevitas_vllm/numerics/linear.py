@@ -1,8 +1,10 @@
-"""One whole linear layer, computed from its stored tensors exactly as Brevitas computes it."""
+"""One whole layer, computed from its stored tensors exactly as Brevitas computes it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
@@ -10,44 +12,89 @@ from ..sharding import Shard
 from .activations import quantize
 from .specs import Scheme, WeightSpec
 from .tensors import PackedWeight, Quantized
+from .transforms import transform, widths
+
+
+@dataclass(frozen=True)
+class Given:
+    """An engine's values to go on from, wherever a float step stands in front of a quantizer.
+
+    Two sound float steps differ in the last bit, and that can flip a code.
+    """
+
+    stages: Sequence[Tensor] = ()
+    output: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class LowRank:
+    x: Tensor
+    down: Tensor
+    up: Tensor
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One call of a layer: its output, and the fake-quantized operands that were multiplied."""
+    """One call of a layer, step by step. Each value is its own, even where one was `Given`."""
 
-    output: Tensor
-    x: Tensor
+    x: Tensor  # the fake-quantized operands
     weight: Tensor
-    bias: Tensor | None
-    quantized: Quantized | None
+    output: Tensor  # before any output quantizer
+    result: Tensor
+    bias: Tensor | None = None
+    stages: Sequence[Tensor] = ()  # the input after each transform
+    quantized: Quantized | None = None
+    low_rank: LowRank | None = None
+    quantized_output: Quantized | None = None
 
 
 def packed_weight(spec: WeightSpec, tensors: Mapping[str, Tensor], shard: Shard) -> PackedWeight:
-    zero_point = tensors.get("weight_zero_point")
-    return PackedWeight(spec, tensors["weight_packed"], tensors["weight_scale"], zero_point, shard)
+    row_group = tensors["weight_group"].flatten() if spec.group_dim == 0 else None
+    scale, zero_point = tensors["weight_scale"], tensors.get("weight_zero_point")
+    return PackedWeight(spec, tensors["weight_packed"], scale, zero_point, shard, row_group)
 
 
 @dataclass(frozen=True)
-class StoredLinear:
+class StoredLayer:
     """`tensors` are named by their suffixes in the checkpoint."""
 
     scheme: Scheme
     columns: int
     tensors: Mapping[str, Tensor]
 
-    def __call__(self, x: Tensor) -> Evaluation:
-        """Evaluate [tokens, columns] on the device of `x`."""
-        tensors = {suffix: tensor.to(x.device) for suffix, tensor in self.tensors.items()}
-        quantized = None
-        if spec := self.scheme.input:
-            quantized = quantize(
-                x, spec, tensors.get("input_scale"), tensors.get("input_zero_point")
-            )
-            x = quantized.dequantize()
-        if self.scheme.weight:
-            weight = packed_weight(self.scheme.weight, tensors, Shard(self.columns)).decode()
-        else:
-            weight = tensors["weight"]
-        bias = tensors.get("bias")
-        return Evaluation(linear(x, weight, bias), x, weight, bias, quantized)
+    def to(self, device: torch.device) -> "StoredLayer":
+        return replace(self, tensors={key: t.to(device) for key, t in self.tensors.items()})
+
+    @cached_property
+    def weight(self) -> Tensor:
+        if self.scheme.weight is None:
+            return self.tensors["weight"]
+        shard = Shard(widths(self.columns, self.scheme.transforms)[-1])
+        return packed_weight(self.scheme.weight, self.tensors, shard).decode()
+
+    def _quantize(self, x: Tensor, side: str) -> Quantized | None:
+        spec = getattr(self.scheme, side)
+        static = self.tensors.get(f"{side}_scale"), self.tensors.get(f"{side}_zero_point")
+        return quantize(x, spec, *static) if spec else None
+
+    def __call__(self, x: Tensor, given: Given | None = None) -> Evaluation:
+        """Evaluate [tokens, columns], or an embedding's token ids as [tokens, 1]."""
+        if not x.is_floating_point():
+            rows = self.weight[x[:, 0]]
+            return Evaluation(x, self.weight, rows, rows)
+        given, tensors, stages = given or Given(), self.tensors, []
+        for index, spec in enumerate(self.scheme.transforms):
+            stages.append(transform(x, spec, tensors[f"transform_{index}"]))
+            x = (given.stages or stages)[index]
+        quantized = self._quantize(x, "input")
+        operand = quantized.dequantize() if quantized else x
+        bias = tensors["added_bias"][:, 0] if "added_bias" in tensors else tensors.get("bias")
+        output, low_rank = linear(operand, self.weight, bias), None
+        if self.scheme.low_rank:
+            low_rank = LowRank(x, tensors["low_rank_down"], tensors["low_rank_up"])
+            output = output + linear(linear(x, low_rank.down), low_rank.up)
+        codes = self._quantize(output if given.output is None else given.output, "output")
+        result = codes.dequantize() if codes else output
+        return Evaluation(
+            operand, self.weight, output, result, bias, stages, quantized, low_rank, codes
+        )

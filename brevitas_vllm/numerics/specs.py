@@ -83,12 +83,21 @@ class WeightSpec:
     granularity: Literal["tensor", "channel", "group"]
     group_size: int | None = None
     zero_point: bool = False
+    # Along dimension 0, a group is neighbouring outputs of one input column.
+    group_dim: Literal[0, 1] = 1
 
     def __post_init__(self) -> None:
         _check_groups(self.granularity, self.group_size)
+        _require(self.group_dim == 1 or self.granularity == "group", "group_dim goes with groups")
+
+    @property
+    def columns_per_scale(self) -> int | None:
+        """None if the whole row has one scale."""
+        return self.group_size if self.group_dim == 1 else 1
 
     def __str__(self) -> str:
-        return f"{self.element} per {self.group_size or self.granularity}"
+        along = "" if self.group_dim == 1 else " outputs"
+        return f"{self.element} per {self.group_size or self.granularity}{along}"
 
 
 @dataclass(frozen=True)
@@ -109,7 +118,7 @@ class ScaleRule:
 
 
 @dataclass(frozen=True)
-class InputSpec:
+class ActivationSpec:
     """An activation quantizer. Without a `dynamic` rule, its scale and zero-point are stored."""
 
     element: Element
@@ -142,11 +151,69 @@ class InputSpec:
 
 
 @dataclass(frozen=True)
-class Scheme:
-    """All that is done to one linear layer. A missing quantizer leaves that operand in float."""
+class Rotation:
+    """A normalized Hadamard transform of each `size` columns, after any padding with zeros.
 
-    weight: WeightSpec | None = None
-    input: InputSpec | None = None
+    Its matrix is the Kronecker product of a stored one of `order` rows with Sylvester's.
+    """
+
+    size: int
+    order: int = 1
+    padded_width: int | None = None
+    kind: Literal["rotation"] = "rotation"
+
+    def __post_init__(self) -> None:
+        fits = self.order > 0 and self.size % self.order == 0
+        _require(
+            fits and self.size > 0 and (self.size // self.order).bit_count() == 1,
+            "a rotation's size is its order times a power of two",
+        )
 
     def __str__(self) -> str:
-        return f"weights {self.weight or 'float'}, inputs {self.input or 'float'}"
+        padding = f"padding to {self.padded_width} and " if self.padded_width else ""
+        return f"{padding}rotation by {self.size}"
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """A stored factor for each input column."""
+
+    kind: Literal["multiplier"] = "multiplier"
+
+    def __str__(self) -> str:
+        return self.kind
+
+
+Transform = Rotation | Multiplier
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """All that is done to one layer. A missing quantizer leaves that value in float.
+
+    The input goes through `transforms` in order, then to its quantizer and to the low-rank branch.
+    """
+
+    weight: WeightSpec | None = None
+    input: ActivationSpec | None = None
+    output: ActivationSpec | None = None
+    transforms: tuple[Transform, ...] = ()
+    low_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        _require(self.low_rank is None or self.low_rank > 0, "low_rank must be positive")
+        _require(
+            not (self.low_rank and self.output), "a low-rank branch follows no output quantizer"
+        )
+
+    @property
+    def activations(self) -> dict[str, ActivationSpec]:
+        sides = {"input": self.input, "output": self.output}
+        return {side: spec for side, spec in sides.items() if spec}
+
+    def __str__(self) -> str:
+        parts = [f"weights {self.weight or 'float'}", f"inputs {self.input or 'float'}"]
+        parts += map(str, self.transforms)
+        parts += [f"rank {self.low_rank} branch"] if self.low_rank else []
+        parts += [f"outputs {self.output}"] if self.output else []
+        return ", ".join(parts)

@@ -1,6 +1,6 @@
 """Quantized activations and packed weights, and the values that they stand for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -34,6 +34,13 @@ class Quantized:
     group_size: int | None
     shard: Shard
 
+    def take(self, shard: Shard) -> "Quantized":
+        """One rank's part of a whole row."""
+        groups = shard.groups(self.group_size)
+        zero_point = None if self.zero_point is None else self.zero_point[:, groups]
+        codes = self.codes[:, shard.columns]
+        return Quantized(codes, self.scale[:, groups], zero_point, self.group_size, shard)
+
     def dequantize(self) -> Tensor:
         """Brevitas' fake-quantized value, rounded at the same two steps."""
         values = self.codes
@@ -44,30 +51,30 @@ class Quantized:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """Packed codes [rows, bytes], with scales and zero-points [rows, groups], for one shard."""
+    """Packed codes [rows, bytes], with scales and zero-points [rows, groups], for one shard.
+
+    With groups along dimension 0 those are [groups, columns], and `row_group` indexes them.
+    """
 
     spec: WeightSpec
     packed: Tensor
     scale: Tensor
     zero_point: Tensor | None
     shard: Shard
+    row_group: Tensor | None = None
 
-    def rows(self, rows: slice) -> "PackedWeight":
-        zero_point = None if self.zero_point is None else self.zero_point[rows]
-        return replace(
-            self, packed=self.packed[rows], scale=self.scale[rows], zero_point=zero_point
-        )
-
-    def unpack(self) -> Quantized:
+    def unpack(self, rows: slice | Tensor = slice(None)) -> Quantized:
         element = self.spec.element
-        patterns = unpack(self.packed, element.bits, self.shard.size)
+        patterns = unpack(self.packed[rows], element.bits, self.shard.size)
         table = code_table(element, self.scale.dtype, self.packed.device)
         codes = table.index_select(0, patterns.flatten()).view(patterns.shape)
-        return Quantized(codes, self.scale, self.zero_point, self.spec.group_size, self.shard)
+        at = rows if self.row_group is None else self.row_group[rows]
+        zero_point = None if self.zero_point is None else self.zero_point[at]
+        return Quantized(codes, self.scale[at], zero_point, self.spec.columns_per_scale, self.shard)
 
-    def decode(self) -> Tensor:
+    def decode(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """Exactly the weight that Brevitas multiplies by."""
-        return self.unpack().dequantize()
+        return self.unpack(rows).dequantize()
 
 
 def mismatches(a: Tensor, b: Tensor) -> int:

@@ -6,6 +6,7 @@ layers. So its default loader is wrapped; other models pass straight through.
 
 from functools import wraps
 
+import torch
 from torch import nn
 from vllm.config import ModelConfig
 from vllm.distributed import get_pp_group
@@ -16,16 +17,17 @@ from ..format.schema import DAMAGED, METHOD, parse_manifest
 
 
 def _refuse_unclaimed(model: nn.Module, model_config: ModelConfig) -> None:
-    from .linear import served_layers
+    from .method import served_layers
 
-    # A pipeline stage holds only some layers; vLLM's loader rejects their tensors if misplaced.
-    if get_pp_group().world_size > 1:
-        return
-    claimed = {member.name for _, method in served_layers(model) for member in method.members}
+    claimed = {name for layer in served_layers(model) for name in layer.quant_method.names}
+    if (pipeline := get_pp_group()).world_size > 1:
+        stages: list[set[str]] = [set()] * pipeline.world_size
+        torch.distributed.all_gather_object(stages, claimed, group=pipeline.cpu_group)
+        claimed = claimed.union(*stages)
     manifest = parse_manifest(model_config.hf_config.quantization_config)
     if unclaimed := [name for name in manifest.layers if name not in claimed]:
         raise RefusedError(
-            f"{unclaimed[0]} is quantized, but vLLM's {type(model).__name__} offers no such linear "
+            f"{unclaimed[0]} is quantized, but vLLM's {type(model).__name__} offers no such "
             f"layer to the plugin ({len(unclaimed)} in all). Leave it in float and export again."
         )
 

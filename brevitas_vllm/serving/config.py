@@ -12,7 +12,6 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from ..errors import RefusedError
 from ..format.reader import Checkpoint, TensorFiles
 from ..format.schema import BATCH_WARNING, DTYPES, EXTRAS, METHOD, Layer, Manifest, parse_manifest
 
@@ -75,28 +74,38 @@ class BrevitasConfig(QuantizationConfig):
             self._extras = TensorFiles([Path(str(cached_file(model, EXTRAS, revision=revision)))])
         return self._extras.read_layer(layer, shapes, DTYPES[self.manifest.dtype])
 
-    def _members(self, prefix: str) -> list[Layer]:
+    def _members(self, prefix: str) -> list[str]:
         """The layers of the checkpoint that make up this one; none if it is all float."""
         parent, dot, own = prefix.rpartition(".")
         # A layer's own name comes first, because it may be fused on disk already.
         parts = [own]
         if prefix not in self._checkpoint_names:
             parts = self.packed_modules_mapping.get(own, parts)
-        names = [self._checkpoint_names.get(parent + dot + part) for part in parts]
-        if any(names) and not all(names):
-            raise RefusedError(
-                f"{prefix}: vLLM fuses {', '.join(parts)}, but only some of them are quantized. "
-                "Quantize all of them or none."
-            )
-        return [self.manifest.layer(name) for name in names if name]
+        names = [parent + dot + part for part in parts]
+        if not any(name in self._checkpoint_names for name in names):
+            return []
+        return [self._checkpoint_names.get(name, name) for name in names]
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         # Every vLLM process loads this module; only some need the layers and the kernels.
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+        from vllm.model_executor.layers.vocab_parallel_embedding import (
+            ParallelLMHead,
+            VocabParallelEmbedding,
+        )
 
+        from .embedding import BrevitasEmbeddingMethod
         from .linear import BrevitasLinearMethod
 
-        if not isinstance(layer, LinearBase):
-            return None
-        members = self._members(prefix)
-        return BrevitasLinearMethod(self, members) if members else UnquantizedLinearMethod()
+        names = self._members(prefix)
+        if isinstance(layer, LinearBase):
+            return BrevitasLinearMethod(self, names) if names else UnquantizedLinearMethod()
+        if isinstance(layer, ParallelLMHead):
+            return BrevitasLinearMethod(self, names) if names else None
+        if isinstance(layer, VocabParallelEmbedding):
+            if not prefix:  # as in vLLM's native Llama and its relatives
+                names = [
+                    n for n, entry in self.manifest.layers.items() if entry.kind == "embedding"
+                ]
+            return BrevitasEmbeddingMethod(self, names) if len(names) == 1 else None
+        return None

@@ -1,7 +1,7 @@
-"""An engine layer at run time: each member with its own quantizer and scales."""
+"""An engine layer at run time: each member with its own transforms, quantizer and scales."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,30 +9,12 @@ from torch.nn.functional import linear
 
 from ..kernels import choose_kernel
 from ..kernels.base import values_of
-from ..numerics.activations import Gather, quantize
+from ..numerics.activations import Gather
 from ..numerics.linear import packed_weight
-from ..numerics.specs import InputSpec
 from ..numerics.tensors import Quantized
 from ..sharding import Shard
 from .loading import Member
-
-
-class InputQuantizer(nn.Module):
-    scale: Tensor | None
-    zero_point: Tensor | None
-
-    def __init__(
-        self, spec: InputSpec, extras: Mapping[str, Tensor], shard: Shard, gather: Gather
-    ) -> None:
-        super().__init__()
-        self.spec, self.shard, self.gather = spec, shard, gather
-        self.register_buffer("scale", extras.get("input_scale"), persistent=False)
-        self.register_buffer("zero_point", extras.get("input_zero_point"), persistent=False)
-
-    def forward(self, x: Tensor) -> Quantized:
-        return quantize(
-            x, self.spec, self.scale, self.zero_point, shard=self.shard, gather=self.gather
-        )
+from .steps import Step, input_steps, own_columns
 
 
 class FloatWeight(nn.Module):
@@ -49,71 +31,76 @@ class FloatWeight(nn.Module):
         return linear(values_of(x), self.values, bias)
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where a layer of the checkpoint went."""
-
-    name: str
-    outputs: slice
-    rows: Tensor  # the checkpoint row of each of those outputs
-
-
 class Part(nn.Module):
-    """Neighbouring members with equal schemes and inputs, which one kernel call serves."""
+    """Neighbouring members that one kernel call serves."""
 
-    def __init__(
-        self, members: Sequence[Member], quantizer: InputQuantizer | None, shard: Shard
-    ) -> None:
+    added_bias: Tensor | None
+    low_rank_down: Tensor | None
+    low_rank_up: Tensor
+
+    def __init__(self, members: Sequence[Member], steps: Sequence[Step], shard: Shard) -> None:
         super().__init__()
-        self.scheme = members[0].layer.scheme
-        self.outputs = slice(members[0].outputs.start, members[-1].outputs.stop)
-        self.placements = [
-            Placement(member.layer.name, member.outputs, next(iter(member.rows.values())).int())
-            for member in members
-        ]
-        self.quantizer = quantizer
-        tensors = {
-            suffix: torch.cat([member.tensors[suffix] for member in members])
-            for suffix in members[0].tensors
-        }
-        self.kernel = (
-            choose_kernel(packed_weight(self.scheme.weight, tensors, shard), self.scheme.input)
-            if self.scheme.weight
-            else FloatWeight(tensors["weight"])
-        )
+        first = members[0]
+        self.scheme, self.shard = first.layer.scheme, shard.resized(first.layer.weight_columns)
+        self.outputs = slice(first.place.outputs.start, members[-1].place.outputs.stop)
+        self.places = [member.place for member in members]
+        self.steps = nn.ModuleList(steps)
+        tensors = {key: torch.cat([m.tensors[key] for m in members]) for key in first.tensors}
+        tensors |= first.sliced_extras(self.shard, tensors)
+        if spec := self.scheme.weight:
+            self.kernel: Any = choose_kernel(
+                packed_weight(spec, tensors, self.shard), self.scheme.input
+            )
+        else:
+            self.kernel = FloatWeight(tensors["weight"])
+        # The ranks' partial sums are added up, so only one of them may have the bias.
+        added = tensors.get("added_bias") if shard.rank == 0 else None
+        self.register_buffer("added_bias", None if added is None else added[:, 0], False)
+        for name in ("low_rank_down", "low_rank_up"):
+            self.register_buffer(name, tensors.get(name), persistent=False)
+
+    def forward(self, x: Tensor, results: dict[nn.Module, Any], bias: Tensor | None) -> Tensor:
+        """`results` holds what steps shared with earlier parts have computed."""
+        operand: Tensor | Quantized = x
+        for step in self.steps:
+            if step not in results:
+                results[step] = step(x)
+            operand = results[step]
+            x = operand if isinstance(operand, Tensor) else x
+        x = own_columns(x, self.shard)
+        bias = self.added_bias if bias is None else bias[self.outputs]
+        output: Tensor = self.kernel(operand if isinstance(operand, Quantized) else x, bias)
+        if self.low_rank_down is not None:
+            output = output + linear(linear(x, self.low_rank_down), self.low_rank_up)
+        return output
 
 
-def _same_input(a: Member, b: Member) -> bool:
-    suffixes = a.layer.extra_shapes()
-    return a.layer.scheme.input == b.layer.scheme.input and all(
-        torch.equal(a.extras[suffix], b.extras[suffix]) for suffix in suffixes
-    )
+def _can_merge(a: Member, b: Member) -> bool:
+    own_extras = {"low_rank_down", "weight_scale"} & a.extras.keys()
+    return (a.layer.scheme, a.layer.bias) == (b.layer.scheme, b.layer.bias) and not own_extras
 
 
 class FusedLinear(nn.Module):
     def __init__(self, members: Sequence[Member], shard: Shard, gather: Gather) -> None:
         super().__init__()
         self.shard = shard
-        runs: list[tuple[list[Member], InputQuantizer | None]] = []
+        runs: list[tuple[list[Member], list[Step]]] = []
         for member in members:
-            spec = member.layer.scheme.input
-            if not runs or not _same_input(runs[-1][0][-1], member):
-                quantizer = InputQuantizer(spec, member.extras, shard, gather) if spec else None
-                runs.append(([member], quantizer))
-            elif runs[-1][0][-1].layer.scheme != member.layer.scheme:
-                runs.append(([member], runs[-1][1]))
-            else:
+            steps = input_steps(member.layer.scheme, member.extras, shard, gather)
+            earlier = runs[-1][1] if runs else []
+            for index, (new, old) in enumerate(zip(steps, earlier, strict=False)):
+                if not new.equals(old):
+                    break
+                steps[index] = old
+            if runs and steps == earlier and _can_merge(runs[-1][0][-1], member):
                 runs[-1][0].append(member)
-        self.parts = [Part(run, quantizer, shard) for run, quantizer in runs]
+            else:
+                runs.append(([member], steps))
+        self.parts = [Part(run, steps, shard) for run, steps in runs]
         self._registered = nn.ModuleList(self.parts)
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """[tokens, this rank's columns] to [tokens, this rank's outputs]."""
-        inputs: dict[InputQuantizer | None, Tensor | Quantized] = {None: x}
-        outputs: list[Tensor] = []
-        for part in self.parts:
-            if part.quantizer is not None and part.quantizer not in inputs:
-                inputs[part.quantizer] = part.quantizer(x)
-            part_bias = None if bias is None else bias[part.outputs]
-            outputs.append(part.kernel(inputs[part.quantizer], part_bias))
+        results: dict[nn.Module, Any] = {}
+        outputs: list[Tensor] = [part(x, results, bias) for part in self.parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)

@@ -11,7 +11,7 @@ from ..lockstep.job import Job, Platform, Result
 from ..reference_platform import VARIABLE
 
 
-def _find_platform() -> Platform:
+def find_platform() -> Platform:
     import vllm.platforms
 
     chosen = vllm.platforms.resolve_current_platform_cls_qualname().endswith("UnspecifiedPlatform")
@@ -66,7 +66,7 @@ def _run(job: Job) -> Result:
 
 def main(connection: "Connection[Any, Any]") -> None:
     try:
-        connection.send(_find_platform())
+        connection.send(find_platform())
         while True:
             connection.send(_run(connection.recv()))
     except EOFError:

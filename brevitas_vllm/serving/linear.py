@@ -1,127 +1,72 @@
-"""vLLM's linear method for Brevitas layers, for every class of linear layer."""
+"""vLLM's method for Brevitas layers, for every class of linear layer and for the head."""
 
-from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from vllm.config import get_current_vllm_config
+from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather
-from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase
 
 from ..errors import RefusedError
-from ..format.schema import DAMAGED, DTYPES, Layer, dtype_name
-from ..sharding import Shard
-from .config import BrevitasConfig, logger
+from .config import logger
 from .fused import FusedLinear
-from .loading import Receiver
+from .method import BrevitasMethod
+from .outputs import OutputQuantizers, output_shard
 
 
-# Opaque to torch.compile, which would otherwise drop the roundings that decide the codes.
-@torch.library.custom_op("brevitas_vllm::linear", mutates_args=())
-def _opaque_linear(x: Tensor, bias: Tensor | None, key: str, outputs: int) -> Tensor:
-    output: Tensor = get_forward_context().no_compile_layers[key].brevitas(x, bias)
-    return output
+class BrevitasLinearMethod(BrevitasMethod, LinearMethodBase):
+    def _fit_members(self, layer: Any) -> None:
+        super()._fit_members(layer)
+        self._output_shards = {}
+        for member, partitions in zip(self._layers, self._partitions, strict=True):
+            # The Transformers backend gives the head its bias only on finding it in the file.
+            if member.bias and member.kind != "head" and layer.has_bias != (member.bias == "model"):
+                raise RefusedError(
+                    f"{member.name}: vLLM builds this layer with{'' if layer.has_bias else 'out'} "
+                    "a bias, unlike transformers. Remove its bias or correct the config, and "
+                    "export again."
+                )
+            if member.scheme.output:
+                self._check_output_is_finished(layer, member.name)
+                self._output_shards[member.name] = output_shard(
+                    member, partitions, layer.tp_rank, layer.tp_size
+                )
 
-
-@_opaque_linear.register_fake
-def _(x: Tensor, bias: Tensor | None, key: str, outputs: int) -> Tensor:
-    return x.new_empty(x.shape[0], outputs)
-
-
-def _whole_rows(layer: Any, partitions: list[int]) -> list[int]:
-    """The rows of each partition over all ranks, counting a replicated KV head once."""
-    ranks = layer.output_size // sum(partitions)
-    copies = getattr(layer, "num_kv_head_replicas", 1)
-    return [size * ranks // (copies if at else 1) for at, size in enumerate(partitions)]
-
-
-def _check_fit(layer: Any, members: list[Layer], partitions: list[int]) -> None:
-    rows = _whole_rows(layer, partitions)
-    for member, needed in zip(members, rows if len(members) > 1 else [sum(rows)], strict=True):
-        if (member.rows, member.columns) != (needed, layer.input_size):
+    def _check_output_is_finished(self, layer: Any, name: str) -> None:
+        unreduced = self._shard.ranks > 1 and not layer.reduce_results
+        if unreduced or (layer.has_bias and getattr(layer, "skip_bias_add", False)):
             raise RefusedError(
-                f"{member.name}: the checkpoint has {member.rows} outputs and {member.columns} "
-                f"inputs, but vLLM's layer has {needed} and {layer.input_size}. {DAMAGED}"
+                f"{name}: its output quantizer needs the finished sum, but vLLM's model adds the "
+                "bias or the other ranks' parts later. Turn that quantizer off, and export again."
             )
-        if member.bias and not layer.has_bias:
-            raise RefusedError(
-                f"{member.name} has a bias, but vLLM builds this layer without one and would drop "
-                "it. Turn the bias on in the model's config, and export again."
-            )
-
-
-class BrevitasLinearMethod(LinearMethodBase):
-    def __init__(self, config: BrevitasConfig, members: list[Layer]) -> None:
-        self._config = config
-        self.members = members
-
-    def create_weights(
-        self,
-        layer: Any,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
-    ) -> None:
-        exported = self._config.manifest.dtype
-        if params_dtype != DTYPES[exported]:
-            logger.warning_once(
-                "Serving in %s what Brevitas evaluated in %s, so values will differ from its. "
-                "To get its values, pass --dtype %s.",
-                dtype_name(params_dtype),
-                exported,
-                exported,
-            )
-        ranks = input_size // input_size_per_partition
-        self._shard = Shard(input_size, layer.tp_rank if ranks > 1 else 0, ranks)
-        self._outputs = sum(output_partition_sizes)
-        self._dtype = params_dtype
-        self._receiver = Receiver(
-            layer.prefix,
-            self.members,
-            output_partition_sizes,
-            self._shard,
-            (DTYPES[exported], params_dtype),
-            extra_weight_attrs["weight_loader"],
-        )
-        _check_fit(layer, self.members, output_partition_sizes)
-        for suffix, parameter in self._receiver.parameters().items():
-            layer.register_parameter(suffix, parameter)
-
-        engine = get_current_vllm_config()
-        self._dummy = engine.load_config.load_format == "dummy"
-        self._key = f"{layer.prefix}.brevitas"
-        engine.compilation_config.static_forward_context[self._key] = layer
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        members = self._receiver.finish(must_be_full=not self._dummy)
-        device = next(iter(members[0].tensors.values())).device
+        members, gather = self._take_members(), tensor_model_parallel_all_gather
         for member in members:
-            for suffix, tensor in self._config.read_extras(member.layer).items():
-                member.extras[suffix] = tensor.to(
-                    device, member.layer.dtype_of(suffix, self._dtype)
+            if member.layer.bias == "model" and layer.bias is None:
+                raise RefusedError(
+                    f"{member.layer.name}: vLLM builds this layer without its bias, and would "
+                    "drop it. Remove the bias, and export again."
                 )
-        layer.brevitas = FusedLinear(members, self._shard, tensor_model_parallel_all_gather)
+        layer.brevitas = FusedLinear(members, self._shard, gather)
+        if self._output_shards:
+            layer.brevitas_output = OutputQuantizers(members, self._output_shards, gather)
+            if self._shard.ranks > 1:
+                # After the layer's own all-reduce, which vendors replace.
+                layer.register_forward_hook(self._after_all_reduce)
+        kind = layer.prefix.rpartition(".")[2]
         for part in layer.brevitas.parts:
-            kind = layer.prefix.rpartition(".")[2]
             logger.info_once("%s (%s): %s kernel", kind, str(part.scheme), part.kernel.name)
 
+    def _quantize_output(self, layer: Any, sums: Tensor) -> Tensor:
+        return self._run(layer, "brevitas_output", sums, None, self._outputs)
+
+    def _after_all_reduce(self, layer: Any, args: Any, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return self._quantize_output(layer, output[0]), *output[1:]
+        return self._quantize_output(layer, output)
+
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        tokens = x.reshape(-1, x.shape[-1])
-        output: Tensor
-        if torch.compiler.is_compiling():
-            output = _opaque_linear(tokens, bias, self._key, self._outputs)
-        else:
-            output = layer.brevitas(tokens, bias)
-        return output.view(*x.shape[:-1], self._outputs)
-
-
-def served_layers(model: nn.Module) -> Iterator[tuple[Any, BrevitasLinearMethod]]:
-    for layer in model.modules():
-        method = getattr(layer, "quant_method", None)
-        if isinstance(layer, LinearBase) and isinstance(method, BrevitasLinearMethod):
-            yield layer, method
+        output = self._run(layer, "brevitas", x, bias, self._outputs)
+        if self._output_shards and self._shard.ranks == 1:
+            return self._quantize_output(layer, output)
+        return output

@@ -1,13 +1,12 @@
-"""Receives a linear layer's tensors from vLLM's loader, and keeps this rank's part of each.
+"""Receives a layer's tensors from vLLM's loader, and keeps this rank's part of each.
 
 vLLM's loaders assume that the members of a fused layer have one format, and cannot cut a group
 or a byte. So they are given a column of row numbers to shard, and the rows they pick are copied
 here. That leaves fusion, replicated KV heads and each subclass's own layout to vLLM.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -20,64 +19,85 @@ from ..numerics.packing import slice_packed
 from ..sharding import Shard
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a layer of the checkpoint lies among this rank's outputs."""
+
+    name: str
+    outputs: slice
+    rows: Tensor  # the checkpoint row of each output; a padded vocabulary has fewer than outputs
+
+
 @dataclass
 class Member:
     """This rank's part of one layer of the checkpoint."""
 
     layer: Layer
-    outputs: slice  # its place among the engine layer's outputs
+    place: Place
     tensors: dict[str, Tensor]
-    rows: dict[str, Tensor]  # for each tensor, the checkpoint row that each row holds, or -1
+    filled: dict[str, Tensor]
     extras: dict[str, Tensor] = field(default_factory=dict)
 
+    def sliced_extras(self, shard: Shard, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """This rank's part of the extras that have a column for each of the weight's."""
+        sliced = {}
+        if "low_rank_down" in self.extras:
+            sliced["low_rank_down"] = self.extras["low_rank_down"][:, shard.columns].clone()
+        if "weight_group" in tensors:
+            used, index = tensors["weight_group"].unique(return_inverse=True)
+            sliced["weight_group"] = index.int()
+            for suffix in {"weight_scale", "weight_zero_point"} & self.extras.keys():
+                sliced[suffix] = self.extras[suffix][used, shard.columns]
+        return sliced
 
-def _own_columns(layer: Layer, suffix: str, whole: Tensor, shard: Shard) -> Tensor:
-    spec = layer.scheme.weight
-    if spec is None:
-        return whole[:, shard.columns]
-    if suffix == "weight_packed":
-        return slice_packed(whole, spec.element.bits, shard.start, shard.stop)
-    return whole[:, shard.groups(spec.group_size)]
 
-
-def _output_slices(prefix: str, layers: list[Layer], partitions: list[int]) -> list[slice]:
-    if len(layers) not in (1, len(partitions)):
-        raise RefusedError(
-            f"{prefix}: vLLM splits this layer in {len(partitions)}, but the checkpoint in "
-            f"{len(layers)}. Leave {', '.join(layer.name for layer in layers)} in float."
-        )
-    sizes = partitions if len(layers) > 1 else [sum(partitions)]
-    return [slice(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
+def own_part(layer: Layer, suffix: str, rows: Tensor, shard: Shard) -> Tensor:
+    """This rank's columns of some rows of a tensor."""
+    spec, shard = layer.scheme.weight, shard.resized(layer.weight_columns)
+    if suffix == "weight":
+        return rows[:, shard.columns]
+    if spec and suffix == "weight_packed":
+        return slice_packed(rows, spec.element.bits, shard.start, shard.stop)
+    if spec and suffix in ("weight_scale", "weight_zero_point"):
+        return rows[:, shard.groups(spec.group_size)]
+    return rows
 
 
 class Receiver:
     def __init__(
         self,
-        prefix: str,
-        layers: list[Layer],
-        partitions: list[int],
+        layers: Sequence[Layer],
+        heights: Sequence[int],
+        padding: int,
         shard: Shard,
         dtypes: tuple[torch.dtype, torch.dtype],
         loader: Callable[..., None],
     ) -> None:
-        """`dtypes` are the checkpoint's and the engine's. `loader` is the vLLM layer's own."""
-        self._prefix, self._shard, self._loader = prefix, shard, loader
-        self._outputs = sum(partitions)
+        """This rank has `heights` outputs of the `layers`, of which the last `padding` stay zero.
+
+        `dtypes` are the checkpoint's and the engine's. `loader` is the vLLM layer's own.
+        """
+        self._names = " + ".join(layer.name for layer in layers)
+        self._shard, self._loader = shard, loader
+        self._outputs = sum(heights)
         self._stored_dtype, serving_dtype = dtypes
         self._members: list[Member] | None = []
-        for layer, outputs in zip(layers, _output_slices(prefix, layers, partitions), strict=True):
-            height, widths = outputs.stop - outputs.start, layer.row_widths(shard)
+        start = 0
+        for layer, height in zip(layers, heights, strict=True):
             tensors = {
                 suffix: torch.zeros(height, width, dtype=layer.dtype_of(suffix, serving_dtype))
-                for suffix, width in widths.items()
+                for suffix, width in layer.row_widths(shard).items()
             }
-            rows = {suffix: torch.full((height,), -1, device="cpu") for suffix in widths}
-            self._members.append(Member(layer, outputs, tensors, rows))
+            rows = torch.zeros(height - padding, dtype=torch.int32, device="cpu")
+            place = Place(layer.name, slice(start, start + height), rows)
+            filled = {suffix: rows.bool() for suffix in tensors}
+            self._members.append(Member(layer, place, tensors, filled))
+            start += height
 
     def _open_members(self) -> list[Member]:
         if self._members is None:
             raise RefusedError(
-                f"{self._prefix}: Brevitas weights cannot be replaced in a running engine. "
+                f"{self._names}: Brevitas weights cannot be replaced in a running engine. "
                 "Start a new one."
             )
         return self._members
@@ -94,42 +114,53 @@ class Receiver:
 
     def _source_rows(self, height: int, shard_id: tuple[Any, ...]) -> Tensor:
         """For each of this rank's outputs, the row that vLLM would load into it, or -1."""
-        probe = nn.Parameter(torch.full((self._outputs, 1), -1, device="cpu"), requires_grad=False)
+        # Counted from one, because vLLM fills a vocabulary's padding with zeros.
+        numbers = torch.arange(1, height + 1, device="cpu")[:, None]
+        probe = nn.Parameter(numbers.new_zeros(self._outputs, 1), requires_grad=False)
         vars(probe).update(output_dim=0)
-        self._loader(probe, torch.arange(height, device="cpu")[:, None], *shard_id)
-        return probe.data[:, 0]
+        self._loader(probe, numbers, *shard_id)
+        return probe.data[:, 0] - 1
 
     def _load(self, parameter: nn.Parameter, whole: Tensor, *shard_id: Any, **named: Any) -> None:
         members, suffix = self._open_members(), vars(parameter)["suffix"]
+        misfit = RefusedError(
+            f"{self._names}: {suffix} of shape {list(whole.shape)} does not fit. {DAMAGED}"
+        )
         try:
             sources = self._source_rows(len(whole), (*shard_id, *named.values()))
         except (AssertionError, RuntimeError, TypeError) as error:
-            raise RefusedError(
-                f"{self._prefix}: {suffix} of shape {list(whole.shape)} does not fit vLLM's layer. "
-                + DAMAGED
-            ) from error
-        reached = [member for member in members if (sources[member.outputs] >= 0).any()]
-        height = sum(member.layer.rows for member in reached)
+            raise misfit from error
+        reached = [member for member in members if (sources[member.place.outputs] >= 0).any()]
+        # vLLM would drop spare rows without a word, and shift the others.
+        if reached and len(whole) != sum(member.layer.rows for member in reached):
+            raise (
+                reached[0].layer.misshapen(suffix, tuple(whole.shape))
+                if len(reached) == 1
+                else misfit
+            )
         for member in reached:
             layer = member.layer
             if suffix not in member.tensors:
                 raise RefusedError(f"{layer.name}: {suffix} is no part of its scheme. {DAMAGED}")
-            # A model's loader may hand a fused tensor over in pieces, so fewer rows can be right.
-            if whole.shape[1:] != (layer.row_widths()[suffix],) or len(whole) > height:
+            if whole.shape[1:] != (layer.row_widths()[suffix],):
                 raise layer.misshapen(suffix, tuple(whole.shape))
             check_values(layer, suffix, whole, self._stored_dtype)
-            rows = sources[member.outputs]
+        first_row = 0
+        for member in reached:
+            rows = sources[member.place.outputs]
             targets = (rows >= 0).nonzero().flatten()
-            part = _own_columns(layer, suffix, whole[rows[targets]], self._shard)
+            part = own_part(member.layer, suffix, whole[rows[targets]], self._shard)
             member.tensors[suffix][targets] = part.to(member.tensors[suffix])
-            member.rows[suffix][targets] = rows[targets]
+            member.filled[suffix][targets] = True
+            member.place.rows[targets] = rows[targets].int() - first_row
+            first_row += member.layer.rows
 
     def finish(self, *, must_be_full: bool = True) -> list[Member]:
         """Hand the tensors over. Nothing can be loaded afterwards."""
         members = self._open_members()
         for member in members:
-            for suffix, rows in member.rows.items():
-                if must_be_full and (rows < 0).any():
+            for suffix, filled in member.filled.items():
+                if must_be_full and not filled.all():
                     raise member.layer.missing(suffix)
         self._members = None
         return members

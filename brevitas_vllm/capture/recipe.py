@@ -1,0 +1,125 @@
+"""`brevitas-vllm quantize --config`: a recipe for Brevitas' LLM entry point, run by that."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from brevitas_examples.common.parse_utils import parse_args
+from brevitas_examples.llm import main as pipeline
+from brevitas_examples.llm.llm_args import create_args_parser, validate
+from brevitas_examples.llm.llm_quant import data_utils
+from datasets import Dataset
+
+from ..errors import RefusedError
+
+# What these do comes after quantizing, and is no part of the model.
+_NOT_RUN: dict[str, Any] = {"eval": False, "few_shot_eval": None, "export_target": None}
+# Refused before hours of calibration, though export would refuse the result too.
+_UNSERVABLE: list[tuple[Callable[[Any], bool], str]] = [
+    (
+        lambda recipe: recipe.quant_sdpa,
+        "quant_sdpa quantizes attention, which cannot be served. Remove it.",
+    ),
+    (
+        pipeline.fx_required,
+        "it makes Brevitas trace the model, and a traced model cannot be exported. Use "
+        "`rotation: fused_no_fx` and `act_equalization: layerwise`, and remove "
+        "weight_equalization, ln_affine_merge and convert_layernorm_to_rmsnorm.",
+    ),
+]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise RefusedError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+
+
+def _checked(action: argparse.Action, value: Any) -> Any:
+    """argparse checks none of the defaults, which is what a recipe's values become."""
+    takes_list = action.nargs in ("*", "+")
+    if isinstance(value, list) and (not takes_list or any(isinstance(v, list) for v in value)):
+        if len(value) != 1:
+            raise ValueError(f"is a sweep over {len(value)} values. Choose one")
+        value = value[0]
+    if value is None:
+        return None
+    if takes_list:
+        return value if isinstance(value, list) else [value]
+    if action.nargs == 0 and not isinstance(value, bool):
+        raise ValueError(f"is {value!r}, not true or false")
+    if callable(action.type):
+        value = action.type(str(value))
+    if action.choices and value not in action.choices:
+        raise ValueError(f"is {value!r}, not one of {', '.join(map(str, action.choices))}")
+    return value
+
+
+def _settings(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(_read_text(path))
+    except yaml.YAMLError as error:
+        raise RefusedError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise RefusedError(f"{path} holds no settings. It needs lines like `weight_bit_width: 4`.")
+    actions = {action.dest: action for action in parser._actions}
+    for key, value in settings.items():
+        try:
+            # Any other key is for Brevitas' trainer.
+            settings[key] = _checked(actions.get(key, argparse.Action([], key)), value)
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            raise RefusedError(f"{path}: {key} {error}.") from None
+    return settings
+
+
+def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
+    """The arguments for Brevitas' entry point, and those for its trainer."""
+    parser = create_args_parser()
+    settings = _settings(path, parser)
+    not_run = dict(_NOT_RUN)
+    if not torch.cuda.is_available():
+        # It only saves GPU memory, and with it Brevitas asks for CUDA.
+        not_run["gpxq_block_name"] = None
+    if ignored := [key for key in not_run if settings.get(key)]:
+        print(f"Ignoring {', '.join(ignored)} in {path}: no part of the model.", file=sys.stderr)
+    recipe, for_trainer = parse_args(parser, [], settings | not_run | {"model": model})
+    for applies, cause in _UNSERVABLE:
+        if applies(recipe):
+            raise RefusedError(f"{path}: {cause}")
+    try:
+        validate(recipe, for_trainer)
+    except AssertionError as error:
+        raise RefusedError(f"{path}: Brevitas rejects this recipe: {error}") from None
+    return recipe, for_trainer
+
+
+@contextmanager
+def _local_text(path: Path, recipe: argparse.Namespace, tokenizer: Any) -> Iterator[None]:
+    """Brevitas takes only data sets by name. It samples this text as it would WikiText."""
+    text = _read_text(path)
+    tokens = len(tokenizer(text, verbose=False)["input_ids"])
+    if tokens <= recipe.seqlen:
+        raise RefusedError(
+            f"{path} has {tokens} tokens, but the recipe's seqlen needs more than {recipe.seqlen}. "
+            "Give more text, or lower seqlen."
+        )
+    recipe.dataset, download = "wikitext2", data_utils.load_raw_dataset
+    data_utils.load_raw_dataset = lambda **_: Dataset.from_dict({"text": [text]})
+    try:
+        yield
+    finally:
+        data_utils.load_raw_dataset = download
+
+
+def run_recipe(
+    recipe: argparse.Namespace, for_trainer: list[str], calibration: Path | None, tokenizer: Any
+) -> Any:
+    """The model as Brevitas' own pipeline leaves it."""
+    with _local_text(calibration, recipe, tokenizer) if calibration else nullcontext():
+        return pipeline.quantize_llm(recipe, for_trainer)[1]

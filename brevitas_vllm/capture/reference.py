@@ -1,0 +1,48 @@
+"""The live Brevitas model as the reference for lockstep."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import RefusedError
+from ..format.reader import Checkpoint
+from ..lockstep.reference import Reference
+from .live import LiveLayer
+from .structure import find_layers
+
+
+def unrounded_frequencies(model: nn.Module) -> dict[str, Tensor]:
+    """The rotary frequencies that `model.to(dtype)` has rounded to 16 bits, as vLLM has them."""
+    restored = {}
+    for name, buffer in model.named_buffers():
+        owner, _, own = name.rpartition(".")
+        rotary: Any = model.get_submodule(owner)
+        if own.endswith("inv_freq") and buffer.itemsize == 2 and hasattr(rotary, "config"):
+            fresh = type(rotary)(rotary.config).get_buffer(own)
+            if torch.equal(fresh.to(buffer), buffer):
+                restored[name] = fresh
+    return restored
+
+
+def live_reference(model: Any, checkpoint: Checkpoint) -> Reference:
+    found, frequencies = find_layers(model), unrounded_frequencies(model)
+    ours = {
+        name: (layer.rows, layer.weight_columns, len(layer.scheme.transforms))
+        for name, layer in checkpoint.layers.items()
+    }
+    theirs = {name: (*f.core.weight.shape, len(f.transforms)) for name, f in found.items()}
+    odd = [name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name)]
+    if odd or model.dtype != checkpoint.dtype:
+        raise RefusedError(
+            f"The reference and the checkpoint differ in {odd[0] if odd else 'dtype'}. Pass the "
+            "model that was exported, or no reference."
+        )
+    note = ", with its rotary frequencies in float32 again" if frequencies else ""
+    return Reference(
+        f"the live Brevitas model{note}",
+        model,
+        checkpoint.layers,
+        lambda name, device: LiveLayer(found[name], device),
+        frequencies,
+    )

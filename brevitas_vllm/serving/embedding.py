@@ -1,0 +1,33 @@
+"""vLLM's method for a quantized embedding, which decodes only the rows that are looked up."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import RefusedError
+from ..kernels.portable import HeldWeight
+from ..numerics.linear import packed_weight
+from .method import BrevitasMethod
+
+
+class PackedEmbedding(HeldWeight):
+    def forward(self, ids: Tensor, _: Any = None) -> Tensor:
+        return self.decode(ids[:, 0])
+
+
+class BrevitasEmbeddingMethod(BrevitasMethod):
+    def process_weights_after_loading(self, layer: Any) -> None:
+        (member,) = self._take_members()
+        assert member.layer.scheme.weight
+        tensors = member.tensors | member.sliced_extras(self._shard, member.tensors)
+        weight = packed_weight(member.layer.scheme.weight, tensors, self._shard)
+        layer.brevitas = PackedEmbedding(weight)
+
+    def embedding(self, layer: Any, ids: Tensor) -> Tensor:
+        return self._run(layer, "brevitas", ids[..., None], None, self._shard.width)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        raise RefusedError(
+            f"{self.names[0]}: vLLM's model also uses this embedding as its head. Leave the "
+            "embedding in float, and export again."
+        )

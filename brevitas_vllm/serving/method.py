@@ -1,0 +1,139 @@
+"""What the methods for linear layers and for embeddings share: loading, and compiling."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+
+from ..errors import RefusedError
+from ..format.schema import DAMAGED, DTYPES, Layer, dtype_name
+from ..numerics.specs import Scheme
+from ..sharding import Shard
+from .config import BrevitasConfig, logger
+from .loading import Member, Receiver
+
+
+# Opaque to torch.compile, which would otherwise drop the roundings that decide the codes.
+@torch.library.custom_op("brevitas_vllm::run", mutates_args=())
+def _opaque(
+    x: Tensor, bias: Tensor | None, key: str, module: str, outputs: int, dtype: torch.dtype
+) -> Tensor:
+    output: Tensor = getattr(get_forward_context().no_compile_layers[key], module)(x, bias)
+    return output
+
+
+@_opaque.register_fake
+def _(
+    x: Tensor, bias: Tensor | None, key: str, module: str, outputs: int, dtype: torch.dtype
+) -> Tensor:
+    return x.new_empty(x.shape[0], outputs, dtype=dtype)
+
+
+def whole_rows(layer: Any) -> list[int]:
+    """The rows of each of a vLLM layer's partitions over all ranks, without copies or padding."""
+    if hasattr(layer, "org_vocab_size"):
+        return [layer.org_vocab_size]
+    partitions = layer.output_partition_sizes
+    ranks = layer.output_size // sum(partitions)
+    copies = getattr(layer, "num_kv_head_replicas", 1)
+    return [size * ranks // (copies if at else 1) for at, size in enumerate(partitions)]
+
+
+class BrevitasMethod(QuantizeMethodBase):
+    """Serves the checkpoint's layers `names` as one engine layer. Some of them may be in float."""
+
+    def __init__(self, config: BrevitasConfig, names: list[str]) -> None:
+        self._config, self.names = config, names
+
+    def _fit_members(self, layer: Any) -> None:
+        """Set the members, and the sizes of each one's partitions on this rank."""
+        rows, sizes = whole_rows(layer), list(layer.output_partition_sizes)
+        if len(self.names) not in (1, len(sizes)):
+            raise RefusedError(
+                f"{layer.prefix}: vLLM splits this layer in {len(sizes)}, but the checkpoint in "
+                f"{len(self.names)}. Leave {', '.join(self.names)} in float."
+            )
+        whole = len(self.names) == 1
+        self._partitions = [sizes] if whole else [[size] for size in sizes]
+        self._layers = []
+        for name, needed in zip(self.names, [sum(rows)] if whole else rows, strict=True):
+            listed = name in self._config.manifest.layers
+            member = (
+                self._config.manifest.layer(name)
+                if listed
+                else Layer(name, Scheme(), needed, layer.input_size)
+            )
+            if (member.rows, member.columns) != (needed, layer.input_size):
+                raise RefusedError(
+                    f"{name}: the checkpoint has {member.rows} outputs and {member.columns} "
+                    f"inputs, but vLLM's layer has {needed} and {layer.input_size}. {DAMAGED}"
+                )
+            self._layers.append(member)
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        exported = self._config.manifest.dtype
+        if params_dtype != DTYPES[exported]:
+            logger.warning_once(
+                "Serving in %s what Brevitas evaluated in %s, so values will differ from its. "
+                "To get its values, pass --dtype %s.",
+                dtype_name(params_dtype),
+                exported,
+                exported,
+            )
+        ranks = input_size // input_size_per_partition
+        self._shard = Shard(input_size, layer.tp_rank if ranks > 1 else 0, ranks)
+        self._outputs, self._dtype = sum(output_partition_sizes), params_dtype
+        self._fit_members(layer)
+        self._receiver = Receiver(
+            self._layers,
+            list(map(sum, self._partitions)),
+            self._outputs - getattr(layer, "num_org_embeddings_per_partition", self._outputs),
+            self._shard,
+            (DTYPES[exported], params_dtype),
+            extra_weight_attrs["weight_loader"],
+        )
+        for suffix, parameter in self._receiver.parameters().items():
+            layer.register_parameter(suffix, parameter)
+
+        engine = get_current_vllm_config()
+        self._dummy = engine.load_config.load_format == "dummy"
+        self._key = f"{layer.prefix}.brevitas"
+        engine.compilation_config.static_forward_context[self._key] = layer
+
+    def _take_members(self) -> list[Member]:
+        members = self._receiver.finish(must_be_full=not self._dummy)
+        device = next(iter(members[0].tensors.values())).device
+        for member in members:
+            for suffix, tensor in self._config.read_extras(member.layer).items():
+                dtype = member.layer.dtype_of(suffix, self._dtype)
+                member.extras[suffix] = tensor.to(device, dtype)
+        return members
+
+    def _run(self, layer: Any, module: str, x: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+        """Call one of our modules on the layer, with the leading dimensions of `x` flattened."""
+        tokens = x.reshape(-1, x.shape[-1])
+        output: Tensor
+        if torch.compiler.is_compiling():
+            output = _opaque(tokens, bias, self._key, module, outputs, self._dtype)
+        else:
+            output = getattr(layer, module)(tokens, bias)
+        return output.view(*x.shape[:-1], outputs)
+
+
+def served_layers(model: nn.Module) -> Iterator[Any]:
+    for layer in model.modules():
+        if isinstance(getattr(layer, "quant_method", None), BrevitasMethod):
+            yield layer

@@ -1,0 +1,61 @@
+"""Output quantizers, which need a layer's finished sums."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import RefusedError
+from ..format.schema import Layer
+from ..numerics.activations import Gather
+from ..sharding import Shard
+from .loading import Member, Place
+from .steps import Quantizer
+
+
+def output_shard(layer: Layer, partitions: Sequence[int], rank: int, ranks: int) -> Shard:
+    """How a member's outputs look to its quantizer, if `ranks` divide them into `partitions`."""
+    spec, size = layer.scheme.output, sum(partitions)
+    assert spec is not None
+    whole_groups = spec.group_size and not any(n % spec.group_size for n in partitions)
+    if not spec.dynamic or whole_groups or size == layer.rows:
+        return Shard(size)
+    if len(partitions) == 1:
+        copies = size * ranks // layer.rows  # of a KV head
+        return Shard(layer.rows, rank // copies, ranks // copies)
+    # An extreme is the same in any order and with copies, but for which of two equal peaks wins.
+    if not spec.group_size and spec.dynamic.statistic != "signed_absmax":
+        return Shard(size * ranks, rank, ranks)
+    raise RefusedError(
+        f"{layer.name}: at TP {ranks}, vLLM reorders this layer's outputs, which its output "
+        f"quantizer ({spec}) would notice. Use TP 1, or a static output scale."
+    )
+
+
+def _once_each(gather: Gather, shard: Shard) -> Gather:
+    """Leave out the ranks that only hold a copy of their neighbour's outputs."""
+
+    def gather_distinct(mine: Tensor) -> Tensor:
+        return gather(mine).reshape(len(mine), shard.ranks, -1, mine.shape[1])[:, :, 0].flatten(1)
+
+    return gather_distinct
+
+
+class OutputQuantizers(nn.Module):
+    def __init__(self, members: Sequence[Member], shards: dict[str, Shard], gather: Gather) -> None:
+        super().__init__()
+        self.quantizers: list[tuple[Place, Quantizer]] = []
+        for member in members:
+            if spec := member.layer.scheme.output:
+                shard = shards[member.layer.name]
+                quantizer = Quantizer(
+                    spec, "output", member.extras, shard, _once_each(gather, shard)
+                )
+                self.quantizers.append((member.place, quantizer))
+        self._registered = nn.ModuleList(quantizer for _, quantizer in self.quantizers)
+
+    def forward(self, sums: Tensor, _: Any = None) -> Tensor:
+        result = sums.clone()
+        for place, quantizer in self.quantizers:
+            result[:, place.outputs] = quantizer(sums[:, place.outputs]).dequantize()
+        return result

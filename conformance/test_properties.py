@@ -1,0 +1,156 @@
+"""Packing, decoding, quantizing and sharding, each against an oracle that is not our code."""
+
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from brevitas_vllm import RefusedError
+from brevitas_vllm.capture.layers import capture_layer
+from brevitas_vllm.capture.live import LiveLayer
+from brevitas_vllm.capture.structure import Found
+from brevitas_vllm.lockstep.layers import count_differences
+from brevitas_vllm.numerics.activations import quantize
+from brevitas_vllm.numerics.packing import pack, slice_packed, unpack
+from brevitas_vllm.numerics.tensors import mismatches
+from brevitas_vllm.presets import both
+from brevitas_vllm.sharding import Shard
+from brevitas_vllm_fixtures.building import Row, apply_row, calibrate
+from brevitas_vllm_fixtures.schemes import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
+
+from .fuzzing import DTYPES, VALUES, Ranks, Values, fuzzed
+
+CPU = torch.device("cpu")
+
+
+def as_bytes(codes, bits):
+    """The format's definition, in Python's own integers."""
+    stream = sum(code << bits * at for at, code in enumerate(codes))
+    return list(stream.to_bytes(-(-len(codes) * bits // 8), "little"))
+
+
+@fuzzed()
+@given(
+    st.integers(1, 17), st.lists(st.integers(0, (1 << 17) - 1), min_size=1, max_size=40), st.data()
+)
+def test_packing(bits, numbers, data):
+    codes = [number % (1 << bits) for number in numbers]
+    packed = pack(torch.tensor([codes, codes[::-1]]), bits)
+    assert packed.tolist() == [as_bytes(codes, bits), as_bytes(codes[::-1], bits)]
+    assert unpack(packed, bits, len(codes))[0].tolist() == codes
+    start = data.draw(st.integers(0, len(codes) - 1))
+    stop = data.draw(st.integers(start + 1, len(codes)))
+    assert slice_packed(packed, bits, start, stop)[0].tolist() == as_bytes(codes[start:stop], bits)
+
+
+# Each variant changes several settings at once, so that few Brevitas layers need building.
+VARIANTS = [
+    {"bits": 8, "float": "e4m3", "group": 32},
+    {"bits": 4, "float": "e2m1", "group": 16, "scale": "ceil", "narrow_range": True},
+    {"bits": 2, "float": "e5m2", "group": 7, "scale": "round", "signed": True, "dim": 0},
+    {"bits": 3, "float": "e3m2", "group": 1, "floor": None, "float_to_int_impl_type": "floor"},
+    {"bits": 5, "float": "e2m3", "group": 50, "scale": "midmax", "whole_zero": True, "dim": 0},
+    {"bits": 6, "float": "e1m4", "group": 200, "floor": 0.3, "float_to_int_impl_type": "dpu"},
+    {"bits": 7, "float": "e4m6", "group": 5, "float_to_int_impl_type": "ceil", "uncast": True},
+]
+
+
+def varied(side, settings, variant, dtype):
+    is_int = settings[f"{side}_quant_format"] == "int"
+    element = variant["float"]
+    if (settings[f"{side}_quant_format"], element, dtype) == ("float", "e5m2", torch.float16):
+        element = "e4m2"  # the other overflows in Brevitas, and is among the refusals
+    bits = variant["bits"] if is_int else 1 + int(element[1]) + int(element[3])
+    kwargs = {k: variant[k] for k in ("narrow_range", "float_to_int_impl_type") if k in variant}
+    settings = settings | both(group_size=variant["group"]) | {f"{side}_bit_width": bits}
+    settings |= {f"{side}_kwargs": kwargs, "scaling_min_val": variant.get("floor", 1e-4)}
+    grouped = settings.get(f"{side}_quant_granularity") == "per_group"
+    precision = settings.get(f"{side}_scale_precision")
+    if not is_int:
+        settings[f"{side}_quant_format"] += f"_{element}"
+    if variant.get("signed") and precision == "float_scale":
+        settings[f"{side}_scale_precision"] = "signed_float_scale"
+    # Brevitas has midmax only for floats, and integer zero-points not for groups of inputs.
+    if precision == "po2_scale" and not (is_int and variant.get("scale") == "midmax"):
+        settings["scale_rounding_func_type"] = variant.get("scale")
+    if variant.get("whole_zero") and not (grouped and side == "input"):
+        settings[f"quantize_{side}_zero_point"] = True
+    if grouped and side == "weight":
+        settings["weight_group_dim"] = variant.get("dim")
+    return Row(settings, cast=not variant.get("uncast"))
+
+
+VARIANT = st.integers(0, len(VARIANTS) - 1)
+# The searches (mse, hqo) only choose other scales, and the engine cases have them all.
+WEIGHTS = st.sampled_from([name for name in WEIGHT_QUANTIZERS if "-stats-" in name])
+INPUTS = st.sampled_from([name for name in INPUT_QUANTIZERS if "-mse-" not in name])
+
+
+@cache
+def weight_layer(name, variant, dtype):
+    # With these, Brevitas computes the scales anew from whatever the weight holds.
+    settings = WEIGHT_QUANTIZERS[name] | {"weight_scaling_impl_type": "stats"}
+    return apply_row(
+        nn.Linear(37, 9, False, dtype=dtype), varied("weight", settings, VARIANTS[variant], dtype)
+    )
+
+
+@fuzzed(1 / 3)
+@given(WEIGHTS, VARIANT, DTYPES, VALUES)
+def test_weights_decode_to_those_of_brevitas(name, variant, dtype, values):
+    layer = weight_layer(name, variant, dtype)
+    with torch.no_grad():
+        layer.weight.copy_(values.tensor(9, 37, dtype))
+        expected = layer.quant_weight().value
+    if expected.isfinite().all():
+        assert torch.equal(capture_layer("layer", Found(layer, 37), dtype)[1].weight, expected)
+    else:
+        with pytest.raises(RefusedError, match="not finite"):
+            capture_layer("layer", Found(layer, 37), dtype)
+
+
+WIDTH = 96
+
+
+@cache
+def input_quantizer(name, variant, dtype):
+    """Brevitas' layer, and what export makes of its input quantizer."""
+    row = varied("input", INPUT_QUANTIZERS[name], VARIANTS[variant], dtype)
+    layer = apply_row(nn.Linear(WIDTH, 1, False, dtype=dtype), row)
+    calibrate(layer, [layer] * row.is_static, Values().tensor(8, WIDTH, dtype)[None])
+    stored = capture_layer("layer", Found(layer, WIDTH), dtype)[1]
+    static = stored.tensors.get("input_scale"), stored.tensors.get("input_zero_point")
+    return LiveLayer(Found(layer, WIDTH), CPU), stored.scheme.input, static
+
+
+@fuzzed()
+@given(INPUTS, VARIANT, DTYPES, st.integers(1, 4), VALUES)
+def test_activations_get_the_codes_of_brevitas(name, variant, dtype, tokens, values):
+    live, spec, static = input_quantizer(name, variant, dtype)
+    x = values.tensor(tokens, WIDTH, dtype)
+    ours, theirs = quantize(x, spec, *static), live(x)
+    assert not any(count_differences(ours, theirs.quantized).values())
+    assert mismatches(ours.dequantize(), theirs.x) == 0
+
+
+@fuzzed()
+@given(INPUTS, VARIANT, DTYPES, st.integers(1, 3), VALUES, st.integers(2, 16))
+def test_shards_of_an_input_make_up_the_whole(name, variant, dtype, tokens, values, size):
+    live, spec, static = input_quantizer(name, variant, dtype)
+    x, ranks = values.tensor(tokens, WIDTH, dtype), Ranks(size)
+    edges = [WIDTH * rank // size for rank in range(size + 1)]
+
+    def work(rank):
+        mine, shard = x[:, edges[rank] : edges[rank + 1]], Shard(WIDTH, rank, size)
+        return quantize(mine, spec, *static, shard=shard, gather=ranks.all_gather)
+
+    pieces, whole = ranks.run(work), live(x)
+    assert mismatches(torch.cat([piece.codes for piece in pieces], 1), whole.quantized.codes) == 0
+    assert mismatches(torch.cat([piece.dequantize() for piece in pieces], 1), whole.x) == 0
+    # No exchange unless a scale's group is cut, and then one of a few numbers for each token.
+    cut = spec.dynamic and any(edge % (spec.group_size or WIDTH) for edge in edges[1:-1])
+    assert len(ranks.gathers) == bool(cut)
+    assert all(shape[1] <= 6 for shape in ranks.gathers)
