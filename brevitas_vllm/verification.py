@@ -82,6 +82,8 @@ def run_lockstep(
     prompts = random_prompts(model.config.get_text_config().vocab_size, seed)
     dtype = dtype_name(model.dtype)
     result = engines.run(Job(str(folder), dtype, tp, prompts, engine_args=engine_args or {}))
+    if not result.recordings:
+        raise RefusedError("Lockstep cannot record a compiled engine. Leave enforce_eager on.")
     recordings = [Recording.from_bytes(data) for data in result.recordings]
     # The last token of each answer was never fed to the model.
     sequences = [p + answer[:-1] for p, answer in zip(prompts, result.generated, strict=True)]

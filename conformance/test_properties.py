@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -58,11 +58,9 @@ VARIANTS = [
 ]
 
 
-def varied(side, settings, variant, dtype):
+def varied(side, settings, variant):
     is_int = settings[f"{side}_quant_format"] == "int"
     element = variant["float"]
-    if (settings[f"{side}_quant_format"], element, dtype) == ("float", "e5m2", torch.float16):
-        element = "e4m2"  # the other overflows in Brevitas, and is among the refusals
     bits = variant["bits"] if is_int else 1 + int(element[1]) + int(element[3])
     kwargs = {k: variant[k] for k in ("narrow_range", "float_to_int_impl_type") if k in variant}
     settings = settings | both(group_size=variant["group"]) | {f"{side}_bit_width": bits}
@@ -89,12 +87,23 @@ WEIGHTS = st.sampled_from([name for name in WEIGHT_QUANTIZERS if "-stats-" in na
 INPUTS = st.sampled_from([name for name in INPUT_QUANTIZERS if "-mse-" not in name])
 
 
+def capture(layer, variant, dtype):
+    """What export makes of the layer, or None where its format does not fit in float16."""
+    try:
+        return capture_layer("layer", Found(layer, layer.in_features), dtype)[1]
+    except RefusedError as error:
+        too_wide = (VARIANTS[variant]["float"], dtype) == ("e5m2", torch.float16)
+        if too_wide and "overflows the dtype" in str(error):
+            return None
+        raise
+
+
 @cache
 def weight_layer(name, variant, dtype):
     # With these, Brevitas computes the scales anew from whatever the weight holds.
     settings = WEIGHT_QUANTIZERS[name] | {"weight_scaling_impl_type": "stats"}
     return apply_row(
-        nn.Linear(37, 9, False, dtype=dtype), varied("weight", settings, VARIANTS[variant], dtype)
+        nn.Linear(37, 9, False, dtype=dtype), varied("weight", settings, VARIANTS[variant])
     )
 
 
@@ -105,11 +114,12 @@ def test_weights_decode_to_those_of_brevitas(name, variant, dtype, values):
     with torch.no_grad():
         layer.weight.copy_(values.tensor(9, 37, dtype))
         expected = layer.quant_weight().value
-    if expected.isfinite().all():
-        assert torch.equal(capture_layer("layer", Found(layer, 37), dtype)[1].weight, expected)
+    try:
+        stored = capture(layer, variant, dtype)
+    except RefusedError:
+        assert not expected.isfinite().all()
     else:
-        with pytest.raises(RefusedError, match="not finite"):
-            capture_layer("layer", Found(layer, 37), dtype)
+        assert stored is None or torch.equal(stored.weight, expected)
 
 
 WIDTH = 96
@@ -118,17 +128,35 @@ WIDTH = 96
 @cache
 def input_quantizer(name, variant, dtype):
     """Brevitas' layer, and what export makes of its input quantizer."""
-    row = varied("input", INPUT_QUANTIZERS[name], VARIANTS[variant], dtype)
+    row = varied("input", INPUT_QUANTIZERS[name], VARIANTS[variant])
     layer = apply_row(nn.Linear(WIDTH, 1, False, dtype=dtype), row)
     calibrate(layer, [layer] * row.is_static, Values().tensor(8, WIDTH, dtype)[None])
-    stored = capture_layer("layer", Found(layer, WIDTH), dtype)[1]
+    if (stored := capture(layer, variant, dtype)) is None:
+        return None
     static = stored.tensors.get("input_scale"), stored.tensors.get("input_zero_point")
     return LiveLayer(Found(layer, WIDTH), CPU), stored.scheme.input, static
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "float-static-float_scale-stats-per_tensor-sym",  # its largest value is 114688
+        "float_ocp-dynamic-po2_scale-stats-per_row-sym",  # its divisor rounds up to 65536
+    ],
+)
+def test_counterexamples_in_which_brevitas_overflows_float16(name):
+    row = varied("input", INPUT_QUANTIZERS[name], VARIANTS[2])
+    layer = apply_row(nn.Linear(WIDTH, 1, False, dtype=torch.float16), row)
+    x = Values().tensor(8, WIDTH, torch.float16)[None]
+    calibrate(layer, [layer] * row.is_static, x)
+    assert not (layer.input_quant(x).value - x).abs().max() < 1
+    assert capture(layer, 2, torch.float16) is None
 
 
 @fuzzed()
 @given(INPUTS, VARIANT, DTYPES, st.integers(1, 4), VALUES)
 def test_activations_get_the_codes_of_brevitas(name, variant, dtype, tokens, values):
+    assume(input_quantizer(name, variant, dtype))
     live, spec, static = input_quantizer(name, variant, dtype)
     x = values.tensor(tokens, WIDTH, dtype)
     ours, theirs = quantize(x, spec, *static), live(x)
@@ -139,6 +167,7 @@ def test_activations_get_the_codes_of_brevitas(name, variant, dtype, tokens, val
 @fuzzed()
 @given(INPUTS, VARIANT, DTYPES, st.integers(1, 3), VALUES, st.integers(2, 16))
 def test_shards_of_an_input_make_up_the_whole(name, variant, dtype, tokens, values, size):
+    assume(input_quantizer(name, variant, dtype))
     live, spec, static = input_quantizer(name, variant, dtype)
     x, ranks = values.tensor(tokens, WIDTH, dtype), Ranks(size)
     edges = [WIDTH * rank // size for rank in range(size + 1)]

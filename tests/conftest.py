@@ -1,12 +1,17 @@
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from brevitas_vllm import export
 from brevitas_vllm.engine import Engines
-from brevitas_vllm_fixtures.schemes import quantized_model
+from brevitas_vllm_fixtures.building import quantized_model
+from brevitas_vllm_fixtures.models import tiny_model
+from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 
 # On tensors this small, more threads only wait for each other.
 torch.set_num_threads(1)
@@ -21,8 +26,10 @@ def engines():
 
 @pytest.fixture(scope="session")
 def model():
-    """Block 0 has per-token input scales, block 1 static ones, and block 2 none."""
-    return quantized_model("llama", torch.bfloat16, ["w8a8", "w8a8-static-asym", "w4a16"])
+    """By block: per-token input scales, static ones, none, and transforms with output scales."""
+    rows = [SCHEMES["w8a8"], SCHEMES["w8a8-static-asym"], SCHEMES["w4a16"]]
+    rows.append(replace(FEATURES["rotation-smooth"], output=SCHEMES["w8a8"].settings))
+    return quantized_model("llama", torch.bfloat16, rows)
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +43,14 @@ def exported(model, tmp_path_factory):
 def folder(exported, tmp_path):
     """A copy of the checkpoint that a test may damage."""
     return shutil.copytree(exported, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A float model, with a tokenizer for the words w0 to w369."""
+    folder = tmp_path_factory.mktemp("source")
+    tiny_model("llama", torch.float32).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(370)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2").save_pretrained(folder)
+    return folder

@@ -1,4 +1,4 @@
-"""Worker extensions that each plant one fault in block 0 of a live engine, then record as usual."""
+"""Worker extensions that each plant one fault in a live engine, then record as usual."""
 
 from dataclasses import replace
 
@@ -7,14 +7,16 @@ from brevitas_vllm.sharding import Shard
 
 
 class Planted(Recorder):
+    brevitas_block = 0
+
     def brevitas_start_recording(self):
-        self.brevitas_plant(self.get_model().model.layers[0])
+        self.brevitas_plant(self.get_model().model.layers[self.brevitas_block])
         Recorder.brevitas_start_recording(self)
 
 
 class PerShardScale(Planted):
     def brevitas_plant(self, block):
-        quantizer = block.mlp.down_proj.brevitas.parts[0].quantizer
+        quantizer = block.mlp.down_proj.brevitas.parts[0].steps[0]
         quantizer.shard = Shard(quantizer.shard.size)
         quantizer.register_forward_hook(
             lambda _, args, codes: replace(codes, shard=block.mlp.down_proj.brevitas.shard)
@@ -31,7 +33,7 @@ class BiasOnBothRanks(Planted):
 class ScalesOfKForV(Planted):
     def brevitas_plant(self, block):
         (part,) = block.self_attn.qkv_proj.brevitas.parts
-        _, k, v = part.placements
+        _, k, v = part.places
         # These rows are whole panels, so they are where they would be in any kernel's layout.
         scale = part.kernel.scale.view(-1)
         scale[v.outputs] = scale[k.outputs]
@@ -39,7 +41,7 @@ class ScalesOfKForV(Planted):
 
 class QuantizedInFloat32(Planted):
     def brevitas_plant(self, block):
-        quantizer = block.mlp.gate_up_proj.brevitas.parts[0].quantizer
+        quantizer = block.mlp.gate_up_proj.brevitas.parts[0].steps[0]
         forward = quantizer.forward
 
         def in_float32(x):
@@ -62,4 +64,28 @@ class WrongNormOnOneRank(Planted):
 
 class LayerBypassed(Planted):
     def brevitas_plant(self, block):
-        block.mlp.down_proj.forward = lambda x: x.new_zeros(*x.shape[:-1], 128)
+        block.mlp.down_proj.forward = lambda x: x.new_zeros(*x.shape[:-1], 192)
+
+
+class RotationScaledPerShard(Planted):
+    brevitas_block = 3
+
+    def brevitas_plant(self, block):
+        rotation = block.mlp.down_proj.brevitas.parts[0].steps[1]
+        rotation.register_forward_hook(lambda _, args, rotated: rotated * 2**0.5)
+
+
+class MultiplierOfQForK(Planted):
+    brevitas_block = 3
+
+    def brevitas_plant(self, block):
+        q, k, _ = block.self_attn.qkv_proj.brevitas.parts
+        k.steps[1].tensor = q.steps[1].tensor
+
+
+class OutputScalePerShard(Planted):
+    brevitas_block = 3
+
+    def brevitas_plant(self, block):
+        _, quantizer = block.mlp.gate_up_proj.brevitas_output.quantizers[1]
+        quantizer.shard = Shard(quantizer.shard.size)

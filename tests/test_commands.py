@@ -12,8 +12,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from brevitas_vllm.cli import main
 from brevitas_vllm.engine import LOCAL_ONLY
@@ -23,16 +21,6 @@ from brevitas_vllm.lockstep.rebuild import rebuild
 from brevitas_vllm_fixtures.models import tiny_model
 
 PROMPT = [7, 90, 31, 200, 5]
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source")
-    tiny_model("llama", torch.float32).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(250)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2").save_pretrained(folder)
-    return folder
 
 
 def quantize(source, scheme, folder):
@@ -52,7 +40,10 @@ def quantize(source, scheme, folder):
 )
 def test_presets(source, tmp_path, preset, scheme):
     assert quantize(source, preset, tmp_path) == 0
-    assert list(map(str, Checkpoint(tmp_path).schemes.values())) == [scheme] * 14
+    assert (
+        list(map(str, (layer.scheme for layer in Checkpoint(tmp_path).layers.values())))
+        == [scheme] * 14
+    )
     assert (tmp_path / "tokenizer.json").exists()
 
 
@@ -70,7 +61,7 @@ def test_bad_input_exits_with_2(source, exported, tmp_path, capsys):
         (["verify", str(source)], "is not a brevitas-vllm checkpoint"),
         (["verify", str(tmp_path / "none")], "config.json"),
         (["verify", str(exported), "--tp", "0"], "TP size is 0"),
-        (["verify", str(exported), "--tp", "3"], "divisible"),
+        (["verify", str(exported), "--tp", "5"], "divisible"),
         (["quantize", str(tmp_path), "--scheme", "fp8", "-o", str(tmp_path / "o")], "Cannot load"),
         (["quantize", str(exported), "--scheme", "fp8", "-o", str(tmp_path / "o")], "quantized al"),
         (["quantize", str(source), "--scheme", "fp8", "-o", str(source)], "not an empty folder"),

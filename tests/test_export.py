@@ -4,33 +4,31 @@ import sys
 
 import pytest
 import torch
-from brevitas.core.function_wrapper import RoundSte
 from brevitas.export.inference import quant_inference_mode
-from brevitas.nn import QuantIdentity
-from brevitas.quant import Int8ActPerTensorFloat
 from safetensors.torch import load_file
 from torch import nn
 
 from brevitas_vllm import RefusedError, export
-from brevitas_vllm.capture.quantize import layer_map, linear_names, quantize_layer
+from brevitas_vllm.capture.quantize import linear_names
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.format.writer import write_weights
 from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm_fixtures.building import apply_row, quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
-from brevitas_vllm_fixtures.schemes import SCHEMES, quantized_model
+from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 
 UP = "model.layers.0.mlp.up_proj"
 
 
 def one_block(scheme="w8a8", dtype=torch.float32, architecture="llama"):
-    return quantized_model(architecture, dtype, [scheme])
+    return quantized_model(architecture, dtype, [(SCHEMES | FEATURES)[scheme]])
 
 
 def untouched(scheme):
     """Quantized but never run, so that a forward pass would still change it."""
     model = tiny_model("llama", torch.float32, 1)
     for name in linear_names(model):
-        quantize_layer(model, name, layer_map(SCHEMES[scheme], model.dtype))
+        model.set_submodule(name, apply_row(model.get_submodule(name), SCHEMES[scheme]))
     return model
 
 
@@ -56,10 +54,10 @@ def test_the_model_is_left_as_it_was(tmp_path):
 
 
 def test_weights_take_their_true_width(tmp_path):
-    export(one_block("w3a6-cut-groups-asym"), tmp_path)
+    export(one_block("w3a6-odd-groups"), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
-    assert tensors[f"{UP}.weight_packed"].nbytes == 320 * 128 * 3 // 8
-    assert tensors[f"{UP}.weight_scale"].shape == (320, 3)
+    assert tensors[f"{UP}.weight_packed"].nbytes == 480 * 192 * 3 // 8
+    assert tensors[f"{UP}.weight_scale"].shape == (480, 4)
     assert f"{UP}.weight" not in tensors
 
 
@@ -101,30 +99,12 @@ def input_core(model):
     return model.get_submodule(f"{UP}.input_quant.fused_activation_quant_proxy.tensor_quant")
 
 
-class OtherRounding(RoundSte):
-    pass
-
-
-def custom_rounding(model):
-    input_core(model).int_quant.float_to_int_impl = OtherRounding()
-
-
 def hidden_change_to_the_scale(model):
     input_core(model).scaling_impl.register_forward_hook(lambda _, args, scale: scale * 1.01)
 
 
 def hidden_change_to_the_output(model):
     model.get_submodule(UP).register_forward_hook(lambda _, args, output: output * 1.001)
-
-
-def other_norm(model):
-    norm = nn.LayerNorm(128, bias=False)
-    norm.weight = model.model.norm.weight
-    model.model.norm = norm
-
-
-def quantized_attention(model):
-    model.model.layers[0].self_attn.q_scaled = QuantIdentity(Int8ActPerTensorFloat)
 
 
 def nan_weight(model):
@@ -134,11 +114,8 @@ def nan_weight(model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (custom_rounding, "up_proj: .* input rounding is a OtherRounding"),
         (hidden_change_to_the_scale, "up_proj: .* does not reproduce Brevitas"),
         (hidden_change_to_the_output, "differs from the live model at .*up_proj"),
-        (other_norm, "differs from the live model at logits"),
-        (quantized_attention, r"self_attn\.q_scaled"),
         (nan_weight, "up_proj: .* not finite"),
     ],
 )
@@ -148,11 +125,6 @@ def test_what_cannot_be_served_is_refused_and_leaves_nothing(tmp_path, change, m
     with pytest.raises(RefusedError, match=message):
         export(model, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
-
-
-def test_an_uncalibrated_scale_is_refused(tmp_path):
-    with pytest.raises(RefusedError, match=r"q_proj: .* never been calibrated"):
-        export(untouched("fp8-static"), tmp_path)
 
 
 def test_a_float_model_is_refused(tmp_path):
@@ -169,7 +141,7 @@ def test_an_occupied_folder_is_left_alone(model, tmp_path):
 
 def test_a_scale_that_depends_on_the_batch_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="other tokens in its batch"):
-        export(one_block("w8a8-dynamic-tensor"), tmp_path)
+        export(one_block("dynamic-tensor"), tmp_path)
 
 
 def test_rounded_rotary_frequencies_get_a_warning(tmp_path):

@@ -8,22 +8,20 @@ from pathlib import Path
 
 import pytest
 
-from brevitas_vllm.capture.live import live_reference
+from brevitas_vllm.capture.reference import live_reference
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.verification import run_lockstep
 
 ROOT = Path(__file__).parents[1]
-BLOCK = "model.layers.0."
+BLOCK = "model.layers."
 
 
 def failures(engines, model, folder, fault=None):
     arguments = {"kv_cache_memory_bytes": 1 << 26}
     if fault:
         arguments["worker_extension_cls"] = f"tests.faults.{fault}"
-    schemes = Checkpoint(folder).schemes
-    outcome = run_lockstep(
-        engines, folder, live_reference(model), schemes, tp=2, engine_args=arguments
-    )
+    reference = live_reference(model, Checkpoint(folder))
+    outcome = run_lockstep(engines, folder, reference, tp=2, engine_args=arguments)
     assert outcome.findings
     return [finding for finding in outcome.findings if not finding.ok]
 
@@ -35,11 +33,14 @@ def test_a_sound_engine_passes(engines, model, exported):
 @pytest.mark.parametrize(
     ("fault", "layers", "stage"),
     [
-        ("PerShardScale", ["mlp.down_proj"], "codes"),
-        ("BiasOnBothRanks", ["self_attn.o_proj"], "output"),
-        ("ScalesOfKForV", ["self_attn.v_proj"], "output"),
-        ("QuantizedInFloat32", ["mlp.gate_proj", "mlp.up_proj"], "codes"),
-        ("LayerBypassed", ["mlp.down_proj"], "call"),
+        ("PerShardScale", ["0.mlp.down_proj"], "codes"),
+        ("BiasOnBothRanks", ["0.self_attn.o_proj"], "output"),
+        ("ScalesOfKForV", ["0.self_attn.v_proj"], "output"),
+        ("QuantizedInFloat32", ["0.mlp.gate_proj", "0.mlp.up_proj"], "codes"),
+        ("RotationScaledPerShard", ["3.mlp.down_proj"], "transform"),
+        ("MultiplierOfQForK", ["3.self_attn.k_proj"], "transform"),
+        ("OutputScalePerShard", ["3.mlp.up_proj"], "result"),
+        ("LayerBypassed", ["0.mlp.down_proj"], "call"),
     ],
 )
 def test_a_fault_in_a_layer_fails_there_and_nowhere_else(
@@ -53,7 +54,7 @@ def test_a_fault_in_a_layer_fails_there_and_nowhere_else(
 @pytest.mark.parametrize(("fault", "ranks"), [("NoAllReduce", {0, 1}), ("WrongNormOnOneRank", {1})])
 def test_a_fault_between_layers_fails_at_the_next_input(engines, model, exported, fault, ranks):
     found = failures(engines, model, exported, fault)
-    assert (found[0].layer, found[0].stage) == (BLOCK + "mlp.gate_proj", "input")
+    assert (found[0].layer, found[0].stage) == (BLOCK + "0.mlp.gate_proj", "input")
     assert {finding.ranks[0] for finding in found if finding.layer == found[0].layer} == ranks
 
 
@@ -89,7 +90,7 @@ pytest_collection_modifyitems = skip_engine_cases
 
 
 def test_a_run_that_skips_every_engine_case_fails():
-    run = suite("-p", "tests.test_faults", "-k", "test_control or test_every_handler")
+    run = suite("-p", "tests.test_faults", "-k", "test_control or test_a_new_release")
     assert "1 passed" in run.stdout
     assert "this run proves nothing" in run.stdout
     assert run.returncode == 1

@@ -28,7 +28,7 @@ def serve(engines, folder, dtype="bfloat16", **arguments):
         (
             "model.safetensors",
             lambda t: t.update({f"{DOWN}.weight_scale": t[f"{DOWN}.weight_scale"][:, :2]}),
-            r"down_proj: weight_scale has shape \[128, 2\], but .* need \[128, 3\]",
+            r"down_proj: weight_scale has shape \[192, 2\], but .* need \[192, 4\]",
         ),
         (
             "model.safetensors",
@@ -72,7 +72,7 @@ def test_a_truncated_file_is_refused(folder):
 def test_a_changed_scheme_contradicts_its_witness(folder):
     with config_of(folder) as config:
         config["quantization_config"]["schemes"]["s0"]["input"]["dynamic"]["divisor"] = 127
-    with pytest.raises(RefusedError, match=r"witness\.codes: the checkpoint no longer gives"):
+    with pytest.raises(RefusedError, match=r"witness\.input_codes: the checkpoint no longer gives"):
         rebuild(Checkpoint(folder))
 
 
@@ -96,7 +96,7 @@ def test_the_engine_refuses_what_only_loading_shows(engines, folder, change, mes
 def test_the_engine_refuses_a_fused_bias_that_is_partly_filled(engines, folder):
     with tensors_of(folder / "model.safetensors") as tensors, config_of(folder) as config:
         del tensors[f"{STATIC}.bias"]
-        config["quantization_config"]["layers"][STATIC]["bias"] = False
+        config["quantization_config"]["layers"][STATIC]["bias"] = None
     with pytest.raises(RefusedError, match=r"layers\.1\.self_attn\.qkv_proj\.bias\.k"):
         serve(engines, folder)
 
@@ -129,3 +129,9 @@ def test_verify_with_the_live_model_sees_a_changed_weight(model, folder):
     assert not report
     assert all(failure.startswith(DOWN) for failure in report.failures)
     assert "Reference: the live Brevitas model" in str(report)
+
+
+def test_a_compiled_engine_traces_through_the_plugin_and_gives_the_same_tokens(engines, exported):
+    compiled = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
+    eager = serve(engines, exported).generated
+    assert serve(engines, exported, **compiled).generated == eager

@@ -71,6 +71,15 @@ def _look_up(table: Mapping[type, T], module: object, what: str) -> T:
     return table[type(module)]
 
 
+def _finite(value: torch.Tensor, what: str) -> float:
+    if not value.isfinite():
+        raise UnsupportedError(
+            f"its {what} overflows the dtype, in Brevitas too",
+            "Use fewer exponent bits, or a wider dtype.",
+        )
+    return float(value)
+
+
 def _threshold(core: Any) -> Any:
     """What Brevitas divides a statistic by, before it restricts it."""
     if isinstance(core, FloatQuant):
@@ -95,13 +104,10 @@ def _element(core: Any) -> Element:
         raise UnsupportedError("its minifloat is unsigned or does not saturate")
     exponent_bits, _, bias = limits = _float_range(core)
     largest = core.float_clamp_impl(torch.tensor(torch.inf, device=bias.device), *limits)[0]
-    if not largest.isfinite():
-        raise UnsupportedError(
-            "its minifloat's largest value overflows the dtype",
-            "Use an OCP format, fewer exponent bits, or a wider dtype.",
-        )
     mantissa_bits = int(core.mantissa_bit_width_impl())
-    return FloatFormat(int(exponent_bits), mantissa_bits, int(bias), float(largest))
+    return FloatFormat(
+        int(exponent_bits), mantissa_bits, int(bias), _finite(largest, "largest value")
+    )
 
 
 def _scale_rule(core: Any, grouped: bool) -> ScaleRule:
@@ -124,7 +130,7 @@ def _scale_rule(core: Any, grouped: bool) -> ScaleRule:
     divisor = scaling.restrict_clamp_threshold(scaling.restrict_threshold_pre(_threshold(core)))
     return ScaleRule(
         statistic,
-        float(divisor),
+        _finite(divisor, "scale's divisor"),
         minimum=getattr(scaling.restrict_clamp_scaling.clamp_ste, "min_val", None),
         power_of_two=rounding,
         log2_offset=offset,

@@ -1,6 +1,7 @@
 """`brevitas-vllm quantize --config`: a recipe for Brevitas' LLM entry point, run by that."""
 
 import argparse
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from brevitas_examples.common.generative.quantize import generate_quantizers
 from brevitas_examples.common.parse_utils import parse_args
 from brevitas_examples.llm import main as pipeline
 from brevitas_examples.llm.llm_args import create_args_parser, validate
@@ -46,18 +48,18 @@ def _checked(action: argparse.Action, value: Any) -> Any:
     takes_list = action.nargs in ("*", "+")
     if isinstance(value, list) and (not takes_list or any(isinstance(v, list) for v in value)):
         if len(value) != 1:
-            raise ValueError(f"is a sweep over {len(value)} values. Choose one")
+            raise ValueError(f"a sweep over {len(value)} values. Choose one")
         value = value[0]
     if value is None:
         return None
     if takes_list:
         return value if isinstance(value, list) else [value]
     if action.nargs == 0 and not isinstance(value, bool):
-        raise ValueError(f"is {value!r}, not true or false")
+        raise ValueError(f"{value!r} is not true or false")
     if callable(action.type):
         value = action.type(str(value))
     if action.choices and value not in action.choices:
-        raise ValueError(f"is {value!r}, not one of {', '.join(map(str, action.choices))}")
+        raise ValueError(f"{value!r} is not one of {', '.join(map(str, action.choices))}")
     return value
 
 
@@ -74,8 +76,19 @@ def _settings(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
             # Any other key is for Brevitas' trainer.
             settings[key] = _checked(actions.get(key, argparse.Action([], key)), value)
         except (ValueError, argparse.ArgumentTypeError) as error:
-            raise RefusedError(f"{path}: {key} {error}.") from None
+            raise RefusedError(f"{path}: {key}: {error}.") from None
     return settings
+
+
+def _check_quantizers(path: Path, recipe: argparse.Namespace) -> None:
+    """Brevitas looks its quantizers up late, after any rotations, and fails with a bare key."""
+    known = inspect.signature(generate_quantizers).parameters
+    try:
+        generate_quantizers(**{key: value for key, value in vars(recipe).items() if key in known})
+    except KeyError as error:
+        raise RefusedError(
+            f"{path}: Brevitas has no quantizer that combines {error} with the other settings."
+        ) from None
 
 
 def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
@@ -96,6 +109,7 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
         validate(recipe, for_trainer)
     except AssertionError as error:
         raise RefusedError(f"{path}: Brevitas rejects this recipe: {error}") from None
+    _check_quantizers(path, recipe)
     return recipe, for_trainer
 
 

@@ -52,13 +52,16 @@ def _run(job: Job) -> Result:
     gc.freeze()
     llm = vllm.LLM(job.folder, **arguments)
     try:
-        llm.collective_rpc("brevitas_start_recording")
+        # Hooks record nothing in a compiled model.
+        recorded = arguments["enforce_eager"]
+        if recorded:
+            llm.collective_rpc("brevitas_start_recording")
         sampling = vllm.SamplingParams(
             temperature=0, max_tokens=job.new_tokens, ignore_eos=True, detokenize=False
         )
         prompts = [vllm.TokensPrompt(prompt_token_ids=prompt) for prompt in job.prompts]
         outputs = llm.generate(prompts, sampling, use_tqdm=False)
-        recordings: list[bytes] = llm.collective_rpc("brevitas_take_recording")
+        recordings: list[bytes] = llm.collective_rpc("brevitas_take_recording") if recorded else []
     finally:
         llm.llm_engine.engine_core.shutdown()
     return Result([list(output.outputs[0].token_ids) for output in outputs], recordings)

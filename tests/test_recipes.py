@@ -1,0 +1,125 @@
+"""`quantize --config`, through Brevitas' real pipeline."""
+
+import random
+from importlib.resources import files
+
+import pytest
+import yaml
+
+from brevitas_vllm.capture.layers import capture_layer
+from brevitas_vllm.capture.quantize import linear_names
+from brevitas_vllm.capture.structure import find_layers
+from brevitas_vllm.cli import main
+from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm_fixtures.building import apply_plan
+from brevitas_vllm_fixtures.models import DTYPES, tiny_model
+from brevitas_vllm_fixtures.recipes import RECIPES
+
+QUICK = {"nsamples": 2, "seqlen": 16}
+TEXT = "\n".join(f"w{n} w{n // 2}" for n in random.Random(0).sample(range(370), 200))
+W8A8 = "input_bit_width: 8\nact_calibration: true\nnsamples: 2\nseqlen: 16\n"
+
+
+@pytest.fixture
+def quantize(source, tmp_path):
+    def quantize(recipe, text=None, output="out"):
+        (tmp_path / "recipe.yml").write_bytes(recipe if type(recipe) is bytes else recipe.encode())
+        (tmp_path / "text.txt").write_bytes(TEXT.encode() if text is None else text)
+        inputs = ["--config", f"{tmp_path}/recipe.yml", "--calibration", f"{tmp_path}/text.txt"]
+        return main(["quantize", str(source), *inputs, "-o", str(tmp_path / output)])
+
+    return quantize
+
+
+def published(name):
+    paper, _, stem = name.partition("/")
+    folder = files("brevitas_examples") / "papers" / paper
+    (file,) = (file for file in folder.iterdir() if file.name.rpartition(".")[0] == stem)
+    return yaml.safe_load(file.read_text())
+
+
+def block_zero(schemes):
+    """The quantizers, and the transforms, of each layer."""
+    block = {name: scheme for name, scheme in schemes.items() if ".layers.0." in name}
+    quantizers = {name: (scheme.weight, scheme.input) for name, scheme in block.items()}
+    return quantizers, {name: scheme.transforms for name, scheme in block.items()}
+
+
+def schemes_of(form, dtype):
+    model = tiny_model("llama", dtype, 1)
+    apply_plan(model, {name: form.for_layer(name) for name in linear_names(model)})
+    return {n: capture_layer(n, found, dtype)[0].scheme for n, found in find_layers(model).items()}
+
+
+# One of each way in which the recipes rotate, round and train.
+CHECKED = {
+    "axe/benchmark-llama3-groupwise": {"gpfq": False, "gpxq_max_accumulator_bit_width": 32},
+    "expansion/double_quarot_star": {},
+    "learned_round/learned_round_weight_act": {"gptq": False, "qronos": False},
+    "perq/llama3-perq_star-int4": {},
+    "qronos/llama3-w2-hip-magr": {},
+    "qronos/llama3-w4a4-mxfp-spinquant": {},
+}
+
+
+def last_of_each_sweep(settings):
+    swept = all(isinstance(value, list) for value in settings.values())
+    return {key: values[-1] for key, values in settings.items()} if swept else settings
+
+
+@pytest.mark.parametrize("name", CHECKED)
+def test_our_table_has_the_form_that_a_published_recipe_leaves(quantize, tmp_path, name):
+    settings = last_of_each_sweep(published(name)) | CHECKED.get(name, {}) | QUICK
+    if settings.get("optimize_rotations"):
+        settings |= {"max_steps": 1, "nsamples_rot_calibration": 2, "output_dir": f"{tmp_path}/log"}
+    assert quantize(yaml.safe_dump(settings | {"learned_round_iters": 2})) == 0
+    layers = Checkpoint(tmp_path / "out").layers
+    quantizers, transforms = block_zero({name: layer.scheme for name, layer in layers.items()})
+    recipe = RECIPES[name]
+    forms = [block_zero(schemes_of(form, DTYPES[recipe.dtype])) for form in recipe.forms]
+    assert quantizers in [form[0] for form in forms]
+    assert transforms in [form[1] for form in forms]
+
+
+def test_what_the_other_algorithms_leave_is_exported(quantize, tmp_path):
+    more = (
+        "act_equalization: layerwise\nsvd_quant: true\nbias_corr: true\nquantize_last_layer: true"
+    )
+    assert quantize(W8A8 + more) == 0
+    head = Checkpoint(tmp_path / "out").layers["lm_head"]
+    assert str(head.scheme).endswith("static uint8 per tensor, multiplier, rank 32 branch")
+    assert (head.kind, head.bias) == ("head", "added")
+
+
+def test_files_as_windows_saves_them_give_the_same_checkpoint(quantize, tmp_path):
+    def windows(text):
+        return text.replace("\n", "\r\n").encode("utf-8-sig")
+
+    assert quantize(W8A8, output="clean") == quantize(windows(W8A8), windows(TEXT)) == 0
+    for file in ("model.safetensors", "brevitas/extras.safetensors"):
+        assert (tmp_path / "out" / file).read_bytes() == (tmp_path / "clean" / file).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "text", "cause"),
+    [
+        ("weight_bit_width: [2, 4]", None, "weight_bit_width: a sweep over 2 values"),
+        ("weight_bit_width: four", None, "weight_bit_width"),
+        ("weight_quant_type: skewed", None, "not one of sym, asym"),
+        ("gptq: 'false'", None, "gptq: 'false' is not true or false"),
+        ("weigth_bit_width: 4", None, "--weigth_bit_width"),
+        ("input_bit_width: 8", None, "without activation calibration"),
+        ("weight_scale_precision: po2_scale\nweight_param_method: hqo", None, "no quantizer"),
+        ("quant_sdpa: eager", None, "quantizes attention"),
+        ("weight_equalization: true", None, "traced model cannot be exported"),
+        ("a: [", None, "not valid YAML"),
+        ("", None, "holds no settings"),
+        (W8A8, b"w1 w2", "has 2 tokens, but the recipe's seqlen needs more than 16"),
+        (W8A8, TEXT.encode("utf-16"), "is not UTF-8 text"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_a_bad_recipe_or_text_is_refused(quantize, tmp_path, capsys, recipe, text, cause):
+    assert quantize(recipe, text) == 2
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
