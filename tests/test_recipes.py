@@ -8,9 +8,11 @@ import yaml
 
 from brevitas_vllm.capture.layers import capture_layer
 from brevitas_vllm.capture.quantize import linear_names
+from brevitas_vllm.capture.recipe import read_recipe
 from brevitas_vllm.capture.structure import find_layers
 from brevitas_vllm.cli import main
 from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.format.schema import dtype_name
 from brevitas_vllm_fixtures.building import apply_plan
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model
 from brevitas_vllm_fixtures.recipes import RECIPES
@@ -52,24 +54,34 @@ def schemes_of(form, dtype):
 
 
 # One of each way in which the recipes rotate, round and train.
-CHECKED = {
-    "axe/benchmark-llama3-groupwise": {"gpfq": False, "gpxq_max_accumulator_bit_width": 32},
-    "expansion/double_quarot_star": {},
-    "learned_round/learned_round_weight_act": {"gptq": False, "qronos": False},
-    "perq/llama3-perq_star-int4": {},
-    "qronos/llama3-w2-hip-magr": {},
-    "qronos/llama3-w4a4-mxfp-spinquant": {},
-}
+CHECKED = [
+    "axe/benchmark-llama3-groupwise",
+    "expansion/double_quarot_star",
+    "learned_round/learned_round_weight_act",
+    "perq/llama3-perq_star-int4",
+    "qronos/llama3-w2-hip-magr",
+    "qronos/llama3-w4a4-mxfp-spinquant",
+]
 
 
-def last_of_each_sweep(settings):
-    swept = all(isinstance(value, list) for value in settings.values())
-    return {key: values[-1] for key, values in settings.items()} if swept else settings
+def one_point_of(settings):
+    """The last value of each sweep, with only one of the algorithms that exclude each other."""
+    if not all(isinstance(value, list) for value in settings.values()):
+        return settings
+    point = {key: values[-1] for key, values in settings.items()}
+    return point | {"gptq": False} if point.get("qronos") else point
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_published_recipe_is_accepted(tmp_path, name):
+    (tmp_path / "recipe.yml").write_text(yaml.safe_dump(one_point_of(published(name))))
+    recipe, _ = read_recipe(tmp_path / "recipe.yml", "a-model")
+    assert (recipe.model, recipe.dtype) == ("a-model", dtype_name(DTYPES[RECIPES[name].dtype]))
 
 
 @pytest.mark.parametrize("name", CHECKED)
 def test_our_table_has_the_form_that_a_published_recipe_leaves(quantize, tmp_path, name):
-    settings = last_of_each_sweep(published(name)) | CHECKED.get(name, {}) | QUICK
+    settings = one_point_of(published(name)) | QUICK
     if settings.get("optimize_rotations"):
         settings |= {"max_steps": 1, "nsamples_rot_calibration": 2, "output_dir": f"{tmp_path}/log"}
     assert quantize(yaml.safe_dump(settings | {"learned_round_iters": 2})) == 0

@@ -21,6 +21,8 @@ from ..errors import RefusedError
 
 # What these do comes after quantizing, and is no part of the model.
 _NOT_RUN: dict[str, Any] = {"eval": False, "few_shot_eval": None, "export_target": None}
+# Brevitas' published recipes still use a name that its entry point has dropped.
+_RENAMED = {("learned_round", "linear_round"): "identity"}
 # Refused before hours of calibration, though export would refuse the result too.
 _UNSERVABLE: list[tuple[Callable[[Any], bool], str]] = [
     (
@@ -58,6 +60,7 @@ def _checked(action: argparse.Action, value: Any) -> Any:
         raise ValueError(f"{value!r} is not true or false")
     if callable(action.type):
         value = action.type(str(value))
+    value = _RENAMED.get((action.dest, str(value)), value)
     if action.choices and value not in action.choices:
         raise ValueError(f"{value!r} is not one of {', '.join(map(str, action.choices))}")
     return value
