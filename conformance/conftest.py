@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
 _MATRIX = pytest.StashKey[Matrix]()
 _ENGINE_ARGS = pytest.StashKey[dict[str, Any]]()
-# The models are tiny. By default vLLM would claim most of a device, which engines here share.
-_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.1}
+_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

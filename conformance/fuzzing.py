@@ -28,9 +28,9 @@ def limits(share: float = 1.0, at_least: int = 1, **more: Any) -> settings:
     return settings(max_examples=examples, database=None, print_blob=True, **unhurried, **more)
 
 
-def fuzzed(share: float = 1.0) -> Callable[[Any], Any]:
+def fuzzed(share: float = 1.0, at_least: int = 1) -> Callable[[Any], Any]:
     """Run a property on this share of the budget, from the run's seed."""
-    return lambda test: seed(BUDGET.seed)(limits(share)(test))
+    return lambda test: seed(BUDGET.seed)(limits(share, at_least)(test))
 
 
 _AWKWARD = st.one_of(

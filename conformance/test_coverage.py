@@ -40,7 +40,7 @@ def test_a_new_release_of_brevitas_adds_nothing_unknown():
 @pytest.mark.parametrize("name", REFUSALS)
 def test_refusal(name, tmp_path):
     model = tiny_model("llama", torch.float32, blocks=1)
-    REFUSALS[name].change(model)
+    model = REFUSALS[name].change(model) or model
     with pytest.raises(RefusedError, match=REFUSALS[name].message):
         export(model, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

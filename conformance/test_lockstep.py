@@ -66,10 +66,13 @@ def test_mixed_batches(lab, case):
 
 
 def test_packed_weights(lab, case):
-    """No rank holds more than the packed checkpoint, so none keeps a decoded copy."""
+    """The ranks together hold what the checkpoint does, so none keeps a decoded or whole copy."""
     run = lab.run(case)
-    layers = map(run.checkpoint.load, run.checkpoint.layers)
-    stored = sum(tensor.nbytes for layer in layers for tensor in layer.tensors.values())
-    held = [recording.weight_bytes for recording in run.outcome.recordings]
-    assert max(held) <= 1.05 * stored
-    assert sum(held) > stored / 2
+    stored = shared = 0
+    for name in run.checkpoint.layers:
+        on_every_rank = name.endswith(("k_proj", "v_proj", "project_in", "project_out"))
+        for suffix, tensor in run.checkpoint.load(name).tensors.items():
+            stored += tensor.nbytes
+            shared += tensor.nbytes * (on_every_rank or suffix not in ("weight", "weight_packed"))
+    held = sum(recording.weight_bytes for recording in run.outcome.recordings)
+    assert stored - shared <= held <= 1.05 * (stored + (case.tp - 1) * shared)

@@ -14,9 +14,11 @@ from brevitas_vllm.capture.live import LiveLayer
 from brevitas_vllm.capture.structure import Found
 from brevitas_vllm.lockstep.layers import count_differences
 from brevitas_vllm.numerics.activations import quantize
+from brevitas_vllm.numerics.linear import packed_weight
 from brevitas_vllm.numerics.packing import pack, slice_packed, unpack
 from brevitas_vllm.numerics.tensors import mismatches
 from brevitas_vllm.presets import both
+from brevitas_vllm.serving.loading import own_part
 from brevitas_vllm.sharding import Shard
 from brevitas_vllm_fixtures.building import Row, apply_row, calibrate
 from brevitas_vllm_fixtures.schemes import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
@@ -81,6 +83,7 @@ def varied(side, settings, variant):
     return Row(settings, cast=not variant.get("uncast"))
 
 
+RANKS = st.integers(2, 16)
 VARIANT = st.integers(0, len(VARIANTS) - 1)
 # The searches (mse, hqo) only choose other scales, and the engine cases have them all.
 WEIGHTS = st.sampled_from([name for name in WEIGHT_QUANTIZERS if "-stats-" in name])
@@ -126,9 +129,10 @@ WIDTH = 96
 
 
 @cache
-def input_quantizer(name, variant, dtype):
+def input_quantizer(name, variant, dtype, group_size=None):
     """Brevitas' layer, and what export makes of its input quantizer."""
-    row = varied("input", INPUT_QUANTIZERS[name], VARIANTS[variant])
+    group = {"group": group_size} if group_size else {}
+    row = varied("input", INPUT_QUANTIZERS[name], VARIANTS[variant] | group)
     layer = apply_row(nn.Linear(WIDTH, 1, False, dtype=dtype), row)
     calibrate(layer, [layer] * row.is_static, Values().tensor(8, WIDTH, dtype)[None])
     if (stored := capture(layer, variant, dtype)) is None:
@@ -165,21 +169,39 @@ def test_activations_get_the_codes_of_brevitas(name, variant, dtype, tokens, val
 
 
 @fuzzed()
-@given(INPUTS, VARIANT, DTYPES, st.integers(1, 3), VALUES, st.integers(2, 16))
-def test_shards_of_an_input_make_up_the_whole(name, variant, dtype, tokens, values, size):
-    assume(input_quantizer(name, variant, dtype))
-    live, spec, static = input_quantizer(name, variant, dtype)
-    x, ranks = values.tensor(tokens, WIDTH, dtype), Ranks(size)
-    edges = [WIDTH * rank // size for rank in range(size + 1)]
+@given(INPUTS, st.integers(1, 42), DTYPES, st.integers(1, 3), st.integers(16, 200), VALUES, RANKS)
+def test_shards_of_an_input_make_up_the_whole(name, group_size, dtype, tokens, width, values, size):
+    key = name, group_size % len(VARIANTS), dtype, group_size if "per_group" in name else None
+    assume(input_quantizer(*key))
+    live, spec, static = input_quantizer(*key)
+    x, ranks = values.tensor(tokens, width, dtype), Ranks(size)
+    edges = [width * rank // size for rank in range(size + 1)]
 
     def work(rank):
-        mine, shard = x[:, edges[rank] : edges[rank + 1]], Shard(WIDTH, rank, size)
-        return quantize(mine, spec, *static, shard=shard, gather=ranks.all_gather)
+        mine, shard = x[:, edges[rank] : edges[rank + 1]], Shard(width, rank, size)
+        return quantize(mine, spec, *static, shard=shard, gather=ranks.all_gather).dequantize()
 
-    pieces, whole = ranks.run(work), live(x)
-    assert mismatches(torch.cat([piece.codes for piece in pieces], 1), whole.quantized.codes) == 0
-    assert mismatches(torch.cat([piece.dequantize() for piece in pieces], 1), whole.x) == 0
+    with torch.no_grad():
+        whole = live.proxy("input")(x[None]).value[0]
+    assert mismatches(torch.cat(ranks.run(work), dim=1), whole) == 0
     # No exchange unless a scale's group is cut, and then one of a few numbers for each token.
-    cut = spec.dynamic and any(edge % (spec.group_size or WIDTH) for edge in edges[1:-1])
+    cut = spec.dynamic and any(edge % (spec.group_size or width) for edge in edges[1:-1])
     assert len(ranks.gathers) == bool(cut)
     assert all(shape[1] <= 6 for shape in ranks.gathers)
+
+
+@fuzzed(1 / 10, at_least=50)
+@given(WEIGHTS, VARIANT, st.integers(1, 40), st.integers(16, 120), RANKS)
+def test_shards_of_a_weight_make_up_the_whole(name, variant, group_size, width, size):
+    group = {"group": group_size, "dim": 1}
+    row = varied("weight", WEIGHT_QUANTIZERS[name], VARIANTS[variant] | group)
+    module = nn.Linear(width, 3, False)
+    module.weight.data = Values().tensor(3, width, torch.float32)
+    module = apply_row(module, row)
+    layer, stored = capture_layer("layer", Found(module, width), torch.float32)
+    pieces = []
+    for shard in Shard(width, 0, size).of_all_ranks():
+        own = {key: own_part(layer, key, stored.tensors[key], shard) for key in layer.row_widths()}
+        assert {key: tensor.shape[1] for key, tensor in own.items()} == layer.row_widths(shard)
+        pieces.append(packed_weight(layer.scheme.weight, own, shard).decode())
+    assert torch.equal(torch.cat(pieces, dim=1), module.quant_weight().value)

@@ -4,9 +4,11 @@ import sys
 
 import pytest
 import torch
+from accelerate.hooks import attach_align_device_hook
 from brevitas.export.inference import quant_inference_mode
 from safetensors.torch import load_file
 from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from brevitas_vllm import RefusedError, export
 from brevitas_vllm.capture.quantize import linear_names
@@ -125,6 +127,53 @@ def test_what_cannot_be_served_is_refused_and_leaves_nothing(tmp_path, change, m
     with pytest.raises(RefusedError, match=message):
         export(model, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "place"),
+    [
+        (lambda m: setattr(m.layers[0].self_attn, "scaling", 0.2505), "o_proj"),
+        (lambda m: setattr(m.norm, "variance_epsilon", 1e-3), "logits"),
+        (lambda m: m.rotary_emb.inv_freq[-1:].mul_(1.01), "o_proj"),
+        (lambda m: m.rotary_emb.original_inv_freq[-1:].mul_(1.01), "original_inv_freq"),
+    ],
+)
+def test_a_change_too_small_for_bfloat16_to_show_is_refused(tmp_path, change, place):
+    model = one_block(dtype=torch.bfloat16)
+    change(model.model)
+    with pytest.raises(RefusedError, match=f"differs from the live model at .*{place}"):
+        export(model, tmp_path)
+
+
+def of_another_type(model_type, **shape):
+    config = AutoConfig.for_model(
+        model_type, vocab_size=64, hidden_size=32, num_hidden_layers=1, **shape
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    for name in linear_names(model):
+        model.set_submodule(name, apply_row(model.get_submodule(name), SCHEMES["w8a16"]))
+    return model
+
+
+def test_a_model_with_float_experts_is_exported(tmp_path):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    export(of_another_type("mixtral", intermediate_size=32, **heads), tmp_path)
+    assert len(Checkpoint(tmp_path).layers) == 4
+
+
+def test_a_model_that_reads_a_weight_itself_is_refused(tmp_path):
+    with pytest.raises(RefusedError, match="MambaForCausalLM cannot be compared"):
+        export(of_another_type("mamba"), tmp_path)
+
+
+def test_eager_attention_and_accelerate_hooks_change_nothing(tmp_path):
+    model = one_block()
+    export(model, tmp_path / "plain")
+    model.set_attn_implementation("eager")
+    attach_align_device_hook(model, execution_device="cpu")
+    export(model, tmp_path / "hooked")
+    files = [tmp_path / name / "model.safetensors" for name in ("plain", "hooked")]
+    assert files[0].read_bytes() == files[1].read_bytes()
 
 
 def test_a_float_model_is_refused(tmp_path):

@@ -135,3 +135,8 @@ def test_a_compiled_engine_traces_through_the_plugin_and_gives_the_same_tokens(e
     compiled = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
     eager = serve(engines, exported).generated
     assert serve(engines, exported, **compiled).generated == eager
+
+
+def test_a_loader_that_checks_nothing_is_refused(engines, exported):
+    with pytest.raises(RefusedError, match="'sharded_state' would not notice a missing tensor"):
+        serve(engines, exported, load_format="sharded_state")

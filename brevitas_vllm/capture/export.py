@@ -23,6 +23,7 @@ from ..format.writer import save_tensors, staged, write_weights
 from ..lockstep.compare import lockstep, record
 from ..lockstep.job import random_prompts
 from ..lockstep.rebuild import rebuild
+from ..lockstep.stretches import first_float_difference
 from .layers import capture_layer
 from .live import LiveLayer
 from .probes import probe
@@ -30,6 +31,7 @@ from .reference import live_reference, unrounded_frequencies
 from .structure import Found, configured_tensors, find_layers
 
 _CPU = torch.device("cpu")
+_REORDERED = {"bloom", "falcon"}
 _CHANGED = (
     "The model was changed in a way that its config does not describe, so vLLM would build "
     "another one. Undo that change, or update the config."
@@ -117,11 +119,29 @@ def _prove_whole(model: Any, folder: Path) -> None:
     """Brevitas can change the model around its layers, so the rebuilt one runs in lockstep."""
     checkpoint = Checkpoint(folder)
     tokens = random_prompts(model.config.get_text_config().vocab_size)[1]
-    recording = record(rebuild(checkpoint, _CHANGED), tokens, model.device)
-    live = live_reference(model, checkpoint)
+    rebuilt, live = rebuild(checkpoint, _CHANGED), live_reference(model, checkpoint)
+    rebuilt_model: Any = rebuilt.model
+    rebuilt_model.config._attn_implementation = model.config._attn_implementation
+    recording = record(rebuilt, tokens, model.device)
     findings = lockstep(live, [recording], [tokens], model.dtype, model.device)
-    if failure := next((finding for finding in findings if not finding.ok), None):
-        raise RefusedError(f"The checkpoint differs from the live model at {failure}. {_CHANGED}")
+    failure = next((str(finding) for finding in findings if not finding.ok), None)
+    if place := failure or first_float_difference(rebuilt, live, recording.steps[0]):
+        raise RefusedError(f"The checkpoint differs from the live model at {place}. {_CHANGED}")
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise RefusedError(
+            f"A {type(model).__name__} cannot be exported. Pass a transformers model with its "
+            "language head, quantized without tracing it."
+        )
+    if model.dtype not in DTYPES.values():
+        raise RefusedError(f"The model is in {model.dtype}; cast it to one of {', '.join(DTYPES)}.")
+    if model.config.model_type in _REORDERED:
+        raise RefusedError(
+            f"vLLM reorders the rows of query_key_value in {model.config.model_type} models, and "
+            "lockstep cannot follow that, so nothing can be proven. This type is not supported."
+        )
 
 
 def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> None:
@@ -130,18 +150,12 @@ def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> N
     The checkpoint is proven against the live model before the folder appears. Anything that
     cannot be served exactly raises `RefusedError`. The model is left as it was.
     """
-    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
-        raise RefusedError(
-            f"A {type(model).__name__} cannot be exported. Pass a transformers model with its "
-            "language head, quantized without tracing it."
-        )
-    if model.dtype not in DTYPES.values():
-        raise RefusedError(f"The model is in {model.dtype}; cast it to one of {', '.join(DTYPES)}.")
+    _check_model(model)
     modules = find_layers(model)
     if not modules:
         raise RefusedError(
-            "The model has no quantized linear layer. Quantize it with Brevitas first, and see "
-            "that its layers are plain nn.Linear, as Brevitas passes over any other class."
+            "The model has no quantized linear layer. Either Brevitas has not quantized it, or its "
+            "layers are not plain nn.Linear, the only class that Brevitas replaces."
         )
     with staged(Path(path)) as folder:
         manifest = _write_tensors(model, modules, folder)

@@ -20,7 +20,7 @@ EXTRAS = "brevitas/extras.safetensors"
 DAMAGED = "The checkpoint is damaged or belongs to another config.json; export it again."
 BATCH_WARNING = (
     "This checkpoint has dynamic per-tensor scales, so a request's output depends on the "
-    "other tokens in its batch."
+    "other tokens in its batch, and on any padding of it. --enforce-eager avoids the padding."
 )
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

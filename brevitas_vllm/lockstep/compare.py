@@ -55,7 +55,8 @@ def lockstep(
                 rank: step.calls[name] for rank, step in enumerate(steps) if name in step.calls
             }
             findings += judge_calls(layer, number, calls, evaluate, device)
-        deferred = any(call.bias_deferred for call in calls.values())
+        first_calls = (recording.steps[0].calls.get(name) for recording in recordings)
+        deferred = any(call and call.bias_deferred for call in first_calls)
         x = torch.ones(1, layer.columns, dtype=dtype, device=device)
         biases[name] = evaluate(x, None).bias if deferred else None
 

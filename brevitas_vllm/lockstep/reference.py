@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
+from ..errors import RefusedError
 from ..format.schema import Layer
 from ..numerics.linear import Evaluation, Given
 
@@ -58,6 +60,16 @@ class _StayInFloat64(TorchFunctionMode):
         return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 
 
+def _run_anywhere(module: Any) -> None:
+    """Undo what ties a module to a GPU or to 16 bits."""
+    if "_hf_hook" in vars(module):  # accelerate's, which moves the inputs
+        vars(module).pop("forward", None)
+    if isinstance(module, PreTrainedModel):
+        module.config._experts_implementation = "eager"
+        if module.config._attn_implementation != "sdpa":
+            module.config._attn_implementation = "eager"
+
+
 class Skeleton:
     """A reference's float parts on the CPU, with a function in the quantized layers' place.
 
@@ -78,13 +90,22 @@ class Skeleton:
                 moved = reference.buffers.get(name, tensor).detach().to("cpu", dtype)
                 is_parameter = isinstance(tensor, nn.Parameter)
                 substitutes[id(tensor)] = nn.Parameter(moved, False) if is_parameter else moved
-        self._model = copy.deepcopy(model, substitutes).eval()
+        self._model: Any = copy.deepcopy(model, substitutes).eval()
+        for module in self._model.modules():
+            _run_anywhere(module)
 
     @torch.no_grad()
     def logits(self, tokens: list[int], answer: Callable[[str, Tensor], Tensor]) -> Tensor:
         """Run one sequence. `answer(layer, input)` supplies each quantized layer's output."""
         self._answer = answer
-        with _StayInFloat64() if self._float64 else contextlib.nullcontext():
-            output = self._model(input_ids=torch.tensor([tokens]), use_cache=False)
+        try:
+            with _StayInFloat64() if self._float64 else contextlib.nullcontext():
+                output = self._model(input_ids=torch.tensor([tokens]), use_cache=False)
+        except (AttributeError, RuntimeError, TypeError) as error:
+            raise RefusedError(
+                f"A {type(self._model).__name__} cannot be compared layer by layer, so nothing can "
+                f"be proven about it ({error}). Leave in float any layer that the model does not "
+                "simply call."
+            ) from error
         logits: Tensor = output.logits[0]
         return logits

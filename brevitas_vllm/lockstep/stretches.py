@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..numerics.bounds import judge_relative, stretch_bound
+from ..numerics.bounds import SAME_IN_FLOAT64, judge_relative, stretch_bound
 from .findings import LOGITS, Finding
 from .layers import by_rows
 from .recording import Call, Recording, Step
@@ -95,6 +95,28 @@ def _run_reference(
         logits = skeleton.logits(sequence, answer)
         arrived.setdefault(LOGITS, []).append(logits)
     return {name: torch.cat(parts) for name, parts in arrived.items()}
+
+
+def first_float_difference(a: Reference, b: Reference, step: Step) -> str | None:
+    """Where two references' float parts first differ, given the layers' outputs in one request.
+
+    Both run the same code in float64, so they are held far closer than an engine can be.
+    """
+    timeline = trace([step], [step.tokens])
+    outputs = {}
+    for name, call in step.calls.items():
+        output = call.output if call.result is None else call.result
+        outputs[name] = output.double().expand(len(step.tokens), -1)
+    ours, theirs = (_run_reference(r, timeline, outputs, float64=True) for r in (a, b))
+    for name, expected in theirs.items():
+        if not judge_relative(ours[name].double(), expected, SAME_IN_FLOAT64).ok:
+            return name
+    # A few tokens say little about far positions, so the frequencies are compared themselves.
+    buffers = dict(a.model.named_buffers())
+    for name, buffer in (dict(b.model.named_buffers()) | dict(b.buffers)).items():
+        if name in buffers and not torch.equal(buffers[name].to(buffer), buffer):
+            return name
+    return None
 
 
 def judge_stretches(

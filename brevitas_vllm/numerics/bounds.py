@@ -18,6 +18,8 @@ _RMS_FACTOR = 2.0
 # Between layers: twice the largest ratio seen between two sound attention routines, about 3.
 _STRETCH_FACTOR = 6.0
 _STRETCH_FLOOR_ROUNDINGS = 4.0
+# Two float64 runs of one model: far above their own rounding, and below what float32 could show.
+SAME_IN_FLOAT64 = 2.0**-30
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from functools import wraps
 
 import torch
 from torch import nn
-from vllm.config import ModelConfig
+from vllm.config import LoadConfig, ModelConfig
 from vllm.distributed import get_pp_group
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, get_model_loader
 
 from ..errors import RefusedError
 from ..format.schema import DAMAGED, METHOD, parse_manifest
@@ -30,6 +30,17 @@ def _refuse_unclaimed(model: nn.Module, model_config: ModelConfig) -> None:
             f"{unclaimed[0]} is quantized, but vLLM's {type(model).__name__} offers no such "
             f"layer to the plugin ({len(unclaimed)} in all). Leave it in float and export again."
         )
+
+
+def check_loader(load_config: LoadConfig) -> bool:
+    """Refuse a loader that the guard cannot see. Returns whether the weights are mere dummies."""
+    loader = get_model_loader(load_config)
+    if not isinstance(loader, DefaultModelLoader | DummyModelLoader):
+        raise RefusedError(
+            f"The load format {load_config.load_format!r} would not notice a missing tensor in a "
+            "Brevitas checkpoint. Use the default one."
+        )
+    return isinstance(loader, DummyModelLoader)
 
 
 def guard_default_loader() -> None:

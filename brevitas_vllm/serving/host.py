@@ -46,6 +46,9 @@ def _run(job: Job) -> Result:
         "max_num_seqs": len(job.prompts),
         # Less than the prompts together, so that some batches mix prefill with decode.
         "max_num_batched_tokens": longest,
+        # A few short requests. By default vLLM would claim the device, where the reference may be.
+        "kv_cache_memory_bytes": 1 << 29,
+        "gpu_memory_utilization": 0.05,
         **job.engine_args,
     }
     # vLLM collects garbage at each start, which takes seconds over all that has been imported.

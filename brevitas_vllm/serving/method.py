@@ -13,6 +13,7 @@ from ..errors import RefusedError
 from ..format.schema import DAMAGED, DTYPES, Layer, dtype_name
 from ..numerics.specs import Scheme
 from ..sharding import Shard
+from .completeness import check_loader
 from .config import BrevitasConfig, logger
 from .loading import Member, Receiver
 
@@ -109,7 +110,7 @@ class BrevitasMethod(QuantizeMethodBase):
             layer.register_parameter(suffix, parameter)
 
         engine = get_current_vllm_config()
-        self._dummy = engine.load_config.load_format == "dummy"
+        self._dummy = check_loader(engine.load_config)
         self._key = f"{layer.prefix}.brevitas"
         engine.compilation_config.static_forward_context[self._key] = layer
 

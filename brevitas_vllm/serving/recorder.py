@@ -77,6 +77,15 @@ def _watch_embedding(layer: Any, recording: Recording) -> None:
     recording.kernels[name] = "lookup"
 
 
+def _bytes_held(layer: nn.Module) -> int:
+    """By storage, so that a view of something larger, or a plain attribute, counts too."""
+    attributes = (value for module in layer.modules() for value in vars(module).values())
+    tensors = [*layer.parameters(), *layer.buffers(), *filter(torch.is_tensor, attributes)]
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
+    )
+
+
 def watch_layer(layer: Any, recording: Recording) -> None:
     if isinstance(layer.brevitas, FusedLinear):
         for part in layer.brevitas.parts:
@@ -85,7 +94,7 @@ def watch_layer(layer: Any, recording: Recording) -> None:
         _watch_embedding(layer, recording)
     if hasattr(layer, "brevitas_output"):
         _watch_outputs(layer.brevitas_output, recording)
-    recording.weight_bytes += sum(t.nbytes for t in (*layer.parameters(), *layer.buffers()))
+    recording.weight_bytes += _bytes_held(layer)
 
 
 def _watch_model(model: Any, recording: Recording) -> None:
