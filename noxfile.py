@@ -42,7 +42,7 @@ def fuzz(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the unit tests, and the tests of the suite itself. Takes pytest's arguments."""
     install(session, "conformance,serve", *GROUPS["tests"])
-    session.run("pytest", *session.posargs)
+    session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
 @nox.session

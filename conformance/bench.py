@@ -102,11 +102,16 @@ def _as_group(ranks: Ranks) -> Iterator[None]:
         parallel_state._TP = before
 
 
+class BrevitasOverflowError(Exception):
+    """Brevitas' own output is not finite, so there is nothing to be equal to."""
+
+
 class Bench(ExitStack):
     def __init__(self, shape: Shape, rows: list[Row], dtype: torch.dtype) -> None:
         super().__init__()
         self.shape, self.dtype, self.ranks = shape, dtype, Ranks(shape.ranks)
         self.names = ["fused"] if len(shape.rows) == 1 else list("abc"[: len(shape.rows)])
+        self.x = Values(1, chosen=((0, 9.0),)).tensor(3, shape.columns, dtype)
         self.found, self.layers, self.tensors = {}, {}, {}
         for name, height, row in zip(self.names, shape.rows, rows, strict=False):
             self._quantize(name, height, row)
@@ -126,6 +131,8 @@ class Bench(ExitStack):
         if found.core.bias is not None:
             found = replace(found, bias="model" if shape.bias else "added")
         self.found[name] = found
+        if not LiveLayer(found, _CPU)(self.x).result.isfinite().all():
+            raise BrevitasOverflowError
         self.layers[name], stored = capture_layer(name, found, self.dtype)
         self.tensors[name] = stored.tensors
 
@@ -177,13 +184,13 @@ class Bench(ExitStack):
         return layer(x.chunk(self.shape.ranks, 1)[rank] if self.shape.kind == "row" else x)[0]
 
     @torch.no_grad()
-    def check(self, x: Tensor) -> None:
+    def check(self) -> None:
         from brevitas_vllm.serving.recorder import watch_layer
 
         recordings = [Recording([Step([], [])]) for _ in self.engine]
         for layer, recording in zip(self.engine, recordings, strict=True):
             watch_layer(layer, recording)
-        outputs = self.ranks.run(lambda rank: self._forward(rank, x))
+        outputs = self.ranks.run(lambda rank: self._forward(rank, self.x))
         calls = [recording.steps[0].calls for recording in recordings]
         for name, layer in self.layers.items():
             live, own = LiveLayer(self.found[name], _CPU), dict(enumerate(c[name] for c in calls))

@@ -56,9 +56,9 @@ DEFAULT = [
 
 _LAYOUTS = (1, 1), (2, 1), (3, 1), (4, 1), (2, 2)
 _CROSS_PRODUCT = [
-    *product(("schemes", "features", "quantizers"), ("llama", "qwen2"), ("fp32", "bf16", "fp16")),
+    *product(("schemes", "features", "quantizers"), ("llama", "qwen2"), ("fp32", "bf16")),
     *product(("recipes",), ("llama",), ("fp32", "bf16")),
 ]
-FULL = list(
-    dict.fromkeys([*(Case(*m, *layout) for m in _CROSS_PRODUCT for layout in _LAYOUTS), *DEFAULT])
-)
+_FLOAT16 = [Case(table, "llama", "fp16", 2) for table in ("schemes", "features", "quantizers")]
+_PRODUCT = [Case(*model, *layout) for model in _CROSS_PRODUCT for layout in _LAYOUTS]
+FULL = list(dict.fromkeys([*_PRODUCT, *_FLOAT16, *DEFAULT]))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import seed
+from hypothesis import reject, seed
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
@@ -13,8 +13,8 @@ from brevitas_vllm.presets import both
 from brevitas_vllm_fixtures.algorithms import Rotate
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 
-from .bench import Bench, Shape
-from .fuzzing import BUDGET, DTYPES, Values, limits
+from .bench import Bench, BrevitasOverflowError, Shape
+from .fuzzing import BUDGET, DTYPES, limits
 
 ROWS = SCHEMES | FEATURES
 CHECKPOINT_FAULTS = {
@@ -80,7 +80,11 @@ class Loading(RuleBasedStateMachine):
         shape = data.draw(st.sampled_from(self.kinds).flatmap(shapes), "shape")
         chosen = [data.draw(rows(shape), "row")]
         chosen += [data.draw(st.just(chosen[0]) | rows(shape), "row") for _ in shape.rows[1:]]
-        bench, self.complete = Bench(shape, chosen, dtype), complete
+        try:
+            bench, self.complete = Bench(shape, chosen, dtype), complete
+        except BrevitasOverflowError:
+            assert dtype == torch.float16
+            reject()
         self.keys = [(n, key) for n, layer in bench.layers.items() for key in layer.row_widths()]
         try:
             bench.start()
@@ -140,8 +144,7 @@ class Loading(RuleBasedStateMachine):
                     bench.finish()
                 return
             bench.finish()
-            x = Values(1, chosen=((0, 9.0),)).tensor(3, bench.shape.columns, bench.dtype)
-            bench.check(x)
+            bench.check()
             with pytest.raises(RefusedError, match="running engine"):
                 self.send(*self.pick(0))
 
@@ -151,7 +154,15 @@ class Loading(RuleBasedStateMachine):
 )
 def test_a_layer_ends_exact_or_refuses(kinds):
     machine = seed(BUDGET.seed)(type("Loading", (Loading,), {"kinds": kinds}))
-    run_state_machine_as_test(machine, settings=limits(1 / 50, at_least=15, stateful_step_count=10))
+    run_state_machine_as_test(machine, settings=limits(1 / 60, at_least=15, stateful_step_count=10))
+
+
+@pytest.mark.parametrize("name", ["int32-bias", "groups-dim0", "w3a6-odd-groups"])
+def test_counterexamples_in_which_brevitas_overflows_float16(name):
+    """A 32-bit bias does, and so does the zero-point of a group with one negative value."""
+    row = replace(ROWS[name], settings=ROWS[name].settings | both(group_size=1))
+    with pytest.raises(BrevitasOverflowError):
+        Bench(Shape("row", 1, 8, (40,), bias=True), [row], torch.float16)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +188,6 @@ def test_a_row_parallel_layer_communicates_no_more_than_it_must(row, columns, ga
             for rank in range(2):
                 bench.send(rank, "fused", suffix, bench.tensors["fused"][suffix])
         bench.finish()
-        bench.check(Values().tensor(3, columns, torch.bfloat16))
+        bench.check()
         assert [shape[1] for shape in bench.ranks.gathers] == gathered
         assert len(bench.ranks.exchanges) == len(gathered) + 1

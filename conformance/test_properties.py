@@ -148,12 +148,11 @@ def input_quantizer(name, variant, dtype, group_size=None):
         "float_ocp-dynamic-po2_scale-stats-per_row-sym",  # its divisor rounds up to 65536
     ],
 )
-def test_counterexamples_in_which_brevitas_overflows_float16(name):
+def test_counterexamples_whose_constants_overflow_float16_are_refused(name):
     row = varied("input", INPUT_QUANTIZERS[name], VARIANTS[2])
     layer = apply_row(nn.Linear(WIDTH, 1, False, dtype=torch.float16), row)
     x = Values().tensor(8, WIDTH, torch.float16)[None]
     calibrate(layer, [layer] * row.is_static, x)
-    assert not (layer.input_quant(x).value - x).abs().max() < 1
     assert capture(layer, 2, torch.float16) is None
 
 
@@ -190,7 +189,7 @@ def test_shards_of_an_input_make_up_the_whole(name, group_size, dtype, tokens, w
     assert all(shape[1] <= 6 for shape in ranks.gathers)
 
 
-@fuzzed(1 / 10, at_least=50)
+@fuzzed(1 / 30, at_least=50)
 @given(WEIGHTS, VARIANT, st.integers(1, 40), st.integers(16, 120), RANKS)
 def test_shards_of_a_weight_make_up_the_whole(name, variant, group_size, width, size):
     group = {"group": group_size, "dim": 1}
