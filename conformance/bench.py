@@ -112,12 +112,12 @@ class Bench(ExitStack):
         self.shape, self.dtype, self.ranks = shape, dtype, Ranks(shape.ranks)
         self.names = ["fused"] if len(shape.rows) == 1 else list("abc"[: len(shape.rows)])
         self.x = Values(1, chosen=((0, 9.0),)).tensor(3, shape.columns, dtype)
-        self.found, self.layers, self.tensors = {}, {}, {}
+        self.live, self.layers, self.tensors = {}, {}, {}
         for name, height, row in zip(self.names, shape.rows, rows, strict=False):
             self._quantize(name, height, row)
 
     def _quantize(self, name: str, height: int, row: Row) -> None:
-        shape, seed = self.shape, len(self.found)
+        shape, seed = self.shape, len(self.live)
         layer = nn.Linear(shape.columns, height, shape.bias, dtype=self.dtype)
         by_row = Values(seed).tensor(height, 1, self.dtype).exp2()
         layer.weight.data = Values(seed, 0.1).tensor(height, shape.columns, self.dtype) * by_row
@@ -130,8 +130,8 @@ class Bench(ExitStack):
         found = Found(module, shape.columns, "head" if shape.kind == "head" else "linear")
         if found.core.bias is not None:
             found = replace(found, bias="model" if shape.bias else "added")
-        self.found[name] = found
-        if not LiveLayer(found, _CPU)(self.x).result.isfinite().all():
+        self.live[name] = LiveLayer(found, _CPU)
+        if not self.live[name](self.x).result.isfinite().all():
             raise BrevitasOverflowError
         self.layers[name], stored = capture_layer(name, found, self.dtype)
         self.tensors[name] = stored.tensors
@@ -193,7 +193,7 @@ class Bench(ExitStack):
         outputs = self.ranks.run(lambda rank: self._forward(rank, self.x))
         calls = [recording.steps[0].calls for recording in recordings]
         for name, layer in self.layers.items():
-            live, own = LiveLayer(self.found[name], _CPU), dict(enumerate(c[name] for c in calls))
+            live, own = self.live[name], dict(enumerate(c[name] for c in calls))
             assert [str(f) for f in judge_calls(layer, 0, own, live, _CPU) if not f.ok] == []
         starts = dict(zip(self.names, accumulate(self.shape.rows, initial=0), strict=False))
         for rank, (output, own) in enumerate(zip(outputs, calls, strict=True)):

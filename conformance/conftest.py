@@ -53,6 +53,8 @@ def pytest_configure(config: pytest.Config) -> None:
     BUDGET.examples = config.getoption("examples") or BUDGET.examples
     config.stash[_MATRIX] = Matrix()
     config.pluginmanager.register(config.stash[_MATRIX])
+    # Brevitas' layers are many small objects, and each full collection also walks all of vLLM.
+    gc.set_threshold(100_000, 20, 20)
     # On tensors this small, more threads only wait for each other.
     torch.set_num_threads(1)
     for name, value in {"OMP_NUM_THREADS": "1", **LOCAL_ONLY}.items():
@@ -98,8 +100,6 @@ def lab(
 ) -> Iterator["Lab"]:
     from .lab import Lab
 
-    # Brevitas' models are many small objects; spare the collector a walk over all of the imports.
-    gc.freeze()
     config = request.config
     with Engines(timeout=600) as engines:
         config.stash[_MATRIX].platform = str(engines.platform)

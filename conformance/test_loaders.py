@@ -157,6 +157,19 @@ def test_a_layer_ends_exact_or_refuses(kinds):
     run_state_machine_as_test(machine, settings=limits(1 / 60, at_least=15, stateful_step_count=10))
 
 
+def test_counterexample_of_a_fused_tensor_whose_members_have_different_numbers_of_groups():
+    shape, row = Shape("merged", 11, 37, (33, 44)), ROWS["groups-dim0"]
+    with Bench(shape, [row, row], torch.float16) as bench:
+        bench.start()
+        for suffix in bench.layers["a"].row_widths():
+            for rank in range(shape.ranks):
+                bench.send(
+                    rank, "fused", suffix, torch.cat([bench.tensors[n][suffix] for n in "ab"])
+                )
+        bench.finish()
+        bench.check()
+
+
 @pytest.mark.parametrize("name", ["int32-bias", "groups-dim0", "w3a6-odd-groups"])
 def test_counterexamples_in_which_brevitas_overflows_float16(name):
     """A 32-bit bias does, and so does the zero-point of a group with one negative value."""

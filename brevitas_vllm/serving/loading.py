@@ -138,22 +138,24 @@ class Receiver:
                 if len(reached) == 1
                 else misfit
             )
-        for member in reached:
+        pieces = whole.split([member.layer.rows for member in reached]) if reached else ()
+        for member, piece in zip(reached, pieces, strict=True):
             layer = member.layer
             if suffix not in member.tensors:
                 raise RefusedError(f"{layer.name}: {suffix} is no part of its scheme. {DAMAGED}")
-            if whole.shape[1:] != (layer.row_widths()[suffix],):
+            if piece.shape[1:] != (layer.row_widths()[suffix],):
                 raise layer.misshapen(suffix, tuple(whole.shape))
-            check_values(layer, suffix, whole, self._stored_dtype)
+            check_values(layer, suffix, piece, self._stored_dtype)
         first_row = 0
-        for member in reached:
+        for member, piece in zip(reached, pieces, strict=True):
             rows = sources[member.place.outputs]
             targets = (rows >= 0).nonzero().flatten()
-            part = own_part(member.layer, suffix, whole[rows[targets]], self._shard)
+            own_rows = rows[targets] - first_row
+            part = own_part(member.layer, suffix, piece[own_rows], self._shard)
             member.tensors[suffix][targets] = part.to(member.tensors[suffix])
             member.filled[suffix][targets] = True
-            member.place.rows[targets] = rows[targets].int() - first_row
-            first_row += member.layer.rows
+            member.place.rows[targets] = own_rows.int()
+            first_row += len(piece)
 
     def finish(self, *, must_be_full: bool = True) -> list[Member]:
         """Hand the tensors over. Nothing can be loaded afterwards."""
