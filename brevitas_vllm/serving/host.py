@@ -44,8 +44,8 @@ def _run(job: Job) -> Result:
         "enable_prefix_caching": False,
         "max_model_len": longest,
         "max_num_seqs": len(job.prompts),
-        # Less than the prompts together, so that some batches mix prefill with decode.
-        "max_num_batched_tokens": longest,
+        # Prefill takes three steps, so it meets decode even with two batches in a pipeline.
+        "max_num_batched_tokens": 16,
         # A few short requests. By default vLLM would claim the device, where the reference may be.
         "kv_cache_memory_bytes": 1 << 29,
         "gpu_memory_utilization": 0.05,
