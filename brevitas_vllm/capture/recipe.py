@@ -105,6 +105,9 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     if ignored := [key for key in not_run if settings.get(key)]:
         print(f"Ignoring {', '.join(ignored)} in {path}: no part of the model.", file=sys.stderr)
     recipe, for_trainer = parse_args(parser, [], settings | not_run | {"model": model})
+    # This kind of rotation always replaces them. Some published recipes leave the flag off, and
+    # Brevitas would reject those.
+    recipe.replace_rmsnorm |= recipe.rotation == "fused_no_fx"
     for applies, cause in _UNSERVABLE:
         if applies(recipe):
             raise RefusedError(f"{path}: {cause}")
