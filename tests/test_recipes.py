@@ -69,6 +69,8 @@ def one_point_of(settings):
     if not all(isinstance(value, list) for value in settings.values()):
         return settings
     point = {key: values[-1] for key, values in settings.items()}
+    if point.get("learned_round"):
+        return point | {"gptq": False, "qronos": False, "gpxq_block_name": "model.layers"}
     return point | {"gptq": False} if point.get("qronos") else point
 
 
@@ -122,6 +124,7 @@ def test_files_as_windows_saves_them_give_the_same_checkpoint(quantize, tmp_path
         ("weigth_bit_width: 4", None, "--weigth_bit_width"),
         ("input_bit_width: 8", None, "without activation calibration"),
         ("weight_scale_precision: po2_scale\nweight_param_method: hqo", None, "no quantizer"),
+        ("learned_round: identity", None, "needs the name of the decoder blocks"),
         ("quant_sdpa: eager", None, "quantizes attention"),
         ("weight_equalization: true", None, "traced model cannot be exported"),
         ("a: [", None, "not valid YAML"),

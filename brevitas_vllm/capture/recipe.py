@@ -23,11 +23,24 @@ from ..errors import RefusedError
 _NOT_RUN: dict[str, Any] = {"eval": False, "few_shot_eval": None, "export_target": None}
 # Brevitas' published recipes still use a name that its entry point has dropped.
 _RENAMED = {("learned_round", "linear_round"): "identity"}
-# Refused before hours of calibration, though export would refuse the result too.
-_UNSERVABLE: list[tuple[Callable[[Any], bool], str]] = [
+# Each of these would fail only after hours of calibration.
+_HOPELESS: list[tuple[Callable[[Any], bool], str]] = [
     (
         lambda recipe: recipe.quant_sdpa,
         "quant_sdpa quantizes attention, which cannot be served. Remove it.",
+    ),
+    (
+        lambda recipe: recipe.learned_round and not recipe.gpxq_block_name,
+        "learned_round needs the name of the decoder blocks. Add `gpxq_block_name: model.layers`, "
+        "or what your model calls them.",
+    ),
+    (
+        lambda recipe: (
+            recipe.gpxq_block_name
+            and (recipe.gptq or recipe.gpfq or recipe.qronos)
+            and not torch.cuda.is_available()
+        ),
+        "Brevitas needs CUDA to combine learned_round with gptq, gpfq or qronos. Turn one off.",
     ),
     (
         pipeline.fx_required,
@@ -99,8 +112,8 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     parser = create_args_parser()
     settings = _settings(path, parser)
     not_run = dict(_NOT_RUN)
-    if not torch.cuda.is_available():
-        # It only saves GPU memory, and with it Brevitas asks for CUDA.
+    if not torch.cuda.is_available() and not settings.get("learned_round"):
+        # Here it only saves GPU memory, and with it Brevitas asks for CUDA.
         not_run["gpxq_block_name"] = None
     if ignored := [key for key in not_run if settings.get(key)]:
         print(f"Ignoring {', '.join(ignored)} in {path}: no part of the model.", file=sys.stderr)
@@ -108,7 +121,7 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     # This kind of rotation always replaces them. Some published recipes leave the flag off, and
     # Brevitas would reject those.
     recipe.replace_rmsnorm |= recipe.rotation == "fused_no_fx"
-    for applies, cause in _UNSERVABLE:
+    for applies, cause in _HOPELESS:
         if applies(recipe):
             raise RefusedError(f"{path}: {cause}")
     try:
