@@ -69,9 +69,13 @@ def test_packed_weights(lab, case):
     """The ranks together hold what the checkpoint does, so none keeps a decoded or whole copy."""
     run = lab.run(case)
     stored = shared = 0
-    for name in run.checkpoint.layers:
+    for name in {name for recording in run.outcome.recordings for name in recording.kernels}:
         on_every_rank = name.endswith(("k_proj", "v_proj", "project_in", "project_out"))
-        for suffix, tensor in run.checkpoint.load(name).tensors.items():
+        if name in run.checkpoint.layers:
+            tensors = run.checkpoint.load(name).tensors
+        else:  # a float member of a fused layer
+            tensors = {"weight": run.checkpoint.weights.read(f"{name}.weight")}
+        for suffix, tensor in tensors.items():
             stored += tensor.nbytes
             shared += tensor.nbytes * (on_every_rank or suffix not in ("weight", "weight_packed"))
     held = sum(recording.weight_bytes for recording in run.outcome.recordings)
