@@ -10,12 +10,18 @@ from .errors import RefusedError
 
 if TYPE_CHECKING:
     from .capture.export import export
+    from .preparation import prepare
     from .verification import Report, verify
 
-__all__ = ["RefusedError", "Report", "export", "verify"]
+__all__ = ["RefusedError", "Report", "export", "prepare", "verify"]
 
 # Lazy, because vLLM imports this package in every process, and serving needs no Brevitas.
-_MODULES = {"export": ".capture.export", "Report": ".verification", "verify": ".verification"}
+_MODULES = {
+    "export": ".capture.export",
+    "prepare": ".preparation",
+    "Report": ".verification",
+    "verify": ".verification",
+}
 
 
 def __getattr__(name: str) -> Any:

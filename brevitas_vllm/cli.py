@@ -19,11 +19,13 @@ def _quantize(options: argparse.Namespace) -> int:
             "The presets need no calibration data; --calibration goes with --config."
         )
     from .capture.quantize import quantize_with_preset, quantize_with_recipe
+    from .capture.source import Source
 
+    source = Source(options.model, options.trust_remote_code)
     if options.scheme:
-        quantize_with_preset(options.model, options.scheme, options.output)
+        quantize_with_preset(source, options.scheme, options.output)
     else:
-        quantize_with_recipe(options.model, options.config, options.calibration, options.output)
+        quantize_with_recipe(source, options.config, options.calibration, options.output)
     size = sum(file.stat().st_size for file in options.output.rglob("*") if file.is_file())
     print(f"Wrote {options.output} ({size / 1e6:.1f} MB).")
     return 0
@@ -56,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     quantize.add_argument(
         "-o", "--output", required=True, type=Path, metavar="DIR", help="a new or empty folder"
+    )
+    quantize.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python code that comes with MODEL"
     )
     quantize.set_defaults(run=_quantize)
 

@@ -5,20 +5,22 @@ Not named verify.py, as importing that module would hide the function of the sam
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .architectures.names import expert_of
 from .engine import Engines
 from .errors import RefusedError
 from .format.reader import Checkpoint
 from .format.schema import dtype_name
 from .lockstep.compare import lockstep
 from .lockstep.findings import Finding
-from .lockstep.job import Job, random_prompts
+from .lockstep.images import with_image
+from .lockstep.job import Job, Request, random_requests, reserved_tokens
 from .lockstep.rebuild import rebuild
 from .lockstep.recording import Recording
 from .lockstep.reference import Reference
@@ -31,14 +33,22 @@ class Outcome:
     setting: str
     findings: Sequence[Finding]
     recordings: Sequence[Recording]
+    notes: Sequence[str] = ()
 
 
 class Report:
     """What `verify` found. It is true if it `passed`, and prints as a summary."""
 
     def __init__(self, outcome: Outcome) -> None:
-        self._setting, self._findings = outcome.setting, outcome.findings
-        self._kernels = Counter(outcome.recordings[0].kernels.values())
+        self._setting, self._findings, self._notes = (
+            outcome.setting,
+            outcome.findings,
+            outcome.notes,
+        )
+        kernels = {
+            name: k for recording in outcome.recordings for name, k in recording.kernels.items()
+        }
+        self._kernels = Counter(kernels.values())
 
     @property
     def failures(self) -> list[str]:
@@ -57,7 +67,7 @@ class Report:
 
     def __str__(self) -> str:
         kernels = ", ".join(f"{name} ({count} layers)" for name, count in self._kernels.items())
-        lines = [self._setting, f"Kernels: {kernels}"]
+        lines = [self._setting, f"Kernels: {kernels}", *(f"Note: {n}" for n in self._notes)]
         total = len(self._findings)
         if failures := self.failures:
             lines.append(f"FAILED: {len(failures)} of {total} comparisons. The first ones:")
@@ -68,6 +78,20 @@ class Report:
         return "\n".join(lines)
 
 
+def _notes(
+    reference: Reference, requests: Sequence[Request], recordings: Sequence[Recording]
+) -> Iterator[str]:
+    """What a pass does not say."""
+    if caveat := reference.architecture.caveat:
+        yield caveat
+    if hasattr(reference.model.config, "vision_config") and not any(r.image for r in requests):
+        yield "Only text was compared, no image."
+    called = {name for r in recordings for step in r.steps for name in step.calls}
+    experts = [name for name in reference.layers if expert_of(name) is not None]
+    if idle := sum(name not in called for name in experts):
+        yield f"No token chose {idle} of the {len(experts)} expert layers; they are unchecked."
+
+
 def run_lockstep(
     engines: Engines,
     folder: Path,
@@ -76,21 +100,25 @@ def run_lockstep(
     tp: int,
     seed: int = 0,
     engine_args: Mapping[str, Any] | None = None,
+    environment: Mapping[str, str] | None = None,
 ) -> Outcome:
     """Serve `folder` in the reference's dtype, record it, and compare."""
     model: Any = reference.model
-    prompts = random_prompts(model.config.get_text_config().vocab_size, seed)
+    *requests, longest = random_requests(model.config, seed)
+    requests.append(with_image(longest, folder, reference.architecture, seed))
     dtype = dtype_name(model.dtype)
-    result = engines.run(Job(str(folder), dtype, tp, prompts, engine_args=engine_args or {}))
+    job = Job(str(folder), dtype, tp, requests, banned_tokens=reserved_tokens(model.config))
+    result = engines.run(replace(job, engine_args=engine_args or {}, environment=environment or {}))
     if not result.recordings:
         raise RefusedError("Lockstep cannot record a compiled engine. Leave enforce_eager on.")
     recordings = [Recording.from_bytes(data) for data in result.recordings]
     # The last token of each answer was never fed to the model.
-    sequences = [p + answer[:-1] for p, answer in zip(prompts, result.generated, strict=True)]
+    pairs = zip(requests, result.generated, strict=True)
+    requests = [replace(request, tokens=request.tokens + answer[:-1]) for request, answer in pairs]
     device = torch.device(engines.platform.device)
-    findings = lockstep(reference, recordings, sequences, model.dtype, device)
+    findings = lockstep(reference, recordings, requests, model.dtype, device)
     setting = f"Engine: {engines.platform}; TP {tp}, {dtype}\nReference: {reference.description}"
-    return Outcome(setting, findings, recordings)
+    return Outcome(setting, findings, recordings, list(_notes(reference, requests, recordings)))
 
 
 def verify(path: str | os.PathLike[str], reference: Any = None, tp: int = 1) -> Report:
@@ -106,7 +134,8 @@ def verify(path: str | os.PathLike[str], reference: Any = None, tp: int = 1) -> 
         oracle = rebuild(checkpoint)
     else:
         from .capture.reference import live_reference
+        from .capture.structure import Structure
 
-        oracle = live_reference(reference, checkpoint)
+        oracle = live_reference(Structure(reference), checkpoint)
     with Engines() as engines:
         return Report(run_lockstep(engines, checkpoint.folder, oracle, tp=tp))

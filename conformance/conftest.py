@@ -1,13 +1,15 @@
 import gc
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 import torch
 
+from brevitas_vllm.architectures import architecture
 from brevitas_vllm.engine import LOCAL_ONLY, Engines
+from brevitas_vllm_fixtures.architectures import ARCHITECTURES, EXPERTS
 
 from .cases import DEFAULT, FULL, HANDLERS, Case
 from .fuzzing import BUDGET
@@ -19,6 +21,14 @@ if TYPE_CHECKING:
 _MATRIX = pytest.StashKey[Matrix]()
 _ENGINE_ARGS = pytest.StashKey[dict[str, Any]]()
 _SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
+_ONLY_FOR: dict[str, Callable[[Case], bool]] = {
+    "test_routing": lambda case: ARCHITECTURES[case.architecture].kind == EXPERTS,
+    # Sixteen bits would hide it.
+    "test_declared_difference": lambda case: (
+        bool(architecture(case.architecture).in_vllm)
+        and (case.table, case.dtype, case.tp) == ("types", "fp32", 2)
+    ),
+}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -78,7 +88,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         # One for each engine, whichever table that runs.
         metafunc.parametrize("case", {c.engine: c for c in reversed(cases)}.values(), ids=str)
     else:
-        metafunc.parametrize("case", cases, ids=str)
+        applies = _ONLY_FOR.get(metafunc.function.__name__, bool)
+        metafunc.parametrize("case", list(filter(applies, cases)), ids=str)
 
 
 def _case_of(item: pytest.Item) -> Case | None:

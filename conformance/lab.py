@@ -1,21 +1,26 @@
 """Builds each model and runs each engine once, however many tests look at the result."""
 
+import json
 import shutil
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
 from brevitas_vllm import RefusedError, export
+from brevitas_vllm.capture.floats import float_tensors, stored_config
 from brevitas_vllm.capture.reference import live_reference
+from brevitas_vllm.capture.structure import Structure
 from brevitas_vllm.engine import Engines
 from brevitas_vllm.errors import EngineError
 from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.format.writer import write_weights
 from brevitas_vllm.lockstep.reference import Reference
 from brevitas_vllm.verification import Outcome, run_lockstep
-from brevitas_vllm_fixtures.models import DTYPES, tiny_model
+from brevitas_vllm_fixtures.architectures import ARCHITECTURES
+from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
 from brevitas_vllm_fixtures.subjects import Subject, build
 
 from .cases import Case
@@ -26,6 +31,11 @@ class Run:
     subject: Subject
     checkpoint: Checkpoint
     outcome: Outcome
+    structure: Structure
+
+    def layers_of(self, row: str) -> set[str]:
+        """By their names in the checkpoint."""
+        return set(filter(None, map(self.structure.stored_name, self.subject.layers[row])))
 
 
 def _no_layer(name: str, device: object) -> NoReturn:
@@ -51,20 +61,27 @@ class Lab:
         folder = self._empty_folder("quantized")
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             subject = build(*model, seed=self._seed)
-            export(subject.model, folder)
+            export(subject.model, folder, tiny_processor(subject.model))
         return subject, Checkpoint(folder)
 
     def _lockstep(self, case: Case, folder: Path, reference: Reference) -> Outcome:
-        arguments = {"pipeline_parallel_size": case.pp, **self._engine_args}
+        layout = {"pipeline_parallel_size": case.pp, "enable_expert_parallel": case.expert_parallel}
         return run_lockstep(
-            self.engines, folder, reference, tp=case.tp, seed=self._seed, engine_args=arguments
+            self.engines,
+            folder,
+            reference,
+            tp=case.tp,
+            seed=self._seed,
+            engine_args={**layout, **self._engine_args},
+            environment=ARCHITECTURES[case.architecture].environment,
         )
 
     def _attempt(self, case: Case) -> Run | Exception:
         try:
             subject, checkpoint = self._exported(case.model)
-            reference = live_reference(subject.model, checkpoint)
-            return Run(subject, checkpoint, self._lockstep(case, checkpoint.folder, reference))
+            structure = Structure(subject.model)
+            outcome = self._lockstep(case, checkpoint.folder, live_reference(structure, checkpoint))
+            return Run(subject, checkpoint, outcome, structure)
         except (EngineError, RefusedError) as error:
             return error
 
@@ -74,9 +91,19 @@ class Lab:
             raise run.with_traceback(None)
         return run
 
-    def control(self, case: Case) -> Outcome:
+    def control(self, case: Case, *, vllm_modules: bool = True) -> Outcome:
         """The same engine on a model that neither Brevitas nor the plugin has touched."""
         model = tiny_model(case.architecture, DTYPES[case.dtype], seed=self._seed)
-        folder = self._empty_folder("float")
-        model.save_pretrained(folder)
-        return self._lockstep(case, folder, Reference("the float model", model, {}, _no_layer))
+        folder, structure = self._empty_folder("float"), Structure(model)
+        known = structure.architecture
+        if known.stored.config:  # vLLM cannot load what this type's own class would save
+            folder.mkdir()
+            write_weights(float_tensors(structure), folder)
+            (folder / "config.json").write_text(json.dumps(stored_config(structure)))
+        else:
+            model.save_pretrained(folder)
+        if processor := tiny_processor(model):
+            processor.save_pretrained(folder)
+        known = known if vllm_modules else replace(known, in_vllm={})
+        reference = Reference("the float model", model, known, {}, {}, _no_layer)
+        return self._lockstep(case, folder, reference)

@@ -3,16 +3,25 @@
 import pytest
 from brevitas.export.inference.manager import InferenceManager
 
+from brevitas_vllm.architectures.names import block_of
 from brevitas_vllm.capture.structure import is_enabled, unwrap
 from brevitas_vllm.lockstep.findings import LOGITS
+from brevitas_vllm.preparation import expert_blocks
 
 from .cases import HANDLERS
+
+# Layers that vLLM does not split, or whose KV heads it may copy.
+ON_EVERY_RANK = (
+    *("k_proj", "v_proj", "project_in", "project_out"),
+    *("q_a_proj", "kv_a_proj_with_mqa", "shared_expert_gate"),
+)
 
 
 def hold(outcome, layers):
     """Fail unless each of these layers was compared, and stayed within its bounds."""
-    # A broken recording leaves nothing to compare, whichever layer it was noticed at.
-    findings = [f for f in outcome.findings if f.layer in layers or f.stage == "call"]
+    # A broken recording leaves nothing to compare, and a router belongs to no row.
+    routers = {f.layer for f in outcome.findings if f.stage == "routing"}
+    findings = [f for f in outcome.findings if f.layer in layers | routers or f.stage == "call"]
     if failures := [str(finding) for finding in findings if not finding.ok]:
         more = [f"and {len(failures) - 8} more"] if len(failures) > 8 else []
         pytest.fail("\n".join([*failures[:8], *more]), pytrace=False)
@@ -31,6 +40,11 @@ def test_control(lab, case):
     hold(lab.control(case), {LOGITS})
 
 
+def test_declared_difference(lab, case):
+    """Once vLLM computes what transformers does, the table must stop saying otherwise."""
+    assert not all(finding.ok for finding in lab.control(case, vllm_modules=False).findings)
+
+
 def test_handler(lab, case, handler):
     run = lab.run(case)
     layers = {name: run.subject.model.get_submodule(name) for name in run.checkpoint.layers}
@@ -39,7 +53,7 @@ def test_handler(lab, case, handler):
 
 def test_rows(lab, case, row):
     run = lab.run(case)
-    layers = run.subject.layers[row]
+    layers = run.layers_of(row)
     if row == "float":
         # These are part of the stretches between the others.
         assert layers
@@ -50,6 +64,14 @@ def test_rows(lab, case, row):
 
 def test_logits(lab, case):
     hold(lab.run(case).outcome, {LOGITS})
+
+
+def test_routing(lab, case):
+    """Each block's choice of experts was compared, on every rank."""
+    run = lab.run(case)
+    blocks = {block_of(name) for name, _ in expert_blocks(run.subject.model)}
+    judged = {(f.layer, *f.ranks) for f in run.outcome.findings if f.stage == "routing" and f.ok}
+    assert len(judged) == len(blocks) * case.tp > 0
 
 
 def test_mixed_batches(lab, case):
@@ -70,7 +92,7 @@ def test_packed_weights(lab, case):
     run = lab.run(case)
     stored = shared = 0
     for name in {name for recording in run.outcome.recordings for name in recording.kernels}:
-        on_every_rank = name.endswith(("k_proj", "v_proj", "project_in", "project_out"))
+        on_every_rank = name.endswith(ON_EVERY_RANK)
         if name in run.checkpoint.layers:
             tensors = run.checkpoint.load(name).tensors
         else:  # a float member of a fused layer

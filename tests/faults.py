@@ -89,3 +89,64 @@ class OutputScalePerShard(Planted):
     def brevitas_plant(self, block):
         _, quantizer = block.mlp.gate_up_proj.brevitas_output.quantizers[1]
         quantizer.shard = Shard(quantizer.shard.size)
+
+
+def down_projections(block):
+    experts = block.block_sparse_moe.experts.routed_experts.brevitas
+    return (experts[number][1].parts[0] for number in "12")
+
+
+class ExpertsWeightScalesSwapped(Planted):
+    def brevitas_plant(self, block):
+        a, b = (part.kernel for part in down_projections(block))
+        first = a.scale.clone()
+        a.scale.copy_(b.scale)
+        b.scale.copy_(first)
+
+
+class ExpertsInputScalesSwapped(Planted):
+    def brevitas_plant(self, block):
+        a, b = (part.steps[0] for part in down_projections(block))
+        a.scale, b.scale = b.scale, a.scale
+
+
+class RouterRowsSwapped(Planted):
+    def brevitas_plant(self, block):
+        weight = block.block_sparse_moe.gate.weight.data
+        weight[:2] = weight[:2].flip(0)
+
+
+class RoutingNotNormalized(Planted):
+    def brevitas_plant(self, block):
+        block.block_sparse_moe.experts.router.renormalize = False
+
+
+class ExpertSkipped(Planted):
+    def brevitas_plant(self, block):
+        del block.block_sparse_moe.experts.routed_experts.brevitas["3"]
+
+
+# What bloom's loader does to each tensor, given what it would rightly do.
+LOADER_FAULTS = {
+    "QkvReadAsContiguous": lambda name, tensor, right: tensor,
+    "OnlyWeightReordered": lambda name, tensor, right: right if name.endswith("weight") else tensor,
+    "ScalesNotReordered": lambda name, tensor, right: tensor if name.endswith("scale") else right,
+    "WeightRescaled": lambda name, _, right: right * 2 if name.endswith("value.weight") else right,
+}
+
+
+def __getattr__(fault):
+    """A worker looks its extension up before it loads the model."""
+    if fault not in LOADER_FAULTS:
+        raise AttributeError(fault)
+    from vllm.model_executor.models.bloom import BloomModel
+
+    repack = BloomModel._repack_qkv
+
+    def faulty(self, weights):
+        for name, tensor in weights:
+            ((_, right),) = repack(self, [(name, tensor)])
+            yield name, LOADER_FAULTS[fault](name, tensor, right)
+
+    BloomModel._repack_qkv = faulty
+    return Recorder

@@ -155,12 +155,6 @@ def of_another_type(model_type, **shape):
     return model
 
 
-def test_a_model_with_float_experts_is_exported(tmp_path):
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-    export(of_another_type("mixtral", intermediate_size=32, **heads), tmp_path)
-    assert len(Checkpoint(tmp_path).layers) == 4
-
-
 def test_a_model_that_reads_a_weight_itself_is_refused(tmp_path):
     with pytest.raises(RefusedError, match="MambaForCausalLM cannot be compared"):
         export(of_another_type("mamba"), tmp_path)

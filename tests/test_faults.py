@@ -4,13 +4,19 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
+from brevitas_vllm import RefusedError, export
 from brevitas_vllm.capture.reference import live_reference
+from brevitas_vllm.capture.structure import Structure
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.verification import run_lockstep
+from brevitas_vllm_fixtures.building import quantized_model
+from brevitas_vllm_fixtures.schemes import SCHEMES
 
 ROOT = Path(__file__).parents[1]
 BLOCK = "model.layers."
@@ -20,7 +26,7 @@ def failures(engines, model, folder, fault=None):
     arguments = {"kv_cache_memory_bytes": 1 << 26}
     if fault:
         arguments["worker_extension_cls"] = f"tests.faults.{fault}"
-    reference = live_reference(model, Checkpoint(folder))
+    reference = live_reference(Structure(model), Checkpoint(folder))
     outcome = run_lockstep(engines, folder, reference, tp=2, engine_args=arguments)
     assert outcome.findings
     return [finding for finding in outcome.findings if not finding.ok]
@@ -56,6 +62,55 @@ def test_a_fault_between_layers_fails_at_the_next_input(engines, model, exported
     found = failures(engines, model, exported, fault)
     assert (found[0].layer, found[0].stage) == (BLOCK + "0.mlp.gate_proj", "input")
     assert {finding.ranks[0] for finding in found if finding.layer == found[0].layer} == ranks
+
+
+def exported_type(architecture, folder):
+    model = quantized_model(architecture, torch.float32, [SCHEMES["w8a8-static"]])
+    with warnings.catch_warnings(action="ignore"):
+        export(model, folder)
+    return model, folder
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return exported_type("mixtral", tmp_path_factory.mktemp("mixtral"))
+
+
+@pytest.fixture(scope="module")
+def bloom(tmp_path_factory):
+    return exported_type("bloom", tmp_path_factory.mktemp("bloom"))
+
+
+EXPERTS = BLOCK + "0.block_sparse_moe.experts."
+
+
+@pytest.mark.parametrize(
+    ("fault", "layers", "stage"),
+    [
+        ("ExpertsWeightScalesSwapped", [f"{EXPERTS}{e}.down_proj" for e in (1, 2)], "output"),
+        ("ExpertsInputScalesSwapped", [f"{EXPERTS}{e}.down_proj" for e in (1, 2)], "codes"),
+        ("RouterRowsSwapped", ["the router of block 0"], "routing"),
+        ("RoutingNotNormalized", ["the router of block 0"], "routing"),
+        ("ExpertSkipped", [f"{EXPERTS}3.{p}_proj" for p in ("gate", "up", "down")], "call"),
+    ],
+)
+def test_a_fault_among_experts_fails_there_and_nowhere_else(engines, mixtral, fault, layers, stage):
+    found = failures(engines, *mixtral, fault)
+    assert {finding.layer for finding in found} == set(layers)
+    assert found[0].stage == stage
+
+
+def test_a_wrong_qkv_order_fails_at_the_attention(engines, bloom):
+    found = failures(engines, *bloom, "QkvReadAsContiguous")
+    assert {(f.layer, f.stage) for f in found} == {
+        ("transformer.h.0.self_attention.dense", "input")
+    }
+
+
+@pytest.mark.parametrize("fault", ["OnlyWeightReordered", "ScalesNotReordered", "WeightRescaled"])
+def test_a_loader_that_treats_packed_tensors_unlike_a_weight_is_refused(engines, bloom, fault):
+    with pytest.raises(RefusedError, match="query_key_value: vLLM's model rearranges"):
+        failures(engines, *bloom, fault)
 
 
 def suite(*arguments):

@@ -6,7 +6,7 @@ import torch
 from brevitas_vllm import RefusedError, verify
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.format.schema import EXTRAS
-from brevitas_vllm.lockstep.job import Job
+from brevitas_vllm.lockstep.job import Job, Request
 from brevitas_vllm.lockstep.rebuild import rebuild
 
 from .damage import config_of, tensors_of
@@ -17,7 +17,7 @@ STATIC = "model.layers.1.self_attn.k_proj"
 
 def serve(engines, folder, dtype="bfloat16", **arguments):
     arguments["kv_cache_memory_bytes"] = 1 << 26
-    return engines.run(Job(str(folder), dtype, 2, [[5, 6, 7]], engine_args=arguments))
+    return engines.run(Job(str(folder), dtype, 2, [Request([5, 6, 7])], engine_args=arguments))
 
 
 @pytest.mark.parametrize(

@@ -1,78 +1,44 @@
 """`brevitas_vllm.export`: a whole model to a checkpoint, proven against the live one."""
 
-import copy
+import json
 import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from brevitas.nn.mixin.parameter import QuantWeightMixin
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
-from transformers import PreTrainedModel
 
+from ..architectures.configs import Config
+from ..architectures.names import in_tower
 from ..errors import RefusedError
 from ..format.reader import Checkpoint
-from ..format.schema import BATCH_WARNING, DTYPES, EXTRAS, Layer, Manifest, make_manifest
+from ..format.schema import EXTRAS, Layer, Manifest, make_manifest
 from ..format.witness import witness, witnessed_layers
 from ..format.writer import save_tensors, staged, write_weights
 from ..lockstep.compare import lockstep, record
-from ..lockstep.job import random_prompts
+from ..lockstep.images import with_image
+from ..lockstep.job import random_requests
 from ..lockstep.rebuild import rebuild
+from ..lockstep.replay import Replay
 from ..lockstep.stretches import first_float_difference
+from ..lockstep.timeline import trace
+from .admission import caveats, check_layers, check_model
+from .floats import float_tensors, stored_config
 from .layers import capture_layer
 from .live import LiveLayer
 from .probes import probe
-from .reference import live_reference, unrounded_frequencies
-from .structure import Found, configured_tensors, find_layers
+from .reference import live_reference
+from .structure import Found, Structure
 
 _CPU = torch.device("cpu")
-_REORDERED = {"bloom", "falcon"}
 _CHANGED = (
     "The model was changed in a way that its config does not describe, so vLLM would build "
     "another one. Undo that change, or update the config."
 )
-_ROTARY_WARNING = (
-    "Casting the model rounded its rotary frequencies to 16 bits. vLLM keeps them in float32, as "
-    "the model was trained, so at long positions it differs from this model. To evaluate what is "
-    "served, load the model in its dtype and cast only the quantized layers."
-)
-
-
-def _is_tied(model: Any, layers: dict[str, Found]) -> bool:
-    """Quantization can untie the head and leave the config saying otherwise."""
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    return (
-        bool(getattr(model.config, "tie_word_embeddings", False))
-        and head is not None
-        and not any(found.module in (head, embedding) for found in layers.values())
-        and torch.equal(head.weight, embedding.weight)
-    )
-
-
-def _float_tensors(model: Any, layers: dict[str, Found]) -> Iterator[tuple[str, Tensor]]:
-    tied_head = model.get_output_embeddings() if _is_tied(model, layers) else None
-    configured = configured_tensors(model)
-    # Not `state_dict`, which Brevitas overrides and which would visit every quantizer.
-    inside = tuple(f"{name}." for name in layers)
-    for owner, module in model.named_modules(remove_duplicate=False):
-        if f"{owner}.".startswith(inside):
-            continue
-        unstored = set(module._non_persistent_buffers_set)
-        if module is tied_head:
-            unstored.add("weight")
-        if isinstance(module, nn.Linear) and f"{owner}.bias" not in configured:
-            unstored.add("bias")  # all zero, or this would be one of the `layers`
-        own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-        for name, tensor in own:
-            if name not in unstored:
-                yield f"{owner}.{name}".lstrip("."), tensor.detach()
-        if isinstance(module, QuantWeightMixin):
-            inside += (f"{owner}.",)  # its quantizers are off, and their state is no weight
 
 
 def _witness(layer: Layer, found: Found, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -84,12 +50,13 @@ def _witness(layer: Layer, found: Found, dtype: torch.dtype) -> dict[str, Tensor
     return {f"{layer.name}.witness.{key}": tensor for key, tensor in witness(x, call).items()}
 
 
-def _write_tensors(model: Any, modules: dict[str, Found], folder: Path) -> Manifest:
+def _write_tensors(structure: Structure, folder: Path) -> Manifest:
+    model, modules = structure.model, structure.layers
     layers: list[Layer] = []
     extras: dict[str, Tensor] = {}
 
     def weights() -> Iterator[tuple[str, Tensor]]:
-        yield from _float_tensors(model, modules)
+        yield from float_tensors(structure)
         for name, found in tqdm(modules.items(), "Exporting", unit="layer", disable=None):
             layer, stored = capture_layer(name, found, model.dtype)
             layers.append(layer)
@@ -97,73 +64,60 @@ def _write_tensors(model: Any, modules: dict[str, Found], folder: Path) -> Manif
             yield from ((f"{name}.{key}", stored.tensors[key]) for key in layer.row_shapes())
 
     write_weights(weights(), folder)
-    manifest = make_manifest(layers, model.dtype)
+    manifest = make_manifest(layers, model.dtype, model.config.model_type)
     for name in witnessed_layers(manifest):
         extras |= _witness(manifest.layer(name), modules[name], model.dtype)
     save_tensors(extras, folder / EXTRAS)
     return manifest
 
 
-def _write_config(model: Any, manifest: Manifest, tied: bool, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures = config.architectures or [type(model).__name__]
-    config.dtype = model.dtype
-    config.tie_word_embeddings = tied
-    config.quantization_config = manifest.to_json()
-    config.save_pretrained(folder)
+def _write_config(model: Any, config: Config, folder: Path) -> None:
+    text = json.dumps(config, indent=2, sort_keys=True)
+    (folder / "config.json").write_text(text + "\n", encoding="utf-8")
     if getattr(model, "generation_config", None):
         model.generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _prove_whole(model: Any, folder: Path) -> None:
+def _prove_whole(structure: Structure, folder: Path) -> None:
     """Brevitas can change the model around its layers, so the rebuilt one runs in lockstep."""
-    checkpoint = Checkpoint(folder)
-    tokens = random_prompts(model.config.get_text_config().vocab_size)[1]
-    rebuilt, live = rebuild(checkpoint, _CHANGED), live_reference(model, checkpoint)
-    rebuilt_model: Any = rebuilt.model
-    rebuilt_model.config._attn_implementation = model.config._attn_implementation
-    recording = record(rebuilt, tokens, model.device)
-    findings = lockstep(live, [recording], [tokens], model.dtype, model.device)
-    failure = next((str(finding) for finding in findings if not finding.ok), None)
-    if place := failure or first_float_difference(rebuilt, live, recording.steps[0]):
+    model, checkpoint = structure.model, Checkpoint(folder)
+    request = with_image(random_requests(model.config)[1], folder, structure.architecture)
+    if not request.image and (tower := next(filter(in_tower, checkpoint.layers), None)):
+        can = structure.architecture.image_prompt
+        raise RefusedError(
+            f"{tower}: only an image can prove a quantized vision tower. Leave it in float"
+            + (", or pass the model's processor as `tokenizer`." if can else " in this type.")
+        )
+    rebuilt, live = rebuild(checkpoint, _CHANGED), live_reference(structure, checkpoint)
+    twin: Any = rebuilt.model
+    twin.config._attn_implementation = model.config._attn_implementation
+    recording = record(rebuilt, request, model.device)
+    findings = lockstep(live, [recording], [request], model.dtype, model.device)
+    place = next((str(finding) for finding in findings if not finding.ok), None)
+    # Another class may round its constants elsewhere, such as in a table of rotary angles.
+    if not place and type(twin) is type(model):
+        replay = Replay(checkpoint.layers, [recording], trace(recording.steps, [request]), {})
+        place = first_float_difference(rebuilt, live, replay)
+    if place:
         raise RefusedError(f"The checkpoint differs from the live model at {place}. {_CHANGED}")
-
-
-def _check_model(model: Any) -> None:
-    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
-        raise RefusedError(
-            f"A {type(model).__name__} cannot be exported. Pass a transformers model with its "
-            "language head, quantized without tracing it."
-        )
-    if model.dtype not in DTYPES.values():
-        raise RefusedError(f"The model is in {model.dtype}; cast it to one of {', '.join(DTYPES)}.")
-    if model.config.model_type in _REORDERED:
-        raise RefusedError(
-            f"vLLM reorders the rows of query_key_value in {model.config.model_type} models, and "
-            "lockstep cannot follow that, so nothing can be proven. This type is not supported."
-        )
 
 
 def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> None:
     """Write a Brevitas-quantized transformers model to the new or empty folder `path`.
 
-    The checkpoint is proven against the live model before the folder appears. Anything that
-    cannot be served exactly raises `RefusedError`. The model is left as it was.
+    For a model that takes images, pass its processor as `tokenizer`. The checkpoint is proven
+    against the live model before the folder appears. Anything that cannot be served exactly raises
+    `RefusedError`. The model is left as it was.
     """
-    _check_model(model)
-    modules = find_layers(model)
-    if not modules:
-        raise RefusedError(
-            "The model has no quantized linear layer. Either Brevitas has not quantized it, or its "
-            "layers are not plain nn.Linear, the only class that Brevitas replaces."
-        )
+    check_model(model)
+    structure = Structure(model)
+    config = stored_config(structure)
+    check_layers(structure)
     with staged(Path(path)) as folder:
-        manifest = _write_tensors(model, modules, folder)
-        _write_config(model, manifest, _is_tied(model, modules), folder)
-        _prove_whole(model, folder)
+        manifest = _write_tensors(structure, folder)
+        _write_config(model, config | {"quantization_config": manifest.to_json()}, folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-    if manifest.depends_on_batch:
-        warnings.warn(BATCH_WARNING, stacklevel=2)
-    if unrounded_frequencies(model):
-        warnings.warn(_ROTARY_WARNING, stacklevel=2)
+        _prove_whole(structure, folder)
+    for caveat in caveats(structure, manifest):
+        warnings.warn(caveat, stacklevel=2)

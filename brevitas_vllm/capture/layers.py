@@ -75,7 +75,10 @@ def _read(live: LiveLayer, x: Tensor) -> StoredLayer:
         tensors |= {"added_bias": call.bias[:, None]} if added else {"bias": call.bias}
     for what, tensor in {**tensors, "weight": call.weight}.items():
         if not tensor.isfinite().all():
-            raise UnsupportedError(f"its {what} is not finite", "Quantize it again.")
+            raise UnsupportedError(
+                f"its {what} is not finite, in Brevitas too",
+                "Quantize it again, or in a wider dtype.",
+            )
     if live.found.kind == "head" and output_spec and output_spec.dynamic:
         raise UnsupportedError(
             "vLLM pads the vocabulary, which would change a dynamic output scale",

@@ -1,7 +1,7 @@
 """`brevitas-vllm quantize`: loads a model, has Brevitas quantize it, and exports it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,15 @@ from brevitas.nn import QuantLinear
 from brevitas_examples.common.generative.quantize import generate_quantizers
 from torch import nn
 from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils.hub import cached_file
 
+from ..architectures import head_of
+from ..architectures.names import expands_latents, in_tower
 from ..errors import RefusedError
 from ..format.writer import check_target
+from ..preparation import router_names
 from ..presets import DEFAULTS, PRESETS
 from .export import export
+from .source import Source
 
 
 def quantizers(settings: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -27,42 +29,27 @@ def quantizers(settings: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def linear_names(model: Any) -> list[str]:
-    """The layers that Brevitas can quantize, but for the head."""
-    head = model.get_output_embeddings()
-    return [name for name, m in model.named_modules() if type(m) is nn.Linear and m is not head]
-
-
-@contextmanager
-def _loading(source: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise RefusedError(f"Cannot load the model {source}: {error}") from None
-
-
-def _prepare(source: str, folder: Path) -> Any:
-    """Check what can be checked before any work is done. Returns the tokenizer, if there is one."""
-    check_target(folder)
-    with _loading(source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        if getattr(config, "quantization_config", None):
-            raise ValueError("it is quantized already. Start from the float model.")
-        files = "tokenizer_config.json", "tokenizer.json"
-        if any(
-            cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in files
-        ):
-            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    return None
+    """The layers that Brevitas can quantize, but for the head, routers and any vision tower."""
+    head, routers = head_of(model), router_names(model)
+    return [
+        name
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear
+        and not (module is head or in_tower(name) or f"{name}.".startswith(routers))
+    ]
 
 
 @torch.no_grad()
-def quantize_with_preset(source: str, preset: str, folder: Path) -> None:
-    tokenizer = _prepare(source, folder)
-    with _loading(source):
-        model = AutoModelForCausalLM.from_pretrained(source, dtype="auto", trust_remote_code=False)
+def quantize_with_preset(source: Source, preset: str, folder: Path) -> None:
+    check_target(folder)
+    tokenizer, model = source.processor(), source.model()
     weight, inputs = quantizers(PRESETS[preset])
-    arguments = {"weight_quant": weight, "input_quant": inputs, "dtype": model.dtype}
-    for name in tqdm(linear_names(model), "Quantizing", unit="layer"):
+    names = linear_names(model)
+    if inputs and any(map(expands_latents, names)):
+        print("Leaving the inputs of kv_b_proj in float, as MLA needs.", file=sys.stderr)
+    for name in tqdm(names, "Quantizing", unit="layer"):
+        arguments = {"weight_quant": weight, "dtype": model.dtype}
+        arguments["input_quant"] = None if expands_latents(name) else inputs
         holder = nn.Sequential(model.get_submodule(name))
         layerwise_quantize(holder, compute_layer_map={nn.Linear: (QuantLinear, arguments)})
         # As Brevitas' own entry point does, cast the constants that it made in float32.
@@ -70,12 +57,17 @@ def quantize_with_preset(source: str, preset: str, folder: Path) -> None:
     export(model, folder, tokenizer)
 
 
-def quantize_with_recipe(source: str, config: Path, calibration: Path | None, folder: Path) -> None:
+def quantize_with_recipe(
+    source: Source, config: Path, calibration: Path | None, folder: Path
+) -> None:
     # Brevitas' entry point takes seconds to import, and presets do without it.
     from .recipe import read_recipe, run_recipe
 
-    arguments = read_recipe(config, source)
-    tokenizer = _prepare(source, folder)
-    if tokenizer is None:
-        raise RefusedError(f"{source} has no tokenizer, and a recipe needs one to read its data.")
-    export(run_recipe(*arguments, calibration, tokenizer), folder, tokenizer)
+    arguments = read_recipe(config, source.name)
+    check_target(folder)
+    if (processor := source.processor()) is None:
+        raise RefusedError(
+            f"{source.name} has no tokenizer, and a recipe needs one to read its data."
+        )
+    tokenizer = getattr(processor, "tokenizer", processor)
+    export(run_recipe(*arguments, calibration, source, tokenizer), folder, processor)

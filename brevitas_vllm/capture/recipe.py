@@ -3,10 +3,12 @@
 import argparse
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import yaml
@@ -17,7 +19,9 @@ from brevitas_examples.llm.llm_args import create_args_parser, validate
 from brevitas_examples.llm.llm_quant import data_utils
 from datasets import Dataset
 
+from ..architectures.names import in_tower
 from ..errors import RefusedError
+from .source import Source
 
 # What these do comes after quantizing, and is no part of the model.
 _NOT_RUN: dict[str, Any] = {"eval": False, "few_shot_eval": None, "export_target": None}
@@ -132,8 +136,9 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     return recipe, for_trainer
 
 
-@contextmanager
-def _local_text(path: Path, recipe: argparse.Namespace, tokenizer: Any) -> Iterator[None]:
+def _local_text(
+    path: Path, recipe: argparse.Namespace, tokenizer: Any
+) -> AbstractContextManager[Any]:
     """Brevitas takes only data sets by name. It samples this text as it would WikiText."""
     text = _read_text(path)
     tokens = len(tokenizer(text, verbose=False)["input_ids"])
@@ -142,17 +147,32 @@ def _local_text(path: Path, recipe: argparse.Namespace, tokenizer: Any) -> Itera
             f"{path} has {tokens} tokens, but the recipe's seqlen needs more than {recipe.seqlen}. "
             "Give more text, or lower seqlen."
         )
-    recipe.dataset, download = "wikitext2", data_utils.load_raw_dataset
-    data_utils.load_raw_dataset = lambda **_: Dataset.from_dict({"text": [text]})
-    try:
-        yield
-    finally:
-        data_utils.load_raw_dataset = download
+    recipe.dataset = "wikitext2"
+    return patch.object(
+        data_utils, "load_raw_dataset", lambda **_: Dataset.from_dict({"text": [text]})
+    )
 
 
 def run_recipe(
-    recipe: argparse.Namespace, for_trainer: list[str], calibration: Path | None, tokenizer: Any
+    recipe: argparse.Namespace,
+    for_trainer: list[str],
+    calibration: Path | None,
+    source: Source,
+    tokenizer: Any,
 ) -> Any:
     """The model as Brevitas' own pipeline leaves it."""
-    with _local_text(calibration, recipe, tokenizer) if calibration else nullcontext():
+    quantize = pipeline.layerwise_quantize
+
+    def but_for_the_tower(model: Any, name_blacklist: list[str], **arguments: Any) -> Any:
+        tower = [name for name, _ in model.named_modules() if in_tower(name)]
+        return quantize(model=model, name_blacklist=name_blacklist + tower, **arguments)
+
+    # The pipeline loads its own model, and has no other place at which to prepare it.
+    ours = patch.multiple(
+        pipeline,
+        AutoModelForCausalLM=SimpleNamespace(from_pretrained=lambda _, dtype: source.model(dtype)),
+        AutoTokenizer=SimpleNamespace(from_pretrained=lambda _: tokenizer),
+        layerwise_quantize=but_for_the_tower,
+    )
+    with ours, _local_text(calibration, recipe, tokenizer) if calibration else nullcontext():
         return pipeline.quantize_llm(recipe, for_trainer)[1]

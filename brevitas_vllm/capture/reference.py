@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from ..errors import RefusedError
 from ..format.reader import Checkpoint
-from ..lockstep.reference import Reference
+from ..lockstep.reference import Reference, Site
 from .live import LiveLayer
-from .structure import find_layers
+from .structure import Structure
 
 
 def unrounded_frequencies(model: nn.Module) -> dict[str, Tensor]:
@@ -25,8 +25,9 @@ def unrounded_frequencies(model: nn.Module) -> dict[str, Tensor]:
     return restored
 
 
-def live_reference(model: Any, checkpoint: Checkpoint) -> Reference:
-    found, frequencies = find_layers(model), unrounded_frequencies(model)
+def live_reference(structure: Structure, checkpoint: Checkpoint) -> Reference:
+    model, found = structure.model, structure.layers
+    frequencies = unrounded_frequencies(model)
     ours = {
         name: (layer.rows, layer.weight_columns, len(layer.scheme.transforms))
         for name, layer in checkpoint.layers.items()
@@ -42,7 +43,9 @@ def live_reference(model: Any, checkpoint: Checkpoint) -> Reference:
     return Reference(
         f"the live Brevitas model{note}",
         model,
+        structure.architecture,
         checkpoint.layers,
+        {layer.path: Site(name) for name, layer in found.items()},
         lambda name, device: LiveLayer(found[name], device),
         frequencies,
     )

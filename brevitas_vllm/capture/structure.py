@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from brevitas.graph.equalize import EqualizedModule, RotatedModule
 from brevitas.nn import QuantEmbedding
 from brevitas.proxy.quant_proxy import QuantProxyFromInjector
 from brevitas_examples.common.svd_quant import ErrorCorrectedModule
 from torch import nn
 
+from ..architectures import architecture, head_of
+from ..architectures.names import rename
 from ..errors import RefusedError
 from ..format.schema import Bias, Kind
-from ..lockstep.rebuild import without_parameters
+from ..lockstep.rebuild import weight_shape, without_parameters
+from ..preparation import as_stored, replace_modules
 
 WRAPPERS = RotatedModule, EqualizedModule, ErrorCorrectedModule
 
@@ -34,6 +36,7 @@ class Found:
     columns: int  # of the input; a rotation may pad it to the weight's width
     kind: Kind = "linear"
     bias: Bias | None = None
+    path: str = ""  # in the live model
 
     @property
     def core(self) -> Any:
@@ -58,12 +61,6 @@ def _candidates(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]
             yield from _candidates(child, f"{prefix}{name}.")
 
 
-def configured_tensors(model: Any) -> dict[str, Any]:
-    """The tensors, without their values, of a model built from this one's config."""
-    with torch.random.fork_rng(devices=[]), without_parameters():
-        return dict(type(model)(copy.deepcopy(model.config)).state_dict())
-
-
 def _refuse_stray_quantizers(model: nn.Module, layers: dict[str, Found]) -> None:
     served = {id(child) for found in layers.values() for child in found.core.children()}
     for name, module in model.named_modules():
@@ -75,21 +72,39 @@ def _refuse_stray_quantizers(model: nn.Module, layers: dict[str, Found]) -> None
             )
 
 
-def find_layers(model: Any) -> dict[str, Found]:
-    """By their names in the plain model, which Brevitas' outermost wrappers keep."""
-    configured, head = configured_tensors(model), model.get_output_embeddings()
-    layers = {}
-    for name, module in _candidates(model):
-        core = unwrap(module)[-1]
-        bias: Bias | None = None
-        if getattr(core, "bias", None) is not None:
-            bias = "model" if f"{name}.bias" in configured else "added"
-        # Bias correction gives every linear layer a bias, and leaves it at zero in float ones.
-        corrected = bias == "added" and (core.bias.is_meta or bool(core.bias.any()))
-        if module is not core or corrected or any(map(is_enabled, core.children())):
-            is_embedding = isinstance(core, QuantEmbedding)
-            kind: Kind = "embedding" if is_embedding else "head" if module is head else "linear"
-            columns = configured.get(f"{name}.weight", core.weight).shape[1]
-            layers[name] = Found(module, columns, kind, bias)
-    _refuse_stray_quantizers(model, layers)
-    return layers
+class Structure:
+    """A live model beside the one that its config describes."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.head = model, head_of(model)
+        self.architecture = architecture(model.config.model_type)
+        self._rules = self.architecture.stored.rules(model.config.to_dict())
+        with without_parameters():
+            configured = replace_modules(type(model)(copy.deepcopy(model.config)), as_stored)
+        self.configured: dict[str, Any] = dict(configured.named_modules(remove_duplicate=False))
+        found = dict(self._find())
+        _refuse_stray_quantizers(model, found)
+        # By their names in the checkpoint.
+        self.layers = {name: f for path, f in found.items() if (name := self.stored_name(path))}
+
+    def stored_name(self, path: str) -> str | None:
+        """None for what the checkpoint leaves out."""
+        return rename(path, self._rules)
+
+    def has_bias(self, path: str) -> bool:
+        return getattr(self.configured.get(path), "bias", None) is not None
+
+    def _find(self) -> Iterator[tuple[str, Found]]:
+        """Brevitas' outermost wrappers keep the layers' paths."""
+        for path, module in _candidates(self.model):
+            core = unwrap(module)[-1]
+            bias: Bias | None = None
+            if getattr(core, "bias", None) is not None:
+                bias = "model" if self.has_bias(path) else "added"
+            # Bias correction gives every linear layer a bias, and leaves it at zero in float ones.
+            corrected = bias == "added" and (core.bias.is_meta or bool(core.bias.any()))
+            if module is not core or corrected or any(map(is_enabled, core.children())):
+                kind: Kind = "head" if module is self.head else "linear"
+                kind = "embedding" if isinstance(core, QuantEmbedding) else kind
+                columns = weight_shape(self.configured.get(path, core))[1]
+                yield path, Found(module, columns, kind, bias, path)

@@ -43,11 +43,13 @@ class LayerEntry(_Strict):
 
 
 class Manifest(_Strict):
-    """Which layers are quantized, and how. Layers have their names in the transformers model."""
+    """Which layers are quantized, and how. Layers have the names of their tensors."""
 
     quant_method: Literal["brevitas"] = "brevitas"
     format_version: Literal[1] = 1
     dtype: Literal["float32", "bfloat16", "float16"]
+    # The type that was exported, which config.json's own need not be.
+    model_type: str | None = None
     schemes: dict[str, Scheme]
     layers: dict[str, LayerEntry]
 
@@ -160,7 +162,9 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def make_manifest(layers: list[Layer], dtype: torch.dtype) -> Manifest:
+def make_manifest(
+    layers: list[Layer], dtype: torch.dtype, model_type: str | None = None
+) -> Manifest:
     ids: dict[Scheme, str] = {}
     entries = {
         layer.name: LayerEntry(
@@ -174,7 +178,12 @@ def make_manifest(layers: list[Layer], dtype: torch.dtype) -> Manifest:
     }
     schemes = {name: scheme for scheme, name in ids.items()}
     return Manifest.model_validate(
-        {"dtype": dtype_name(dtype), "schemes": schemes, "layers": entries}
+        {
+            "dtype": dtype_name(dtype),
+            "model_type": model_type,
+            "schemes": schemes,
+            "layers": entries,
+        }
     )
 
 
@@ -194,3 +203,14 @@ def parse_manifest(config: Mapping[str, Any]) -> Manifest:
             f"config.json: {where}: {first['msg']}. If a newer brevitas-vllm wrote it, upgrade; "
             "otherwise export the model again."
         ) from None
+
+
+def mla_refusal(layer: Layer) -> str | None:
+    """Why MLA cannot fold this layer into attention, as it does when it decodes."""
+    if layer.scheme == Scheme(layer.scheme.weight) and not layer.bias:
+        return None
+    return (
+        f"{layer.name}: with MLA, vLLM decodes from this layer's weight alone, but it has "
+        f"{layer.scheme}{' and a bias' if layer.bias else ''}. Quantize only its weight; or serve "
+        "with VLLM_MLA_DISABLE=1, which is exact but needs a far larger KV cache."
+    )

@@ -1,77 +1,106 @@
 """Lockstep: the whole comparison of an engine's recordings with a reference."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from ..architectures.names import block_of, expert_of, in_tower
 from ..numerics.bounds import Distance
 from ..sharding import Shard
-from .findings import LOGITS, STAGES, Finding
+from .findings import LOGITS, STAGES, Finding, router_of
+from .job import Request
 from .layers import judge_calls
-from .recording import Call, Recording, Step, kept
-from .reference import Reference, Skeleton
-from .stretches import TimelineError, judge_stretches, trace
+from .recording import Call, Recording, Route, Step, kept
+from .reference import Reference
+from .replay import Replay
+from .skeleton import Skeleton
+from .stretches import judge_stretches
+from .timeline import TimelineError, trace
+
+
+def _wrong_calls(names: Sequence[str], ranks: Sequence[Step]) -> Iterator[tuple[str, str]]:
+    """Every layer must run in a step, but an expert on just the tokens that chose it."""
+    routes: dict[int, Route] = {}
+    for block, route in (item for step in ranks for item in step.routes.items()):
+        if not torch.equal(routes.setdefault(block, route).experts, route.experts):
+            yield router_of(block), "ranks that chose other experts"
+    for name in names:
+        sizes = {len(step.calls[name].x) for step in ranks if name in step.calls}
+        expert = expert_of(name)
+        if expert is None or block_of(name) not in routes:
+            if not sizes or expert is not None:
+                yield name, "calls missing"
+        elif sizes != {int(routes[block_of(name)].tokens_of(expert).sum())} - {0}:
+            yield name, "calls on other tokens than were routed to it"
+    if all(step.logits is None for step in ranks):
+        yield LOGITS, "calls missing"
 
 
 def _gaps(names: Sequence[str], recordings: Sequence[Recording]) -> Iterator[Finding]:
     """What no rank recorded. Without this, an engine that recorded nothing would pass."""
     everyone = tuple(range(len(recordings)))
+    # A vision tower runs once for an image, and an absorbed layer only in prefill.
+    sometimes = {*filter(in_tower, names), *(name for r in recordings for name in r.absorbed)}
+    always = [name for name in names if name not in sometimes]
     for number, ranks in enumerate(zip(*(r.steps for r in recordings), strict=True)):
-        recorded = {name for step in ranks for name in step.calls}
-        if any(step.logits is not None for step in ranks):
-            recorded.add(LOGITS)
-        for name in (*names, LOGITS):
-            if name not in recorded:
-                yield Finding(name, "call", "calls missing", number, everyone, Distance(1, 0))
+        for name, measure in _wrong_calls(always, ranks):
+            yield Finding(name, "call", measure, number, everyone, Distance(1, 0))
+        sometimes -= {name for step in ranks for name in step.calls}
+    for name in sorted(sometimes):
+        yield Finding(name, "call", "calls missing", 0, everyone, Distance(1, 0))
 
 
 @torch.no_grad()
 def lockstep(
     reference: Reference,
     recordings: Sequence[Recording],
-    sequences: Sequence[list[int]],
+    requests: Sequence[Request],
     dtype: torch.dtype,
     device: torch.device,
 ) -> list[Finding]:
     """Every comparison, in the model's order, so that the first failure is the cause.
 
-    `sequences` are the tokens that each request fed to the model. `device` is the engine's.
+    `requests` have all the tokens that were fed to the model. `device` is the engine's.
     """
     try:
-        timeline = trace(recordings[0].steps, sequences)
+        timeline = trace(recordings[0].steps, requests)
     except TimelineError as error:
         return [Finding("tokens", "call", str(error), error.step, (0,), Distance(1, 0))]
     if gaps := list(_gaps(list(reference.layers), recordings)):
         return gaps
 
-    findings: list[Finding] = []
-    biases: dict[str, Tensor | None] = {}
-    for name, layer in reference.layers.items():
-        evaluate = reference.evaluator(name, device)
-        for number in range(len(timeline.places)):
-            steps = (recording.steps[number] for recording in recordings)
-            calls = {
-                rank: step.calls[name] for rank, step in enumerate(steps) if name in step.calls
-            }
-            findings += judge_calls(layer, number, calls, evaluate, device)
-        first_calls = (recording.steps[0].calls.get(name) for recording in recordings)
-        deferred = any(call and call.bias_deferred for call in first_calls)
-        x = torch.ones(1, layer.columns, dtype=dtype, device=device)
-        biases[name] = evaluate(x, None).bias if deferred else None
+    calls: dict[str, dict[int, dict[int, Call]]] = defaultdict(lambda: defaultdict(dict))
+    sampled = {name for recording in recordings for name in recording.absorbed}
+    for rank, recording in enumerate(recordings):
+        for number, step in enumerate(recording.steps):
+            for name, call in step.calls.items():
+                calls[name][number][rank] = call
+                sampled |= {name} if call.bias_deferred else set()
 
-    between = list(judge_stretches(reference, recordings, timeline, biases, dtype))
-    order = {name: at for at, name in enumerate(dict.fromkeys(f.layer for f in between))}
-    return sorted(between + findings, key=lambda f: (order[f.layer], STAGES.index(f.stage)))
+    found: dict[str, list[Finding]] = defaultdict(list)
+    samples = {}
+    for name in calls.keys() & reference.layers.keys():
+        layer, evaluate = reference.layers[name], reference.evaluator(name, device)
+        for number, ranks in sorted(calls[name].items()):
+            found[name] += judge_calls(layer, number, ranks, evaluate, device)
+        if name in sampled:
+            samples[name] = evaluate(torch.ones(1, layer.columns, dtype=dtype, device=device), None)
+
+    replay = Replay(reference.layers, recordings, timeline, samples)
+    ordered = [b + found.pop(name, []) for name, b in judge_stretches(reference, replay, dtype)]
+    unused = [Finding(name, "call", "calls too many", 0, (0,), Distance(1, 0)) for name in found]
+    return unused + [f for own in ordered for f in sorted(own, key=lambda f: STAGES.index(f.stage))]
 
 
 @torch.no_grad()
-def record(reference: Reference, tokens: list[int], device: torch.device) -> Recording:
+def record(reference: Reference, request: Request, device: torch.device) -> Recording:
     """Run a reference as if it were an engine with one rank, in one step."""
-    step = Step(tokens, list(range(len(tokens))))
+    step = Step(request.tokens, list(range(len(request.tokens))))
 
     def answer(name: str, x: Tensor) -> Tensor:
-        layer = reference.layers[name]
+        layer, tokens = reference.layers[name], len(x)
         x = x[-1:] if layer.kind == "head" else x
         done = reference.evaluator(name, device)(x.to(device), None)
         rows = torch.arange(done.output.shape[1])
@@ -82,7 +111,7 @@ def record(reference: Reference, tokens: list[int], device: torch.device) -> Rec
         if done.quantized_output or layer.kind == "embedding":
             call.result = kept(done.result)
         step.calls[name] = call
-        return done.result.expand(len(tokens), -1)
+        return done.result.expand(tokens, -1)
 
-    step.logits = Skeleton(reference).logits(tokens, answer)[-1:]
+    step.logits = Skeleton(reference).logits(request, answer, step.routes.setdefault)[-1:]
     return Recording([step])

@@ -7,8 +7,12 @@ from ..numerics.bounds import Distance
 
 LOGITS = "logits"
 # In the order in which they happen.
-Stage = Literal["call", "input", "transform", "codes", "output", "result"]
+Stage = Literal["call", "input", "routing", "transform", "codes", "output", "result"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+def router_of(block: int) -> str:
+    return f"the router of block {block}"
 
 
 @dataclass(frozen=True)

@@ -1,77 +1,136 @@
 """A reference made from a checkpoint alone, with transformers and plain torch."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.pytorch_utils import Conv1D
 
+from ..architectures import Architecture, architecture
+from ..architectures.names import rename
 from ..errors import RefusedError
-from ..format.reader import Checkpoint
+from ..format.reader import Checkpoint, read_json
 from ..format.schema import DAMAGED
 from ..format.witness import check_witnesses
-from .reference import Reference
+from ..preparation import as_stored, replace_modules
+from .reference import Reference, Site
 
 
 def _without_storage(_: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
 
-def without_parameters() -> AbstractContextManager[Any]:
+@contextmanager
+def without_parameters() -> Iterator[None]:
     """Models built inside take no memory but for their buffers, which checkpoints do not store."""
-    return nn.modules.module.register_module_parameter_registration_hook(_without_storage)
+    hook = nn.modules.module.register_module_parameter_registration_hook(_without_storage)
+    with hook, torch.random.fork_rng(devices=[]):
+        yield
 
 
-def _empty_model(checkpoint: Checkpoint) -> Any:
+def auto_class(config: Any) -> Any:
+    sees_images = type(config) in AutoModelForImageTextToText._model_mapping
+    return AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+
+
+def weight_shape(module: Any) -> tuple[int, ...]:
+    """Outputs and inputs."""
+    return tuple(module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1])
+
+
+def _empty_model(checkpoint: Checkpoint, known: Architecture) -> Any:
     try:
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        del config.quantization_config
+        if translate := known.rebuilt.config:
+            config = AutoConfig.for_model(**translate(read_json(checkpoint.folder / "config.json")))
+        else:
+            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            del config.quantization_config
         with without_parameters():
-            return AutoModelForCausalLM.from_config(
+            model = auto_class(config).from_config(
                 config, dtype=checkpoint.dtype, trust_remote_code=False
             )
     except ValueError as error:
         cause = str(error).splitlines()[0]
         raise RefusedError(f"transformers cannot build the model in config.json: {cause}") from None
+    return replace_modules(model, as_stored)
 
 
-def _disagreements(model: Any, checkpoint: Checkpoint) -> list[str]:
-    """Load the float tensors, and list where the checkpoint and its config.json differ."""
-    modules = dict(model.named_modules())
+def _in_model(model: Any, known: Architecture, name: str) -> dict[str, Tensor | None]:
+    """The model's names for a layer or tensor of the checkpoint, each with its rows if not all."""
+    own = rename(name, known.rebuilt.rules({})) or name
+    parent, fused, suffix = own.partition(".qkv_proj")
+    config = model.config.get_text_config()
+    if not fused or not any(n == f"{parent}.q_proj" for n, _ in model.named_modules()):
+        return {own: None}
+    heads = config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    parts = zip("qkv", known.qkv_rows(heads, config.num_key_value_heads, size), strict=True)
+    return {f"{parent}.{part}_proj{suffix}": rows for part, rows in parts}
+
+
+def _misfits(model: Any, checkpoint: Checkpoint, sites: dict[str, Site]) -> Iterator[str]:
+    modules, rows = dict(model.named_modules()), dict.fromkeys(checkpoint.layers, 0)
+    for name, site in sites.items():
+        layer, module = checkpoint.layers[site.layer], modules.get(name)
+        if not isinstance(
+            module, nn.Embedding if layer.kind == "embedding" else nn.Linear | Conv1D
+        ):
+            yield f"the model has no {layer.kind} layer {name}"
+        elif (layer.bias == "model") != (getattr(module, "bias", None) is not None):
+            yield f"{name} has a bias in only one of them"
+        elif weight_shape(module)[1] == layer.columns:
+            rows[site.layer] += weight_shape(module)[0]
     for name, layer in checkpoint.layers.items():
-        module = modules.get(name)
-        if not isinstance(module, nn.Embedding if layer.kind == "embedding" else nn.Linear):
-            return [f"the model has no {layer.kind} layer {name}"]
-        if module.weight.shape != (layer.rows, layer.columns):
-            return [f"{name} has another shape in the model"]
-        if (layer.bias == "model") != (getattr(module, "bias", None) is not None):
-            return [f"{name} has a bias in only one of them"]
+        if rows[name] != layer.rows:
+            yield f"{name} has another shape in the model"
 
+
+def _load_floats(model: Any, checkpoint: Checkpoint, known: Architecture) -> Iterator[str]:
     needed = model.state_dict()
-    tensors = {name: checkpoint.weights.read(name) for name in checkpoint.float_names()}
-    for name, tensor in tensors.items():
-        if name not in needed or needed[name].shape != tensor.shape:
-            return [f"{name} of shape {list(tensor.shape)} has no place in the model"]
+    tensors: dict[str, Tensor] = {}
+    for name in checkpoint.float_names():
+        tensor, parts = checkpoint.weights.read(name), _in_model(model, known, name)
+        shapes = [needed[own].shape for own in parts if own in needed]
+        if len(parts) > 1 and len(shapes) == len(parts):
+            shapes = [torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]])]
+        if shapes != [tensor.shape]:
+            yield f"{name} of shape {list(tensor.shape)} has no place in the model"
+        tensors |= {own: tensor if rows is None else tensor[rows] for own, rows in parts.items()}
     model.load_state_dict(tensors, strict=False, assign=True)
     model.tie_weights()
-    return [
-        f"{name} is missing"
-        for name, parameter in model.named_parameters()
-        if parameter.is_meta and name.rpartition(".")[0] not in checkpoint.layers
-    ]
+
+
+def _disagreements(
+    model: Any, checkpoint: Checkpoint, known: Architecture, sites: dict[str, Site]
+) -> Iterator[str]:
+    """Load the float tensors, and say where the checkpoint and its config.json differ."""
+    yield from _misfits(model, checkpoint, sites)
+    yield from _load_floats(model, checkpoint, known)
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta and name.rpartition(".")[0] not in sites:
+            yield f"{name} is missing"
 
 
 def rebuild(checkpoint: Checkpoint, way_out: str = DAMAGED) -> Reference:
     """Its arithmetic is first held to the codes that Brevitas left in the checkpoint."""
     check_witnesses(checkpoint)
-    with torch.random.fork_rng(devices=[]):
-        model = _empty_model(checkpoint)
-    if problems := _disagreements(model, checkpoint):
-        raise RefusedError(f"The tensors and the config disagree: {problems[0]}. {way_out}")
+    known = architecture(checkpoint.manifest.model_type)
+    model = _empty_model(checkpoint, known)
+    sites = {
+        own: Site(name, rows)
+        for name in checkpoint.layers
+        for own, rows in _in_model(model, known, name).items()
+    }
+    if problem := next(_disagreements(model, checkpoint, known, sites), None):
+        raise RefusedError(f"The tensors and the config disagree: {problem}. {way_out}")
     return Reference(
         "rebuilt from the checkpoint, and checked against Brevitas' witnesses",
         model,
+        known,
         checkpoint.layers,
+        sites,
         lambda name, device: checkpoint.load(name).to(device),
     )

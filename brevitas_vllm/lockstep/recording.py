@@ -33,12 +33,25 @@ class Call:
 
 
 @dataclass
+class Route:
+    """A block's input, and for each of its tokens the experts chosen and their weights."""
+
+    x: Tensor
+    experts: Tensor
+    weights: Tensor
+
+    def tokens_of(self, expert: int) -> Tensor:
+        return (self.experts == expert).any(1)
+
+
+@dataclass
 class Step:
     """One forward pass over a batch, in which the tokens of several requests lie end to end."""
 
     tokens: list[int]
     positions: list[int]
     calls: dict[str, Call] = field(default_factory=dict)
+    routes: dict[int, Route] = field(default_factory=dict)  # by the block's number
     logits: Tensor | None = None  # for the last token of each request
 
 
@@ -46,6 +59,8 @@ class Step:
 class Recording:
     steps: list[Step] = field(default_factory=list)
     kernels: dict[str, str] = field(default_factory=dict)
+    # Layers whose weight the engine also folds into attention, so that it calls them only at times.
+    absorbed: list[str] = field(default_factory=list)
     weight_bytes: int = 0  # held by the quantized layers
 
     def to_bytes(self) -> bytes:
@@ -55,6 +70,6 @@ class Recording:
 
     @staticmethod
     def from_bytes(data: bytes) -> "Recording":
-        with torch.serialization.safe_globals([Recording, Step, Call, Quantized, Shard]):
+        with torch.serialization.safe_globals([Recording, Step, Call, Route, Quantized, Shard]):
             recording: Recording = torch.load(io.BytesIO(data), weights_only=True)
         return recording

@@ -150,6 +150,26 @@ def judge_sum(actual: Tensor, partials: Sequence[Tensor]) -> Distance:
     return _closest((_exact(actual) - terms.sum(0)).abs(), growth * terms.abs().sum(0))
 
 
+def router_bound(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far a router's logits may be from exact, for each token as [tokens, 1].
+
+    vLLM holds the weight in the model's dtype, even where transformers keeps it in float32.
+    """
+    held = weight.to(dtype)
+    rounding = output_bound(x.to(dtype), held, None, Scheme()).worst_case
+    return (rounding + linear(_exact(x), _exact(weight) - _exact(held)).abs()).amax(1, True)
+
+
+def judge_shares(actual: Tensor, expected: Tensor, moved: Tensor, dtype: torch.dtype) -> Distance:
+    """Compare experts' weights whose logits were each up to `moved` from the exact ones.
+
+    That changes a weight, and the sum that normalizes it, by at most a factor of exp(2 moved).
+    """
+    relative = (4 * moved).expm1() + _STRETCH_FLOOR_ROUNDINGS * unit_roundoff(dtype)
+    size = expected.abs().clamp_min(torch.finfo(dtype).tiny)
+    return _closest((actual - expected).abs() / size, relative)
+
+
 def transform_bound(spec: Transform, dtype: torch.dtype) -> float:
     """The relative error allowed for each token. A multiplier rounds once, and so has none.
 
@@ -167,7 +187,9 @@ def transform_bound(spec: Transform, dtype: torch.dtype) -> float:
 
 def _relative_error(actual: Tensor, precise: Tensor, columns: slice) -> Tensor:
     precise = _exact(precise)
-    size = _row_norm(precise.abs().clamp_min(torch.finfo(actual.dtype).tiny))
+    # The square of float64's smallest number would be zero.
+    tiny = max(torch.finfo(actual.dtype).tiny, torch.finfo(torch.float32).tiny)
+    size = _row_norm(precise.abs().clamp_min(tiny))
     return _row_norm(_exact(actual) - precise[:, columns]) / size
 
 

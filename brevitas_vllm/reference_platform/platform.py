@@ -24,7 +24,11 @@ class ReferencePlatform(CpuPlatform):
         return True
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        if attn_selector_config.use_mla:
+            return f"{__package__}.latent_attention.ReferenceMLABackend"
         return f"{__package__}.attention.ReferenceBackend"
 
     @classmethod
@@ -36,6 +40,16 @@ class ReferencePlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.ReferenceWorker"
         vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.model_config and vllm_config.model_config.use_mla:
+            # Attending to an earlier chunk of a prompt needs an operator that only a GPU has.
+            scheduler, longest = (
+                vllm_config.scheduler_config,
+                vllm_config.model_config.max_model_len,
+            )
+            scheduler.enable_chunked_prefill = vllm_config.cache_config.enable_prefix_caching = (
+                False
+            )
+            scheduler.max_num_batched_tokens = max(scheduler.max_num_batched_tokens, longest)
         vllm_config.kernel_config.enable_jit_warmup = False
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         compilation.cudagraph_capture_sizes = []

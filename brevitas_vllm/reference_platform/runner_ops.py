@@ -70,6 +70,24 @@ def prepare_pos_seq_lens(
         seq_lens[row] = computed[slot] + count
 
 
+def prepare_mrope_positions(
+    positions: Tensor,
+    prefill_positions: Tensor,
+    delta: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    prefill_len: Tensor,
+    computed: Tensor,
+) -> None:
+    by_slot = prefill_positions.unflatten(0, (-1, len(positions)))
+    for _, slot, first, count in _requests(slots, starts):
+        at = computed[slot] + torch.arange(count)
+        in_prompt = computed[slot] < prefill_len[slot]
+        positions[:, first : first + count] = (
+            by_slot[slot][:, at] if in_prompt else at + delta[slot]
+        )
+
+
 def combine_sampled_and_draft_tokens(
     input_ids: Tensor,
     slots: Tensor,
@@ -183,6 +201,7 @@ _OPS = (
     get_prompt_logprobs_token_ids,
     gumbel_sample,
     post_update,
+    prepare_mrope_positions,
     prepare_pos_seq_lens,
     prepare_prefill_inputs,
 )

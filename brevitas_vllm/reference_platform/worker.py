@@ -4,9 +4,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import runner_ops
+from . import experts, runner_ops
 
 _DEFAULT_CACHE_BYTES = 1 << 30
 
@@ -14,7 +15,11 @@ _DEFAULT_CACHE_BYTES = 1 << 30
 class ReferenceWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         runner_ops.install()
+        experts.install()
         super().__init__(*args, **kwargs)
+        if self.compilation_config.mode == CompilationMode.NONE:
+            # Some of vLLM's small functions would compile themselves all the same.
+            torch.compiler.set_stance("force_eager")
 
     def init_device(self) -> None:
         # The CPU worker disables this function, and vLLM then warns at each of its own calls.

@@ -9,8 +9,8 @@ def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
     from ..format.schema import METHOD
-    from .completeness import guard_default_loader
     from .config import BrevitasConfig
+    from .guard import guard_default_loader
 
     register_quantization_config(METHOD)(BrevitasConfig)
     guard_default_loader()

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 # vLLM prints only loggers under its own name.
 logger = init_logger("vllm.brevitas")
+# Some models fuse these without listing them.
+_USUAL_FUSIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
 
 
 class BrevitasConfig(QuantizationConfig):
@@ -74,20 +76,24 @@ class BrevitasConfig(QuantizationConfig):
             self._extras = TensorFiles([Path(str(cached_file(model, EXTRAS, revision=revision)))])
         return self._extras.read_layer(layer, shapes, DTYPES[self.manifest.dtype])
 
-    def _members(self, prefix: str) -> list[str]:
+    def members(self, prefix: str) -> list[str]:
         """The layers of the checkpoint that make up this one; none if it is all float."""
         parent, dot, own = prefix.rpartition(".")
         # A layer's own name comes first, because it may be fused on disk already.
         parts = [own]
         if prefix not in self._checkpoint_names:
-            parts = self.packed_modules_mapping.get(own, parts)
-        names = [parent + dot + part for part in parts]
+            parts = (_USUAL_FUSIONS | self.packed_modules_mapping).get(own, parts)
+        return self.listed([parent + dot + part for part in parts])
+
+    def listed(self, names: list[str]) -> list[str]:
+        """What the checkpoint calls these layers of the engine; nothing if all are in float."""
         if not any(name in self._checkpoint_names for name in names):
             return []
         return [self._checkpoint_names.get(name, name) for name in names]
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
         # Every vLLM process loads this module; only some need the layers and the kernels.
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
         from vllm.model_executor.layers.vocab_parallel_embedding import (
             ParallelLMHead,
@@ -95,17 +101,17 @@ class BrevitasConfig(QuantizationConfig):
         )
 
         from .embedding import BrevitasEmbeddingMethod
+        from .experts import BrevitasExpertsMethod, expert_names
         from .linear import BrevitasLinearMethod
 
-        names = self._members(prefix)
+        if isinstance(layer, RoutedExperts):
+            names = self.listed(expert_names(layer, prefix))
+            return BrevitasExpertsMethod(self, names, layer.moe_config) if names else None
+        names = self.members(prefix)
         if isinstance(layer, LinearBase):
             return BrevitasLinearMethod(self, names) if names else UnquantizedLinearMethod()
         if isinstance(layer, ParallelLMHead):
             return BrevitasLinearMethod(self, names) if names else None
         if isinstance(layer, VocabParallelEmbedding):
-            if not prefix:  # as in vLLM's native Llama and its relatives
-                names = [
-                    n for n, entry in self.manifest.layers.items() if entry.kind == "embedding"
-                ]
-            return BrevitasEmbeddingMethod(self, names) if len(names) == 1 else None
+            return BrevitasEmbeddingMethod(self, names) if names else None
         return None

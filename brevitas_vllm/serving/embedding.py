@@ -7,7 +7,7 @@ from torch import Tensor
 from ..errors import RefusedError
 from ..kernels.portable import HeldWeight
 from ..numerics.linear import packed_weight
-from .method import BrevitasMethod
+from .method import DenseMethod
 
 
 class PackedEmbedding(HeldWeight):
@@ -15,9 +15,9 @@ class PackedEmbedding(HeldWeight):
         return self.decode(ids[:, 0])
 
 
-class BrevitasEmbeddingMethod(BrevitasMethod):
+class BrevitasEmbeddingMethod(DenseMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
-        (member,) = self._take_members()
+        (member,) = self._take_members(self._receiver)
         assert member.layer.scheme.weight
         tensors = member.tensors | member.sliced_extras(self._shard, member.tensors)
         weight = packed_weight(member.layer.scheme.weight, tensors, self._shard)

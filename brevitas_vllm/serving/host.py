@@ -6,8 +6,9 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest.mock import patch
 
-from ..lockstep.job import Job, Platform, Result
+from ..lockstep.job import Job, Platform, Request, Result
 from ..reference_platform import VARIABLE
 
 
@@ -29,10 +30,29 @@ def find_platform() -> Platform:
     )
 
 
+def _import_before_forking() -> None:
+    """With no device to keep untouched, what every engine needs is imported once, and here."""
+    from vllm.model_executor.models import registry
+
+    from . import claims, experts, linear, recorder  # noqa: F401
+
+    # vLLM would import itself again in another process, for each new class of model.
+    registry._run_in_subprocess = lambda fn: fn()
+    # And it would walk all that for garbage, in each process, whenever an engine starts or ends.
+    gc.unfreeze = lambda: None
+
+
+def _prompt(request: Request) -> Any:
+    if image := request.image:
+        return {"prompt_token_ids": image.prompt, "multi_modal_data": {"image": image.pixels}}
+    return {"prompt_token_ids": request.tokens}
+
+
 def _run(job: Job) -> Result:
     import vllm
 
-    longest = max(map(len, job.prompts)) + job.new_tokens
+    longest = max(len(request.tokens) for request in job.requests) + job.new_tokens
+    has_image = any(request.image for request in job.requests)
     arguments: dict[str, Any] = {
         "dtype": job.dtype,
         "tensor_parallel_size": job.tp,
@@ -40,10 +60,13 @@ def _run(job: Job) -> Result:
         "distributed_executor_backend": "mp",
         "worker_extension_cls": f"{__package__}.recorder.Recorder",
         "enforce_eager": True,
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not has_image,
+        "language_model_only": not has_image,
+        # Profiling would run the largest image and video that the model allows.
+        "skip_mm_profiling": True,
         "enable_prefix_caching": False,
         "max_model_len": longest,
-        "max_num_seqs": len(job.prompts),
+        "max_num_seqs": len(job.requests),
         # Prefill takes three steps, so it meets decode even with two batches in a pipeline.
         "max_num_batched_tokens": 16,
         # A few short requests. By default vLLM would claim the device, where the reference may be.
@@ -60,10 +83,13 @@ def _run(job: Job) -> Result:
         if recorded:
             llm.collective_rpc("brevitas_start_recording")
         sampling = vllm.SamplingParams(
-            temperature=0, max_tokens=job.new_tokens, ignore_eos=True, detokenize=False
+            temperature=0,
+            max_tokens=job.new_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            logit_bias=dict.fromkeys(job.banned_tokens, -100.0),
         )
-        prompts = [vllm.TokensPrompt(prompt_token_ids=prompt) for prompt in job.prompts]
-        outputs = llm.generate(prompts, sampling, use_tqdm=False)
+        outputs = llm.generate(list(map(_prompt, job.requests)), sampling, use_tqdm=False)
         recordings: list[bytes] = llm.collective_rpc("brevitas_take_recording") if recorded else []
     finally:
         llm.llm_engine.engine_core.shutdown()
@@ -72,9 +98,14 @@ def _run(job: Job) -> Result:
 
 def main(connection: "Connection[Any, Any]") -> None:
     try:
-        connection.send(find_platform())
+        platform = find_platform()
+        if platform.devices is None:
+            _import_before_forking()
+        connection.send(platform)
         while True:
-            connection.send(_run(connection.recv()))
+            job: Job = connection.recv()
+            with patch.dict(os.environ, job.environment):
+                connection.send(_run(job))
     except EOFError:
         return
     except Exception:

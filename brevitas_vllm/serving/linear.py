@@ -9,11 +9,11 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from ..errors import RefusedError
 from .config import logger
 from .fused import FusedLinear
-from .method import BrevitasMethod
-from .outputs import OutputQuantizers, output_shard
+from .method import DenseMethod
+from .outputs import OutputQuantizers, check_output_order, output_shard
 
 
-class BrevitasLinearMethod(BrevitasMethod, LinearMethodBase):
+class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
     def _fit_members(self, layer: Any) -> None:
         super()._fit_members(layer)
         self._output_shards = {}
@@ -40,13 +40,15 @@ class BrevitasLinearMethod(BrevitasMethod, LinearMethodBase):
             )
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        members, gather = self._take_members(), tensor_model_parallel_all_gather
+        members, gather = self._take_members(self._receiver), tensor_model_parallel_all_gather
         for member in members:
             if member.layer.bias == "model" and layer.bias is None:
                 raise RefusedError(
                     f"{member.layer.name}: vLLM builds this layer without its bias, and would "
                     "drop it. Remove the bias, and export again."
                 )
+            if member.layer.scheme.output:
+                check_output_order(member)
         layer.brevitas = FusedLinear(members, self._shard, gather)
         if self._output_shards:
             layer.brevitas_output = OutputQuantizers(members, self._output_shards, gather)

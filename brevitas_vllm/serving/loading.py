@@ -17,6 +17,7 @@ from ..format.reader import check_values
 from ..format.schema import DAMAGED, Layer
 from ..numerics.packing import slice_packed
 from ..sharding import Shard
+from .marks import MARKS, REARRANGED, is_transposed, row_order
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Member:
     tensors: dict[str, Tensor]
     filled: dict[str, Tensor]
     extras: dict[str, Tensor] = field(default_factory=dict)
+    orders: dict[str, Tensor] = field(default_factory=dict)  # in which each tensor's rows arrive
 
     def sliced_extras(self, shard: Shard, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """This rank's part of the extras that have a column for each of the weight's."""
@@ -82,6 +84,7 @@ class Receiver:
         self._outputs = sum(heights)
         self._stored_dtype, serving_dtype = dtypes
         self._members: list[Member] | None = []
+        self._transposed = False
         start = 0
         for layer, height in zip(layers, heights, strict=True):
             tensors = {
@@ -102,16 +105,6 @@ class Receiver:
             )
         return self._members
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        """Empty parameters, by which vLLM's loader finds the way here."""
-        parameters = {}
-        for member in self._open_members():
-            for suffix, tensor in member.tensors.items():
-                parameter = nn.Parameter(tensor.new_empty(0), requires_grad=False)
-                vars(parameter).update(output_dim=0, weight_loader=self._load, suffix=suffix)
-                parameters[suffix] = parameter
-        return parameters
-
     def _source_rows(self, height: int, shard_id: tuple[Any, ...]) -> Tensor:
         """For each of this rank's outputs, the row that vLLM would load into it, or -1."""
         # Counted from one, because vLLM fills a vocabulary's padding with zeros.
@@ -121,16 +114,33 @@ class Receiver:
         self._loader(probe, numbers, *shard_id)
         return probe.data[:, 0] - 1
 
-    def _load(self, parameter: nn.Parameter, whole: Tensor, *shard_id: Any, **named: Any) -> None:
-        members, suffix = self._open_members(), vars(parameter)["suffix"]
+    def _reached(self, sources: Tensor) -> list[Member]:
+        return [m for m in self._open_members() if (sources[m.place.outputs] >= 0).any()]
+
+    def _note_order(self, suffix: str, marks: Tensor, shard_id: tuple[Any, ...]) -> None:
+        if suffix == "weight":
+            self._transposed = is_transposed(marks)
+            marks = marks.T if self._transposed else marks
+        order = row_order(marks)
+        if order is None or len(order) not in [m.layer.rows for m in self._open_members()]:
+            raise RefusedError(f"{self._names}: {REARRANGED}")
+        for member in self._reached(self._source_rows(len(order), shard_id)):
+            member.orders[suffix] = order
+
+    def load(self, suffix: str, whole: Tensor, shard_id: tuple[Any, ...]) -> None:
+        self._open_members()
+        if whole.dtype == MARKS:
+            self._note_order(suffix, whole, shard_id)
+            return
+        whole = whole.T if suffix == "weight" and self._transposed else whole
         misfit = RefusedError(
             f"{self._names}: {suffix} of shape {list(whole.shape)} does not fit. {DAMAGED}"
         )
         try:
-            sources = self._source_rows(len(whole), (*shard_id, *named.values()))
+            sources = self._source_rows(len(whole), shard_id)
         except (AssertionError, RuntimeError, TypeError) as error:
             raise misfit from error
-        reached = [member for member in members if (sources[member.place.outputs] >= 0).any()]
+        reached = self._reached(sources)
         # vLLM would drop spare rows without a word, and shift the others.
         if reached and len(whole) != sum(member.layer.rows for member in reached):
             raise (
@@ -164,5 +174,10 @@ class Receiver:
             for suffix, filled in member.filled.items():
                 if must_be_full and not filled.all():
                     raise member.layer.missing(suffix)
+            if order := list(member.orders.values()):
+                alike = all(torch.equal(order[0], other) for other in order)
+                if not alike or member.orders.keys() != {"weight", *member.tensors}:
+                    raise RefusedError(f"{member.layer.name}: {REARRANGED}")
+                member.place.rows.copy_(order[0][member.place.rows])
         self._members = None
         return members

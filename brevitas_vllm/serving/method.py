@@ -1,6 +1,7 @@
-"""What the methods for linear layers and for embeddings share: loading, and compiling."""
+"""What our methods share: loading, and compiling."""
 
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from ..errors import RefusedError
 from ..format.schema import DAMAGED, DTYPES, Layer, dtype_name
 from ..numerics.specs import Scheme
 from ..sharding import Shard
-from .completeness import check_loader
 from .config import BrevitasConfig, logger
+from .guard import check_loader
 from .loading import Member, Receiver
 
 
@@ -44,11 +45,69 @@ def whole_rows(layer: Any) -> list[int]:
     return [size * ranks // (copies if at else 1) for at, size in enumerate(partitions)]
 
 
+def empty_parameter(suffix: str, loader: Callable[..., Any], dtype: torch.dtype) -> nn.Parameter:
+    parameter = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
+    vars(parameter).update(output_dim=0, weight_loader=loader, suffix=suffix)
+    return parameter
+
+
 class BrevitasMethod(QuantizeMethodBase):
     """Serves the checkpoint's layers `names` as one engine layer. Some of them may be in float."""
 
     def __init__(self, config: BrevitasConfig, names: list[str]) -> None:
         self._config, self.names = config, names
+
+    @abstractmethod
+    def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
+        """Empty parameters, by which vLLM's loader brings tensors with these suffixes to us."""
+
+    def _begin(self, dtype: torch.dtype) -> None:
+        exported = self._config.manifest.dtype
+        if dtype != DTYPES[exported]:
+            logger.warning_once(
+                "Serving in %s what Brevitas evaluated in %s, so values will differ from its. "
+                "To get its values, pass --dtype %s.",
+                dtype_name(dtype),
+                exported,
+                exported,
+            )
+        self._dtype, self._dtypes = dtype, (DTYPES[exported], dtype)
+        self._dummy = check_loader(get_current_vllm_config().load_config)
+
+    def _member(self, name: str, rows: int, columns: int) -> Layer:
+        if name not in self._config.manifest.layers:
+            return Layer(name, Scheme(), rows, columns)
+        member = self._config.manifest.layer(name)
+        if (member.rows, member.columns) != (rows, columns):
+            raise RefusedError(
+                f"{name}: the checkpoint has {member.rows} outputs and {member.columns} "
+                f"inputs, but vLLM's layer has {rows} and {columns}. {DAMAGED}"
+            )
+        return member
+
+    def _register(self, layer: nn.Module, members: Iterable[Layer]) -> None:
+        suffixes = {suffix for member in members for suffix in member.row_widths()}
+        for name, parameter in self.parameters(sorted(suffixes)).items():
+            layer.register_parameter(name, parameter)
+
+    def _take_members(self, receiver: Receiver) -> list[Member]:
+        members = receiver.finish(must_be_full=not self._dummy)
+        device = next(iter(members[0].tensors.values())).device
+        for member in members:
+            for suffix, tensor in self._config.read_extras(member.layer).items():
+                dtype = member.layer.dtype_of(suffix, self._dtype)
+                member.extras[suffix] = tensor.to(device, dtype)
+        return members
+
+
+class DenseMethod(BrevitasMethod):
+    """For a layer that every token goes through: a linear one, the head or an embedding."""
+
+    def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
+        def load(parameter: nn.Parameter, whole: Tensor, *shard_id: Any, **named: Any) -> None:
+            self._receiver.load(vars(parameter)["suffix"], whole, (*shard_id, *named.values()))
+
+        return {suffix: empty_parameter(suffix, load, self._dtype) for suffix in suffixes}
 
     def _fit_members(self, layer: Any) -> None:
         """Set the members, and the sizes of each one's partitions on this rank."""
@@ -60,20 +119,8 @@ class BrevitasMethod(QuantizeMethodBase):
             )
         whole = len(self.names) == 1
         self._partitions = [sizes] if whole else [[size] for size in sizes]
-        self._layers = []
-        for name, needed in zip(self.names, [sum(rows)] if whole else rows, strict=True):
-            listed = name in self._config.manifest.layers
-            member = (
-                self._config.manifest.layer(name)
-                if listed
-                else Layer(name, Scheme(), needed, layer.input_size)
-            )
-            if (member.rows, member.columns) != (needed, layer.input_size):
-                raise RefusedError(
-                    f"{name}: the checkpoint has {member.rows} outputs and {member.columns} "
-                    f"inputs, but vLLM's layer has {needed} and {layer.input_size}. {DAMAGED}"
-                )
-            self._layers.append(member)
+        pairs = zip(self.names, [sum(rows)] if whole else rows, strict=True)
+        self._layers = [self._member(name, needed, layer.input_size) for name, needed in pairs]
 
     def create_weights(
         self,
@@ -85,43 +132,22 @@ class BrevitasMethod(QuantizeMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        exported = self._config.manifest.dtype
-        if params_dtype != DTYPES[exported]:
-            logger.warning_once(
-                "Serving in %s what Brevitas evaluated in %s, so values will differ from its. "
-                "To get its values, pass --dtype %s.",
-                dtype_name(params_dtype),
-                exported,
-                exported,
-            )
+        self._begin(params_dtype)
         ranks = input_size // input_size_per_partition
         self._shard = Shard(input_size, layer.tp_rank if ranks > 1 else 0, ranks)
-        self._outputs, self._dtype = sum(output_partition_sizes), params_dtype
+        self._outputs = sum(output_partition_sizes)
         self._fit_members(layer)
         self._receiver = Receiver(
             self._layers,
             list(map(sum, self._partitions)),
             self._outputs - getattr(layer, "num_org_embeddings_per_partition", self._outputs),
             self._shard,
-            (DTYPES[exported], params_dtype),
+            self._dtypes,
             extra_weight_attrs["weight_loader"],
         )
-        for suffix, parameter in self._receiver.parameters().items():
-            layer.register_parameter(suffix, parameter)
-
-        engine = get_current_vllm_config()
-        self._dummy = check_loader(engine.load_config)
+        self._register(layer, self._layers)
         self._key = f"{layer.prefix}.brevitas"
-        engine.compilation_config.static_forward_context[self._key] = layer
-
-    def _take_members(self) -> list[Member]:
-        members = self._receiver.finish(must_be_full=not self._dummy)
-        device = next(iter(members[0].tensors.values())).device
-        for member in members:
-            for suffix, tensor in self._config.read_extras(member.layer).items():
-                dtype = member.layer.dtype_of(suffix, self._dtype)
-                member.extras[suffix] = tensor.to(device, dtype)
-        return members
+        get_current_vllm_config().compilation_config.static_forward_context[self._key] = layer
 
     def _run(self, layer: Any, module: str, x: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
         """Call one of our modules on the layer, with the leading dimensions of `x` flattened."""

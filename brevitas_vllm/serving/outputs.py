@@ -8,9 +8,15 @@ from torch import Tensor, nn
 from ..errors import RefusedError
 from ..format.schema import Layer
 from ..numerics.activations import Gather
+from ..numerics.specs import ActivationSpec
 from ..sharding import Shard
 from .loading import Member, Place
 from .steps import Quantizer
+
+
+def _notices_order(spec: ActivationSpec) -> bool:
+    """An extreme is the same in any order and with copies, but for a tie of signed peaks."""
+    return bool(spec.dynamic and (spec.group_size or spec.dynamic.statistic == "signed_absmax"))
 
 
 def output_shard(layer: Layer, partitions: Sequence[int], rank: int, ranks: int) -> Shard:
@@ -23,13 +29,22 @@ def output_shard(layer: Layer, partitions: Sequence[int], rank: int, ranks: int)
     if len(partitions) == 1:
         copies = size * ranks // layer.rows  # of a KV head
         return Shard(layer.rows, rank // copies, ranks // copies)
-    # An extreme is the same in any order and with copies, but for which of two equal peaks wins.
-    if not spec.group_size and spec.dynamic.statistic != "signed_absmax":
+    if not _notices_order(spec):
         return Shard(size * ranks, rank, ranks)
     raise RefusedError(
         f"{layer.name}: at TP {ranks}, vLLM reorders this layer's outputs, which its output "
         f"quantizer ({spec}) would notice. Use TP 1, or a static output scale."
     )
+
+
+def check_output_order(member: Member) -> None:
+    spec = member.layer.scheme.output
+    in_order = bool((member.place.rows.diff() > 0).all())
+    if spec and _notices_order(spec) and not in_order:
+        raise RefusedError(
+            f"{member.layer.name}: vLLM reorders this layer's outputs, which its output quantizer "
+            f"({spec}) would notice. Use a static output scale."
+        )
 
 
 def _once_each(gather: Gather, shard: Shard) -> Gather:

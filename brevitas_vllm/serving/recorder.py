@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from ..lockstep.recording import Call, Recording, Step, kept
+from ..architectures.names import block_of
+from ..lockstep.recording import Call, Recording, Route, Step, kept
 from ..numerics.tensors import Quantized
 from ..sharding import Shard
+from .embedding import PackedEmbedding
 from .fused import FusedLinear, Part
 from .loading import Place
 from .method import served_layers
@@ -29,7 +32,7 @@ def _unpadded(values: Tensor, place: Place) -> Tensor:
     return kept(values[:, : len(place.rows)])
 
 
-def _watch_part(layer: Any, part: Part, recording: Recording) -> None:
+def _watch_part(part: Part, shard: Shard, deferred: bool, recording: Recording) -> None:
     # Taken at the kernel's door, so these are the codes that were multiplied.
     operands: list[Tensor | Quantized] = []
     transformations = [step for step in part.steps if isinstance(step, Transformation)]
@@ -38,11 +41,10 @@ def _watch_part(layer: Any, part: Part, recording: Recording) -> None:
         x, results = kept(args[0]), args[1]
         stages = tuple(kept(own_columns(results[step], step.result)) for step in transformations)
         quantized = _kept_codes(operands.pop())
-        deferred = getattr(layer, "skip_bias_add", False) and layer.bias is not None
         for place in part.places:
             own = _unpadded(output[:, place.outputs.start - part.outputs.start :], place)
             recording.steps[-1].calls[place.name] = Call(
-                x, layer.brevitas.shard, own, place.rows, stages, quantized, deferred
+                x, shard, own, place.rows, stages, quantized, deferred
             )
 
     part.kernel.register_forward_pre_hook(lambda _, args: operands.append(args[0]))
@@ -87,32 +89,72 @@ def _bytes_held(layer: nn.Module) -> int:
 
 
 def watch_layer(layer: Any, recording: Recording) -> None:
-    if isinstance(layer.brevitas, FusedLinear):
-        for part in layer.brevitas.parts:
-            _watch_part(layer, part, recording)
-    else:
+    if isinstance(layer.brevitas, PackedEmbedding):
         _watch_embedding(layer, recording)
+    deferred = getattr(layer, "skip_bias_add", False) and layer.bias is not None
+    for fused in layer.brevitas.modules():
+        for part in fused.parts if isinstance(fused, FusedLinear) else ():
+            _watch_part(part, fused.shard, deferred, recording)
+    if getattr(layer, "is_mla_kv_b_proj", False):
+        recording.absorbed += layer.quant_method.names
     if hasattr(layer, "brevitas_output"):
         _watch_outputs(layer.brevitas_output, recording)
     recording.weight_bytes += _bytes_held(layer)
 
 
-def _watch_model(model: Any, recording: Recording) -> None:
-    def begin_step(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _watch_routing(runner: Any, recording: Recording) -> None:
+    """Also of float experts, whose choice can flip just the same."""
+    experts, block = runner.routed_experts, block_of(runner.layer_name)
+    forward: Callable[..., Tensor] = experts.forward_modular
+
+    def record(x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **rest: Any) -> Tensor:
+        # transformers has this factor in the weights, and vLLM may apply it to the sum instead.
+        weights = kept(topk_weights) * runner.routed_scaling_factor
+        recording.steps[-1].routes[block] = Route(kept(x), kept(topk_ids), weights)
+        return forward(x=x, topk_weights=topk_weights, topk_ids=topk_ids, **rest)
+
+    experts.forward_modular = record
+
+
+class _Steps:
+    """A model that takes images is given embeddings, so its step begins before its forward pass."""
+
+    def __init__(self, model: Any, steps: list[Step]) -> None:
+        self._steps, self._running = steps, False
+        model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+        model.register_forward_hook(lambda *_: setattr(self, "_running", False))
+        self._wrap(model, "embed_multimodal", lambda *_, **__: self._current())
+        self._wrap(model, "embed_input_ids", self._before_embedding)
+        compute_logits: Callable[..., Tensor | None] = model.compute_logits
+
+        def record_logits(*args: Any, **kwargs: Any) -> Tensor | None:
+            logits = compute_logits(*args, **kwargs)
+            steps[-1].logits = None if logits is None else kept(logits)
+            return logits
+
+        model.compute_logits = record_logits
+
+    @staticmethod
+    def _wrap(model: Any, name: str, before: Callable[..., object]) -> None:
+        if method := getattr(model, name, None):
+            setattr(model, name, lambda *a, **k: (before(*a, **k), method(*a, **k))[1])
+
+    def _current(self) -> Step:
+        if not self._steps or (self._steps[-1].positions and not self._running):
+            self._steps.append(Step([], []))
+        return self._steps[-1]
+
+    def _before_embedding(self, input_ids: Tensor, *_: Any, **__: Any) -> None:
+        self._current().tokens = input_ids.tolist()
+
+    def _before_forward(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs = dict(zip(("input_ids", "positions"), args, strict=False)) | kwargs
-        # Later stages of a pipeline get no tokens.
-        tokens = [] if inputs.get("input_ids") is None else inputs["input_ids"].tolist()
-        recording.steps.append(Step(tokens, inputs["positions"].tolist()))
-
-    compute_logits: Callable[..., Tensor | None] = model.compute_logits
-
-    def record_logits(*args: Any, **kwargs: Any) -> Tensor | None:
-        logits = compute_logits(*args, **kwargs)
-        recording.steps[-1].logits = None if logits is None else kept(logits)
-        return logits
-
-    model.register_forward_pre_hook(begin_step, with_kwargs=True)
-    model.compute_logits = record_logits
+        # Later stages of a pipeline get no tokens either.
+        if inputs.get("input_ids") is not None:
+            self._before_embedding(inputs["input_ids"])
+        # With images, positions have an axis each for time, height and width.
+        self._current().positions = torch.atleast_2d(inputs["positions"])[0].tolist()
+        self._running = True
 
 
 class Recorder:
@@ -121,7 +163,10 @@ class Recorder:
     def brevitas_start_recording(self: Any) -> None:
         model = self.get_model()
         self._brevitas_recording = Recording()
-        _watch_model(model, self._brevitas_recording)
+        _Steps(model, self._brevitas_recording.steps)
+        for module in model.modules():
+            if isinstance(module, MoERunner):
+                _watch_routing(module, self._brevitas_recording)
         for layer in served_layers(model):
             watch_layer(layer, self._brevitas_recording)
 

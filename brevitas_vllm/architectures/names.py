@@ -1,0 +1,46 @@
+"""What a layer's name says about it, and how names change between layouts."""
+
+import re
+from collections.abc import Sequence
+
+# Regular expressions with their replacements, applied in turn. None leaves the name out.
+Rules = Sequence[tuple[str, str | None]]
+
+
+def rename(name: str, rules: Rules) -> str | None:
+    """`name` is a module's or a tensor's. Rules see it with a dot at each end."""
+    dotted = f".{name}."
+    for pattern, replacement in rules:
+        if replacement is not None:
+            dotted = re.sub(pattern, replacement, dotted, count=1)
+        elif re.search(pattern, dotted):
+            return None
+    return dotted[1:-1]
+
+
+def swaps(pairs: dict[str, str]) -> Rules:
+    """Rules that replace whole parts of a name."""
+    return [(re.escape(f".{old}."), f".{new}.") for old, new in pairs.items()]
+
+
+def block_of(name: str) -> int:
+    """The number of a layer's decoder block. Layers outside the blocks count as the first's."""
+    number = re.search(r"\.(\d+)\.", name)
+    return int(number[1]) if number else 0
+
+
+def expert_of(name: str) -> int | None:
+    number = re.search(r"\.experts\.(\d+)\.", name)
+    return int(number[1]) if number else None
+
+
+def in_tower(name: str) -> bool:
+    """Whether the layer works on images, and not on the tokens of a request."""
+    return bool(
+        re.search(r"\.(visual|vision_model|vision_tower|multi_modal_projector)\.", f".{name}")
+    )
+
+
+def expands_latents(name: str) -> bool:
+    """Whether this is the layer of MLA whose weight vLLM folds into attention when it decodes."""
+    return name.endswith(".kv_b_proj")

@@ -1,0 +1,37 @@
+"""A request with an image, for the model types whose images lockstep can follow."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoProcessor
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+
+from ..architectures import Architecture
+from .job import Image, Request
+
+_SIZE = 56, 84, 3
+
+
+def with_image(text: Request, folder: Path, architecture: Architecture, seed: int = 0) -> Request:
+    """Put an image in the middle of `text`, if the folder has a processor that can."""
+    has_processor = any((folder / file).exists() for file in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME))
+    if not (architecture.image_prompt and has_processor):
+        return text
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    return insert_image(text, processor, architecture.image_prompt, seed)
+
+
+def insert_image(text: Request, processor: Any, prompt: str, seed: int) -> Request:
+    random = torch.Generator().manual_seed(seed)
+    pixels = torch.randint(256, _SIZE, generator=random, dtype=torch.uint8).numpy()
+    inputs = dict(processor(text=[prompt], images=[pixels], return_tensors="np"))
+    middle = len(text.tokens) // 2
+
+    def around(tokens: list[int]) -> list[int]:
+        return [*text.tokens[:middle], *tokens, *text.tokens[middle:]]
+
+    placeholder = processor.tokenizer.encode(prompt, add_special_tokens=False)
+    tokens = around(inputs.pop("input_ids")[0].tolist())
+    arrays = {key: inputs[key] for key in processor.image_processor.model_input_names}
+    return Request(tokens, Image(pixels, around(placeholder), processor.image_token_id, arrays))

@@ -1,0 +1,61 @@
+"""The choice of experts, compared as a step of its own.
+
+Where two experts nearly tie, sound engines choose differently. So the engine's choice passes if the
+reference makes it too once each router logit has moved in its favour by what rounding can do.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+from ..numerics.bounds import Distance, judge_shares, router_bound
+from .recording import Route
+from .skeleton import Skeleton
+
+
+class _Favour(TorchFunctionMode):
+    """Finds the router's product by its shape: no name for it holds in every model."""
+
+    def __init__(self, chosen: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._chosen, self._dtype = chosen, dtype
+        self.moved = torch.zeros(len(chosen), 1, dtype=torch.float64)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not linear or result.numel() != self._chosen.numel():
+            return result
+        self.moved = router_bound(args[0].flatten(0, -2), args[1], self._dtype)
+        return result + torch.where(self._chosen, self.moved, -self.moved).view_as(result)
+
+
+def _by_expert(route: Route, values: Tensor, experts: int) -> Tensor:
+    empty = values.new_zeros(len(values), experts)
+    return empty.scatter_add(1, route.experts.long(), values)
+
+
+def judge_route(skeleton: Skeleton, block: int, route: Route) -> dict[str, Distance]:
+    """`skeleton` is in float64, and its router is given the engine's input."""
+    experts = skeleton.expert_blocks[block].experts.num_experts
+
+    def chosen(route: Route) -> Tensor:
+        return _by_expert(route, torch.ones_like(route.experts, dtype=torch.int64), experts)
+
+    with _Favour(chosen(route) > 0, route.x.dtype) as favour:
+        expected = skeleton.route(block, route.x.double())
+    shares = [_by_expert(r, r.weights.double(), experts) for r in (route, expected)]
+    differing = (chosen(route) != chosen(expected)).any(1)
+    return {
+        "tokens with other experts": Distance(int(differing.sum()), 0),
+        "weights of the experts": judge_shares(shares[0], shares[1], favour.moved, route.x.dtype),
+    }

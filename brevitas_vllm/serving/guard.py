@@ -1,0 +1,69 @@
+"""Refuses a load that leaves a parameter unfilled, or a quantized layer unserved.
+
+vLLM turns its own check off for quantized models, and shows a quantization method only single
+layers. So its default loader is wrapped; other models pass straight through.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+from torch import nn
+from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config
+from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, get_model_loader
+
+from ..errors import RefusedError
+from ..format.schema import DAMAGED, METHOD
+from .marks import with_marks
+
+
+def check_loader(load_config: LoadConfig) -> bool:
+    """Refuse a loader that the guard cannot see. Returns whether the weights are mere dummies."""
+    loader = get_model_loader(load_config)
+    if not isinstance(loader, DefaultModelLoader | DummyModelLoader):
+        raise RefusedError(
+            f"The load format {load_config.load_format!r} would not notice a missing tensor in a "
+            "Brevitas checkpoint. Use the default one."
+        )
+    return isinstance(loader, DummyModelLoader)
+
+
+@contextmanager
+def _guarded(loader: Any, model: nn.Module) -> Iterator[None]:
+    from .claims import adopt_unoffered, refuse_inexact_mla, refuse_unclaimed
+    from .method import served_layers
+
+    config: Any = get_current_vllm_config().quant_config
+    adopt_unoffered(model, config)
+    refuse_unclaimed(model, config)
+    refuse_inexact_mla(model, config)
+    with ExitStack() as undo:
+        # Only for the marks: wherever a layer has a `weight`, vLLM takes it for the real one.
+        for layer in served_layers(model):
+            for name, parameter in layer.quant_method.parameters(["weight"]).items():
+                if not hasattr(layer, name):
+                    layer.register_parameter(name, parameter)
+                    undo.callback(delattr, layer, name)
+        read = loader.get_all_weights
+        loader.get_all_weights = lambda *args: with_marks(read(*args), config.manifest)
+        undo.callback(delattr, loader, "get_all_weights")
+        loader.enable_weights_track = True
+        try:
+            yield
+        except RefusedError:
+            raise
+        except ValueError as error:
+            # vLLM's word for a tensor that is missing, or that has no place.
+            raise RefusedError(f"{error}. {DAMAGED}") from error
+
+
+def guard_default_loader() -> None:
+    load_weights = DefaultModelLoader.load_weights
+
+    @wraps(load_weights)
+    def guarded(self: DefaultModelLoader, model: nn.Module, model_config: ModelConfig) -> None:
+        with _guarded(self, model) if model_config.quantization == METHOD else ExitStack():
+            load_weights(self, model, model_config)
+
+    DefaultModelLoader.load_weights = guarded  # type: ignore[method-assign]
