@@ -1,6 +1,7 @@
 """`brevitas_vllm.prepare`: makes plain `nn.Linear` layers, the only class that Brevitas sees."""
 
 from collections.abc import Callable, Iterator
+from inspect import signature
 from typing import Any, TypeVar
 
 import torch
@@ -38,11 +39,13 @@ class Expert(nn.Module):
         super().__init__()
         self.gate_proj, self.up_proj = map(_linear, gate_up.chunk(2))
         self.down_proj, self.act_fn = _linear(down), act_fn
-        # Brevitas calibrates in training mode, and afterwards cannot say what it reached.
-        self.has_trained = False
+        # After calibrating, Brevitas cannot say which of its scales saw any data.
+        self.was_calibrated = False
 
     def forward(self, x: Tensor) -> Tensor:
-        self.has_trained = self.has_trained or any(module.training for module in self.modules())
+        self.was_calibrated = self.was_calibrated or any(
+            module.training and hasattr(module, "collect_stats_steps") for module in self.modules()
+        )
         output: Tensor = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
         return output
 
@@ -58,7 +61,8 @@ class Experts(nn.ModuleList):
         total = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
             tokens, slots = torch.where(chosen == expert)
-            output = self[expert](x[tokens]) * weights[tokens, slots, None]
+            # As a batch of one, since Brevitas' algorithms take the first dimension for the batch.
+            output = self[expert](x[None, tokens])[0] * weights[tokens, slots, None]
             total = total.index_add(0, tokens, output.to(total.dtype))
         return total
 
@@ -77,7 +81,9 @@ class Router(nn.Module):
 def expert_blocks(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """The modules that route tokens to their `experts`, fused or not."""
     for name, module in model.named_modules():
-        if hasattr(getattr(module, "experts", None), "num_experts"):
+        experts: Any = getattr(module, "experts", None)
+        # The tokens, the experts that each has chosen, and their weights.
+        if hasattr(experts, "num_experts") and len(signature(experts.forward).parameters) == 3:
             yield name, module
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from brevitas_vllm import RefusedError, export
+from brevitas_vllm.architectures import Layout
 from brevitas_vllm.capture.floats import float_tensors, stored_config
 from brevitas_vllm.capture.reference import live_reference
 from brevitas_vllm.capture.structure import Structure
@@ -96,7 +97,7 @@ class Lab:
         model = tiny_model(case.architecture, DTYPES[case.dtype], seed=self._seed)
         folder, structure = self._empty_folder("float"), Structure(model)
         known = structure.architecture
-        if known.stored.config:  # vLLM cannot load what this type's own class would save
+        if known.stored != Layout():  # vLLM may not load what its own class would save
             folder.mkdir()
             write_weights(float_tensors(structure), folder)
             (folder / "config.json").write_text(json.dumps(stored_config(structure)))

@@ -173,7 +173,8 @@ def test_counterexample_of_a_fused_tensor_whose_members_have_different_numbers_o
 @pytest.mark.parametrize("name", ["int32-bias", "groups-dim0", "w3a6-odd-groups"])
 def test_counterexamples_in_which_brevitas_overflows_float16(name):
     """A 32-bit bias does, and so does the zero-point of a group with one negative value."""
-    row = replace(ROWS[name], settings=ROWS[name].settings | both(group_size=1))
+    eight_bits = both(bit_width=8) if name == "int32-bias" else {}
+    row = replace(ROWS[name], settings=ROWS[name].settings | both(group_size=1) | eight_bits)
     with pytest.raises(BrevitasOverflowError):
         Bench(Shape("row", 1, 8, (40,), bias=True), [row], torch.float16)
 

@@ -81,7 +81,12 @@ def test_mixed_batches(lab, case):
     batches = [step.positions for step in recordings[0].steps]
     assert any(positions.count(0) > 1 for positions in batches)
     decoding = [
-        [p for p in batch if p - 1 not in batch and p + 1 not in batch] for batch in batches
+        [
+            p
+            for before, p, after in zip([-9, *batch], batch, [*batch[1:], -9], strict=False)
+            if before + 1 != p != after - 1
+        ]
+        for batch in batches
     ]
     assert any(len(positions) > 1 for positions in decoding)
     assert any(0 < len(some) < len(batch) for some, batch in zip(decoding, batches, strict=True))

@@ -65,6 +65,6 @@ def test_an_expert_is_called_only_on_its_own_tokens():
     experts = prepare(tiny_model("mixtral", torch.float32, blocks=1)).model.layers[0].mlp.experts
     seen = {}
     for number, expert in enumerate(experts):
-        expert.register_forward_pre_hook(lambda _, x, n=number: seen.update({n: len(x[0])}))
+        expert.register_forward_pre_hook(lambda _, x, n=number: seen.update({n: x[0].shape[1]}))
     experts(torch.ones(3, 192), torch.tensor([[0, 3], [3, 0], [3, 1]]), torch.ones(3, 2))
     assert seen == {0: 2, 1: 1, 3: 3}

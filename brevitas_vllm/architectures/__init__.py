@@ -112,6 +112,10 @@ ARCHITECTURES: dict[str, Architecture] = {
         Layout(configs.chatglm_as_glm, swaps(_CHATGLM)),
         head="transformer.output_layer",
     ),
+    "gemma3": Architecture(
+        Layout(names=swaps({"vision_tower": "vision_tower.vision_model"})),
+        Layout(names=swaps({"vision_tower.vision_model": "vision_tower"})),
+    ),
     "internlm2": Architecture(
         Layout(configs.internlm2_config, _NO_FREQUENCIES),
         Layout(names=swaps(_INTERNLM2)),

@@ -95,9 +95,8 @@ def chatglm_config(config: Config) -> Config:
         apply_residual_connection_post_layernorm=False,
         pre_seq_len=None,
     )
-    kept = {key: value for key, value in config.items() if key != "auto_map"}
     # The model's own code rotates neighbouring pairs whatever this says; vLLM obeys it.
-    return kept | _as("chatglm", "ChatGLMModel") | {"original_rope": True}
+    return config | _as("chatglm", "ChatGLMModel") | {"original_rope": True}
 
 
 def chatglm_as_glm(config: Config) -> Config:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from brevitas.core.scaling.standalone import ParameterFromRuntimeStatsScaling
 from torch import nn
+from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from ..architectures import head_of
@@ -19,6 +20,10 @@ from .structure import Found, Structure, is_enabled
 
 # Norms, routers and small projections stay far below this share of a model's parameters.
 _LARGE = 0.05
+_PREPARE = (
+    " If that is not intended, call `brevitas_vllm.prepare` before quantizing: Brevitas sees only "
+    "plain nn.Linear."
+)
 _ROTARY = (
     "Casting the model rounded its rotary frequencies to 16 bits. vLLM keeps them in float32, as "
     "the model was trained, so at long positions it differs from this model. To evaluate what is "
@@ -52,7 +57,7 @@ def _never_reached(structure: Structure) -> Iterator[str]:
     """Calibration marks every scale as done. A true one can be 1 too, so more must agree."""
     for name, found in structure.layers.items():
         owner = structure.model.get_submodule(found.path.rpartition(".")[0])
-        if isinstance(owner, Expert) and not owner.has_trained and any(_untouched_scales(found)):
+        if isinstance(owner, Expert) and not owner.was_calibrated and any(_untouched_scales(found)):
             yield name
     tower = {name: _untouched_scales(f) for name, f in structure.layers.items() if in_tower(name)}
     if all(map(all, tower.values())):
@@ -77,7 +82,18 @@ def check_layers(structure: Structure) -> None:
                 f"{name}: vLLM computes a router in float. Leave it so; `brevitas_vllm.prepare` "
                 "hides it from Brevitas."
             )
-        if expert_of(name) is not None and is_enabled(getattr(found.core, "output_quant", None)):
+        if expert_of(name) is None:
+            continue
+        activation = getattr(
+            structure.model.get_submodule(found.path.rpartition(".")[0]), "act_fn", None
+        )
+        samples = torch.linspace(-8, 8, 33)
+        if activation and not torch.allclose(activation(samples), silu(samples)):
+            raise RefusedError(
+                f"{name}: its expert's activation is {type(activation).__name__}, and only experts "
+                "with SiLU can be served."
+            )
+        if is_enabled(getattr(found.core, "output_quant", None)):
             raise RefusedError(
                 f"{name}: an expert's output quantizer needs the finished sum, but vLLM adds up "
                 "the ranks only after all experts. Turn that quantizer off."
@@ -106,10 +122,10 @@ def _float_warning(structure: Structure, manifest: Manifest) -> Iterator[str]:
         if layer.kind == "linear" and not layer.scheme.weight:
             left[f"{layer.name}.weight"] = sizes[-1]
     if (share := sum(left.values()) / sum(sizes)) >= _LARGE:
+        largest = max(left, key=left.__getitem__)
         yield (
             f"Besides any embedding and head, {share:.0%} of the parameters are in float, such as "
-            f"{max(left, key=left.__getitem__)}. If that is not intended, call "
-            "`brevitas_vllm.prepare` before quantizing: Brevitas sees only plain nn.Linear."
+            f"{largest}.{'' if in_tower(largest) else _PREPARE}"
         )
 
 

@@ -26,11 +26,11 @@ from ..lockstep.rebuild import rebuild
 from ..lockstep.replay import Replay
 from ..lockstep.stretches import first_float_difference
 from ..lockstep.timeline import trace
+from ..numerics.probes import probe
 from .admission import caveats, check_layers, check_model
 from .floats import float_tensors, stored_config
 from .layers import capture_layer
 from .live import LiveLayer
-from .probes import probe
 from .reference import live_reference
 from .structure import Found, Structure
 

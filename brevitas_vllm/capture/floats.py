@@ -35,6 +35,8 @@ def stored_config(structure: Structure) -> Config:
     stored: Config = json.loads(config.to_json_string())
     if translate := structure.architecture.stored.config:
         stored = translate(json.loads(config.to_json_string(use_diff=False)))
+    # The checkpoint has no code of its own for the model.
+    stored.pop("auto_map", None)
     return stored | {"dtype": dtype_name(model.dtype), "tie_word_embeddings": tied}
 
 

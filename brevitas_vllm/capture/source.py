@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 from transformers.utils.hub import cached_file
 
+from ..architectures import architecture
 from ..errors import RefusedError
 from ..lockstep.rebuild import auto_class
 from ..preparation import prepare
@@ -32,7 +33,16 @@ class Source:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
             if getattr(config, "quantization_config", None):
                 raise ValueError("it is quantized already. Start from the float model.")
+            if translate := architecture(config.model_type).stored.config:
+                translate(config.to_dict())  # refuses a variant before any work is done
             yield config
+        except (AttributeError, ImportError, TypeError) as error:
+            if not self.trust_remote_code:
+                raise
+            raise RefusedError(
+                f"The code that comes with {self.name} does not run on this release of "
+                f"transformers ({error}). Update it, or start from a conversion of the model."
+            ) from error
         except (OSError, ValueError) as error:
             cause = str(error).replace(
                 "the argument `trust_remote_code=True`", "--trust-remote-code"

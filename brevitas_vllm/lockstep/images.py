@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoProcessor
+import transformers
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from ..architectures import Architecture
@@ -13,12 +13,15 @@ from .job import Image, Request
 _SIZE = 56, 84, 3
 
 
+def has_processor(folder: Path) -> bool:
+    return any((folder / file).exists() for file in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME))
+
+
 def with_image(text: Request, folder: Path, architecture: Architecture, seed: int = 0) -> Request:
     """Put an image in the middle of `text`, if the folder has a processor that can."""
-    has_processor = any((folder / file).exists() for file in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME))
-    if not (architecture.image_prompt and has_processor):
+    if not (architecture.image_prompt and has_processor(folder)):
         return text
-    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     return insert_image(text, processor, architecture.image_prompt, seed)
 
 

@@ -51,11 +51,13 @@ def judge_route(skeleton: Skeleton, block: int, route: Route) -> dict[str, Dista
     def chosen(route: Route) -> Tensor:
         return _by_expert(route, torch.ones_like(route.experts, dtype=torch.int64), experts)
 
+    own = skeleton.route(block, route.x.double())
     with _Favour(chosen(route) > 0, route.x.dtype) as favour:
-        expected = skeleton.route(block, route.x.double())
-    shares = [_by_expert(r, r.weights.double(), experts) for r in (route, expected)]
-    differing = (chosen(route) != chosen(expected)).any(1)
+        favoured = skeleton.route(block, route.x.double())
+    shares = [_by_expert(r, r.weights.double(), experts) for r in (route, own, favoured)]
+    flipped, differing = ((chosen(route) != chosen(r)).any(1, True) for r in (own, favoured))
+    expected, apart = torch.where(flipped, shares[2], shares[1]), favour.moved * (1 + flipped)
     return {
-        "tokens with other experts": Distance(int(differing.sum()), 0),
-        "weights of the experts": judge_shares(shares[0], shares[1], favour.moved, route.x.dtype),
+        "tokens with other experts": Distance(int((flipped & differing).sum()), 0),
+        "weights of the experts": judge_shares(shares[0], expected, apart, route.x.dtype),
     }

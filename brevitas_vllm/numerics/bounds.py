@@ -155,17 +155,17 @@ def router_bound(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
     vLLM holds the weight in the model's dtype, even where transformers keeps it in float32.
     """
-    held = weight.to(dtype)
-    rounding = output_bound(x.to(dtype), held, None, Scheme()).worst_case
-    return (rounding + linear(_exact(x), _exact(weight) - _exact(held)).abs()).amax(1, True)
+    sums = _RMS_FACTOR * output_bound(x.float(), weight.float(), None, Scheme()).typical
+    exact, held = (linear(_exact(x), _exact(w)) for w in (weight, weight.to(dtype)))
+    return (sums + unit_roundoff(dtype) * held.abs() + (held - exact).abs()).amax(1, True)
 
 
-def judge_shares(actual: Tensor, expected: Tensor, moved: Tensor, dtype: torch.dtype) -> Distance:
-    """Compare experts' weights whose logits were each up to `moved` from the exact ones.
+def judge_shares(actual: Tensor, expected: Tensor, apart: Tensor, dtype: torch.dtype) -> Distance:
+    """Compare experts' weights that come from logits up to `apart` from each other.
 
-    That changes a weight, and the sum that normalizes it, by at most a factor of exp(2 moved).
+    That changes a weight, and the sum that normalizes it, by at most a factor of exp(apart) each.
     """
-    relative = (4 * moved).expm1() + _STRETCH_FLOOR_ROUNDINGS * unit_roundoff(dtype)
+    relative = (2 * apart).expm1() + _STRETCH_FLOOR_ROUNDINGS * unit_roundoff(dtype)
     size = expected.abs().clamp_min(torch.finfo(dtype).tiny)
     return _closest((actual - expected).abs() / size, relative)
 

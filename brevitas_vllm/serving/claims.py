@@ -12,7 +12,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.models.utils import StageMissingLayer
 
+from ..architectures.names import in_tower
 from ..errors import RefusedError
 from ..format.schema import mla_refusal
 from .config import BrevitasConfig
@@ -62,6 +64,8 @@ def adopt_unoffered(model: nn.Module, config: BrevitasConfig) -> None:
 
 def refuse_unclaimed(model: nn.Module, config: BrevitasConfig) -> None:
     claimed = {name for layer in served_layers(model) for name in layer.quant_method.names}
+    if any(isinstance(module, StageMissingLayer) for module in model.modules()):
+        claimed |= set(filter(in_tower, config.manifest.layers))  # the user asked for text alone
     if (pipeline := get_pp_group()).world_size > 1:
         stages: list[set[str]] = [set()] * pipeline.world_size
         torch.distributed.all_gather_object(stages, claimed, group=pipeline.cpu_group)

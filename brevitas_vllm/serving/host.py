@@ -5,9 +5,12 @@ import os
 import sys
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from ..format.reader import read_json
+from ..lockstep.images import has_processor
 from ..lockstep.job import Job, Platform, Request, Result
 from ..reference_platform import VARIABLE
 
@@ -52,7 +55,10 @@ def _run(job: Job) -> Result:
     import vllm
 
     longest = max(len(request.tokens) for request in job.requests) + job.new_tokens
-    has_image = any(request.image for request in job.requests)
+    # With a processor, `vllm serve` would load the vision tower too. mllama's has none left.
+    takes_images = has_processor(Path(job.folder)) and "vision_config" in read_json(
+        Path(job.folder, "config.json")
+    )
     arguments: dict[str, Any] = {
         "dtype": job.dtype,
         "tensor_parallel_size": job.tp,
@@ -60,8 +66,8 @@ def _run(job: Job) -> Result:
         "distributed_executor_backend": "mp",
         "worker_extension_cls": f"{__package__}.recorder.Recorder",
         "enforce_eager": True,
-        "skip_tokenizer_init": not has_image,
-        "language_model_only": not has_image,
+        "skip_tokenizer_init": not takes_images,
+        "language_model_only": not takes_images,
         # Profiling would run the largest image and video that the model allows.
         "skip_mm_profiling": True,
         "enable_prefix_caching": False,

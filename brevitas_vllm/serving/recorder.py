@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ..architectures.names import block_of
 from ..lockstep.recording import Call, Recording, Route, Step, kept
+from ..numerics.probes import probe_rows
 from ..numerics.tensors import Quantized
 from ..sharding import Shard
 from .embedding import PackedEmbedding
@@ -102,6 +103,13 @@ def watch_layer(layer: Any, recording: Recording) -> None:
     recording.weight_bytes += _bytes_held(layer)
 
 
+def _call_if_absorbed(layer: Any, recording: Recording) -> None:
+    """Some backends take short prompts the way of decoding too, and so never call the layer."""
+    if getattr(layer, "is_mla_kv_b_proj", False):
+        x = probe_rows(layer.input_size, layer.params_dtype)
+        layer(x.to(next(layer.brevitas.buffers()).device))
+
+
 def _watch_routing(runner: Any, recording: Recording) -> None:
     """Also of float experts, whose choice can flip just the same."""
     experts, block = runner.routed_experts, block_of(runner.layer_name)
@@ -173,4 +181,6 @@ class Recorder:
     def brevitas_take_recording(self: Any) -> bytes:
         """Bytes, so that ranks on other machines need no shared disk."""
         recording: Recording = self._brevitas_recording
+        for layer in served_layers(self.get_model()):
+            _call_if_absorbed(layer, recording)
         return recording.to_bytes()

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..format.schema import Kind
-
 
 def probe_rows(columns: int, dtype: torch.dtype) -> Tensor:
     """Rows of ordinary, tiny, huge and one-sided values, with ties and edges between binades."""
@@ -29,7 +27,7 @@ def probe_rows(columns: int, dtype: torch.dtype) -> Tensor:
     return torch.stack(rows).to(dtype)
 
 
-def probe(kind: Kind, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+def probe(kind: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     """An input for a layer of this kind and shape."""
     if kind == "embedding":
         return torch.tensor([[0], [rows // 2], [rows - 1]])
