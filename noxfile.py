@@ -13,6 +13,7 @@ nox.options.sessions = ["tests", "lint", "conformance"]
 GROUPS = nox.project.load_toml("pyproject.toml")["dependency-groups"]
 # The tests of one model stay in one process, which builds it once.
 PARALLEL = "--numprocesses=2", "--dist=loadgroup"
+TRITON_TESTS = "tests/gpu", "--confcutdir=tests/gpu"
 
 
 def install(session: nox.Session, extras: str, *packages: str) -> None:
@@ -43,6 +44,8 @@ def tests(session: nox.Session) -> None:
     """Run the unit tests, and the tests of the suite itself. Takes pytest's arguments."""
     install(session, "conformance,serve", *GROUPS["tests"])
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
+    if not session.posargs:
+        session.run("pytest", "--numprocesses=2", *TRITON_TESTS)
 
 
 @nox.session
@@ -57,6 +60,8 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def benchmarks(session: nox.Session) -> None:
-    """Time the kernels beside the float layer. Takes pytest's arguments."""
-    install(session, "conformance")
+    """Time the kernels and the engine. Takes --save, --compare and pytest's arguments."""
+    install(session, "conformance,serve")
     session.run("pytest", "benchmarks", *session.posargs)
+    if "--save" in session.posargs:
+        session.run("python", "-m", "benchmarks.plot")

@@ -1,1 +1,1 @@
-"""Timings of the kernels beside the float layers. Run `pytest benchmarks`."""
+"""Timings beside the float layer, and their history. All but the engine's need only torch."""

@@ -1,51 +1,153 @@
-"""One thread for every case, and the closing table of speed ratios."""
+"""Times each case in turn with its float counterpart, and saves or compares the run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
 
-from .layers import FLOATS
+from brevitas_vllm.numerics.bounds import sum_in_float32
 
-# Median seconds, by layer size, then label, then tokens.
-_MEDIANS = pytest.StashKey[dict[int, dict[str, dict[int, float]]]]()
+from . import history, machine
+from .cases import ENOUGH_BANDWIDTH
+from .history import Run, Timing
+
+# A case that seems to have regressed is timed again, since a busy moment can look the same.
+_RETRIES = 3
+_SECONDS_PER_CASE, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.5, 5, 31
 
 
-@pytest.fixture(autouse=True)
-def _seeded_on_one_thread():
-    threads = torch.get_num_threads()
+@dataclass
+class _Session:
+    run: Run
+    baseline: Run | None
+    deselected: set[str] = field(default_factory=set)
+    lines: list[str] = field(default_factory=list)
+
+
+_SESSION = pytest.StashKey[_Session]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("history")
+    group.addoption("--save", action="store_true", help="keep this run in the history")
+    group.addoption("--compare", action="store_true", help="fail on a regression since the last")
+    group.addoption("--against", type=Path, metavar="FILE", help="compare with this saved run")
+    group.addoption("--history", type=Path, default=history.FOLDER, metavar="DIR")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    hardware, option, before = machine.hardware(), config.option, None
+    if option.compare or option.against:
+        try:
+            before = history.baseline(hardware, option.history, option.against)
+        except history.HistoryError as error:
+            raise pytest.UsageError(str(error)) from None
+    now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    config.stash[_SESSION] = _Session(Run(hardware, machine.versions(), now), before)
+    # Our own table takes the place of its one, which knows nothing of the float layer.
+    option.benchmark_quiet = True
+
+
+def _case(item: pytest.Item) -> str:
+    return item.name.removeprefix("test_")
+
+
+def pytest_deselected(items: list[pytest.Item]) -> None:
+    for item in items:
+        item.config.stash[_SESSION].deselected.add(_case(item))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _on_one_thread():
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    with torch.inference_mode():
+    sum_in_float32()
+    with torch.no_grad():
         yield
-    torch.set_num_threads(threads)
+
+
+def _rounded(values: list[float], calls: int) -> list[float]:
+    return [float(f"{value / calls:.4g}") for value in values]
 
 
 @pytest.fixture
-def timed(benchmark, pytestconfig, size, tokens):
-    def time(label, call):
-        benchmark.group = f"{size} x {size}, tokens: {tokens}"
-        benchmark(call)
-        if benchmark.stats:  # None under --benchmark-disable
-            medians = pytestconfig.stash.setdefault(_MEDIANS, {}).setdefault(size, {})
-            medians.setdefault(label, {})[tokens] = benchmark.stats.stats.median
+def timed(benchmark, request):
+    """Takes the call and the float one. `work` is the bytes and the products of one call."""
+    session, case = request.config.stash[_SESSION], _case(request.node)
+    before = session.baseline and session.baseline.timings.get(case)
+
+    def time(
+        call: Callable[[], object],
+        float_call: Callable[[], object],
+        *,
+        work: tuple[int, int] | None = None,
+        calls: int = 1,
+        **described,
+    ) -> None:
+        def timing(own: list[float], floats: list[float]) -> Timing:
+            return Timing(_rounded(own, calls), _rounded(floats, calls), **described)
+
+        rounds = int(_SECONDS_PER_CASE / (machine.seconds(float_call) + machine.seconds(call)))
+        rounds = min(max(rounds, _FEWEST_ROUNDS if described["ours"] else 2), _MOST_ROUNDS)
+        floats: list[float] = []
+        benchmark.pedantic(
+            call, setup=lambda: floats.append(machine.seconds(float_call)), rounds=rounds
+        )
+        if not benchmark.stats:  # under --benchmark-disable
+            return
+        result = timing(benchmark.stats.stats.data, floats)
+        for _ in range(_RETRIES):
+            if before and history.slowdown(before, result):
+                pairs = [
+                    (machine.seconds(float_call), machine.seconds(call)) for _ in range(rounds)
+                ]
+                result = timing([own for _, own in pairs], [theirs for theirs, _ in pairs])
+        if work:
+            limits = machine.bandwidth(), machine.peak_products()
+            shares = [
+                round(n / median(result.seconds) / most, 3)
+                for n, most in zip(work, limits, strict=True)
+            ]
+            result = replace(result, bandwidth_share=shares[0], compute_share=shares[1])
+        session.run.timings[case] = result
 
     return time
 
 
-def _cell(medians, label, tokens):
-    seconds = medians[label].get(tokens)
-    if seconds is None:
-        return ""
-    floats = (medians.get(name, {}).get(tokens) for name in FLOATS)
-    ratios = "".join(f"{other / seconds:7.2f}x" if other else " " * 8 for other in floats)
-    return f"{seconds * 1e3:.3f}{ratios}"
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    state, option = session.config.stash[_SESSION], session.config.option
+    if state.baseline and not option.collectonly:
+        found = history.regressions(state.baseline, state.run, state.deselected)
+        state.lines += [f"REGRESSION: {line}" for line in found] or ["No regression."]
+        if found and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+    # A partial or slow run as the baseline would hide what it lacks from all later ones.
+    if option.save and (state.deselected or session.exitstatus != pytest.ExitCode.OK):
+        state.lines.append("Not saved, since the run is partial or has failed.")
+    elif option.save and state.run.timings:
+        state.lines.append(f"Saved {state.run.save(option.history)}")
+
+
+def _row(case: str, timing: Timing) -> str:
+    shares = {"bandwidth": timing.bandwidth_share or 0, "float peak": timing.compute_share or 0}
+    limit = max(shares, key=shares.__getitem__)
+    cells = (
+        f"{case:42}{median(timing.seconds) * 1e3:10.3f} ms{timing.speed:7.2f}x {timing.float_dtype}"
+    )
+    cells += f"{shares[limit]:6.0%} of {limit:10}" if shares[limit] else " " * 20
+    if timing.target is None:
+        return cells
+    met = timing.speed >= timing.target or shares["bandwidth"] >= ENOUGH_BANDWIDTH
+    return f"{cells}  target {timing.target:g}: {'met' if met else 'MISSED'}"
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    for size, medians in config.stash.get(_MEDIANS, {}).items():
-        terminalreporter.section(f"{size} x {size}: median ms, speed over {' and '.join(FLOATS)}")
-        counts = sorted({tokens for row in medians.values() for tokens in row})
-        table = {"tokens": counts}
-        table |= {label: [_cell(medians, label, tokens) for tokens in counts] for label in medians}
-        for label, cells in table.items():
-            terminalreporter.line(f"{label:20}" + "".join(f"{cell:>26}" for cell in cells))
+    state = config.stash[_SESSION]
+    terminalreporter.section(f"median time, and speed over float, on {state.run.hardware}")
+    for line in (*(_row(*item) for item in state.run.timings.items()), *state.lines):
+        terminalreporter.line(line)

@@ -1,53 +1,158 @@
-"""Each kernel, with its activation quantizer, beside the float layers."""
+"""Each kernel, with its activation quantizer, beside the float layer and the alternatives to it."""
+
+from functools import cache, lru_cache, partial
+from importlib.util import find_spec
 
 import pytest
 import torch
-from torch.nn.functional import linear
+from torch import nn
 
-from brevitas_vllm.kernels.base import values_of
+from brevitas_vllm.kernels.choice import choose_quantizer, forced_names, kernels
+from brevitas_vllm.kernels.portable import Portable
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.bounds import output_bound
+from brevitas_vllm.numerics.specs import Scheme
+from brevitas_vllm.numerics.tensors import count_differences
+from brevitas_vllm.presets import PRESETS
 
-from .layers import DTYPE, FLOATS, SCHEMES, kernels_for, out_of_cache, random_weight
+from . import machine
+from .cases import DEVICE, DTYPE, SCHEMES, SHAPES, TARGETS, TOKENS, random_weight
+from .peers import PEERS
 
-pytestmark = pytest.mark.benchmark(max_time=0.5, min_rounds=5)
-
-
-# Fixtures of module scope make pytest time each kernel soon after the float layers it is held to.
-@pytest.fixture(scope="module", params=[4096, 576])
-def size(request):
-    """Llama 8B's hidden size, and SmolLM2-135M's, where the cost of a call shows."""
-    return request.param
-
-
-@pytest.fixture(scope="module", params=[1, 16, 256])
-def tokens(request):
-    return request.param
+# The slow alternatives are timed on this shape alone.
+_SQUARE = "o"
+# Outputs checked at each end of a layer; the bound takes float64 products on the CPU.
+_CHECKED = 48
 
 
-@pytest.mark.parametrize("name", FLOATS)
-def test_float(timed, size, tokens, name):
-    layers = out_of_cache(torch.nn.Linear(size, size, bias=False, dtype=FLOATS[name]))
-    x = torch.randn(tokens, size).to(FLOATS[name])
-    timed(name, lambda: next(layers)(x))
+def _serving(table, name):
+    weight = random_weight(SCHEMES[name].weight, 128, 128)
+    usable = [kernel for kernel in table if not kernel.opt_in or kernel.name in forced_names()]
+    return [kernel for kernel in usable if kernel.supports(weight, SCHEMES[name].input)]
 
 
-@pytest.mark.parametrize(
-    ("name", "kernel"),
-    [(name, kernel) for name, scheme in SCHEMES.items() for kernel in kernels_for(scheme)],
-)
-def test_kernel(timed, size, tokens, name, kernel):
+@lru_cache(2)
+def _float_layer(shape, dtype):
+    layer = nn.Linear(*SHAPES[shape][::-1], bias=False, dtype=dtype, device=DEVICE)
+    return machine.out_of_cache(layer)
+
+
+def _input(shape, tokens):
+    return torch.randn(tokens, SHAPES[shape][1], device=DEVICE).to(DTYPE)
+
+
+def _float_call(shape, x, name):
+    dtype = machine.FLOATS[name]
+    return partial(_float_layer(shape, dtype), x.to(dtype))
+
+
+@cache
+def _fastest_float(tokens):
+    x = _input(_SQUARE, tokens)
+    return min(machine.FLOATS, key=lambda n: machine.best_seconds(_float_call(_SQUARE, x, n), 3))
+
+
+@pytest.fixture
+def beside_float(timed):
+    def time(call, shape, x, size, **described):
+        name = _fastest_float(len(x))
+        calls = machine.finished(call), machine.finished(_float_call(shape, x, name))
+        work = size, x.numel() * SHAPES[shape][0]
+        timed(*calls, work=work, calls=machine.CALLS, float_dtype=name, **described)
+
+    return time
+
+
+@lru_cache(1)
+def _layer(name, shape, kernel):
     scheme = SCHEMES[name]
-    weight, x = random_weight(scheme.weight, size, size), torch.randn(tokens, size).to(DTYPE)
+    weight = random_weight(scheme.weight, *SHAPES[shape])
     layer = kernel(weight, scheme.input)
+    return weight, machine.out_of_cache(layer), machine.size_of(layer)
 
-    def operand():
-        return quantize(x, scheme.input) if scheme.input else x
 
-    values, decoded = values_of(operand()), weight.decode()
-    bound = output_bound(values, decoded, None, scheme)
-    distances = bound.judge(layer(operand(), None), linear(values, decoded))
+def _check(output, values, weight, rows, scheme):
+    expected = (values.float() @ weight.float().T).to(DTYPE)
+    distances = output_bound(values, weight, None, scheme).judge(output[:, rows], expected)
     assert all(distance.ok for distance in distances.values()), distances
 
-    layers = out_of_cache(layer)
-    timed(f"{name} on {kernel.name}", lambda: next(layers)(operand(), None))
+
+def _ends(shape):
+    return torch.arange(-_CHECKED, _CHECKED, device=DEVICE) % SHAPES[shape][0]
+
+
+def checked_call(name, shape, kernel, x):
+    """A function that quantizes `x` and multiplies, once that has been seen to be right."""
+    scheme, (weight, layer, size) = SCHEMES[name], _layer(name, shape, kernel)
+    operand, values = (lambda: x), x
+    if spec := scheme.input:
+        quantizer = choose_quantizer(spec, weight.shard, DTYPE, x.device)(spec, weight.shard, None)
+        quantizer.with_values = not kernel.takes_codes
+        operand, expected = partial(quantizer, x, None, None), quantize(x, spec)
+        assert not any(count_differences(operand().widened(), expected).values())
+        values = expected.dequantize()
+    rows = _ends(shape)
+    _check(layer(operand(), None), values, weight.decode(rows), rows, scheme)
+    return (lambda: layer(operand(), None)), size
+
+
+def _cases(triples):
+    return [
+        pytest.param(name, shape, kernel, tokens, id=f"{name}-{shape}-{kernel.name}-{tokens}")
+        for shape, name, kernel in triples
+        for tokens in TOKENS
+    ]
+
+
+CHOSEN = {name: _serving(kernels(), name)[0] for name in SCHEMES}
+_OURS = [
+    (shape, name, kernel)
+    for shape in SHAPES
+    for name in SCHEMES
+    for kernel in _serving(kernels(), name)
+    if kernel is CHOSEN[name] or (shape == _SQUARE and kernel is not Portable)
+]
+_OTHERS = [(_SQUARE, name, k) for name in SCHEMES for k in _serving((*PEERS, Portable), name)]
+
+
+@pytest.mark.parametrize(("name", "shape", "kernel", "tokens"), _cases(_OURS))
+def test_kernel(beside_float, name, shape, kernel, tokens):
+    x = _input(shape, tokens)
+    call, size = checked_call(name, shape, kernel, x)
+    target = TARGETS[name][TOKENS.index(tokens)] if kernel is CHOSEN[name] else None
+    beside_float(call, shape, x, size, ours=True, target=target)
+
+
+@pytest.mark.parametrize(("name", "shape", "kernel", "tokens"), _cases(_OTHERS))
+def test_other(beside_float, name, shape, kernel, tokens):
+    x = _input(shape, tokens)
+    call, size = checked_call(name, shape, kernel, x)
+    beside_float(call, shape, x, size, ours=False)
+
+
+@lru_cache(1)
+def _brevitas_layer(name):
+    from brevitas.nn import QuantLinear
+
+    from brevitas_vllm.capture.quantize import quantizers
+
+    weight, inputs = quantizers(PRESETS[name])
+    layer = QuantLinear(
+        *SHAPES[_SQUARE], False, weight_quant=weight, input_quant=inputs, dtype=DTYPE
+    )
+    return layer.to(DEVICE, DTYPE).eval()
+
+
+@pytest.mark.skipif(not find_spec("brevitas"), reason="Brevitas is not installed")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("name", SCHEMES)
+def test_other_brevitas(timed, name, tokens):
+    """Its fake-quant layer, which also shows that `SCHEMES` has the preset's input quantizer."""
+    layer, x, rows = _brevitas_layer(name), _input(_SQUARE, tokens), _ends(_SQUARE)
+    values = quantize(x, spec).dequantize() if (spec := SCHEMES[name].input) else x
+    _check(layer(x), values, layer.quant_weight().value[rows], rows, Scheme())
+    float_dtype = _fastest_float(tokens)
+    # It reads values on the host, so no graph can capture it.
+    calls = partial(layer, x), _float_call(_SQUARE, x, float_dtype)
+    timed(*(lambda call=call: call().cpu() for call in calls), float_dtype=float_dtype, ours=False)

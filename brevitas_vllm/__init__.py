@@ -10,13 +10,15 @@ from .errors import RefusedError
 
 if TYPE_CHECKING:
     from .capture.export import export
+    from .kernels.base import Kernel
     from .preparation import prepare
     from .verification import Report, verify
 
-__all__ = ["RefusedError", "Report", "export", "prepare", "verify"]
+__all__ = ["Kernel", "RefusedError", "Report", "export", "prepare", "verify"]
 
 # Lazy, because vLLM imports this package in every process, and serving needs no Brevitas.
 _MODULES = {
+    "Kernel": ".kernels.base",
     "export": ".capture.export",
     "prepare": ".preparation",
     "Report": ".verification",

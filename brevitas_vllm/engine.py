@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from multiprocessing import Pipe
 from typing import Any, Self
 
@@ -32,8 +33,9 @@ _LOG_LINES = 30
 class Engines:
     """Starts one engine for each job. Importing vLLM is slow, so jobs share a host process."""
 
-    def __init__(self, timeout: float = 3600) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float = 3600, environment: Mapping[str, str] | None = None) -> None:
+        """`environment` is for variables that are read on import. A job can set any others."""
+        self._timeout, self._environment = timeout, environment or {}
         self._process: subprocess.Popen[bytes] | None = None
         self.log = ""
 
@@ -51,6 +53,7 @@ class Engines:
         environment = {
             **LOCAL_ONLY,
             **os.environ,
+            **self._environment,
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "PYTHONUNBUFFERED": "1",

@@ -109,8 +109,6 @@ def run_lockstep(
     dtype = dtype_name(model.dtype)
     job = Job(str(folder), dtype, tp, requests, banned_tokens=reserved_tokens(model.config))
     result = engines.run(replace(job, engine_args=engine_args or {}, environment=environment or {}))
-    if not result.recordings:
-        raise RefusedError("Lockstep cannot record a compiled engine. Leave enforce_eager on.")
     recordings = [Recording.from_bytes(data) for data in result.recordings]
     # The last token of each answer was never fed to the model.
     pairs = zip(requests, result.generated, strict=True)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from itertools import product
 
+import torch
+
+from brevitas_vllm.kernels.choice import kernels
 from brevitas_vllm_fixtures.architectures import ARCHITECTURES, EXPERTS
 
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
@@ -19,6 +22,17 @@ HANDLERS = {
     "group_float_input": "GroupwiseFloatInferenceHandler",
 }
 
+# Kernels to force together, each of which must then be seen to run. Without a GPU, `--full` runs
+# Triton's in its interpreter. A kernel that another package registers gets a case of its own.
+KERNELS: dict[str, tuple[str, ...]] = {
+    "portable": ("portable",),
+    "cpu": ("cpu_w8a8", "cpu_decode", "cpu_quantizer"),
+    "triton": ("triton_scaled", "triton_decode", "triton_quantizer", "triton_hadamard"),
+    "grouped": ("triton_decode", "triton_quantizer"),
+}
+_LISTED = {name for names in KERNELS.values() for name in names}
+KERNELS |= {kernel.name: (kernel.name,) for kernel in kernels() if kernel.name not in _LISTED}
+
 
 @dataclass(frozen=True)
 class Case:
@@ -30,6 +44,8 @@ class Case:
     tp: int
     pp: int = 1
     expert_parallel: bool = False
+    kernels: str | None = None  # a key of `KERNELS`
+    compiled: bool = False
 
     @property
     def model(self) -> tuple[str, str, str]:
@@ -37,9 +53,10 @@ class Case:
 
     @property
     def engine(self) -> str:
-        layout = f"{'ep' if self.expert_parallel else 'tp'}{self.tp}" + (
-            f"pp{self.pp}" if self.pp > 1 else ""
+        layout = f"{'ep' if self.expert_parallel else 'tp'}{self.tp}" + f"pp{self.pp}" * (
+            self.pp > 1
         )
+        layout += f"_{self.kernels}" * bool(self.kernels) + "_compiled" * self.compiled
         return f"{self.architecture}-{self.dtype}-{layout}"
 
     def __str__(self) -> str:
@@ -49,6 +66,15 @@ class Case:
 _WITH_EXPERTS = [name for name, row in ARCHITECTURES.items() if row.kind == EXPERTS]
 # Their loaders reorder, transpose or stack what the algorithms leave behind.
 _REARRANGING = "bloom", "falcon_new", "mixtral", "gpt2"
+
+_FOR_OTHER_DEVICES = (
+    ("cpu",) if torch.cuda.is_available() else ("triton", "grouped", "vllm_mixed", "vllm_scaled")
+)
+
+
+def _kernel_case(name: str) -> Case:
+    return Case("kernels", "mixtral" if name == "grouped" else "llama", "bf16", 1, kernels=name)
+
 
 DEFAULT = [
     *(Case("schemes", *case) for case in product(("llama", "qwen2"), ("fp32", "bf16"), (1, 2))),
@@ -62,6 +88,8 @@ DEFAULT = [
     *(Case("types", name, "fp32", 2) for name in ARCHITECTURES if name not in ("llama", "qwen2")),
     Case("types", "qwen2_moe", "bf16", 2, expert_parallel=True),
     *(Case("algorithms", name, "fp32", 2) for name in _REARRANGING),
+    *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),
+    Case("kernels", "mixtral", "bf16", 2, compiled=True),
 ]
 
 _LAYOUTS = (1, 1), (2, 1), (3, 1), (4, 1), (2, 2)
@@ -82,5 +110,9 @@ _TYPES = [
         for name in ("falcon", "falcon_plain", "internlm2", "qwen")
     ),
     Case("algorithms", "mixtral", "fp32", 2, expert_parallel=True),
+    Case("kernels", "mixtral", "bf16", 2, expert_parallel=True, kernels="grouped"),
+    Case("kernels", "mixtral", "bf16", 2, kernels="grouped"),
+    _kernel_case("triton"),
+    Case("schemes", "llama", "bf16", 2, compiled=True),
 ]
 FULL = list(dict.fromkeys([*_PRODUCT, *_FLOAT16, *_TYPES, *DEFAULT]))

@@ -21,8 +21,14 @@ if TYPE_CHECKING:
 _MATRIX = pytest.StashKey[Matrix]()
 _ENGINE_ARGS = pytest.StashKey[dict[str, Any]]()
 _SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
+_DEVICES = {
+    "cpu": ("cpu",),
+    **dict.fromkeys(("triton", "grouped"), ("cpu", "cuda")),
+    **dict.fromkeys(("vllm_mixed", "vllm_scaled"), ("cuda",)),
+}
 _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_routing": lambda case: ARCHITECTURES[case.architecture].kind == EXPERTS,
+    "test_kernels": lambda case: bool(case.kernels),
     # Sixteen bits would hide it.
     "test_declared_difference": lambda case: (
         bool(architecture(case.architecture).in_vllm)
@@ -86,7 +92,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("case, row", pairs, ids=[f"{c.engine}-{row}" for c, row in pairs])
     elif metafunc.function.__name__ == "test_control":
         # One for each engine, whichever table that runs.
-        metafunc.parametrize("case", {c.engine: c for c in reversed(cases)}.values(), ids=str)
+        plain = {c.engine: c for c in reversed(cases) if not (c.kernels or c.compiled)}
+        metafunc.parametrize("case", plain.values(), ids=str)
     else:
         applies = _ONLY_FOR.get(metafunc.function.__name__, bool)
         metafunc.parametrize("case", list(filter(applies, cases)), ids=str)
@@ -115,7 +122,9 @@ def lab(
     with Engines(timeout=600) as engines:
         config.stash[_MATRIX].platform = str(engines.platform)
         engine_args = _SMALL_CACHE | config.stash[_ENGINE_ARGS]
-        yield Lab(engines, tmp_path_factory.mktemp("models"), config.getoption("seed"), engine_args)
+        lab = Lab(engines, tmp_path_factory.mktemp("models"), config.getoption("seed"), engine_args)
+        with lab.interpreting:
+            yield lab
 
 
 @pytest.fixture(autouse=True)
@@ -126,5 +135,7 @@ def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
         platform, ranks = request.getfixturevalue("lab").engines.platform, case.tp * case.pp
         if DTYPES[case.dtype] not in platform.dtypes:
             pytest.skip(f"{platform.name} has no {case.dtype}")
+        if case.kernels and platform.device not in _DEVICES.get(case.kernels, platform.device):
+            pytest.skip(f"{platform.name} cannot run the kernels {case.kernels}")
         if platform.devices is not None and ranks > platform.devices:
             pytest.skip(f"this case needs {ranks} devices, and there are {platform.devices}")

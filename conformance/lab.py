@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,13 +19,17 @@ from brevitas_vllm.engine import Engines
 from brevitas_vllm.errors import EngineError
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.format.writer import write_weights
+from brevitas_vllm.kernels.choice import VARIABLE
 from brevitas_vllm.lockstep.reference import Reference
 from brevitas_vllm.verification import Outcome, run_lockstep
 from brevitas_vllm_fixtures.architectures import ARCHITECTURES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
 from brevitas_vllm_fixtures.subjects import Subject, build
 
-from .cases import Case
+from .cases import KERNELS, Case
+
+# vLLM's mode for a CPU, which traces the whole model once.
+_COMPILE_ON_CPU = {"mode": 2, "backend": "inductor"}
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,17 @@ class Lab:
         self, engines: Engines, scratch: Path, seed: int, engine_args: Mapping[str, Any]
     ) -> None:
         self.engines, self._scratch = engines, scratch
+        self.interpreting = Engines(timeout=600, environment={"TRITON_INTERPRET": "1"})
         self._seed, self._engine_args = seed, engine_args
+        self._numbers = count()
         self._exported = lru_cache(1)(self._export)
         self._attempted = lru_cache(1)(self._attempt)
 
     def _empty_folder(self, name: str) -> Path:
+        """With a new name each time, because vLLM remembers a tokenizer by its path."""
         shutil.rmtree(self._scratch / name, ignore_errors=True)
-        return self._scratch / name
+        (self._scratch / name).mkdir()
+        return self._scratch / name / str(next(self._numbers))
 
     def _export(self, model: tuple[str, str, str]) -> tuple[Subject, Checkpoint]:
         folder = self._empty_folder("quantized")
@@ -67,14 +76,24 @@ class Lab:
 
     def _lockstep(self, case: Case, folder: Path, reference: Reference) -> Outcome:
         layout = {"pipeline_parallel_size": case.pp, "enable_expert_parallel": case.expert_parallel}
+        environment = dict(ARCHITECTURES[case.architecture].environment)
+        engines, on_cpu = self.engines, self.engines.platform.device == "cpu"
+        if case.kernels:
+            environment[VARIABLE] = ",".join(KERNELS[case.kernels])
+            if on_cpu and "triton" in environment[VARIABLE]:
+                engines = self.interpreting
+        if case.compiled:
+            # Hooks inside our operator still run, but not in the replay of a CUDA graph.
+            compilation = {"cudagraph_mode": "NONE"} | (_COMPILE_ON_CPU if on_cpu else {})
+            layout |= {"enforce_eager": False, "compilation_config": compilation}
         return run_lockstep(
-            self.engines,
+            engines,
             folder,
             reference,
             tp=case.tp,
             seed=self._seed,
             engine_args={**layout, **self._engine_args},
-            environment=ARCHITECTURES[case.architecture].environment,
+            environment=environment,
         )
 
     def _attempt(self, case: Case) -> Run | Exception:

@@ -8,7 +8,7 @@ from brevitas_vllm.capture.structure import is_enabled, unwrap
 from brevitas_vllm.lockstep.findings import LOGITS
 from brevitas_vllm.preparation import expert_blocks
 
-from .cases import HANDLERS
+from .cases import HANDLERS, KERNELS
 
 # Layers that vLLM does not split, or whose KV heads it may copy.
 ON_EVERY_RANK = (
@@ -74,6 +74,15 @@ def test_routing(lab, case):
     assert len(judged) == len(blocks) * case.tp > 0
 
 
+def test_kernels(lab, case):
+    """The kernels that were forced are among those that ran."""
+    steps = (step for recording in lab.run(case).outcome.recordings for step in recording.steps)
+    ran = {name for step in steps for call in step.calls.values() for name in call.kernels}
+    assert ran >= set(KERNELS[case.kernels])
+    assert ("grouped triton_decode" in ran) == (case.kernels == "grouped")
+    assert (ran == {"portable"}) == (case.kernels == "portable")
+
+
 def test_mixed_batches(lab, case):
     """The comparisons covered every rank, and batches that mix requests, prefill and decode."""
     recordings = lab.run(case).outcome.recordings
@@ -96,7 +105,9 @@ def test_packed_weights(lab, case):
     """The ranks together hold what the checkpoint does, so none keeps a decoded or whole copy."""
     run = lab.run(case)
     stored = shared = 0
-    for name in {name for recording in run.outcome.recordings for name in recording.kernels}:
+    # Some of vLLM's models build the embedding and the head in every stage of a pipeline.
+    ranks = enumerate(run.outcome.recordings)
+    for _, name in {(rank // case.tp, name) for rank, own in ranks for name in own.kernels}:
         on_every_rank = name.endswith(ON_EVERY_RANK)
         if name in run.checkpoint.layers:
             tensors = run.checkpoint.load(name).tensors

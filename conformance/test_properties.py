@@ -12,11 +12,11 @@ from brevitas_vllm import RefusedError
 from brevitas_vllm.capture.layers import capture_layer
 from brevitas_vllm.capture.live import LiveLayer
 from brevitas_vllm.capture.structure import Found
-from brevitas_vllm.lockstep.layers import count_differences
+from brevitas_vllm.kernels.choice import QUANTIZERS
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.linear import packed_weight
 from brevitas_vllm.numerics.packing import pack, slice_packed, unpack
-from brevitas_vllm.numerics.tensors import mismatches
+from brevitas_vllm.numerics.tensors import count_differences, mismatches
 from brevitas_vllm.presets import both
 from brevitas_vllm.serving.loading import own_part
 from brevitas_vllm.sharding import Shard
@@ -162,9 +162,13 @@ def test_activations_get_the_codes_of_brevitas(name, variant, dtype, tokens, val
     assume(input_quantizer(name, variant, dtype))
     live, spec, static = input_quantizer(name, variant, dtype)
     x = values.tensor(tokens, WIDTH, dtype)
-    ours, theirs = quantize(x, spec, *static), live(x)
-    assert not any(count_differences(ours, theirs.quantized).values())
-    assert mismatches(ours.dequantize(), theirs.x) == 0
+    theirs = live(x)
+    for kind in (kind for kind in QUANTIZERS if kind.supports(spec, dtype, CPU)):
+        quantizer = kind(spec, Shard(WIDTH), None)
+        quantizer.with_values = True
+        ours = quantizer(x, *static)
+        assert not any(count_differences(ours, theirs.quantized).values()), kind.name
+        assert mismatches(ours.dequantize(), theirs.x) == 0, kind.name
 
 
 @fuzzed()

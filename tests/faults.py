@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.serving.recorder import Recorder
 from brevitas_vllm.sharding import Shard
 
@@ -14,10 +15,15 @@ class Planted(Recorder):
         Recorder.brevitas_start_recording(self)
 
 
+def take_for_whole_row(step):
+    kernel = step.kernel
+    step.kernel = type(kernel)(kernel.spec, Shard(kernel.shard.size), None)
+
+
 class PerShardScale(Planted):
     def brevitas_plant(self, block):
         quantizer = block.mlp.down_proj.brevitas.parts[0].steps[0]
-        quantizer.shard = Shard(quantizer.shard.size)
+        take_for_whole_row(quantizer)
         quantizer.register_forward_hook(
             lambda _, args, codes: replace(codes, shard=block.mlp.down_proj.brevitas.shard)
         )
@@ -42,10 +48,9 @@ class ScalesOfKForV(Planted):
 class QuantizedInFloat32(Planted):
     def brevitas_plant(self, block):
         quantizer = block.mlp.gate_up_proj.brevitas.parts[0].steps[0]
-        forward = quantizer.forward
 
         def in_float32(x):
-            wide = forward(x.float())
+            wide = quantize(x.float(), quantizer.kernel.spec)
             return replace(wide, codes=wide.codes.to(x.dtype), scale=wide.scale.to(x.dtype))
 
         quantizer.forward = in_float32
@@ -88,7 +93,7 @@ class OutputScalePerShard(Planted):
 
     def brevitas_plant(self, block):
         _, quantizer = block.mlp.gate_up_proj.brevitas_output.quantizers[1]
-        quantizer.shard = Shard(quantizer.shard.size)
+        take_for_whole_row(quantizer)
 
 
 def down_projections(block):

@@ -22,12 +22,16 @@ ROOT = Path(__file__).parents[1]
 BLOCK = "model.layers."
 
 
-def failures(engines, model, folder, fault=None):
+def failures(engines, model, folder, fault=None, environment=None):
     arguments = {"kv_cache_memory_bytes": 1 << 26}
     if fault:
-        arguments["worker_extension_cls"] = f"tests.faults.{fault}"
+        arguments["worker_extension_cls"] = (
+            f"tests.{fault}" if "." in fault else f"tests.faults.{fault}"
+        )
     reference = live_reference(Structure(model), Checkpoint(folder))
-    outcome = run_lockstep(engines, folder, reference, tp=2, engine_args=arguments)
+    outcome = run_lockstep(
+        engines, folder, reference, tp=2, engine_args=arguments, environment=environment
+    )
     assert outcome.findings
     return [finding for finding in outcome.findings if not finding.ok]
 

@@ -1,92 +1,33 @@
-"""Every kernel against the float layer, on operands that are worked out here from raw codes."""
+"""The CPU kernels against the float layer."""
 
 import copy
 import os
 import subprocess
 import sys
 import textwrap
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
-from brevitas_vllm.kernels import KERNELS, choose_kernel
+from brevitas_vllm.kernels.choice import choose_kernel
+from brevitas_vllm.kernels.cpu.matmul import CpuDecode, CpuW8A8
+from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
 from brevitas_vllm.kernels.portable import Portable
-from brevitas_vllm.numerics.activations import quantize
-from brevitas_vllm.numerics.bounds import output_bound
-from brevitas_vllm.numerics.specs import (
-    ActivationSpec,
-    FloatFormat,
-    IntFormat,
-    ScaleRule,
-    Scheme,
-    WeightSpec,
-)
+from brevitas_vllm.numerics.specs import WeightSpec
 from brevitas_vllm.numerics.tensors import PackedWeight, Quantized
 from brevitas_vllm.sharding import Shard
 
-INT8, UINT8, INT4, UINT4 = (IntFormat(bits, signed) for bits in (8, 4) for signed in (True, False))
-E2M1, E4M3 = FloatFormat(2, 1, 1, 6.0), FloatFormat(4, 3, 7, 448.0)
-W8, U8 = WeightSpec(INT8, "channel"), WeightSpec(UINT8, "channel", zero_point=True)
-U4 = WeightSpec(UINT4, "group", 128, zero_point=True)
-U4_32 = replace(U4, group_size=32)
-A8 = ActivationSpec(INT8, "token", dynamic=ScaleRule("absmax", 128.0, 1e-4))
-UA8 = ActivationSpec(
-    UINT8, "token", dynamic=ScaleRule("range", 255.0, 1e-4), zero_point="fractional"
-)
-STATIC = ActivationSpec(INT8, "tensor")
+from . import kernel_layers
+from .fused_quantizers import SPECS, check_quantizer
+from .kernel_layers import A8, CASES, INT8, UINT8, Case
 
-
-@dataclass(frozen=True)
-class Case:
-    chosen: str
-    weight: WeightSpec
-    input: ActivationSpec | None
-    shard: Shard
-    fractional: bool = True
-
-
-CASES = {
-    "w8a8": Case("cpu_w8a8", W8, A8, Shard(576)),
-    "w8a8-static": Case("cpu_w8a8", WeightSpec(INT8, "tensor"), STATIC, Shard(64)),
-    "w8a8-per-tensor": Case("cpu_w8a8", W8, replace(A8, granularity="tensor"), Shard(72)),
-    "w8a8-shard": Case("cpu_w8a8", W8, A8, Shard(384, 1, 2)),
-    "w8a8-zero-points": Case("cpu_w8a8", U8, UA8, Shard(192)),
-    "w8a8-whole-zero-points": Case(
-        "cpu_w8a8", U8, replace(UA8, zero_point="integer"), Shard(192), fractional=False
-    ),
-    "w8a8-static-zero-point": Case(
-        "cpu_w8a8", W8, ActivationSpec(UINT8, "tensor", zero_point="fractional"), Shard(64)
-    ),
-    "w4a16-ragged": Case("cpu_w4a16", U4, None, Shard(576), fractional=False),
-    "w4a16-fractional": Case("cpu_w4a16", U4, None, Shard(1536)),
-    "w4a16-small-groups": Case("cpu_w4a16", U4_32, None, Shard(64)),
-    "w4a16-cut-group": Case("cpu_w4a16", U4, None, Shard(576, 1, 2)),
-    "w4a16-inside-a-group": Case("cpu_w4a16", U4, None, Shard(128, 2, 4)),
-    "w4a16-signed": Case("cpu_w4a16", WeightSpec(INT4, "channel"), None, Shard(200)),
-    "w4a16-signed-zero-point": Case("cpu_w4a16", replace(U4_32, element=INT4), None, Shard(192)),
-    "w4a16-per-tensor": Case("cpu_w4a16", WeightSpec(UINT4, "tensor"), None, Shard(8)),
-    "w8a16": Case("cpu_w8a16", W8, None, Shard(576)),
-    "w8a16-groups": Case("cpu_w8a16", replace(U4_32, element=UINT8), None, Shard(384, 3, 4)),
-    "odd-columns": Case("portable", W8, A8, Shard(67)),
-    "odd-groups": Case("portable", replace(U4, group_size=12), None, Shard(64, 1, 2)),
-    "w8a8-groups": Case("portable", WeightSpec(INT8, "group", 32), A8, Shard(64)),
-    "w8a8-input-groups": Case(
-        "portable", W8, replace(A8, granularity="group", group_size=32), Shard(64)
-    ),
-    "w4a8": Case("portable", U4_32, A8, Shard(64)),
-    "int3-cut-byte": Case("portable", WeightSpec(IntFormat(3), "group", 8), None, Shard(66, 1, 2)),
-    "uint5": Case("portable", replace(U8, element=IntFormat(5, False)), None, Shard(64)),
-    "e2m1": Case("portable", WeightSpec(E2M1, "group", 32), None, Shard(96, 1, 2)),
-    "e4m3": Case(
-        "portable", WeightSpec(E4M3, "channel"), ActivationSpec(E4M3, "tensor"), Shard(64)
-    ),
-}
-TUNED = ["w8a8", "w8a8-zero-points", "w4a16-ragged", "w4a16-signed", "w8a16"]
+KERNELS = CpuW8A8, CpuDecode, Portable
+Layer = partial(kernel_layers.Layer, KERNELS)
+TUNED = ["w8a8", "w8a8-zero-points", "w4a16-ragged", "w4a16-signed", "w8a16", "int3", "mxfp4"]
 
 every_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"]
@@ -102,79 +43,6 @@ def _seeded_on_one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-def codes_of(patterns: Tensor, element) -> Tensor:
-    if element == E4M3:
-        return patterns.byte().view(torch.float8_e4m3fn).float()
-    if element == E2M1:
-        return torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[patterns % 8] * (1 - patterns // 8 * 2)
-    return patterns - element.signed * (patterns >> element.bits - 1 << element.bits)
-
-
-def values(codes, scale, zero_point, group_size, shard) -> Tensor:
-    size = group_size or shard.width
-    group = torch.arange(shard.start, shard.stop) // size - shard.start // size
-    return (codes if zero_point is None else codes - zero_point[:, group]) * scale[:, group]
-
-
-class Layer:
-    def __init__(self, case, dtype, rows=37, *, code=None, scale=None, zero_point=None):
-        spec, shard, element = case.weight, case.shard, case.weight.element
-        self.case, self.dtype = case, dtype
-        patterns = torch.randint(1 << element.bits, (rows, shard.size))
-        if code is not None:
-            patterns[:] = code % (1 << element.bits)
-        if element == E4M3:
-            patterns[patterns % 128 == 127] = 0  # NaN
-        bits = (patterns[..., None] >> torch.arange(element.bits) & 1).flatten(1)
-        packed = torch.from_numpy(np.packbits(bits.numpy(), axis=1, bitorder="little"))
-
-        shape = (1 if spec.granularity == "tensor" else rows, shard.group_count(spec.group_size))
-        if scale is None:
-            scale = torch.randn(shape) / element.max_value / 8
-        if zero_point is None:
-            zero_point = torch.empty(shape).uniform_(element.min_value, element.max_value)
-            zero_point = zero_point if case.fractional else zero_point.round()
-        scale, zero_point = (
-            torch.as_tensor(part).to(dtype).expand(rows, shape[1]).contiguous()
-            for part in (scale, zero_point)
-        )
-        zero_point = zero_point if spec.zero_point else None
-        self.packed = PackedWeight(spec, packed, scale, zero_point, shard)
-        codes = codes_of(patterns, element).to(dtype)
-        self.weight = values(codes, scale, zero_point, spec.group_size, shard)
-        self.kernels = [
-            kernel(self.packed, case.input)
-            for kernel in KERNELS
-            if kernel.supports(self.packed, case.input)
-        ]
-
-    def input(self, x: Tensor) -> Tensor | Quantized:
-        x, spec = x.to(self.dtype), self.case.input
-        if spec is None:
-            return x
-        zero_point = x.new_tensor(100.5) if spec.zero_point else None
-        return quantize(x, spec, x.new_tensor(3 / spec.element.max_value), zero_point)
-
-    def random_input(self, tokens: int) -> Tensor | Quantized:
-        return self.input(torch.randn(tokens, self.case.shard.size))
-
-    def check(self, x: Tensor | Quantized, bias: Tensor | None = None) -> None:
-        floats = x
-        if isinstance(x, Quantized):
-            floats = values(x.codes, x.scale, x.zero_point, x.group_size, x.shard)
-        expected = linear(floats, self.weight, bias)
-        finite = floats.isfinite().all(1)
-        scheme = Scheme(self.case.weight, self.case.input)
-        for kernel in self.kernels:
-            actual = kernel(x, bias)
-            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), kernel.name
-            assert torch.equal(actual.isfinite(), expected.isfinite()), kernel.name
-            if finite.any():
-                bound = output_bound(floats[finite], self.weight, bias, scheme)
-                distances = bound.judge(actual[finite], expected[finite])
-                assert all(d.ok for d in distances.values()), (kernel.name, distances)
 
 
 def given_codes(codes: Tensor, scale: float, zero_point: float | None) -> Quantized:
@@ -301,6 +169,14 @@ def test_inputs_that_are_not_finite_spoil_the_same_outputs(name, dtype, poison):
     layer.check(layer.input(x))
 
 
+@pytest.mark.parametrize("name", ["w4a16-fractional", "e4m3"])
+@pytest.mark.parametrize("matmul", [torch.float32, torch.bfloat16])
+def test_many_tokens_go_through_several_tiles(name, matmul, monkeypatch):
+    monkeypatch.setattr("brevitas_vllm.kernels.cpu.matmul.fastest_dtype", lambda _: matmul)
+    layer = Layer(replace(CASES[name], shard=Shard(8192)), torch.bfloat16, 530)
+    layer.check(layer.random_input(64), torch.randn(530).bfloat16())
+
+
 @tuned_cases
 def test_an_input_of_the_wrong_width_is_refused(name):
     layer = Layer(CASES[name], torch.float32)
@@ -350,7 +226,7 @@ def test_it_runs_on_the_threads_of_torch_and_survives_a_fork():
             return len(os.listdir("/proc/self/task"))
         torch.set_num_threads(1)
         before = threads()
-        import brevitas_vllm.kernels
+        import brevitas_vllm.kernels.choice
         assert "numba" not in sys.modules
 
         from tests.test_kernels import CASES, Layer
@@ -398,5 +274,12 @@ def test_a_second_process_compiles_nothing(tmp_path):
     environment = {"NUMBA_CPU_NAME": "generic", "NUMBA_DEBUG_CACHE": "1"}
     cold, warm = (python(script, NUMBA_CACHE_DIR=str(tmp_path), **environment) for _ in range(2))
     assert cold.endswith("built\n")
-    assert cold.count("data saved") == warm.count("data loaded") == 3
+    assert cold.count("data saved") == warm.count("data loaded") == 4
     assert "saved" not in warm
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_fused_quantizer_gives_the_same_codes(name, threads):
+    torch.set_num_threads(threads)
+    check_quantizer(CpuQuantizer, name, torch.bfloat16)

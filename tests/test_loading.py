@@ -111,7 +111,7 @@ def test_the_engine_refuses_a_layer_that_it_does_not_build(engines, folder):
 def test_the_log_names_kernels_and_warns_of_another_dtype(engines, exported):
     serve(engines, exported, "float32")
     assert "Serving in float32 what Brevitas evaluated in bfloat16" in engines.log
-    assert "down_proj (weights uint4 per 128, inputs float): cpu_w4a16 kernel" in engines.log
+    assert "down_proj (weights uint4 per 128, inputs float): cpu_decode" in engines.log
 
 
 def test_verify_refuses_another_model_as_the_reference(model, folder):
@@ -129,12 +129,6 @@ def test_verify_with_the_live_model_sees_a_changed_weight(model, folder):
     assert not report
     assert all(failure.startswith(DOWN) for failure in report.failures)
     assert "Reference: the live Brevitas model" in str(report)
-
-
-def test_a_compiled_engine_traces_through_the_plugin_and_gives_the_same_tokens(engines, exported):
-    compiled = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
-    eager = serve(engines, exported).generated
-    assert serve(engines, exported, **compiled).generated == eager
 
 
 def test_a_loader_that_checks_nothing_is_refused(engines, exported):

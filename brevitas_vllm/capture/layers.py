@@ -5,13 +5,12 @@ from torch import Tensor
 
 from ..errors import RefusedError
 from ..format.schema import Layer
-from ..lockstep.layers import count_differences
 from ..numerics.bounds import judge_relative, transform_bound
 from ..numerics.linear import Given, StoredLayer
 from ..numerics.packing import pack, to_patterns
 from ..numerics.probes import probe
 from ..numerics.specs import ActivationSpec, Scheme, WeightSpec
-from ..numerics.tensors import Quantized, mismatches
+from ..numerics.tensors import Quantized, count_differences, mismatches
 from .describe import describe_activation, describe_weight
 from .live import LiveLayer, UnsupportedError
 from .structure import Found

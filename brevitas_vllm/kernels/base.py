@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from ..numerics.specs import ActivationSpec
+from ..numerics.specs import ActivationSpec, IntFormat, Rotation, WeightSpec
 from ..numerics.tensors import PackedWeight, Quantized
 
 
@@ -13,6 +13,10 @@ class Kernel(nn.Module, ABC):
     """Multiplies by one weight matrix, which it keeps packed, once, in a layout of its own."""
 
     name: ClassVar[str]
+    # Used only if the user names it.
+    opt_in: ClassVar[bool] = False
+    # Whether it multiplies the codes of an input, and so has no use for their values.
+    takes_codes: ClassVar[bool] = False
 
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__()
@@ -25,6 +29,39 @@ class Kernel(nn.Module, ABC):
     @abstractmethod
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         """[tokens, columns] to [tokens, rows]. `x` is `Quantized` if there is an input spec."""
+
+
+class GroupedKernel(Kernel):
+    """One that can also take its weight for several experts' matrices, one below the other."""
+
+    @abstractmethod
+    def forward(
+        self, x: Tensor | Quantized, bias: Tensor | None, ends: Tensor | None = None
+    ) -> Tensor:
+        """Expert `e` takes the tokens from `ends[e - 1]` to `ends[e]`. Later ones give zeros."""
+
+
+class Rotator(nn.Module, ABC):
+    """Rotates [tokens, columns], given the rotation's stored matrix in the model's dtype."""
+
+    name: ClassVar[str]
+
+    def __init__(self, spec: Rotation, matrix: Tensor) -> None:
+        super().__init__()
+        self.spec = spec
+
+    @staticmethod
+    @abstractmethod
+    def supports(spec: Rotation, matrix: Tensor) -> bool: ...
+
+
+def decodes_in_float32(spec: WeightSpec) -> bool:
+    """Whether a code takes at most a byte, and shifting its bits gives its value as a float32."""
+    element = spec.element
+    in_range = isinstance(element, IntFormat) or (
+        (1 << element.exponent_bits) - 127 < element.exponent_bias < 127 and not spec.zero_point
+    )
+    return element.bits <= 8 and spec.group_dim == 1 and in_range
 
 
 def values_of(x: Tensor | Quantized) -> Tensor:

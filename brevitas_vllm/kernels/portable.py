@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..numerics.specs import ActivationSpec
+from ..numerics.specs import ActivationSpec, Rotation
 from ..numerics.tensors import PackedWeight, Quantized
-from .base import Kernel, values_of
+from ..numerics.transforms import rotate
+from .base import Kernel, Rotator, values_of
 
 # Weights decoded at a time: a CPU wants them in its cache, an accelerator wants few launches.
 _CPU_TILE = 1 << 19
@@ -53,3 +54,19 @@ class Portable(Kernel):
             for rows in self._tiles
         ]
         return torch.cat(outputs, dim=1)
+
+
+class PortableRotator(Rotator):
+    name = "portable"
+    matrix: Tensor
+
+    def __init__(self, spec: Rotation, matrix: Tensor) -> None:
+        super().__init__(spec, matrix)
+        self.register_buffer("matrix", matrix, persistent=False)
+
+    @staticmethod
+    def supports(spec: Rotation, matrix: Tensor) -> bool:
+        return True
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rotate(x, self.spec, self.matrix)

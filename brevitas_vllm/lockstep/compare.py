@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..architectures.names import block_of, expert_of, in_tower
-from ..numerics.bounds import Distance
+from ..numerics.bounds import Distance, sum_in_float32
 from ..sharding import Shard
 from .findings import LOGITS, STAGES, Finding, router_of
 from .job import Request
@@ -64,6 +64,7 @@ def lockstep(
 
     `requests` have all the tokens that were fed to the model. `device` is the engine's.
     """
+    sum_in_float32()
     try:
         timeline = trace(recordings[0].steps, requests)
     except TimelineError as error:

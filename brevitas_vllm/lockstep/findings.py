@@ -33,5 +33,5 @@ class Finding:
     def __str__(self) -> str:
         return (
             f"{self.layer}, rank {'+'.join(map(str, self.ranks))}, step {self.step}: {self.stage}, "
-            f"{self.measure}: error {self.distance.error:.3g}, bound {self.distance.bound:.3g}"
+            f"{self.measure}: error {self.distance}"
         )

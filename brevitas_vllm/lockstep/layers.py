@@ -8,30 +8,12 @@ from torch import Tensor
 from ..format.schema import Layer
 from ..numerics.bounds import Distance, judge_relative, judge_sum, layer_bound, transform_bound
 from ..numerics.linear import Evaluation, Given
-from ..numerics.tensors import Quantized, mismatches
+from ..numerics.tensors import count_differences, differing
 from .findings import Finding, Stage
 from .recording import Call
 from .reference import Evaluate
 
 _Judged = Iterator[tuple[Stage, str, tuple[int, ...], Distance]]
-
-
-def _differing(ours: Tensor | None, theirs: Tensor | None) -> int:
-    if ours is None or theirs is None:
-        return int(ours is not theirs)
-    return mismatches(ours.cpu(), theirs.cpu()) if ours.shape == theirs.shape else theirs.numel()
-
-
-def count_differences(actual: Quantized | None, whole: Quantized | None) -> dict[str, int]:
-    """How many codes, scales and zero-points of a shard differ from those of the whole row."""
-    if actual is None or whole is None:
-        return {} if actual is whole else {"quantizers that are missing": 1}
-    expected = whole.take(actual.shard)
-    return {
-        "codes that differ": _differing(actual.codes, expected.codes),
-        "scales that differ": _differing(actual.scale, expected.scale),
-        "zero-points that differ": _differing(actual.zero_point, expected.zero_point),
-    }
 
 
 def by_rows(pieces: Iterable[tuple[Tensor, Tensor]], width: int) -> Tensor:
@@ -74,7 +56,7 @@ def _judge_result(rank: int, call: Call, expected: Evaluation) -> _Judged:
     if expected.quantized_output:
         pairs["codes that differ"] = call.output_codes, expected.quantized_output.codes
     for measure, (ours, theirs) in pairs.items():
-        yield "result", measure, (rank,), Distance(_differing(ours, theirs[:, call.rows]), 0)
+        yield "result", measure, (rank,), Distance(differing(ours, theirs[:, call.rows]), 0)
 
 
 def _judge(

@@ -26,6 +26,7 @@ class Call:
     stages: tuple[Tensor, ...] = ()  # this rank's columns after each transform
     quantized: Quantized | None = None
     bias_deferred: bool = False  # the model adds the bias itself, later
+    kernels: tuple[str, ...] = ()  # those that ran it
     # What went into an output quantizer, and what it made of that.
     reduced: Tensor | None = None
     output_codes: Tensor | None = None

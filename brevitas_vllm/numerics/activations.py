@@ -100,7 +100,12 @@ def _scale(summary: Tensor, rule: ScaleRule, zero: Tensor) -> Tensor:
     return _at_least(value, rule.minimum) / torch.full_like(zero, rule.divisor)
 
 
-def _to_codes(scaled: Tensor, spec: ActivationSpec) -> Tensor:
+def scale_of_peaks(peaks: Tensor, rule: ScaleRule) -> Tensor:
+    """The scale of a token or group with each of these largest magnitudes, under "absmax"."""
+    return _scale(peaks[:, None], rule, peaks.new_zeros((), dtype=torch.float32))
+
+
+def to_codes(scaled: Tensor, spec: ActivationSpec) -> Tensor:
     element, round_ = spec.element, _ROUND[spec.rounding]
     if isinstance(element, FloatFormat):
         # The logarithm is rounded to the dtype, so this is not the exponent in the number's bits.
@@ -112,7 +117,7 @@ def _to_codes(scaled: Tensor, spec: ActivationSpec) -> Tensor:
     return codes.clamp(element.min_value, element.max_value)
 
 
-def _dynamic_parameters(
+def dynamic_parameters(
     x: Tensor, spec: ActivationSpec, rule: ScaleRule, shard: Shard, gather: Gather | None
 ) -> tuple[Tensor, Tensor | None]:
     summary = _summarize(_in_groups(x, spec.group_size, shard), rule)
@@ -128,7 +133,7 @@ def _dynamic_parameters(
     if spec.zero_point is None:
         return scale, None
     zero_point = -_lowest(summary, zero) / scale + spec.element.min_value
-    return scale, _to_codes(zero_point, spec) if spec.zero_point == "integer" else zero_point
+    return scale, to_codes(zero_point, spec) if spec.zero_point == "integer" else zero_point
 
 
 def quantize(
@@ -147,11 +152,11 @@ def quantize(
     """
     shard = shard or Shard(x.shape[1])
     if spec.dynamic:
-        scale, zero_point = _dynamic_parameters(x, spec, spec.dynamic, shard, gather)
+        scale, zero_point = dynamic_parameters(x, spec, spec.dynamic, shard, gather)
     assert scale is not None, "a static quantizer needs its scale"
     scale = torch.atleast_2d(scale)
     zero_point = None if zero_point is None else torch.atleast_2d(zero_point)
     scaled = x / spread(scale, spec.group_size, shard)
     if zero_point is not None:
         scaled = scaled + spread(zero_point, spec.group_size, shard)
-    return Quantized(_to_codes(scaled, spec), scale, zero_point, spec.group_size, shard)
+    return Quantized(to_codes(scaled, spec), scale, zero_point, spec.group_size, shard)

@@ -33,6 +33,9 @@ class Distance:
     def ok(self) -> bool:
         return self.error <= self.bound
 
+    def __str__(self) -> str:
+        return f"{self.error:.3g}, bound {self.bound:.3g}"
+
     @property
     def share(self) -> float:
         """The error as a fraction of the bound."""
@@ -43,6 +46,12 @@ class Distance:
 
 def unit_roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
+
+
+def sum_in_float32() -> None:
+    """The bounds assume it. By default, cuBLAS may finish a 16-bit matrix product in 16 bits."""
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
 
 def _closest(error: Tensor, bound: Tensor) -> Distance:
@@ -67,6 +76,9 @@ class OutputBound:
 
     worst_case: Tensor
     typical: Tensor
+
+    def of_tokens(self, tokens: Tensor) -> "OutputBound":
+        return OutputBound(self.worst_case[tokens], self.typical[tokens])
 
     def judge(
         self, actual: Tensor, expected: Tensor, outputs: Tensor | slice = slice(None)

@@ -1,6 +1,6 @@
 """Quantized activations and packed weights, and the values that they stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class Quantized:
     """Codes [rows, columns] as numbers, with scales and zero-points [rows or 1, groups].
 
     They cover only the columns and groups of `shard`. All three have the model's dtype, but for
-    an input's `float32_scale`.
+    an input's `float32_scale`, and for codes that a fused quantizer has narrowed to one byte.
     """
 
     codes: Tensor
@@ -33,6 +33,12 @@ class Quantized:
     zero_point: Tensor | None
     group_size: int | None
     shard: Shard
+    values: Tensor | None = None  # what `dequantize` gives, if that is known already
+
+    def widened(self) -> "Quantized":
+        """Just the codes, in the model's dtype."""
+        codes = self.codes.to(self.scale.dtype) if self.codes.itemsize == 1 else self.codes
+        return replace(self, codes=codes, values=None)
 
     def take(self, shard: Shard) -> "Quantized":
         """One rank's part of a whole row."""
@@ -43,7 +49,9 @@ class Quantized:
 
     def dequantize(self) -> Tensor:
         """Brevitas' fake-quantized value, rounded at the same two steps."""
-        values = self.codes
+        if self.values is not None:
+            return self.values
+        values = self.widened().codes
         if self.zero_point is not None:
             values = values - spread(self.zero_point, self.group_size, self.shard)
         return values * spread(self.scale, self.group_size, self.shard)
@@ -63,6 +71,14 @@ class PackedWeight:
     shard: Shard
     row_group: Tensor | None = None
 
+    @property
+    def has_whole_zero_points(self) -> bool:
+        """Whether each zero-point is itself a code. True without any."""
+        if (points := self.zero_point) is None:
+            return True
+        element = self.spec.element
+        return torch.equal(points, points.round().clamp(element.min_value, element.max_value))
+
     def unpack(self, rows: slice | Tensor = slice(None)) -> Quantized:
         element = self.spec.element
         patterns = unpack(self.packed[rows], element.bits, self.shard.size)
@@ -80,3 +96,25 @@ class PackedWeight:
 def mismatches(a: Tensor, b: Tensor) -> int:
     """How many elements differ. NaN equals NaN, since Brevitas can produce it too."""
     return int(torch.count_nonzero((a != b) & ~(a.isnan() & b.isnan())))
+
+
+def differing(ours: Tensor | None, theirs: Tensor | None) -> int:
+    if ours is None or theirs is None:
+        return int(ours is not theirs)
+    return (
+        mismatches(ours.cpu(), theirs.cpu())
+        if ours.shape == theirs.shape
+        else max(theirs.numel(), 1)
+    )
+
+
+def count_differences(actual: Quantized | None, whole: Quantized | None) -> dict[str, int]:
+    """How many codes, scales and zero-points of a shard differ from its own, or the whole row's."""
+    if actual is None or whole is None:
+        return {} if actual is whole else {"quantizers that are missing": 1}
+    expected = whole if whole.shard == actual.shard else whole.take(actual.shard)
+    return {
+        "codes that differ": differing(actual.codes, expected.codes),
+        "scales that differ": differing(actual.scale, expected.scale),
+        "zero-points that differ": differing(actual.zero_point, expected.zero_point),
+    }

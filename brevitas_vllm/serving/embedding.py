@@ -11,7 +11,7 @@ from .method import DenseMethod
 
 
 class PackedEmbedding(HeldWeight):
-    def forward(self, ids: Tensor, _: Any = None) -> Tensor:
+    def forward(self, ids: Tensor) -> Tensor:
         return self.decode(ids[:, 0])
 
 
@@ -24,7 +24,7 @@ class BrevitasEmbeddingMethod(DenseMethod):
         layer.brevitas = PackedEmbedding(weight)
 
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
-        return self._run(layer, "brevitas", ids[..., None], None, self._shard.width)
+        return self._run(layer, "brevitas", self._shard.width, ids[..., None])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         raise RefusedError(

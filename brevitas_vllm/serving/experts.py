@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
-from vllm.config import CUDAGraphMode, get_current_vllm_config
+from vllm.config import CUDAGraphMode
 from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from ..errors import RefusedError
 from ..sharding import Shard
-from .config import BrevitasConfig, logger
+from .config import BrevitasConfig
 from .fused import FusedLinear
-from .loading import Receiver
+from .grouped import group_experts
+from .loading import Member, Receiver
 from .method import BrevitasMethod, empty_parameter
 
 _PARAMETER_OF = {"w1": "w13", "w3": "w13", "w2": "w2"}
@@ -69,11 +70,6 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
                 f"{layer.layer_name}: quantized experts with {cause} cannot be served. Leave the "
                 "experts in float, and export again."
             )
-        if get_current_vllm_config().compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
-            raise RefusedError(
-                f"{layer.layer_name}: a CUDA graph cannot capture the choice of quantized experts. "
-                "Pass -cc.cudagraph_mode=NONE, or --enforce-eager."
-            )
 
     def create_weights(
         self,
@@ -85,7 +81,7 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         self._refuse_other_experts(layer)
-        self._begin(params_dtype)
+        self._begin(layer, layer.layer_name, params_dtype)
         own, ranks = intermediate_size_per_partition, self.moe.tp_size
         self._shards = {
             "w13": Shard(hidden_size),
@@ -139,13 +135,28 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         # Under data parallelism an expert is split over more ranks than the TP group has.
         gather = partial(get_ep_group().all_gather, dim=-1)
-        halves: dict[str, list[FusedLinear]] = {}
-        for (expert, half), receiver in self._receivers.items():
-            fused = FusedLinear(self._take_members(receiver), self._shards[half], gather)
-            halves.setdefault(str(expert), []).append(fused)
-            for part in fused.parts:
-                logger.info_once("experts (%s): %s kernel", str(part.scheme), part.kernel.name)
-        layer.brevitas = PackedExperts({key: nn.ModuleList(pair) for key, pair in halves.items()})
+        experts: dict[int, list[list[Member]]] = {}
+        for (expert, _), receiver in self._receivers.items():
+            experts.setdefault(expert, []).append(self._take_members(receiver))
+        shards = list(self._shards.values())
+        if grouped := group_experts(experts, len(self.names) // 3, shards, gather):
+            layer.brevitas = grouped
+            products = grouped.gate_up, grouped.down
+            for half, members in zip(products, next(iter(experts.values())), strict=True):
+                self._announce("experts", members[0].layer.scheme, half.kernel_names)
+            return
+        if self._engine.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+            raise RefusedError(
+                f"{layer.layer_name}: these experts must run one at a time, which a CUDA graph "
+                "cannot capture. Pass -cc.cudagraph_mode=NONE; or give them all one scheme, with "
+                "no transform, branch, bias or dynamic per-tensor scale."
+            )
+        layer.brevitas = PackedExperts()
+        for expert, halves in experts.items():
+            pair = [FusedLinear(*half, gather) for half in zip(halves, shards, strict=True)]
+            layer.brevitas[str(expert)] = nn.ModuleList(pair)
+            for part in (part for fused in pair for part in fused.parts):
+                self._announce("experts", part.scheme, part.kernel_names)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -154,5 +165,4 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
     ) -> Tensor:
         """vLLM runs any shared experts itself, and adds up the ranks afterwards."""
-        output: Tensor = layer.brevitas(x, topk_weights, topk_ids)
-        return output
+        return self._run(layer, "brevitas", x.shape[-1], x, topk_weights, topk_ids)

@@ -7,20 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..kernels import choose_kernel
 from ..kernels.base import values_of
+from ..kernels.choice import choose_kernel
 from ..numerics.activations import Gather
 from ..numerics.linear import packed_weight
 from ..numerics.tensors import Quantized
 from ..sharding import Shard
 from .loading import Member
-from .steps import Step, input_steps, own_columns
+from .steps import Quantizer, Step, input_steps, own_columns
 
 
 class FloatWeight(nn.Module):
     """Stands where a kernel would, for a member whose weight is not quantized."""
 
     name = "float"
+    takes_codes = False
     values: Tensor
 
     def __init__(self, weight: Tensor) -> None:
@@ -53,11 +54,19 @@ class Part(nn.Module):
             )
         else:
             self.kernel = FloatWeight(tensors["weight"])
+        if steps and isinstance(steps[-1], Quantizer):
+            steps[-1].kernel.with_values |= not self.kernel.takes_codes
         # The ranks' partial sums are added up, so only one of them may have the bias.
         added = tensors.get("added_bias") if shard.rank == 0 else None
         self.register_buffer("added_bias", None if added is None else added[:, 0], False)
         for name in ("low_rank_down", "low_rank_up"):
             self.register_buffer(name, tensors.get(name), persistent=False)
+
+    @property
+    def kernel_names(self) -> tuple[str, ...]:
+        """Of any rotations, the quantizer and the product."""
+        kernels = (getattr(module, "kernel", None) for module in (*self.steps, self))
+        return tuple(kernel.name for kernel in kernels if kernel is not None)
 
     def forward(self, x: Tensor, results: dict[nn.Module, Any], bias: Tensor | None) -> Tensor:
         """`results` holds what steps shared with earlier parts have computed."""
@@ -86,7 +95,7 @@ class FusedLinear(nn.Module):
         self.shard = shard
         runs: list[tuple[list[Member], list[Step]]] = []
         for member in members:
-            steps = input_steps(member.layer.scheme, member.extras, shard, gather)
+            steps = input_steps(member, shard, gather)
             earlier = runs[-1][1] if runs else []
             for index, (new, old) in enumerate(zip(steps, earlier, strict=False)):
                 if not new.equals(old):

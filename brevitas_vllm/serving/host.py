@@ -84,10 +84,7 @@ def _run(job: Job) -> Result:
     gc.freeze()
     llm = vllm.LLM(job.folder, **arguments)
     try:
-        # Hooks record nothing in a compiled model.
-        recorded = arguments["enforce_eager"]
-        if recorded:
-            llm.collective_rpc("brevitas_start_recording")
+        llm.collective_rpc("brevitas_start_recording")
         sampling = vllm.SamplingParams(
             temperature=0,
             max_tokens=job.new_tokens,
@@ -96,7 +93,7 @@ def _run(job: Job) -> Result:
             logit_bias=dict.fromkeys(job.banned_tokens, -100.0),
         )
         outputs = llm.generate(list(map(_prompt, job.requests)), sampling, use_tqdm=False)
-        recordings: list[bytes] = llm.collective_rpc("brevitas_take_recording") if recorded else []
+        recordings: list[bytes] = llm.collective_rpc("brevitas_take_recording")
     finally:
         llm.llm_engine.engine_core.shutdown()
     return Result([list(output.outputs[0].token_ids) for output in outputs], recordings)

@@ -7,7 +7,6 @@ from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from ..errors import RefusedError
-from .config import logger
 from .fused import FusedLinear
 from .method import DenseMethod
 from .outputs import OutputQuantizers, check_output_order, output_shard
@@ -57,10 +56,10 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
                 layer.register_forward_hook(self._after_all_reduce)
         kind = layer.prefix.rpartition(".")[2]
         for part in layer.brevitas.parts:
-            logger.info_once("%s (%s): %s kernel", kind, str(part.scheme), part.kernel.name)
+            self._announce(kind, part.scheme, part.kernel_names)
 
     def _quantize_output(self, layer: Any, sums: Tensor) -> Tensor:
-        return self._run(layer, "brevitas_output", sums, None, self._outputs)
+        return self._run(layer, "brevitas_output", self._outputs, sums)
 
     def _after_all_reduce(self, layer: Any, args: Any, output: Any) -> Any:
         if isinstance(output, tuple):
@@ -68,7 +67,7 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
         return self._quantize_output(layer, output)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = self._run(layer, "brevitas", x, bias, self._outputs)
+        output = self._run(layer, "brevitas", self._outputs, x, bias)
         if self._output_shards and self._shard.ranks == 1:
             return self._quantize_output(layer, output)
         return output

@@ -40,6 +40,12 @@ class Member:
     extras: dict[str, Tensor] = field(default_factory=dict)
     orders: dict[str, Tensor] = field(default_factory=dict)  # in which each tensor's rows arrive
 
+    @property
+    def like(self) -> Tensor:
+        """A tensor in the engine's dtype, on its device."""
+        tensors = self.tensors | self.extras
+        return tensors["weight_scale" if self.layer.scheme.weight else "weight"]
+
     def sliced_extras(self, shard: Shard, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """This rank's part of the extras that have a column for each of the weight's."""
         sliced = {}

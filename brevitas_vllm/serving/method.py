@@ -1,7 +1,8 @@
 """What our methods share: loading, and compiling."""
 
+import hashlib
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from ..errors import RefusedError
-from ..format.schema import DAMAGED, DTYPES, Layer, dtype_name
+from ..format.schema import DAMAGED, DTYPES, METHOD, Layer, dtype_name
+from ..numerics.bounds import sum_in_float32
 from ..numerics.specs import Scheme
 from ..sharding import Shard
 from .config import BrevitasConfig, logger
@@ -22,15 +24,15 @@ from .loading import Member, Receiver
 # Opaque to torch.compile, which would otherwise drop the roundings that decide the codes.
 @torch.library.custom_op("brevitas_vllm::run", mutates_args=())
 def _opaque(
-    x: Tensor, bias: Tensor | None, key: str, module: str, outputs: int, dtype: torch.dtype
+    x: Tensor, rest: list[Tensor | None], key: str, module: str, outputs: int, dtype: torch.dtype
 ) -> Tensor:
-    output: Tensor = getattr(get_forward_context().no_compile_layers[key], module)(x, bias)
+    output: Tensor = getattr(get_forward_context().no_compile_layers[key], module)(x, *rest)
     return output
 
 
 @_opaque.register_fake
 def _(
-    x: Tensor, bias: Tensor | None, key: str, module: str, outputs: int, dtype: torch.dtype
+    x: Tensor, rest: list[Tensor | None], key: str, module: str, outputs: int, dtype: torch.dtype
 ) -> Tensor:
     return x.new_empty(x.shape[0], outputs, dtype=dtype)
 
@@ -61,7 +63,7 @@ class BrevitasMethod(QuantizeMethodBase):
     def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
         """Empty parameters, by which vLLM's loader brings tensors with these suffixes to us."""
 
-    def _begin(self, dtype: torch.dtype) -> None:
+    def _begin(self, layer: nn.Module, prefix: str, dtype: torch.dtype) -> None:
         exported = self._config.manifest.dtype
         if dtype != DTYPES[exported]:
             logger.warning_once(
@@ -72,7 +74,30 @@ class BrevitasMethod(QuantizeMethodBase):
                 exported,
             )
         self._dtype, self._dtypes = dtype, (DTYPES[exported], dtype)
-        self._dummy = check_loader(get_current_vllm_config().load_config)
+        self._engine: Any = get_current_vllm_config()
+        self._dummy = check_loader(self._engine.load_config)
+        self._key = f"{prefix}.brevitas"
+        self._engine.compilation_config.static_forward_context[self._key] = layer
+        sum_in_float32()
+
+    def _announce(self, kind: str, scheme: Scheme, kernels: Sequence[str]) -> None:
+        """Log a choice, and make it part of the key of vLLM's compile cache."""
+        logger.info_once("%s (%s): %s", kind, str(scheme), " + ".join(kernels))
+        key = self._engine.additional_config
+        choices = key.get(METHOD), self._key, scheme, kernels
+        key[METHOD] = hashlib.sha256(repr(choices).encode()).hexdigest()
+
+    def _run(
+        self, layer: Any, module: str, outputs: int, x: Tensor, *rest: Tensor | None
+    ) -> Tensor:
+        """Call one of our modules on the layer, with the leading dimensions of `x` flattened."""
+        tokens = x.reshape(-1, x.shape[-1])
+        output: Tensor
+        if torch.compiler.is_compiling():
+            output = _opaque(tokens, list(rest), self._key, module, outputs, self._dtype)
+        else:
+            output = getattr(layer, module)(tokens, *rest)
+        return output.view(*x.shape[:-1], outputs)
 
     def _member(self, name: str, rows: int, columns: int) -> Layer:
         if name not in self._config.manifest.layers:
@@ -132,7 +157,7 @@ class DenseMethod(BrevitasMethod):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self._begin(params_dtype)
+        self._begin(layer, layer.prefix, params_dtype)
         ranks = input_size // input_size_per_partition
         self._shard = Shard(input_size, layer.tp_rank if ranks > 1 else 0, ranks)
         self._outputs = sum(output_partition_sizes)
@@ -146,18 +171,6 @@ class DenseMethod(BrevitasMethod):
             extra_weight_attrs["weight_loader"],
         )
         self._register(layer, self._layers)
-        self._key = f"{layer.prefix}.brevitas"
-        get_current_vllm_config().compilation_config.static_forward_context[self._key] = layer
-
-    def _run(self, layer: Any, module: str, x: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
-        """Call one of our modules on the layer, with the leading dimensions of `x` flattened."""
-        tokens = x.reshape(-1, x.shape[-1])
-        output: Tensor
-        if torch.compiler.is_compiling():
-            output = _opaque(tokens, bias, self._key, module, outputs, self._dtype)
-        else:
-            output = getattr(layer, module)(tokens, bias)
-        return output.view(*x.shape[:-1], outputs)
 
 
 def served_layers(model: nn.Module) -> Iterator[Any]:

@@ -1,7 +1,6 @@
 """Output quantizers, which need a layer's finished sums."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -61,15 +60,14 @@ class OutputQuantizers(nn.Module):
         super().__init__()
         self.quantizers: list[tuple[Place, Quantizer]] = []
         for member in members:
-            if spec := member.layer.scheme.output:
+            if member.layer.scheme.output:
                 shard = shards[member.layer.name]
-                quantizer = Quantizer(
-                    spec, "output", member.extras, shard, _once_each(gather, shard)
-                )
+                quantizer = Quantizer(member, "output", shard, _once_each(gather, shard))
+                quantizer.kernel.with_values = True
                 self.quantizers.append((member.place, quantizer))
         self._registered = nn.ModuleList(quantizer for _, quantizer in self.quantizers)
 
-    def forward(self, sums: Tensor, _: Any = None) -> Tensor:
+    def forward(self, sums: Tensor) -> Tensor:
         result = sums.clone()
         for place, quantizer in self.quantizers:
             result[:, place.outputs] = quantizer(sums[:, place.outputs]).dequantize()

@@ -15,6 +15,7 @@ from ..numerics.tensors import Quantized
 from ..sharding import Shard
 from .embedding import PackedEmbedding
 from .fused import FusedLinear, Part
+from .grouped import GroupedLinear
 from .loading import Place
 from .method import served_layers
 from .steps import Transformation, own_columns
@@ -23,6 +24,7 @@ from .steps import Transformation, own_columns
 def _kept_codes(operand: Tensor | Quantized) -> Quantized | None:
     if not isinstance(operand, Quantized):
         return None
+    operand = operand.widened()
     zero_point = None if operand.zero_point is None else kept(operand.zero_point)
     return replace(
         operand, codes=kept(operand.codes), scale=kept(operand.scale), zero_point=zero_point
@@ -45,12 +47,42 @@ def _watch_part(part: Part, shard: Shard, deferred: bool, recording: Recording) 
         for place in part.places:
             own = _unpadded(output[:, place.outputs.start - part.outputs.start :], place)
             recording.steps[-1].calls[place.name] = Call(
-                x, shard, own, place.rows, stages, quantized, deferred
+                x, shard, own, place.rows, stages, quantized, deferred, part.kernel_names
             )
 
     part.kernel.register_forward_pre_hook(lambda _, args: operands.append(args[0]))
     part.register_forward_hook(record)
     recording.kernels.update({place.name: part.kernel.name for place in part.places})
+
+
+def _watch_grouped(grouped: GroupedLinear, recording: Recording) -> None:
+    """Splits the one call into the experts' own."""
+    operands: list[Tensor | Quantized] = []
+    dynamic = grouped.quantizer and grouped.quantizer.spec.dynamic
+
+    def codes_of(whole: Quantized, own: slice) -> Quantized:
+        # The rows of a static scale are copies of the expert's one.
+        rows = own if dynamic else slice(own.start, own.start + 1)
+        zero_point = None if whole.zero_point is None else whole.zero_point[rows]
+        return replace(
+            whole, codes=whole.codes[own], scale=whole.scale[rows], zero_point=zero_point
+        )
+
+    def record(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        x, quantized = kept(args[0]), _kept_codes(operands.pop())
+        spans = map(slice, [0, *args[2].tolist()], args[2].tolist())
+        for places, own in zip(grouped.places, spans, strict=True):
+            for place in places if own.start < own.stop else ():
+                call = Call(x[own], grouped.shard, kept(output[own, place.outputs]), place.rows)
+                call.quantized, call.kernels = (
+                    quantized and codes_of(quantized, own),
+                    grouped.kernel_names,
+                )
+                recording.steps[-1].calls[place.name] = call
+
+    grouped.kernel.register_forward_pre_hook(lambda _, args: operands.append(args[0]))
+    grouped.register_forward_hook(record)
+    recording.kernels.update({p.name: grouped.kernel.name for own in grouped.places for p in own})
 
 
 def _watch_outputs(outputs: Any, recording: Recording) -> None:
@@ -80,7 +112,7 @@ def _watch_embedding(layer: Any, recording: Recording) -> None:
     recording.kernels[name] = "lookup"
 
 
-def _bytes_held(layer: nn.Module) -> int:
+def bytes_held(layer: nn.Module) -> int:
     """By storage, so that a view of something larger, or a plain attribute, counts too."""
     attributes = (value for module in layer.modules() for value in vars(module).values())
     tensors = [*layer.parameters(), *layer.buffers(), *filter(torch.is_tensor, attributes)]
@@ -96,11 +128,13 @@ def watch_layer(layer: Any, recording: Recording) -> None:
     for fused in layer.brevitas.modules():
         for part in fused.parts if isinstance(fused, FusedLinear) else ():
             _watch_part(part, fused.shard, deferred, recording)
+        if isinstance(fused, GroupedLinear):
+            _watch_grouped(fused, recording)
     if getattr(layer, "is_mla_kv_b_proj", False):
         recording.absorbed += layer.quant_method.names
     if hasattr(layer, "brevitas_output"):
         _watch_outputs(layer.brevitas_output, recording)
-    recording.weight_bytes += _bytes_held(layer)
+    recording.weight_bytes += bytes_held(layer)
 
 
 def _call_if_absorbed(layer: Any, recording: Recording) -> None:

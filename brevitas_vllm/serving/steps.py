@@ -1,15 +1,15 @@
 """The steps that a rank takes before and after a kernel."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
-from ..numerics.activations import Gather, quantize
-from ..numerics.specs import ActivationSpec, Rotation, Scheme, Transform
+from ..kernels.choice import choose_quantizer, choose_rotator
+from ..numerics.activations import Gather
+from ..numerics.specs import Rotation, Transform
 from ..numerics.tensors import Quantized
-from ..numerics.transforms import needs_whole_row, transform, widths
+from ..numerics.transforms import needs_whole_row, widths
 from ..sharding import Shard
+from .loading import Member
 
 
 class Step(nn.Module):
@@ -41,53 +41,52 @@ class Transformation(Step):
 
     def __init__(self, spec: Transform, tensor: Tensor, result: Shard) -> None:
         super().__init__(spec, tensor=tensor)
-        self._spec, self.result = spec, result
+        self.result = result
+        self.kernel = choose_rotator(spec, tensor) if isinstance(spec, Rotation) else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return transform(x, self._spec, self.tensor)
+        transformed: Tensor = self.kernel(x) if self.kernel else x * self.tensor
+        return transformed
 
 
 class Quantizer(Step):
-    """Takes this rank's columns, or the whole row if the rank has gathered it already."""
+    """Takes this rank's columns, or with `whole` a row that the rank has gathered already."""
 
     scale: Tensor | None
     zero_point: Tensor | None
 
     def __init__(
-        self,
-        spec: ActivationSpec,
-        side: str,
-        extras: Mapping[str, Tensor],
-        shard: Shard,
-        gather: Gather,
+        self, member: Member, side: str, shard: Shard, gather: Gather, *, whole: bool = False
     ) -> None:
-        scale, zero_point = extras.get(f"{side}_scale"), extras.get(f"{side}_zero_point")
+        spec, like = member.layer.scheme.activations[side], member.like
+        scale, zero_point = (
+            member.extras.get(f"{side}_{part}") for part in ("scale", "zero_point")
+        )
         super().__init__(spec, scale=scale, zero_point=zero_point)
-        self._spec, self.shard, self._gather = spec, shard, gather
+        self._kept = shard if whole else None
+        given = Shard(shard.width) if whole else shard
+        self.kernel = choose_quantizer(spec, given, like.dtype, like.device)(spec, given, gather)
 
     def forward(self, x: Tensor) -> Quantized:
-        arguments = x, self._spec, self.scale, self.zero_point
-        if x.shape[1] != self.shard.size:
-            return quantize(*arguments).take(self.shard)
-        return quantize(*arguments, shard=self.shard, gather=self._gather)
+        quantized = self.kernel(x, self.scale, self.zero_point)
+        return quantized.take(self._kept) if self._kept else quantized
 
 
 def own_columns(x: Tensor, shard: Shard) -> Tensor:
     return x if x.shape[1] == shard.size else x[:, shard.columns]
 
 
-def input_steps(
-    scheme: Scheme, extras: Mapping[str, Tensor], shard: Shard, gather: Gather
-) -> list[Step]:
+def input_steps(member: Member, shard: Shard, gather: Gather) -> list[Step]:
     """From the engine's input to the kernel's. At most one of these steps communicates."""
+    scheme = member.layer.scheme
     whole = needs_whole_row(scheme.transforms, shard)
     steps: list[Step] = [GatherRow(gather)] if whole else []
     sizes = widths(shard.width, scheme.transforms)
     for index, spec in enumerate(scheme.transforms):
-        tensor = extras[f"transform_{index}"]
+        tensor = member.extras[f"transform_{index}"]
         if not whole and not isinstance(spec, Rotation):
             tensor = tensor[shard.resized(sizes[index]).columns].clone()
         steps.append(Transformation(spec, tensor, shard.resized(sizes[index + 1])))
     if scheme.input:
-        steps.append(Quantizer(scheme.input, "input", extras, shard.resized(sizes[-1]), gather))
+        steps.append(Quantizer(member, "input", shard.resized(sizes[-1]), gather, whole=whole))
     return steps

@@ -4,16 +4,33 @@ A panel is 16 rows, interleaved word by word, so that each lane of a vector work
 Nothing is summed across lanes, and a panel is read from its first byte to its last.
 """
 
+import math
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 LANES = 16
-# Columns in one pass of an inner loop. Shards and groups must be multiples of it.
-STEP = 8
 # A loop finds a tensor's dtype at run time, by its index here, to save compiling three times.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def step(bits: int) -> int:
+    """Columns in one pass of an inner loop. Shards and groups must be multiples of it."""
+    return max(8, 32 // math.gcd(bits, 32))
+
+
+@cache
+def loops() -> ModuleType:
+    # Not at the top: the portable kernel must run where numba is missing.
+    return import_module(f"{__package__}.loops")
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def to_panels(matrix: Tensor) -> Tensor:
@@ -36,26 +53,47 @@ class Job(NamedTuple):
     group_size: int
     groups: int
     skipped: int  # Columns of the first group that belong to earlier ranks.
+    mantissa_bits: int  # Of minifloats.
+    exponent_bias: int
     dtype: int  # Of the scales and zero-points.
     packed: int
     scale: int
     zero_point: int
-    tokens: int
+    tokens: int  # None asks for the decoded weights instead.
     x: int  # [tokens, columns]: float32 values, or int16 codes.
     terms: int  # With codes: see `Narrowing`.
-    out: int  # [tokens, rows] float32.
+    out: int  # [tokens, rows] float32; or for weights, [columns, `pitch`].
+    pitch: int = 0
 
 
 class Narrowing(NamedTuple):
-    """Float32 activation codes, to be rewritten as int16 less the code nearest the zero-point."""
+    """Activation codes, to be rewritten as int16 less the code nearest the zero-point."""
 
     tokens: int
     columns: int
     lowest: int
     highest: int
     per_token: int  # 0 if all tokens share a scale and a zero-point.
+    wide: int  # 1 for codes in float32, and 0 for bfloat16.
     codes: int
     scale: int
     zero_point: int
     narrowed: int  # [tokens + 1, columns]. The last row gets ones, to sum the weights with.
     terms: int  # [tokens, 3] float64: scale, rest of the zero-point, sum of the narrowed codes.
+
+
+class Quantization(NamedTuple):
+    """A `Pass` over bfloat16 tensors."""
+
+    tokens: int
+    columns: int
+    group_size: int
+    skipped: int
+    scale_pitch: int  # 0 if all tokens share their scales.
+    x: int
+    scale: int
+    zero_point: int
+    scales: int
+    lookup: int
+    codes: int
+    values: int

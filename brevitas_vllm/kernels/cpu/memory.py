@@ -22,6 +22,14 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
 
 
 @intrinsic
+def address_of(typing: Any, target: Any) -> Any:
+    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        return b.ptrtoint(arguments[0], ir.IntType(64))
+
+    return types.int64(target), emit
+
+
+@intrinsic
 def zeros(typing: Any, count: Any, kind: Any) -> Any:
     """A constant number of zeros on the stack, cleared each time the call is reached."""
 
@@ -32,6 +40,16 @@ def zeros(typing: Any, count: Any, kind: Any) -> Any:
         return b.bitcast(slot, array.element.as_pointer())
 
     return types.CPointer(kind.dtype)(count, kind), emit
+
+
+@intrinsic
+def reinterpret(typing: Any, value: Any, kind: Any) -> Any:
+    """The same bits as another type."""
+
+    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        return b.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+    return kind.dtype(value, kind), emit
 
 
 @intrinsic

@@ -1,0 +1,73 @@
+"""What is timed, and how fast it should be."""
+
+import torch
+
+from brevitas_vllm.kernels.quantizers import E4M3
+from brevitas_vllm.numerics.packing import packed_width
+from brevitas_vllm.numerics.specs import (
+    ActivationSpec,
+    FloatFormat,
+    IntFormat,
+    ScaleRule,
+    Scheme,
+    WeightSpec,
+)
+from brevitas_vllm.numerics.tensors import PackedWeight
+from brevitas_vllm.sharding import Shard
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE = torch.bfloat16
+_E2M1, _GUARD = FloatFormat(2, 1, 1, 6.0), torch.finfo(torch.float32).tiny
+_MX_RULE = ScaleRule("absmax", 4.0, 1e-4, "floor", minimum_first=True)
+# The presets of the same names.
+SCHEMES = {
+    "w8a8": Scheme(
+        WeightSpec(IntFormat(8), "channel"),
+        ActivationSpec(IntFormat(8), "token", dynamic=ScaleRule("absmax", 128.0, 1e-4)),
+    ),
+    "fp8": Scheme(
+        WeightSpec(E4M3, "channel"),
+        ActivationSpec(E4M3, "token", dynamic=ScaleRule("absmax", 448.0, 1e-4), log2_guard=_GUARD),
+    ),
+    "w4a16": Scheme(WeightSpec(IntFormat(4, signed=False), "group", 128, zero_point=True)),
+    "mxfp4": Scheme(
+        WeightSpec(_E2M1, "group", 32),
+        ActivationSpec(_E2M1, "group", 32, _MX_RULE, log2_guard=_GUARD),
+    ),
+}
+# Llama 8B's layers, as outputs and inputs.
+SHAPES = {"o": (4096, 4096), "qkv": (6144, 4096), "up": (14336, 4096), "down": (4096, 14336)}
+TOKENS = {"cpu": (1, 16, 256), "cuda": (1, 16, 2048)}[DEVICE.type]
+# Speed over the float layer for each of `TOKENS`; on a GPU, an H100's.
+TARGETS = {
+    "cpu": {
+        "w8a8": (2.5, 1.5, 1.2),
+        "fp8": (1.5, 1, 0.8),
+        "w4a16": (3, 1, 0.8),
+        "mxfp4": (1.5, 1, 0.7),
+    },
+    "cuda": {
+        "w8a8": (1.5, 1.5, 1.5),
+        "fp8": (1.5, 1.5, 1.5),
+        "w4a16": (2.5, 2.5, 0.85),
+        "mxfp4": (2, 2, 0.8),
+    },
+}[DEVICE.type]
+DECODE_TARGETS = {"w8a8": 2, "fp8": 1.2, "w4a16": 2, "mxfp4": 1.2} if DEVICE.type == "cpu" else {}
+# One token is also fast enough at this share of the memory's bandwidth.
+ENOUGH_BANDWIDTH = 0.8
+
+
+def random_weight(spec: WeightSpec, rows: int, columns: int) -> PackedWeight:
+    shard, element = Shard(columns), spec.element
+    words = packed_width(columns, element.bits) // 8
+    packed = torch.empty(rows, words, dtype=torch.int64, device=DEVICE).random_(-(1 << 63), None)
+    packed = packed.view(torch.uint8)
+    if element == E4M3:
+        packed &= 0xFE  # leaves out NaN
+    noise = torch.rand(2, rows, shard.group_count(spec.group_size), device=DEVICE)
+    scale = (1 + noise[0]) / element.max_value / columns**0.5
+    zero_point = (element.max_value / 2 + 2 * noise[1] - 1).round().to(DTYPE)
+    return PackedWeight(
+        spec, packed, scale.to(DTYPE), zero_point if spec.zero_point else None, shard
+    )

@@ -1,0 +1,90 @@
+"""Tests, tunes and records the Triton kernels on this GPU: `python -m benchmarks.gpu`.
+
+It runs from a checkout, and needs only torch, Triton, pytest and pytest-benchmark.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from triton.errors import TritonError
+
+from brevitas_vllm.kernels.gpu import launch
+from brevitas_vllm.kernels.gpu.matmul import TritonDecode, TritonScaled
+
+from . import machine
+from .cases import DEVICE, DTYPE, SHAPES
+from .test_linear import checked_call
+
+Tile = tuple[int, ...]
+# The scheme and shapes on which each program is tuned.
+_SUBJECTS = {"scaled_matmul": ("w8a8", TritonScaled), "decode_matmul": ("w4a16", TritonDecode)}
+_SHAPE = "qkv"
+# The values of each of `launch.FIELDS`.
+_CHOICES = (
+    (16, 32, 64, 128, 256),
+    (16, 32, 64, 128, 256),
+    (32, 64, 128, 256, 512),
+    (2, 4, 8),
+    (2, 3, 4, 5),
+)
+
+
+def neighbours(tile: Tile) -> Iterator[Tile]:
+    for field, choices in enumerate(_CHOICES):
+        at = choices.index(tile[field])
+        for other in choices[max(at - 1, 0) : at + 2]:
+            yield *tile[:field], other, *tile[field + 1 :]
+
+
+def descend(start: Tile, cost) -> Tile:
+    """Move to the cheapest neighbour until none is clearly cheaper."""
+    costs, best = {}, start
+    while True:
+        costs |= {tile: cost(tile) for tile in dict.fromkeys(neighbours(best)) if tile not in costs}
+        if costs[cheapest := min(costs, key=costs.get)] >= 0.98 * costs[best]:
+            return best
+        best = cheapest
+
+
+def _tune(program: str, at: int) -> Tile:
+    name, kernel = _SUBJECTS[program]
+    x = torch.randn(launch.RANGES[at], SHAPES[_SHAPE][1], device=DEVICE).to(DTYPE)
+    tiles = launch.tiles_of(x.device)[program]
+
+    def cost(tile: Tile) -> float:
+        tiles[at] = tile
+        try:
+            return machine.best_seconds(checked_call(name, _SHAPE, kernel, x)[0], 5)
+        except TritonError:  # too large for this GPU
+            return float("inf")
+
+    tiles[at] = descend(tuple(tiles[at]), cost)
+    print(program, f"up to {len(x)} tokens:", dict(zip(launch.FIELDS, tiles[at], strict=True)))
+    return tiles[at]
+
+
+def _pytest(*arguments: str) -> None:
+    command = [sys.executable, "-m", "pytest", *arguments]
+    if status := subprocess.run(command, cwd=Path(__file__).parents[1]).returncode:
+        sys.exit(status)
+
+
+@torch.no_grad()
+def main() -> None:
+    if DEVICE.type != "cuda":
+        sys.exit("torch finds no GPU.")
+    tests = "tests/gpu/test_programs.py", "--confcutdir=tests/gpu"
+    _pytest(*tests)
+    tiles = {p: [_tune(p, at) for at in range(len(launch.RANGES))] for p in _SUBJECTS}
+    tuned = json.loads(launch.TUNED.read_bytes()) | {launch.device_name(DEVICE): tiles}
+    launch.TUNED.write_text(json.dumps(tuned, sort_keys=True) + "\n", encoding="utf-8")
+    _pytest(*tests)
+    _pytest("benchmarks", "--save", *sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

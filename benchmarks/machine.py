@@ -1,0 +1,101 @@
+"""The machine: what it is, what it can do at best, and how to time a call on it."""
+
+import copy
+import re
+import time
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from itertools import cycle
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from .cases import DEVICE, DTYPE
+
+# Several times the cache that one core of a server, or a GPU, can fill.
+_ROTATED_BYTES = 1 << 28
+# Launching takes longer than a small kernel does, so a GPU replays this many as a graph.
+CALLS = 16 if DEVICE.type == "cuda" else 1
+FLOATS = {"bf16": DTYPE} if DEVICE.type == "cuda" else {"bf16": DTYPE, "fp32": torch.float32}
+
+
+def hardware() -> str:
+    if DEVICE.type == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        # Virtual machines give several generations one name.
+        text = Path("/proc/cpuinfo").read_text(encoding="utf-8").partition("\n\n")[0]
+        parts = re.findall(
+            r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", text, re.MULTILINE
+        )
+        name = " ".join([*reversed(parts), torch.backends.cpu.get_cpu_capability()])
+    return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def versions() -> dict[str, str | None]:
+    found = {name: _version(name) for name in ("brevitas-vllm", "vllm", "torch", "triton")}
+    if found["brevitas-vllm"] is None:  # a checkout that is not installed
+        project = (Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8")
+        found["brevitas-vllm"] = re.findall(r'^version = "(.*)"', project, re.MULTILINE)[0]
+    return found
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def finished(call: Callable[[], object]) -> Callable[[], object]:
+    """A function that makes `CALLS` calls, and returns when the device has done them."""
+    if DEVICE.type != "cuda":
+        return call
+    call()  # compiles, which a graph cannot capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(CALLS):
+            call()
+    # The default argument keeps the weights alive, whose addresses the graph has.
+    return lambda _=call: (graph.replay(), torch.cuda.synchronize())
+
+
+def size_of(layer: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))
+
+
+def out_of_cache(layer: nn.Module) -> Callable[..., Tensor]:
+    """Calls copies of `layer` in turn, so that each call reads its weights from memory."""
+    copies = cycle(
+        [layer, *(copy.deepcopy(layer) for _ in range(_ROTATED_BYTES // size_of(layer)))]
+    )
+    return lambda *arguments: next(copies)(*arguments)
+
+
+def best_seconds(call: Callable[[], object], rounds: int = 3) -> float:
+    timed = finished(call)
+    return min(seconds(timed) for _ in range(rounds)) / CALLS
+
+
+@cache
+def bandwidth() -> float:
+    """Bytes read in a second, by the faster of two of torch's own loops."""
+    values = torch.ones(1 << 14, 1 << 12, device=DEVICE)
+    reads = values.sum, lambda: values @ values[0]
+    return values.nbytes / min(best_seconds(read, 5) for read in reads)
+
+
+@cache
+def peak_products() -> float:
+    """Multiply-adds in a second, by torch's fastest float matmul."""
+    size = 8192 if DEVICE.type == "cuda" else 768
+    squares = (torch.randn(size, size, device=DEVICE).to(dtype) for dtype in FLOATS.values())
+    return size**3 / min(best_seconds(lambda square=square: square @ square) for square in squares)

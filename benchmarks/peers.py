@@ -1,0 +1,95 @@
+"""torch's own quantized matmuls, behind our interface, to be timed beside our kernels."""
+
+import torch
+from torch import Tensor
+
+from brevitas_vllm.kernels.base import Kernel, values_of
+from brevitas_vllm.kernels.gpu.matmul import multiplies_bytes
+from brevitas_vllm.kernels.quantizers import E4M3
+from brevitas_vllm.numerics.packing import unpack
+from brevitas_vllm.numerics.specs import IntFormat
+
+
+class _Peer(Kernel):
+    def __init__(self, weight, input_spec):
+        super().__init__(weight, input_spec)
+        self.spec = weight.spec
+        for name, tensor in zip(("codes", "scale"), self.lay_out(weight), strict=True):
+            self.register_buffer(name, tensor.contiguous())
+
+    def lay_out(self, weight) -> tuple[Tensor, Tensor]:
+        narrow = torch.float8_e4m3fn if weight.spec.element == E4M3 else torch.int8
+        return weight.packed.view(narrow), weight.scale[:, 0]
+
+
+class Int8Pack(_Peer):
+    name = "torch_int8pack"
+
+    @staticmethod
+    def supports(weight, input_spec):
+        return weight.packed.is_cpu and weight.spec.element == IntFormat(8)
+
+    def forward(self, x, bias):
+        return torch._weight_int8pack_mm(values_of(x), self.codes, self.scale)
+
+
+class IntMm(_Peer):
+    name = "torch_int_mm"
+    takes_codes = True
+
+    @staticmethod
+    def supports(weight, input_spec):
+        # Without VNNI, it is dozens of times slower than float.
+        native = weight.packed.is_cuda or torch.cpu._is_vnni_supported()
+        return (
+            native and weight.spec.element == IntFormat(8) and multiplies_bytes(weight, input_spec)
+        )
+
+    def forward(self, x, bias):
+        codes = x.codes.to(torch.int8)
+        if codes.is_cuda:  # where it takes more than 16 tokens
+            codes = torch.nn.functional.pad(codes, (0, 0, 0, max(32 - len(codes), 0)))
+        sums = torch._int_mm(codes, self.codes.T)[: len(x.codes)]
+        return (sums * x.scale.float() * self.scale).to(self.scale.dtype)
+
+
+class ScaledMm(_Peer):
+    name = "torch_scaled_mm"
+    takes_codes = True
+
+    @staticmethod
+    def supports(weight, input_spec):
+        has_fp8 = weight.packed.is_cuda and torch.cuda.get_device_capability() >= (9, 0)
+        return has_fp8 and not torch.version.hip and weight.spec.element == E4M3
+
+    def forward(self, x, bias):
+        scales = x.scale.float(), self.scale.float()[None]
+        codes = x.codes.to(self.codes.dtype)
+        return torch._scaled_mm(codes, self.codes.T, *scales, out_dtype=self.scale.dtype)
+
+
+class Int4Pack(_Peer):
+    name = "torch_int4pack"
+
+    @staticmethod
+    def supports(weight, input_spec):
+        return weight.spec.element == IntFormat(4, signed=False) and input_spec is None
+
+    def lay_out(self, weight):
+        codes = unpack(weight.packed, 4, weight.shard.size)
+        if codes.is_cuda:
+            codes = torch._convert_weight_to_int4pack(
+                (codes[:, ::2] << 4 | codes[:, 1::2]).byte(), 8
+            )
+        else:
+            codes = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+        # Its weights are (code - 8) * scale + offset.
+        pairs = torch.stack([weight.scale, (8 - weight.zero_point) * weight.scale], dim=2)
+        return codes, pairs.transpose(0, 1)
+
+    def forward(self, x, bias):
+        product = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
+        return product(x, self.codes, self.spec.group_size, self.scale)
+
+
+PEERS = Int8Pack, IntMm, ScaledMm, Int4Pack

@@ -1,0 +1,147 @@
+"""Holds a kernel to the portable one, before it serves anything.
+
+Kernels that are right on one processor have been wrong on the next, most often at extreme codes.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..numerics.activations import quantize
+from ..numerics.bounds import judge_relative, output_bound, transform_bound
+from ..numerics.packing import code_table, pack
+from ..numerics.probes import probe_rows
+from ..numerics.specs import ActivationSpec, Rotation, Scheme
+from ..numerics.tensors import PackedWeight, Quantized, count_differences, mismatches
+from ..sharding import Shard
+from .base import Kernel, Rotator, values_of
+from .portable import Portable, PortableRotator
+from .quantizers import PortableQuantizer, Quantizer
+
+# A taller weight repeats these rows. A prime, so that no kernel's tiles repeat with them.
+_ROWS = 23
+_TALLEST = 1 << 14
+# Kernels take other paths for one token, for a few, and for many.
+_TOKENS = 1, 7, 70
+
+
+def _block(like: PackedWeight) -> PackedWeight:
+    """A few rows in the format of `like`: its largest code, its smallest, both, and any."""
+    spec, columns, random = like.spec, like.shard.size, torch.Generator().manual_seed(0)
+    table = code_table(spec.element, torch.float64, torch.device("cpu"))
+    valid = ((table >= spec.element.min_value) & (table <= spec.element.max_value)).nonzero()[:, 0]
+    valid = valid[table[valid].argsort()]
+    choice = torch.randint(len(valid), (_ROWS, columns), generator=random)
+    choice[0], choice[1], choice[2] = -1, 0, -(torch.arange(columns) % 2)
+    shape = _ROWS, like.scale.shape[1]
+    noise = torch.rand(2, *shape, generator=random, dtype=torch.float32)
+    scale = (1 + noise[0]) / spec.element.max_value / 16
+    if (like.scale < 0).any():
+        scale[::2] *= -1
+    zero_point = noise[1] * spec.element.max_value
+    zero_point = zero_point.round() if like.has_whole_zero_points else zero_point
+    return replace(
+        like,
+        packed=pack(valid[choice], spec.element.bits).to(like.packed.device),
+        scale=scale.to(like.scale),
+        zero_point=None if like.zero_point is None else zero_point.to(like.scale),
+        row_group=None if like.row_group is None else torch.arange(_ROWS).to(like.row_group),
+    )
+
+
+def _take(weight: PackedWeight, rows: Tensor) -> PackedWeight:
+    names = (
+        ("packed", "scale", "zero_point") if weight.row_group is None else ("packed", "row_group")
+    )
+    tensors = {name: getattr(weight, name) for name in names}
+    return replace(weight, **{name: t[rows] for name, t in tensors.items() if t is not None})
+
+
+def _inputs(columns: int, dtype: torch.dtype) -> Tensor:
+    extremes = torch.tensor([[4.0], [-4.0]], dtype=dtype).expand(-1, columns)
+    return torch.cat([extremes, probe_rows(columns, dtype)])
+
+
+def _static(spec: ActivationSpec, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    if spec.dynamic:
+        return None, None
+    dtype = torch.float32 if spec.float32_scale else like.dtype
+    scale, zero_point = like.new_tensor([3 / spec.element.max_value, 1.3], dtype=dtype)
+    return scale, zero_point if spec.zero_point else None
+
+
+def _operand(x: Tensor, spec: ActivationSpec | None, shard: Shard) -> Tensor | Quantized:
+    if spec is None:
+        return x
+    return quantize(
+        x, spec, *_static(spec, x), shard=shard, gather=lambda t: t.repeat(1, shard.ranks)
+    )
+
+
+@torch.no_grad()
+def matmul_fault(
+    kernel: type[Kernel], like: PackedWeight, input_spec: ActivationSpec | None, experts: int = 0
+) -> str | None:
+    """What the kernel gets wrong on a weight of this format, shape and device, if anything."""
+    device, height = like.packed.device, len(like.packed) // (experts or 1)
+    height = min(height, _TALLEST + height % 256)
+    with torch.device("cpu"):
+        block, samples = _block(like), _inputs(like.shard.size, like.scale.dtype).to(device)
+        # Of three experts, the second gets no token.
+        rows = torch.arange(height * (3 if experts else 1)) % _ROWS
+        bias = None if experts else torch.linspace(-1, 1, _ROWS).to(like.scale)
+        tested, portable = kernel(_take(block, rows), input_spec), Portable(block, input_spec)
+        for tokens in _TOKENS:
+            x = _operand(samples[torch.arange(tokens) % len(samples)], input_spec, like.shard)
+            expected, values = portable(x, bias), values_of(x)
+            bound = output_bound(values, block.decode(), bias, Scheme(block.spec, input_spec))
+            usable, split = expected.isfinite().all(1).cpu(), tokens // 2
+            if experts:
+                actual = tested(x, None, torch.tensor([split, split, tokens], device=device))
+                first = torch.arange(tokens) < split
+                parts = [(usable & first, rows[:height]), (usable & ~first, rows[-height:])]
+            else:
+                actual, parts = tested(x, None if bias is None else bias[rows]), [(usable, rows)]
+            if (actual.shape, actual.dtype) != ((tokens, height), expected.dtype):
+                return f"it returns {list(actual.shape)} in {actual.dtype}"
+            for own, outputs in (part for part in parts if part[0].any()):
+                distances = bound.of_tokens(own).judge(actual[own], expected[own], outputs)
+                for measure, distance in distances.items():
+                    if not distance.ok:
+                        return f"with {tokens} tokens, its {measure} error is {distance}"
+    return None
+
+
+@torch.no_grad()
+def quantizer_fault(
+    kind: type[Quantizer],
+    spec: ActivationSpec,
+    shard: Shard,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> str | None:
+    with torch.device("cpu"):
+        x = _inputs(shard.size, dtype).to(device)
+    pair = [
+        each(spec, shard, lambda t: t.repeat(1, shard.ranks)) for each in (kind, PortableQuantizer)
+    ]
+    expected = pair[1](x, *_static(spec, x))
+    for pair[0].with_values in (False, True):
+        actual = pair[0](x, *_static(spec, x))
+        counts = count_differences(actual.widened(), expected)
+        counts["values that differ"] = mismatches(actual.dequantize(), expected.dequantize())
+        if wrong := [f"{count} {what}" for what, count in counts.items() if count]:
+            return f"it has {wrong[0]}"
+    return None
+
+
+@torch.no_grad()
+def rotator_fault(kind: type[Rotator], spec: Rotation, matrix: Tensor) -> str | None:
+    with torch.device("cpu"):
+        x = _inputs(spec.padded_width or 2 * spec.size, matrix.dtype).to(matrix.device)
+    expected = PortableRotator(spec, matrix)(x)
+    usable = expected.isfinite().all(1)
+    actual = kind(spec, matrix)(x)[usable]
+    distance = judge_relative(actual, expected[usable], transform_bound(spec, x.dtype))
+    return None if distance.ok else f"its relative error is {distance}"

@@ -1,0 +1,115 @@
+"""Activation quantizers in one pass, which give Brevitas' codes by looking them up.
+
+A 16-bit number has 65,536 values. So torch takes all of them through Brevitas' own steps once, on
+the device: from a peak to its scale, and from a scaled value to its code. A fused loop then has
+only to divide, add and round as IEEE 754 says, and needs no logarithm.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cache
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..numerics.activations import Gather, dynamic_parameters, quantize, scale_of_peaks, to_codes
+from ..numerics.specs import ActivationSpec, Element, FloatFormat, IntFormat, ScaleRule
+from ..numerics.tensors import Quantized
+from ..sharding import Shard
+
+E4M3 = FloatFormat(4, 3, 7, 448.0)
+
+
+def byte_dtype(element: Element) -> torch.dtype | None:
+    """The one-byte dtype in which matrix units multiply these codes, if there is one."""
+    if isinstance(element, IntFormat):
+        return torch.int8 if element.min_value >= -128 and element.max_value <= 127 else None
+    return torch.float8_e4m3fn if element == E4M3 else None
+
+
+def _every_value(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(1 << 16, dtype=torch.int32, device=device).short().view(dtype)
+
+
+@cache
+def code_lookup(spec: ActivationSpec, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return to_codes(_every_value(dtype, device), spec)
+
+
+@cache
+def scale_lookup(rule: ScaleRule, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return scale_of_peaks(_every_value(dtype, device)[: 1 << 15], rule)
+
+
+class Quantizer(ABC):
+    """Quantizes one rank's columns. A static scale is a scalar, or one for each token."""
+
+    name: ClassVar[str]
+
+    def __init__(self, spec: ActivationSpec, shard: Shard, gather: Gather | None) -> None:
+        self.spec, self.shard, self._gather = spec, shard, gather
+        # Whether a kernel will ask for the values of the codes.
+        self.with_values = False
+
+    @staticmethod
+    @abstractmethod
+    def supports(spec: ActivationSpec, dtype: torch.dtype, device: torch.device) -> bool: ...
+
+    @abstractmethod
+    def __call__(self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Quantized: ...
+
+
+class PortableQuantizer(Quantizer):
+    name = "portable"
+
+    @staticmethod
+    def supports(spec: ActivationSpec, dtype: torch.dtype, device: torch.device) -> bool:
+        return True
+
+    def __call__(self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Quantized:
+        return quantize(x, self.spec, scale, zero_point, shard=self.shard, gather=self._gather)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of a fused loop over contiguous tensors. `scale` is [tokens or 1, groups]."""
+
+    x: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    group_size: int
+    skipped: int  # columns of the first group that belong to earlier ranks
+    scales: Tensor | None  # by a peak's bits; if given, the loop fills `scale`
+
+
+class FusedQuantizer(Quantizer):
+    """Finds the scales too if they follow from a peak that this rank can see; else torch does."""
+
+    def __init__(self, spec: ActivationSpec, shard: Shard, gather: Gather | None) -> None:
+        super().__init__(spec, shard, gather)
+        self._size = spec.group_size or shard.width
+        by_peak = spec.dynamic is not None and spec.dynamic.statistic == "absmax"
+        simple = by_peak and not (spec.zero_point or spec.depends_on_batch)
+        self._finds_scales = simple and not shard.cuts(spec.group_size)
+
+    @abstractmethod
+    def _run(self, work: Pass) -> tuple[Tensor, Tensor | None]:
+        """The codes, and their values if they are wanted."""
+
+    def __call__(self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Quantized:
+        spec, shard, scales = self.spec, self.shard, None
+        if x.shape[1:] != (shard.size,):
+            raise ValueError(f"{self.name} takes [tokens, {shard.size}], not {list(x.shape)}")
+        if spec.dynamic and self._finds_scales:
+            scale = x.new_empty(len(x), shard.group_count(spec.group_size))
+            scales = scale_lookup(spec.dynamic, x.dtype, x.device)
+        elif spec.dynamic:
+            scale, zero_point = dynamic_parameters(x, spec, spec.dynamic, shard, self._gather)
+        assert scale is not None, "a static quantizer needs its scale"
+        scale = torch.atleast_2d(scale).contiguous()
+        if zero_point is not None:
+            zero_point = torch.atleast_2d(zero_point).contiguous()
+        work = Pass(x.contiguous(), scale, zero_point, self._size, shard.start % self._size, scales)
+        codes, values = self._run(work)
+        return Quantized(codes, scale, zero_point, spec.group_size, shard, values)

@@ -1,0 +1,177 @@
+"""A kernel serves only once it has been seen to be right, and the user has the last word."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from brevitas_vllm import Kernel, RefusedError, export
+from brevitas_vllm.kernels import choice
+from brevitas_vllm.kernels.base import values_of
+from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
+from brevitas_vllm.kernels.portable import Portable, PortableRotator
+from brevitas_vllm.kernels.probe import quantizer_fault, rotator_fault
+from brevitas_vllm.kernels.quantizers import PortableQuantizer
+from brevitas_vllm.lockstep.job import Job, Request
+from brevitas_vllm.lockstep.recording import Recording
+from brevitas_vllm.numerics.specs import Rotation
+from brevitas_vllm.presets import PRESETS
+from brevitas_vllm.sharding import Shard
+from brevitas_vllm_fixtures.building import Row, quantized_model
+from brevitas_vllm_fixtures.schemes import SCHEMES
+
+from .kernel_layers import A8, CASES, Layer
+from .test_faults import failures
+
+
+class Sound(Kernel):
+    name = "sound"
+
+    def __init__(self, weight, input_spec):
+        super().__init__(weight, input_spec)
+        self.weight = weight.unpack()
+
+    @staticmethod
+    def supports(weight, input_spec):
+        return True
+
+    def forward(self, x, bias):
+        return torch.nn.functional.linear(values_of(x), self.weight.dequantize(), bias)
+
+
+class OptIn(Sound):
+    name, opt_in = "opt_in", True
+
+
+class Saturating(Sound):
+    """Adds pairs of products in 16 bits, which only the extreme codes overflow."""
+
+    name = "saturating"
+
+    def forward(self, x, bias):
+        products = x.codes.float()[:, None] * self.weight.codes.float()
+        sums = products.unflatten(2, (-1, 2)).sum(3).clamp(-32768, 32000).sum(2)
+        scaled = sums * x.scale.float() * self.weight.scale.float().T
+        return (scaled + bias).to(x.codes.dtype)
+
+
+class WrongForManyTokens(Sound):
+    name = "many"
+
+    def forward(self, x, bias):
+        return super().forward(x, bias if len(x.codes) < 64 else None)
+
+
+class WrongInTheLastRow(Sound):
+    name = "last"
+
+    def forward(self, x, bias):
+        return super().forward(x, bias).index_fill(1, torch.tensor([36]), 0)
+
+
+class Crashing(Sound):
+    name = "crashing"
+
+    def forward(self, x, bias):
+        raise RuntimeError("no such instruction")
+
+
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    """Installs a package that registers a kernel, and names the choice for a W8A8 layer."""
+
+    def choose(kernel, forced=""):
+        (package := tmp_path / "vendor-1.dist-info").mkdir(exist_ok=True)
+        (package / "METADATA").write_text("Name: vendor\nVersion: 1\n")
+        entry = f"[{choice.ENTRY_POINTS}]\nown = {__name__}:{kernel.__name__}\n"
+        (package / "entry_points.txt").write_text(entry)
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setenv(choice.VARIABLE, forced)
+        choice.kernels.cache_clear()
+        return choice.choose_kernel(Layer((), CASES["w8a8"], torch.float32).packed, A8).name
+
+    yield choose
+    choice.kernels.cache_clear()
+
+
+def test_a_registered_kernel_comes_first(choose):
+    assert choose(Sound) == "sound"
+
+
+def test_the_user_can_force_a_kernel(choose):
+    assert choose(OptIn) == "cpu_w8a8"
+    assert choose(OptIn, "opt_in") == "opt_in"
+    assert choose(OptIn, "cpu_decode,opt_in") == "cpu_decode"
+    assert choose(OptIn, "triton_scaled") == "cpu_w8a8"  # it cannot serve this layer
+    with pytest.raises(RefusedError, match=r"names 'marlin'; the kernels are opt_in, .*portable"):
+        choose(OptIn, "marlin")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        (Saturating, "with 1 tokens, its worst case error"),
+        (WrongForManyTokens, "with 70 tokens"),
+        (WrongInTheLastRow, "worst case error"),
+        (Crashing, "it raises RuntimeError: no such instruction"),
+    ],
+)
+def test_a_wrong_kernel_is_passed_over_or_refused(choose, kernel, fault, monkeypatch):
+    logged = []
+    monkeypatch.setattr(choice._logger, "warning", lambda text, *args: logged.append(text % args))
+    assert choose(kernel) == "cpu_w8a8"
+    (line,) = logged
+    assert re.match(f"Not using the kernel {kernel.name} for weights int8 .*{fault}", line)
+    with pytest.raises(RefusedError, match=f"{kernel.name} is wrong here .*{fault}"):
+        choose(kernel, kernel.name)
+
+
+@pytest.mark.parametrize("shard", [Shard(192), Shard(192, 1, 2)], ids=str)
+def test_a_quantizer_that_divides_in_float32_fails_its_probe(shard):
+    class Wide(PortableQuantizer):
+        def __call__(self, x, *static):
+            codes = super().__call__(x.float(), *static).codes.to(x.dtype)
+            return replace(super().__call__(x, *static), codes=codes)
+
+    case = A8, shard, torch.bfloat16, torch.device("cpu")
+    assert re.fullmatch(r"it has \d+ codes that differ", quantizer_fault(Wide, *case))
+    assert choice.choose_quantizer(*case) is CpuQuantizer
+
+
+def test_a_rotation_in_other_blocks_fails_its_probe():
+    class Halved(PortableRotator):
+        def __init__(self, spec, matrix):
+            super().__init__(Rotation(spec.size // 2), matrix)
+
+    assert "relative error" in rotator_fault(Halved, Rotation(32), torch.ones(1, 1))
+
+
+def test_the_compile_cache_is_never_shared_between_kernels(engines, exported):
+    def key(forced):
+        arguments = {"kv_cache_memory_bytes": 1 << 26}
+        arguments["worker_extension_cls"] = "tests.vendor.PrintsCacheKey"
+        environment = {choice.VARIABLE: forced}
+        job = Job(str(exported), "bfloat16", 1, [Request([5])], 1, arguments, environment)
+        kernels = Recording.from_bytes(engines.run(job).recordings[0]).kernels
+        assert (set(kernels.values()) == {Portable.name}) == bool(forced)
+        return re.search(r"cache key: (\w+) True", engines.log)[1]
+
+    assert key("") == key("") != key("portable")
+
+
+def test_a_kernel_that_a_vendor_gave_to_vllm_serves_through_its_selector(engines, tmp_path):
+    whole_zero_points = Row(PRESETS["w4a16"] | {"weight_group_size": 48})
+    rows = [
+        whole_zero_points,
+        SCHEMES["w8a8"],
+        Row({"weight_bit_width": 4}),
+        SCHEMES["w8a8-static-asym"],
+    ]
+    model = quantized_model("mistral", torch.bfloat16, rows)
+    export(model, tmp_path)
+    assert (
+        failures(engines, model, tmp_path, "vendor.Recorder", {choice.VARIABLE: "vllm_mixed"}) == []
+    )
+    kernels = re.findall(r"qkv_proj \(.*\): (?:.* )?(\w+)$", engines.log, re.MULTILINE)
+    assert kernels == ["vllm_mixed"] * 3 + ["cpu_w8a8"]  # the last has fractional zero-points

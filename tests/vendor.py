@@ -1,0 +1,47 @@
+"""Worker extensions that act as a vendor's platform would."""
+
+import hashlib
+
+import torch
+from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    unpack_quantized_values_into_int32,
+)
+from vllm.platforms import PlatformEnum
+
+from brevitas_vllm.serving.recorder import Recorder
+
+
+class PrintsCacheKey(Recorder):
+    def brevitas_start_recording(self):
+        factors = repr(self.vllm_config.compile_factors())
+        digest = hashlib.sha256(factors.encode()).hexdigest()
+        print("cache key:", digest, "brevitas" in factors)
+        Recorder.brevitas_start_recording(self)
+
+
+class PlainMixed(MPLinearKernel):
+    """Reads the weights as vLLM's own helper says that they are laid out."""
+
+    @classmethod
+    def get_min_capability(cls):
+        return 0
+
+    @classmethod
+    def can_implement(cls, config):
+        return True, None
+
+    def process_weights_after_loading(self, layer):
+        pass
+
+    def apply_weights(self, layer, x, bias=None):
+        kind, (packed, scale, zero) = self.config.weight_type, self._get_weight_params(layer)
+        codes = unpack_quantized_values_into_int32(packed.data, kind, packed.packed_dim)
+        if zero is not None:
+            zero = unpack_quantized_values_into_int32(zero.data, kind, zero.packed_dim)[..., None]
+        groups = codes.unflatten(1, (scale.shape[1], -1)) - (kind.bias if zero is None else zero)
+        weight = (groups.to(x.dtype) * scale.data[..., None]).flatten(1)
+        return torch.nn.functional.linear(x, weight, bias)
+
+
+register_linear_kernel(PlainMixed, PlatformEnum.OOT)
