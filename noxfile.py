@@ -1,5 +1,6 @@
 """Each session installs all that it needs, at the versions in constraints.txt."""
 
+import argparse
 import random
 
 import nox
@@ -64,4 +65,7 @@ def benchmarks(session: nox.Session) -> None:
     install(session, "conformance,serve")
     session.run("pytest", "benchmarks", *session.posargs)
     if "--save" in session.posargs:
-        session.run("python", "-m", "benchmarks.plot")
+        options = argparse.ArgumentParser(allow_abbrev=False)
+        options.add_argument("--history", default="benchmarks/history")
+        folder = options.parse_known_args(session.posargs)[0].history
+        session.run("python", "-m", "benchmarks.plot", folder)

@@ -15,8 +15,9 @@ from . import history, machine
 from .cases import ENOUGH_BANDWIDTH
 from .history import Run, Timing
 
-# A case that seems to have regressed is timed again, since a busy moment can look the same.
-_RETRIES = 3
+# A case that seems slower is timed again: a busy moment can look the same, and it takes more rounds
+# to be sure against a baseline that has one disturbed round.
+_RETRIES, _RETRY_ROUNDS = 2, 15
 _SECONDS_PER_CASE, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.5, 5, 31
 
 
@@ -75,10 +76,16 @@ def _rounded(values: list[float], calls: int) -> list[float]:
 
 
 @pytest.fixture
-def timed(benchmark, request):
+def before(request) -> Timing | None:
+    """This case in the run that is being compared with."""
+    baseline = request.config.stash[_SESSION].baseline
+    return baseline and baseline.timings.get(_case(request.node))
+
+
+@pytest.fixture
+def timed(benchmark, request, before):
     """Takes the call and the float one. `work` is the bytes and the products of one call."""
     session, case = request.config.stash[_SESSION], _case(request.node)
-    before = session.baseline and session.baseline.timings.get(case)
 
     def time(
         call: Callable[[], object],
@@ -101,9 +108,10 @@ def timed(benchmark, request):
             return
         result = timing(benchmark.stats.stats.data, floats)
         for _ in range(_RETRIES):
-            if before and history.slowdown(before, result):
+            if before and result.ours and history.slowdown(before, result) > history.LARGE:
                 pairs = [
-                    (machine.seconds(float_call), machine.seconds(call)) for _ in range(rounds)
+                    (machine.seconds(float_call), machine.seconds(call))
+                    for _ in range(max(rounds, _RETRY_ROUNDS))
                 ]
                 result = timing([own for _, own in pairs], [theirs for theirs, _ in pairs])
         if work:
@@ -126,7 +134,8 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         if found and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
     # A partial or slow run as the baseline would hide what it lacks from all later ones.
-    if option.save and (state.deselected or session.exitstatus != pytest.ExitCode.OK):
+    partial = state.deselected or not all(Path(given).is_dir() for given in session.config.args)
+    if option.save and (partial or session.exitstatus != pytest.ExitCode.OK):
         state.lines.append("Not saved, since the run is partial or has failed.")
     elif option.save and state.run.timings:
         state.lines.append(f"Saved {state.run.save(option.history)}")
@@ -141,7 +150,9 @@ def _row(case: str, timing: Timing) -> str:
     cells += f"{shares[limit]:6.0%} of {limit:10}" if shares[limit] else " " * 20
     if timing.target is None:
         return cells
-    met = timing.speed >= timing.target or shares["bandwidth"] >= ENOUGH_BANDWIDTH
+    met = timing.speed >= timing.target or (
+        case.endswith("-1]") and shares["bandwidth"] >= ENOUGH_BANDWIDTH
+    )
     return f"{cells}  target {timing.target:g}: {'met' if met else 'MISSED'}"
 
 

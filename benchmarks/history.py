@@ -9,7 +9,7 @@ from statistics import NormalDist, median
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).with_name("history")
 # A regression is both this much slower, relative to float, and this unlikely to be chance.
-LARGE, SIGNIFICANT = 1.17, 0.01
+LARGE, SIGNIFICANT = 1.17, 0.05
 
 
 class HistoryError(ValueError):
@@ -101,11 +101,13 @@ def _chance(before: list[float], after: list[float]) -> float:
     return NormalDist(pairs / 2, spread).cdf(pairs - lower + 0.5)
 
 
-def slowdown(before: Timing, after: Timing) -> float | None:
-    """By how much it has regressed, if it has."""
-    factor = min(before.speed / after.speed, before.best_speed / after.best_speed)
-    regressed = factor > LARGE and _chance(before.speeds, after.speeds) < SIGNIFICANT
-    return factor if regressed and after.ours else None
+def slowdown(before: Timing, after: Timing) -> float:
+    return min(before.speed / after.speed, before.best_speed / after.best_speed)
+
+
+def has_regressed(before: Timing, after: Timing) -> bool:
+    significant = _chance(before.speeds, after.speeds) < SIGNIFICANT
+    return after.ours and slowdown(before, after) > LARGE and significant
 
 
 def regressions(before: Run, after: Run, deselected: set[str]) -> list[str]:
@@ -113,7 +115,9 @@ def regressions(before: Run, after: Run, deselected: set[str]) -> list[str]:
     for case, old in before.timings.items():
         if (new := after.timings.get(case)) is None:
             found += [] if case in deselected else [f"{case} has gone missing"]
-        elif factor := slowdown(old, new):
+        elif has_regressed(old, new):
             speeds = f"{old.speed:.2f} then, {new.speed:.2f} now"
-            found.append(f"{case} takes {factor:.2f} times as long; speed over float: {speeds}")
+            found.append(
+                f"{case} takes {slowdown(old, new):.2f} times as long; speed over float: {speeds}"
+            )
     return found

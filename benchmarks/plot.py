@@ -10,7 +10,7 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
-from .history import FOLDER, Run, runs_on
+from .history import Run, runs_on
 
 
 def _panels(runs: list[Run]) -> dict[str, dict[str, dict[int, float]]]:
@@ -49,7 +49,7 @@ def plot(runs: list[Run], file: Path) -> None:
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1]) if sys.argv[1:] else FOLDER
+    folder = Path(sys.argv[1])
     for hardware in (path for path in sorted(folder.iterdir()) if any(path.glob("*.json"))):
         plot(runs_on(hardware.name, folder), hardware / "latency.svg")
         print(f"Drew {hardware / 'latency.svg'}")

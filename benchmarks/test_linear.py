@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from brevitas_vllm.kernels.choice import choose_quantizer, forced_names, kernels
+from brevitas_vllm.kernels.choice import choose_quantizer, kernels
 from brevitas_vllm.kernels.portable import Portable
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.bounds import output_bound
@@ -27,8 +27,7 @@ _CHECKED = 48
 
 def _serving(table, name):
     weight = random_weight(SCHEMES[name].weight, 128, 128)
-    usable = [kernel for kernel in table if not kernel.opt_in or kernel.name in forced_names()]
-    return [kernel for kernel in usable if kernel.supports(weight, SCHEMES[name].input)]
+    return [k for k in table if not k.opt_in and k.supports(weight, SCHEMES[name].input)]
 
 
 @lru_cache(2)
@@ -53,9 +52,10 @@ def _fastest_float(tokens):
 
 
 @pytest.fixture
-def beside_float(timed):
+def beside_float(timed, before):
     def time(call, shape, x, size, **described):
-        name = _fastest_float(len(x))
+        # Where the two nearly tie, a change from one to the other would look like our own.
+        name = before.float_dtype if before else _fastest_float(len(x))
         calls = machine.finished(call), machine.finished(_float_call(shape, x, name))
         work = size, x.numel() * SHAPES[shape][0]
         timed(*calls, work=work, calls=machine.CALLS, float_dtype=name, **described)
@@ -126,7 +126,12 @@ def test_kernel(beside_float, name, shape, kernel, tokens):
 @pytest.mark.parametrize(("name", "shape", "kernel", "tokens"), _cases(_OTHERS))
 def test_other(beside_float, name, shape, kernel, tokens):
     x = _input(shape, tokens)
-    call, size = checked_call(name, shape, kernel, x)
+    try:
+        call, size = checked_call(name, shape, kernel, x)
+    except (RuntimeError, AssertionError) as error:
+        if kernel not in PEERS:
+            raise
+        pytest.skip(f"torch's kernel is wrong here, or does not run: {error}")
     beside_float(call, shape, x, size, ours=False)
 
 

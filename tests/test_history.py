@@ -48,6 +48,11 @@ def test_a_regression_is_large_and_significant(change, regressed):
     assert bool(history.regressions(run(rounds=5), run(seed=1, **change), set())) == regressed
 
 
+def test_one_disturbed_round_in_the_baseline_hides_nothing():
+    before = replace(timing(rounds=5), seconds=[1, 1, 1, 1, 2.2])
+    assert history.has_regressed(before, timing(slower=1.3, rounds=15))
+
+
 def test_a_missing_case_is_a_regression_unless_it_was_deselected():
     nothing = replace(run(), timings={})
     assert history.regressions(run(), nothing, set()) == [f"{CASE} has gone missing"]

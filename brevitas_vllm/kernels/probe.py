@@ -23,7 +23,7 @@ from .quantizers import PortableQuantizer, Quantizer
 _ROWS = 23
 _TALLEST = 1 << 14
 # Kernels take other paths for one token, for a few, and for many.
-_TOKENS = 1, 7, 70
+_TOKENS = 1, 7, 32, 70
 
 
 def _block(like: PackedWeight) -> PackedWeight:
@@ -92,7 +92,7 @@ def matmul_fault(
         rows = torch.arange(height * (3 if experts else 1)) % _ROWS
         bias = None if experts else torch.linspace(-1, 1, _ROWS).to(like.scale)
         tested, portable = kernel(_take(block, rows), input_spec), Portable(block, input_spec)
-        for tokens in _TOKENS:
+        for tokens in (*_TOKENS, 3 * _TOKENS[-1]) if experts else _TOKENS:
             x = _operand(samples[torch.arange(tokens) % len(samples)], input_spec, like.shard)
             expected, values = portable(x, bias), values_of(x)
             bound = output_bound(values, block.decode(), bias, Scheme(block.spec, input_spec))
@@ -122,7 +122,9 @@ def quantizer_fault(
     device: torch.device,
 ) -> str | None:
     with torch.device("cpu"):
-        x = _inputs(shard.size, dtype).to(device)
+        x = _inputs(shard.size, dtype)
+        # Some divisions flush subnormal numbers to zero.
+        x = torch.cat([x, x[2:3] * torch.finfo(dtype).tiny / 4]).to(device)
     pair = [
         each(spec, shard, lambda t: t.repeat(1, shard.ranks)) for each in (kind, PortableQuantizer)
     ]

@@ -37,10 +37,12 @@ def compile_instead(program, grid, arguments):
     signature, constants, aligned = {}, {}, {}
     for at, parameter in enumerate(function.params):
         value = arguments[parameter.name]
-        signature[parameter.name] = "constexpr" if parameter.is_constexpr else mangle_type(value)
+        special = type(value) is int and not parameter.do_not_specialize
+        constant = parameter.is_constexpr or (special and value == 1)
+        signature[parameter.name] = "constexpr" if constant else mangle_type(value)
         if signature[parameter.name] == "constexpr":
             constants[parameter.name] = value
-        elif isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0):
+        elif isinstance(value, torch.Tensor) or (special and value % 16 == 0):
             aligned[at,] = [["tt.divisibility", 16]]
     source = ASTSource(function, signature, constants, aligned)
     compiled = triton.compile(source, TARGETS[TARGET], options)

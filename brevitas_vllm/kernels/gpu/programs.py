@@ -9,6 +9,8 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # The interpreter can call plain functions, and takes milliseconds for each call of any other.
 _helper = (lambda function: function) if INTERPRETED else triton.jit
+# One binary for any number of tokens, so that what was probed is what serves.
+_program = triton.jit(do_not_specialize=["tokens"])
 
 
 @_helper
@@ -35,7 +37,7 @@ def _narrow(x, dtype: tl.constexpr):
     return x.to(dtype)
 
 
-@triton.jit
+@_program
 def quantize(
     x_at,
     scale_at,
@@ -119,7 +121,7 @@ def _tile(tokens, rows, block_tokens: tl.constexpr, block_rows: tl.constexpr):
     return 8 * band + within % height, within // height
 
 
-@triton.jit
+@_program
 def scaled_matmul(
     x_at,
     x_scale_at,
@@ -151,7 +153,7 @@ def scaled_matmul(
             total = tl.dot(x, weight, total, out_dtype=tl.int32)
         else:
             # Hopper sums FP8 products in fewer bits than float32, so only a block at a time.
-            total = tl.dot(x, weight, total, max_num_imprecise_acc=block_columns)
+            total = tl.dot(x, weight, total, max_num_imprecise_acc=min(block_columns, 128))
     x_scale = tl.load(x_scale_at + (token % tokens) * x_scale_pitch).to(tl.float32)
     scale = tl.load(scale_at + row % rows).to(tl.float32)
     scaled = total.to(tl.float32) * x_scale[:, None] * scale[None, :]
@@ -188,7 +190,7 @@ def _codes(
     return shifted - (8388608.0 + middle)
 
 
-@triton.jit
+@_program
 def decode_matmul(
     x_at,
     weight_at,
@@ -263,7 +265,7 @@ def decode_matmul(
     _finish(total, bias_at, out_at, token, row, rows, token < last)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def hadamard(
     x_at,
     left_at,
