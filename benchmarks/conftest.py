@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
+from time import sleep
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from .history import Run, Timing
 
 # A case that seems slower is timed again: a busy moment can look the same, and it takes more rounds
 # to be sure against a baseline that has one disturbed round.
-_RETRIES, _RETRY_ROUNDS = 2, 15
+_SECONDS_BEFORE_RETRIES, _RETRY_ROUNDS = (0, 3, 10), 15
 _SECONDS_PER_CASE, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.5, 5, 31
 
 
@@ -107,8 +108,9 @@ def timed(benchmark, request, before):
         if not benchmark.stats:  # under --benchmark-disable
             return
         result = timing(benchmark.stats.stats.data, floats)
-        for _ in range(_RETRIES):
+        for pause in _SECONDS_BEFORE_RETRIES:
             if before and result.ours and history.slowdown(before, result) > history.LARGE:
+                sleep(pause)
                 pairs = [
                     (machine.seconds(float_call), machine.seconds(call))
                     for _ in range(max(rounds, _RETRY_ROUNDS))
