@@ -17,6 +17,7 @@ from brevitas_vllm.cli import main
 from brevitas_vllm.engine import LOCAL_ONLY
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.lockstep.compare import record
+from brevitas_vllm.lockstep.job import Request
 from brevitas_vllm.lockstep.rebuild import rebuild
 from brevitas_vllm_fixtures.models import tiny_model
 
@@ -113,7 +114,9 @@ def complete(served):
 def test_the_server_gives_the_tokens_of_the_checkpoint(complete, served):
     tokens = complete()["token_ids"]
     # Served in vLLM's default dtype, so only the first token's lead is safe from rounding.
-    logits = record(rebuild(Checkpoint(served)), PROMPT, torch.device("cpu")).steps[0].logits
+    logits = (
+        record(rebuild(Checkpoint(served)), Request(PROMPT), torch.device("cpu")).steps[0].logits
+    )
     assert tokens[0] == logits.argmax()
     assert len(tokens) == 6
 

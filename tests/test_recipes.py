@@ -9,7 +9,7 @@ import yaml
 from brevitas_vllm.capture.layers import capture_layer
 from brevitas_vllm.capture.quantize import linear_names
 from brevitas_vllm.capture.recipe import read_recipe
-from brevitas_vllm.capture.structure import find_layers
+from brevitas_vllm.capture.structure import Structure
 from brevitas_vllm.cli import main
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.format.schema import dtype_name
@@ -50,7 +50,9 @@ def block_zero(schemes):
 def schemes_of(form, dtype):
     model = tiny_model("llama", dtype, 1)
     apply_plan(model, {name: form.for_layer(name) for name in linear_names(model)})
-    return {n: capture_layer(n, found, dtype)[0].scheme for n, found in find_layers(model).items()}
+    return {
+        n: capture_layer(n, found, dtype)[0].scheme for n, found in Structure(model).layers.items()
+    }
 
 
 # One of each way in which the recipes rotate, round and train.
