@@ -1,9 +1,14 @@
 """Each session installs all that it needs, at the versions in constraints.txt."""
 
 import argparse
+import hashlib
 import random
+import re
+from pathlib import Path
 
 import nox
+from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
 
 nox.needs_version = ">=2025.2.9"
 # pip is slow on vLLM's 9 GB of dependencies; uv also shares them between environments.
@@ -11,10 +16,11 @@ nox.options.default_venv_backend = "uv"
 nox.options.reuse_existing_virtualenvs = True
 nox.options.sessions = ["tests", "lint", "conformance"]
 
-GROUPS = nox.project.load_toml("pyproject.toml")["dependency-groups"]
-# The tests of one model stay in one process, which builds it once.
-PARALLEL = "--numprocesses=2", "--dist=loadgroup"
+PROJECT = nox.project.load_toml("pyproject.toml")
+GROUPS = PROJECT["dependency-groups"]
 TRITON_TESTS = "tests/gpu", "--confcutdir=tests/gpu"
+# Another vLLM brings its own versions of these.
+VLLM_DECIDES = "vllm", "torch", "transformers", "numba", "pydantic", "safetensors"
 
 
 def install(session: nox.Session, extras: str, *packages: str) -> None:
@@ -22,22 +28,85 @@ def install(session: nox.Session, extras: str, *packages: str) -> None:
     session.install("--compile-bytecode", "-c", "constraints.txt", "-e", f".[{extras}]", *packages)
 
 
+def newest_vllm(session: nox.Session) -> str:
+    """Alone, because with all else the resolver could fall back to an older one."""
+    request = Path(session.create_tmp(), "vllm.in")
+    request.write_text("vllm\n", encoding="utf-8")
+    resolved = session.run(
+        "uv", "pip", "compile", "--no-deps", "--refresh", request, silent=True, external=True
+    )
+    return re.findall(r"^vllm==(\S+)", resolved, re.MULTILINE)[0]
+
+
+def vllm_requirement(session: nox.Session, given: str) -> str:
+    if given.endswith(".git") and given.startswith("http"):
+        given = f"git+{given}"
+    if "://" in given:
+        return f"vllm @ {given}"
+    if (wheel := Path(session.invoked_from, given)).is_file():
+        return f"vllm @ {wheel.as_uri()}"
+    try:
+        version = Version(newest_vllm(session) if given == "latest" else given)
+    except InvalidVersion:
+        session.error(f"--vllm {given} is no version, wheel file or URL, and not `latest`.")
+    served = Requirement(PROJECT["project"]["optional-dependencies"]["serve"][0])
+    oldest = next(Version(part.version) for part in served.specifier if part.operator == ">=")
+    if Version(version.base_version) < oldest:
+        session.error(f"vLLM {version} is too old: brevitas-vllm needs {oldest} or later.")
+    return f"vllm=={version}"
+
+
+def environment(session: nox.Session) -> tuple[Path, list[str]]:
+    """The programs of the environment that `--vllm` asks for, and the other arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--vllm")
+    options, others = parser.parse_known_args(session.posargs)
+    if not options.vllm:
+        install(session, "conformance,serve")
+        return Path(session.bin), others
+    vllm = vllm_requirement(session, options.vllm)
+    folder = session.cache_dir / f"vllm-{hashlib.sha256(vllm.encode()).hexdigest()[:12]}"
+    python = Path(session.bin, "python")
+    session.run_install("uv", "venv", "--allow-existing", "--python", python, folder, external=True)
+    pins = Path("constraints.txt").read_text(encoding="utf-8").splitlines()
+    kept = [pin for pin in pins if pin.partition("==")[0] not in VLLM_DECIDES]
+    (folder / "constraints.txt").write_text("\n".join(kept), encoding="utf-8")
+    # What a path or a branch names may have changed since the last run.
+    fresh = ["--reinstall-package=vllm"] * (" @ " in vllm)
+    where = "--python", folder, "-c", folder / "constraints.txt", "--compile-bytecode"
+    session.run_install(
+        "uv", "pip", "install", *where, *fresh, "-e", ".[conformance]", vllm, external=True
+    )
+    return folder.resolve() / "bin", others
+
+
+def command(session: nox.Session, programs: Path, *words: str) -> None:
+    """Paths among the arguments mean what they meant where nox was called."""
+    with session.chdir(session.invoked_from):
+        session.run(programs / "brevitas-vllm", *words, external=True)
+
+
 @nox.session
 def conformance(session: nox.Session) -> None:
-    """Prove on a real engine that vLLM computes what Brevitas does. Takes pytest's arguments."""
+    """Prove on a real engine that vLLM computes what Brevitas does. Takes --vllm and more."""
+    programs, arguments = environment(session)
+    command(session, programs, "conformance", "--numprocesses=2", *arguments)
+
+
+@nox.session
+def mutants(session: nox.Session) -> None:
+    """Plant faults one at a time, to see that the suite catches each. Takes their names."""
     install(session, "conformance,serve")
-    session.run("pytest", "conformance", *PARALLEL, *session.posargs)
+    session.run("python", "-m", "mutants", *session.posargs)
 
 
 @nox.session
 def fuzz(session: nox.Session) -> None:
     """Run the Hypothesis properties on 100,000 examples, from a new seed."""
     install(session, "conformance,serve")
-    tests = "conformance/test_loaders.py", "conformance/test_properties.py"
-    budget = "--examples=30000", f"--seed={random.randrange(1 << 32)}"
-    session.run(
-        "pytest", *tests, *PARALLEL, *budget, "--hypothesis-show-statistics", *session.posargs
-    )
+    tests = "-k", "test_loaders or test_properties", "--hypothesis-show-statistics"
+    budget = "--examples=30000", f"--seed={random.randrange(1 << 32)}", "--numprocesses=2"
+    session.run("brevitas-vllm", "conformance", *tests, *budget, *session.posargs)
 
 
 @nox.session
@@ -59,13 +128,20 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports")
 
 
+@nox.session(venv_backend="micromamba|mamba|conda")
+def workflows(session: nox.Session) -> None:
+    """Check the GitHub workflows, the users' recipe among them."""
+    session.conda_install("actionlint", channel="conda-forge")
+    session.run("actionlint", *Path(".github/workflows").glob("*.yml"), "examples/upgrade-gate.yml")
+
+
 @nox.session
 def benchmarks(session: nox.Session) -> None:
-    """Time the kernels and the engine. Takes --save, --compare and pytest's arguments."""
-    install(session, "conformance,serve")
-    session.run("pytest", "benchmarks", *session.posargs)
-    if "--save" in session.posargs:
+    """Time the kernels and the engine. Takes --vllm, --save, --compare and pytest's arguments."""
+    programs, arguments = environment(session)
+    command(session, programs, "benchmarks", *arguments)
+    if "--save" in arguments:
         options = argparse.ArgumentParser(allow_abbrev=False)
-        options.add_argument("--history", default="benchmarks/history")
-        folder = options.parse_known_args(session.posargs)[0].history
-        session.run("python", "-m", "benchmarks.plot", folder)
+        options.add_argument("--history", default=Path("benchmarks/history").resolve())
+        folder = Path(session.invoked_from, options.parse_known_args(arguments)[0].history)
+        session.run(programs / "python", "-m", "benchmarks.plot", folder, external=True)

@@ -15,7 +15,7 @@ from brevitas_vllm.numerics.specs import (
 from brevitas_vllm.numerics.tensors import PackedWeight
 from brevitas_vllm.sharding import Shard
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 DTYPE = torch.bfloat16
 _E2M1, _GUARD = FloatFormat(2, 1, 1, 6.0), torch.finfo(torch.float32).tiny
 _MX_RULE = ScaleRule("absmax", 4.0, 1e-4, "floor", minimum_first=True)

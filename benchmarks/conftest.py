@@ -15,6 +15,7 @@ from brevitas_vllm.numerics.bounds import sum_in_float32
 from . import history, machine
 from .cases import ENOUGH_BANDWIDTH
 from .history import Run, Timing
+from .options import OPTIONS
 
 # A case that seems slower is timed again: a busy moment can look the same, and it takes more rounds
 # to be sure against a baseline that has one disturbed round.
@@ -35,10 +36,8 @@ _SESSION = pytest.StashKey[_Session]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("history")
-    group.addoption("--save", action="store_true", help="keep this run in the history")
-    group.addoption("--compare", action="store_true", help="fail on a regression since the last")
-    group.addoption("--against", type=Path, metavar="FILE", help="compare with this saved run")
-    group.addoption("--history", type=Path, default=history.FOLDER, metavar="DIR")
+    for flag, settings in OPTIONS.items():
+        group.addoption(flag, **settings)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import NormalDist, median
 
 FORMAT_VERSION = 1
-FOLDER = Path(__file__).with_name("history")
 # A regression is both this much slower, relative to float, and this unlikely to be chance.
 LARGE, SIGNIFICANT = 1.17, 0.05
 

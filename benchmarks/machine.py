@@ -5,12 +5,13 @@ import re
 import time
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import PackageNotFoundError, version
 from itertools import cycle
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+
+from brevitas_vllm.versions import installed
 
 from .cases import DEVICE, DTYPE
 
@@ -18,12 +19,12 @@ from .cases import DEVICE, DTYPE
 _ROTATED_BYTES = 1 << 28
 # Launching takes longer than a small kernel does, so a GPU replays this many as a graph.
 CALLS = 16 if DEVICE.type == "cuda" else 1
-FLOATS = {"bf16": DTYPE} if DEVICE.type == "cuda" else {"bf16": DTYPE, "fp32": torch.float32}
+FLOATS = {"bf16": DTYPE} if DEVICE.type != "cpu" else {"bf16": DTYPE, "fp32": torch.float32}
 
 
 def hardware() -> str:
-    if DEVICE.type == "cuda":
-        name = torch.cuda.get_device_name()
+    if DEVICE.type != "cpu":
+        name = torch.get_device_module(DEVICE).get_device_name()
     else:
         # Virtual machines give several generations one name.
         text = Path("/proc/cpuinfo").read_text(encoding="utf-8").partition("\n\n")[0]
@@ -34,15 +35,8 @@ def hardware() -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
 
 
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
 def versions() -> dict[str, str | None]:
-    found = {name: _version(name) for name in ("brevitas-vllm", "vllm", "torch", "triton")}
+    found = {name: installed(name) for name in ("brevitas-vllm", "vllm", "torch", "triton")}
     if found["brevitas-vllm"] is None:  # a checkout that is not installed
         project = (Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8")
         found["brevitas-vllm"] = re.findall(r'^version = "(.*)"', project, re.MULTILINE)[0]
@@ -57,8 +51,10 @@ def seconds(call: Callable[[], object]) -> float:
 
 def finished(call: Callable[[], object]) -> Callable[[], object]:
     """A function that makes `CALLS` calls, and returns when the device has done them."""
-    if DEVICE.type != "cuda":
+    if DEVICE.type == "cpu":
         return call
+    if DEVICE.type != "cuda":
+        return lambda: (call(), torch.accelerator.synchronize())
     call()  # compiles, which a graph cannot capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -96,6 +92,6 @@ def bandwidth() -> float:
 @cache
 def peak_products() -> float:
     """Multiply-adds in a second, by torch's fastest float matmul."""
-    size = 8192 if DEVICE.type == "cuda" else 768
+    size = 768 if DEVICE.type == "cpu" else 8192
     squares = (torch.randn(size, size, device=DEVICE).to(dtype) for dtype in FLOATS.values())
     return size**3 / min(best_seconds(lambda square=square: square @ square) for square in squares)

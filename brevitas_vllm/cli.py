@@ -7,8 +7,14 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from . import suites
 from .errors import EngineError, RefusedError
 from .presets import PRESETS
+
+_SUITES = {
+    "conformance": "prove that this vLLM computes what Brevitas does",
+    "benchmarks": "time the kernels and the engine",
+}
 
 
 def _quantize(options: argparse.Namespace) -> int:
@@ -37,6 +43,18 @@ def _verify(options: argparse.Namespace) -> int:
     report = verify(options.folder, tp=options.tp)
     print(report)
     return 0 if report.passed else 1
+
+
+def _compare(options: argparse.Namespace) -> int:
+    from .report.compare import compare
+    from .report.schema import load
+
+    sections = compare(load(options.old), load(options.new))
+    for section in sections:
+        print(f"{section.title} ({len(section.lines)}):", *section.lines, sep="\n  ")
+    regressions = [section.title.lower() for section in sections if section.is_regression]
+    print(f"REGRESSION: {'; '.join(regressions)}." if regressions else "No regression.")
+    return int(bool(regressions))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -68,12 +86,26 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("folder", type=Path, metavar="DIR")
     verify.add_argument("--tp", type=int, default=1, metavar="N", help="tensor-parallel size")
     verify.set_defaults(run=_verify)
+
+    for suite, about in _SUITES.items():
+        epilog = "Any other argument goes to pytest, such as -k WORDS or -x."
+        command = commands.add_parser(suite, help=about, epilog=epilog, allow_abbrev=False)
+        suites.add_options(command, suite)
+        command.set_defaults(suite=suite)
+
+    compare = commands.add_parser("compare", help="list what changed between two reports")
+    compare.add_argument("old", type=Path, metavar="OLD.json")
+    compare.add_argument("new", type=Path, metavar="NEW.json")
+    compare.set_defaults(run=_compare)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    arguments, parser = sys.argv[1:] if arguments is None else arguments, _parser()
     try:
+        if suite := getattr(parser.parse_known_args(arguments)[0], "suite", None):
+            return suites.run(suite, arguments[1:])
+        options = parser.parse_args(arguments)
         status: int = options.run(options)
     except (RefusedError, EngineError, OSError) as error:
         print(f"brevitas-vllm: {error}", file=sys.stderr)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .architectures.names import expert_of
-from .engine import Engines
+from .engine.pool import Engines
 from .errors import RefusedError
 from .format.reader import Checkpoint
 from .format.schema import dtype_name
@@ -101,8 +101,12 @@ def run_lockstep(
     seed: int = 0,
     engine_args: Mapping[str, Any] | None = None,
     environment: Mapping[str, str] | None = None,
+    device: str | None = None,
 ) -> Outcome:
-    """Serve `folder` in the reference's dtype, record it, and compare."""
+    """Serve `folder` in the reference's dtype, record it, and compare.
+
+    The reference's layers run on `device`, which by default is the engine's.
+    """
     model: Any = reference.model
     *requests, longest = random_requests(model.config, seed)
     requests.append(with_image(longest, folder, reference.architecture, seed))
@@ -113,8 +117,8 @@ def run_lockstep(
     # The last token of each answer was never fed to the model.
     pairs = zip(requests, result.generated, strict=True)
     requests = [replace(request, tokens=request.tokens + answer[:-1]) for request, answer in pairs]
-    device = torch.device(engines.platform.device)
-    findings = lockstep(reference, recordings, requests, model.dtype, device)
+    where = torch.device(device or engines.platform.device)
+    findings = lockstep(reference, recordings, requests, model.dtype, where)
     setting = f"Engine: {engines.platform}; TP {tp}, {dtype}\nReference: {reference.description}"
     return Outcome(setting, findings, recordings, list(_notes(reference, requests, recordings)))
 

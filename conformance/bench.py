@@ -1,6 +1,7 @@
 """One of vLLM's real layers on every rank, beside the Brevitas layers that it should equal."""
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ from brevitas_vllm.capture.live import LiveLayer
 from brevitas_vllm.capture.structure import Found
 from brevitas_vllm.format.schema import EXTRAS, make_manifest
 from brevitas_vllm.format.writer import save_tensors, write_weights
+from brevitas_vllm.lockstep.job import Platform
 from brevitas_vllm.lockstep.layers import judge_calls
 from brevitas_vllm.lockstep.recording import Recording, Step
 from brevitas_vllm.numerics.specs import Scheme
@@ -80,15 +83,22 @@ class Shape:
 
 
 @cache
+def platform() -> Platform:
+    """Readies vLLM in this process. Engines must still find their platform for themselves."""
+    with patch.dict(os.environ):
+        return find_platform()
+
+
+@cache
 def _engine_config() -> Any:
-    find_platform()
+    platform()
     from vllm.config import VllmConfig
 
     return VllmConfig()
 
 
 @contextmanager
-def _as_group(ranks: Ranks) -> Iterator[None]:
+def as_group(ranks: Ranks) -> Iterator[None]:
     """vLLM's layers and loaders are real; only their ranks take turns in one process."""
     config = _engine_config()
     from vllm.config import set_current_vllm_config
@@ -158,7 +168,7 @@ class Bench(ExitStack):
         return config
 
     def start(self) -> None:
-        self.enter_context(_as_group(self.ranks))
+        self.enter_context(as_group(self.ranks))
         common = {"params_dtype": self.dtype, "quant_config": self._config(), "prefix": "fused"}
         self.engine = [self.shape.build(**common) for _ in self.ranks.each()]
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from itertools import product
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -33,6 +35,9 @@ KERNELS: dict[str, tuple[str, ...]] = {
 _LISTED = {name for names in KERNELS.values() for name in names}
 KERNELS |= {kernel.name: (kernel.name,) for kernel in kernels() if kernel.name not in _LISTED}
 
+# In place of a table: a model that is not quantized, and a checkpoint of the user's.
+CONTROL, OWN = "control", "checkpoint"
+
 
 @dataclass(frozen=True)
 class Case:
@@ -46,21 +51,27 @@ class Case:
     expert_parallel: bool = False
     kernels: str | None = None  # a key of `KERNELS`
     compiled: bool = False
+    seed: int = 0  # added to the run's
+    folder: Path | None = None
 
     @property
-    def model(self) -> tuple[str, str, str]:
-        return self.table, self.architecture, self.dtype
+    def model(self) -> tuple[str, str, str, int]:
+        return self.table, self.architecture, self.dtype, self.seed
 
     @property
-    def engine(self) -> str:
-        layout = f"{'ep' if self.expert_parallel else 'tp'}{self.tp}" + f"pp{self.pp}" * (
-            self.pp > 1
-        )
-        layout += f"_{self.kernels}" * bool(self.kernels) + "_compiled" * self.compiled
-        return f"{self.architecture}-{self.dtype}-{layout}"
+    def layout(self) -> str:
+        layout = f"{'ep' if self.expert_parallel else 'tp'}{self.tp}"
+        layout += f"pp{self.pp}" * (self.pp > 1) + f"_{self.kernels}" * bool(self.kernels)
+        return layout + "_compiled" * self.compiled + f"_seed{self.seed}" * bool(self.seed)
 
     def __str__(self) -> str:
-        return f"{self.table}-{self.engine}"
+        return f"{self.table}-{self.architecture}-{self.dtype}-{self.layout}"
+
+
+def case_of(item: Any) -> Case | None:
+    """An engine test is one with a `case` parameter."""
+    case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    return case if isinstance(case, Case) else None
 
 
 _WITH_EXPERTS = [name for name, row in ARCHITECTURES.items() if row.kind == EXPERTS]
@@ -85,7 +96,7 @@ DEFAULT = [
     Case("features", "mistral", "fp32", 1, pp=2),
     Case("quantizers", "qwen2", "bf16", 2),
     *(Case("recipes", "llama", dtype, 2) for dtype in ("bf16", "fp32")),
-    *(Case("types", name, "fp32", 2) for name in ARCHITECTURES if name not in ("llama", "qwen2")),
+    *(Case("types", name, "fp32", 2) for name in ARCHITECTURES if not name.startswith("llama")),
     Case("types", "qwen2_moe", "bf16", 2, expert_parallel=True),
     *(Case("algorithms", name, "fp32", 2) for name in _REARRANGING),
     *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),

@@ -1,74 +1,73 @@
 import gc
-import json
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 import torch
 
 from brevitas_vllm.architectures import architecture
-from brevitas_vllm.engine import LOCAL_ONLY, Engines
+from brevitas_vllm.engine import LOCAL_ONLY
+from brevitas_vllm.errors import RefusedError
+from brevitas_vllm.versions import require_vllm
 from brevitas_vllm_fixtures.architectures import ARCHITECTURES, EXPERTS
+from brevitas_vllm_fixtures.models import DTYPES
 
-from .cases import DEFAULT, FULL, HANDLERS, Case
+from . import expectations
+from .cases import CONTROL, HANDLERS, OWN, Case, case_of
 from .fuzzing import BUDGET
-from .matrix import Matrix
+from .results import Results
+from .selection import select
 
 if TYPE_CHECKING:
     from .lab import Lab
 
-_MATRIX = pytest.StashKey[Matrix]()
-_ENGINE_ARGS = pytest.StashKey[dict[str, Any]]()
-_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
+_RESULTS = pytest.StashKey[Results]()
+_CASES = pytest.StashKey[list[Case]]()
 _DEVICES = {
     "cpu": ("cpu",),
     **dict.fromkeys(("triton", "grouped"), ("cpu", "cuda")),
     **dict.fromkeys(("vllm_mixed", "vllm_scaled"), ("cuda",)),
 }
+_TABLE_OF = {"test_control": CONTROL, "test_declared_difference": CONTROL, "test_checkpoint": OWN}
 _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
+    "test_handler": lambda case: case.table == "schemes",
     "test_routing": lambda case: ARCHITECTURES[case.architecture].kind == EXPERTS,
     "test_kernels": lambda case: bool(case.kernels),
     # Sixteen bits would hide it.
     "test_declared_difference": lambda case: (
-        bool(architecture(case.architecture).in_vllm)
-        and (case.table, case.dtype, case.tp) == ("types", "fp32", 2)
+        bool(architecture(case.architecture).in_vllm) and (case.dtype, case.tp) == ("fp32", 2)
     ),
 }
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("conformance")
-    group.addoption("--seed", type=int, default=0, help="of models, prompts and examples")
-    group.addoption("--full", action="store_true", help="run the whole cross product of cases")
-    group.addoption(
-        "--examples", type=int, default=0, metavar="N", help="for each property; 0 is a quick run"
-    )
-    group.addoption(
-        "--engine-arg",
-        action="append",
-        default=[],
-        metavar="NAME=JSON",
-        help="an argument for vllm.LLM, such as block_size=32; may be repeated",
-    )
-
-
-def _engine_arg(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
+def _read_options(config: pytest.Config) -> None:
+    option = config.option
+    require_vllm()
+    config.stash[_CASES] = select(option)
+    expected = expectations.load(option.expect) if option.expect else expectations.Expectations()
+    config.stash[_RESULTS] = Results(config, expected)
     try:
-        return name, json.loads(value)
-    except ValueError:
-        raise pytest.UsageError(
-            f"--engine-arg {text}: write NAME=JSON, as in block_size=32 or load_format='\"auto\"'."
-        ) from None
+        torch.zeros(1, device=option.device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise RefusedError(f"--device {option.device}: torch cannot use it: {cause}") from None
+    if option.report:
+        option.report.mkdir(parents=True, exist_ok=True)
+        option.xmlpath = option.xmlpath or str(option.report / "junit.xml")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[_ENGINE_ARGS] = dict(map(_engine_arg, config.getoption("engine_arg")))
-    BUDGET.seed = config.getoption("seed")
-    BUDGET.examples = config.getoption("examples") or BUDGET.examples
-    config.stash[_MATRIX] = Matrix()
-    config.pluginmanager.register(config.stash[_MATRIX])
+    try:
+        _read_options(config)
+    except (RefusedError, OSError) as error:
+        raise pytest.UsageError(str(error)) from None
+    config.pluginmanager.register(config.stash[_RESULTS])
+    BUDGET.seed = config.option.seed
+    BUDGET.examples = config.option.examples or BUDGET.examples
+    # xdist would otherwise begin with the largest group, and not with the contracts.
+    config.option.loadscopereorder = False
     # Brevitas' layers are many small objects, and each full collection also walks all of vLLM.
     gc.set_threshold(100_000, 20, 20)
     # On tensors this small, more threads only wait for each other.
@@ -80,36 +79,42 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "case" not in metafunc.fixturenames:
         return
-    from brevitas_vllm_fixtures.subjects import row_names
+    from brevitas_vllm_fixtures.subjects import TABLES, row_names
 
-    cases = FULL if metafunc.config.getoption("full") else DEFAULT
-    plain = [case for case in cases if case.table == "schemes"]
+    test = metafunc.function.__name__
+    tables = [_TABLE_OF[test]] if test in _TABLE_OF else [*TABLES, "recipes"]
+    cases = [case for case in metafunc.config.stash[_CASES] if case.table in tables]
+    cases = list(filter(_ONLY_FOR.get(test, bool), cases))
     if "handler" in metafunc.fixturenames:
-        pairs = [(case, handler) for case in plain for handler in HANDLERS]
-        metafunc.parametrize("case, handler", pairs, ids=[f"{c.engine}-{h}" for c, h in pairs])
+        metafunc.parametrize("case, handler", [(c, h) for c in cases for h in HANDLERS], ids=str)
     elif "row" in metafunc.fixturenames:
-        pairs = [(case, row) for case in cases for row in row_names(*case.model)]
-        metafunc.parametrize("case, row", pairs, ids=[f"{c.engine}-{row}" for c, row in pairs])
-    elif metafunc.function.__name__ == "test_control":
-        # One for each engine, whichever table that runs.
-        plain = {c.engine: c for c in reversed(cases) if not (c.kernels or c.compiled)}
-        metafunc.parametrize("case", plain.values(), ids=str)
+        pairs = [(c, row) for c in cases for row in row_names(c.table, c.architecture, c.dtype)]
+        metafunc.parametrize("case, row", pairs, ids=str)
     else:
-        applies = _ONLY_FOR.get(metafunc.function.__name__, bool)
-        metafunc.parametrize("case", list(filter(applies, cases)), ids=str)
+        metafunc.parametrize("case", cases, ids=str)
 
 
-def _case_of(item: pytest.Item) -> Case | None:
-    return getattr(getattr(item, "callspec", None), "params", {}).get("case")
+def _order(item: pytest.Item) -> tuple[bool, bool, str]:
+    """Contracts, then engine cases model by model, then the short tests that fill any gaps."""
+    case = case_of(item)
+    return (
+        not item.name.startswith("test_contract"),
+        not case,
+        str(case and (case.model, str(case))),
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Keep the tests of one model together, and in one process."""
-    items.sort(key=lambda item: (not _case_of(item), str(_case_of(item))))
+    # pytest would report a test with no case as skipped.
+    items[:] = [i for i in items if case_of(i) or "case" not in getattr(i, "fixturenames", ())]
+    items.sort(key=_order)
     for item in items:
-        if case := _case_of(item):
-            item.add_marker(pytest.mark.xdist_group("-".join(case.model)))
+        # The tests of one model stay in one process, which builds it once.
+        if case := case_of(item):
+            item.add_marker(pytest.mark.xdist_group("-".join(map(str, case.model))))
+        elif item.name.startswith("test_contract"):
+            item.add_marker(pytest.mark.xdist_group("contracts"))
 
 
 @pytest.fixture(scope="session")
@@ -118,24 +123,26 @@ def lab(
 ) -> Iterator["Lab"]:
     from .lab import Lab
 
-    config = request.config
-    with Engines(timeout=600) as engines:
-        config.stash[_MATRIX].platform = str(engines.platform)
-        engine_args = _SMALL_CACHE | config.stash[_ENGINE_ARGS]
-        lab = Lab(engines, tmp_path_factory.mktemp("models"), config.getoption("seed"), engine_args)
-        with lab.interpreting:
-            yield lab
+    option, results = request.config.option, request.config.stash[_RESULTS]
+    with Lab(option, tmp_path_factory.mktemp("models"), results) as lab:
+        platform = lab.engines.platform
+        results.platform = str(platform)
+        if platform.chosen_for_lack_of_another and (option.device or "cpu") != "cpu":
+            raise RefusedError(
+                f"vLLM finds no platform for {option.device}. Is its plugin installed, and does "
+                "VLLM_PLUGINS allow it?"
+            )
+        yield lab
 
 
 @pytest.fixture(autouse=True)
 def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
-    if case := _case_of(request.node):
-        from brevitas_vllm_fixtures.models import DTYPES
-
-        platform, ranks = request.getfixturevalue("lab").engines.platform, case.tp * case.pp
+    if case := case_of(request.node):
+        engines = request.getfixturevalue("lab").engines
+        platform = engines.platform
         if DTYPES[case.dtype] not in platform.dtypes:
-            pytest.skip(f"{platform.name} has no {case.dtype}")
+            pytest.skip(f"{platform.name} has no {case.dtype}; --dtype moves a case to another")
         if case.kernels and platform.device not in _DEVICES.get(case.kernels, platform.device):
             pytest.skip(f"{platform.name} cannot run the kernels {case.kernels}")
-        if platform.devices is not None and ranks > platform.devices:
-            pytest.skip(f"this case needs {ranks} devices, and there are {platform.devices}")
+        if lack := engines.lack_of_devices(case.tp * case.pp):
+            pytest.skip(f"{lack}; --tp moves a case to another size")

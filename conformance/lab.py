@@ -3,33 +3,38 @@
 import json
 import shutil
 import warnings
-from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
-from brevitas_vllm import RefusedError, export
+from brevitas.export.inference.manager import InferenceManager
+
+from brevitas_vllm import export
 from brevitas_vllm.architectures import Layout
 from brevitas_vllm.capture.floats import float_tensors, stored_config
 from brevitas_vllm.capture.reference import live_reference
-from brevitas_vllm.capture.structure import Structure
-from brevitas_vllm.engine import Engines
-from brevitas_vllm.errors import EngineError
+from brevitas_vllm.capture.structure import Structure, is_enabled
+from brevitas_vllm.engine.pool import Engines
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.format.writer import write_weights
 from brevitas_vllm.kernels.choice import VARIABLE
+from brevitas_vllm.lockstep.rebuild import rebuild
 from brevitas_vllm.lockstep.reference import Reference
 from brevitas_vllm.verification import Outcome, run_lockstep
 from brevitas_vllm_fixtures.architectures import ARCHITECTURES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
 from brevitas_vllm_fixtures.subjects import Subject, build
 
-from .cases import KERNELS, Case
+from .cases import HANDLERS, KERNELS, Case
+from .describe import describe
+from .results import Results
 
 # vLLM's mode for a CPU, which traces the whole model once.
 _COMPILE_ON_CPU = {"mode": 2, "backend": "inductor"}
+_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Run:
     checkpoint: Checkpoint
     outcome: Outcome
     structure: Structure
+    handlers: dict[str, set[str]]  # of each layer
 
     def layers_of(self, row: str) -> set[str]:
         """By their names in the checkpoint."""
@@ -48,17 +54,26 @@ def _no_layer(name: str, device: object) -> NoReturn:
     raise KeyError(name)
 
 
-class Lab:
+def _handlers(layer: Any) -> set[str]:
+    """Brevitas itself says which handler each quantizer has."""
+    proxies = filter(is_enabled, layer.children())
+    found = (InferenceManager.handler_from_module(p, no_inheritance=True) for p in proxies)
+    names = {handler.__name__ for handler in found if handler}
+    return {ours for ours, theirs in HANDLERS.items() if theirs in names}
+
+
+class Lab(ExitStack):
     """Tests come case by case, and cases model by model, so only the latest of each is kept."""
 
-    def __init__(
-        self, engines: Engines, scratch: Path, seed: int, engine_args: Mapping[str, Any]
-    ) -> None:
-        self.engines, self._scratch = engines, scratch
-        self.interpreting = Engines(timeout=600, environment={"TRITON_INTERPRET": "1"})
-        self._seed, self._engine_args = seed, engine_args
+    def __init__(self, option: Any, scratch: Path, results: Results) -> None:
+        super().__init__()
+        self._option, self._scratch, self._results = option, scratch, results
+        self.engines, self._interpreting = (
+            self.enter_context(Engines(option.engine_timeout, environment, option.node))
+            for environment in ({}, {"TRITON_INTERPRET": "1"})
+        )
         self._numbers = count()
-        self._exported = lru_cache(1)(self._export)
+        self.exported = lru_cache(1)(self._export)
         self._attempted = lru_cache(1)(self._attempt)
 
     def _empty_folder(self, name: str) -> Path:
@@ -67,21 +82,24 @@ class Lab:
         (self._scratch / name).mkdir()
         return self._scratch / name / str(next(self._numbers))
 
-    def _export(self, model: tuple[str, str, str]) -> tuple[Subject, Checkpoint]:
+    def _export(
+        self, table: str, architecture: str, dtype: str, seed: int
+    ) -> tuple[Subject, Checkpoint]:
         folder = self._empty_folder("quantized")
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            subject = build(*model, seed=self._seed)
+            subject = build(table, architecture, dtype, self._option.seed + seed)
             export(subject.model, folder, tiny_processor(subject.model))
         return subject, Checkpoint(folder)
 
     def _lockstep(self, case: Case, folder: Path, reference: Reference) -> Outcome:
         layout = {"pipeline_parallel_size": case.pp, "enable_expert_parallel": case.expert_parallel}
-        environment = dict(ARCHITECTURES[case.architecture].environment)
+        layout |= {} if case.folder else _SMALL_CACHE
+        environment = {} if case.folder else dict(ARCHITECTURES[case.architecture].environment)
         engines, on_cpu = self.engines, self.engines.platform.device == "cpu"
         if case.kernels:
             environment[VARIABLE] = ",".join(KERNELS[case.kernels])
             if on_cpu and "triton" in environment[VARIABLE]:
-                engines = self.interpreting
+                engines = self._interpreting
         if case.compiled:
             # Hooks inside our operator still run, but not in the replay of a CUDA graph.
             compilation = {"cudagraph_mode": "NONE"} | (_COMPILE_ON_CPU if on_cpu else {})
@@ -91,29 +109,34 @@ class Lab:
             folder,
             reference,
             tp=case.tp,
-            seed=self._seed,
-            engine_args={**layout, **self._engine_args},
+            seed=self._option.seed + case.seed,
+            engine_args=layout | dict(self._option.engine_arg),
             environment=environment,
+            device=self._option.device,
         )
 
     def _attempt(self, case: Case) -> Run | Exception:
         try:
-            subject, checkpoint = self._exported(case.model)
+            subject, checkpoint = self.exported(*case.model)
             structure = Structure(subject.model)
             outcome = self._lockstep(case, checkpoint.folder, live_reference(structure, checkpoint))
-            return Run(subject, checkpoint, outcome, structure)
-        except (EngineError, RefusedError) as error:
+        except Exception as error:  # each of the case's tests raises it
             return error
+        handlers = {name: _handlers(found.core) for name, found in structure.layers.items()}
+        self._results.new_engines[str(case)] = describe(outcome, checkpoint.layers, handlers)
+        return Run(subject, checkpoint, outcome, structure, handlers)
 
     def run(self, case: Case) -> Run:
         run = self._attempted(case)
         if isinstance(run, Exception):
-            raise run.with_traceback(None)
+            raise run
         return run
 
     def control(self, case: Case, *, vllm_modules: bool = True) -> Outcome:
         """The same engine on a model that neither Brevitas nor the plugin has touched."""
-        model = tiny_model(case.architecture, DTYPES[case.dtype], seed=self._seed)
+        model = tiny_model(
+            case.architecture, DTYPES[case.dtype], seed=self._option.seed + case.seed
+        )
         folder, structure = self._empty_folder("float"), Structure(model)
         known = structure.architecture
         if known.stored != Layout():  # vLLM may not load what its own class would save
@@ -126,4 +149,14 @@ class Lab:
             processor.save_pretrained(folder)
         known = known if vllm_modules else replace(known, in_vllm={})
         reference = Reference("the float model", model, known, {}, {}, _no_layer)
-        return self._lockstep(case, folder, reference)
+        outcome = self._lockstep(case, folder, reference)
+        if vllm_modules:
+            self._results.new_engines[str(case)] = describe(outcome, {}, {})
+        return outcome
+
+    def verify(self, case: Case) -> Outcome:
+        """A user's checkpoint, against the reference that is rebuilt from it."""
+        checkpoint = Checkpoint(case.folder)
+        outcome = self._lockstep(case, case.folder, rebuild(checkpoint))
+        self._results.new_engines[str(case)] = describe(outcome, checkpoint.layers, {})
+        return outcome

@@ -1,14 +1,13 @@
 """The engine against the live Brevitas forward, through prefill and decode."""
 
 import pytest
-from brevitas.export.inference.manager import InferenceManager
 
 from brevitas_vllm.architectures.names import block_of
-from brevitas_vllm.capture.structure import is_enabled, unwrap
 from brevitas_vllm.lockstep.findings import LOGITS
 from brevitas_vllm.preparation import expert_blocks
 
-from .cases import HANDLERS, KERNELS
+from .cases import KERNELS
+from .results import MEASURED, MismatchError
 
 # Layers that vLLM does not split, or whose KV heads it may copy.
 ON_EVERY_RANK = (
@@ -17,25 +16,29 @@ ON_EVERY_RANK = (
 )
 
 
-def hold(outcome, layers):
-    """Fail unless each of these layers was compared, and stayed within its bounds."""
-    # A broken recording leaves nothing to compare, and a router belongs to no row.
-    routers = {f.layer for f in outcome.findings if f.stage == "routing"}
-    findings = [f for f in outcome.findings if f.layer in layers | routers or f.stage == "call"]
-    if failures := [str(finding) for finding in findings if not finding.ok]:
-        more = [f"and {len(failures) - 8} more"] if len(failures) > 8 else []
-        pytest.fail("\n".join([*failures[:8], *more]), pytrace=False)
-    assert layers
-    assert {f.layer for f in findings if f.stage in ("output", "result")} == set(layers)
+@pytest.fixture
+def hold(request):
+    """Fails unless each of these layers was compared, and stayed within its bounds."""
+
+    def hold(outcome, layers):
+        # A broken recording leaves nothing to compare, and a router belongs to no row.
+        judged = layers | {f.layer for f in outcome.findings if f.stage == "routing"}
+        findings = [f for f in outcome.findings if f.layer in judged or f.stage == "call"]
+        failures = [finding for finding in findings if not finding.ok]
+        request.node.stash[MEASURED] = {
+            "share": max((finding.distance.share for finding in findings), default=None),
+            "layer": failures[0].layer if failures else None,
+        }
+        if failures:
+            more = [f"and {len(failures) - 8} more"] if len(failures) > 8 else []
+            raise MismatchError("\n".join([*map(str, failures[:8]), *more]))
+        assert layers
+        assert {f.layer for f in findings if f.stage in ("output", "result")} == set(layers)
+
+    return hold
 
 
-def handlers_of(layer):
-    """Brevitas itself says which handler each quantizer has."""
-    proxies = filter(is_enabled, unwrap(layer)[-1].children())
-    return {InferenceManager.handler_from_module(p, no_inheritance=True).__name__ for p in proxies}
-
-
-def test_control(lab, case):
+def test_control(lab, case, hold):
     """The same architecture with no quantization, so a failure here is not the plugin's."""
     hold(lab.control(case), {LOGITS})
 
@@ -45,13 +48,18 @@ def test_declared_difference(lab, case):
     assert not all(finding.ok for finding in lab.control(case, vllm_modules=False).findings)
 
 
-def test_handler(lab, case, handler):
+def test_checkpoint(lab, case, hold):
+    """Lockstep itself fails a layer that never ran, but not an expert that no token chose."""
+    outcome = lab.verify(case)
+    hold(outcome, {f.layer for f in outcome.findings if f.stage in ("output", "result")})
+
+
+def test_handler(lab, case, handler, hold):
     run = lab.run(case)
-    layers = {name: run.subject.model.get_submodule(name) for name in run.checkpoint.layers}
-    hold(run.outcome, {name for name in layers if HANDLERS[handler] in handlers_of(layers[name])})
+    hold(run.outcome, {name for name, handlers in run.handlers.items() if handler in handlers})
 
 
-def test_rows(lab, case, row):
+def test_rows(lab, case, row, hold):
     run = lab.run(case)
     layers = run.layers_of(row)
     if row == "float":
@@ -62,7 +70,7 @@ def test_rows(lab, case, row):
     hold(run.outcome, layers)
 
 
-def test_logits(lab, case):
+def test_logits(lab, case, hold):
     hold(lab.run(case).outcome, {LOGITS})
 
 

@@ -1,6 +1,10 @@
 """Worker extensions that each plant one fault in a live engine, then record as usual."""
 
+import os
+import signal
+import time
 from dataclasses import replace
+from pathlib import Path
 
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.serving.recorder import Recorder
@@ -131,6 +135,26 @@ class ExpertSkipped(Planted):
         del block.block_sparse_moe.experts.routed_experts.brevitas["3"]
 
 
+class TroubledByType(ScalesOfKForV):
+    """Wrong for qwen2, fatal for mistral, and sound for any other type."""
+
+    def brevitas_start_recording(self):
+        kind = self.model_config.hf_config.model_type
+        if kind == "mistral" and self.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        (Planted if kind == "qwen2" else Recorder).brevitas_start_recording(self)
+
+
+class SaysWhereItIs(Recorder):
+    def brevitas_start_recording(self):
+        place = f"{os.getpid()} {os.getppid()} {self.model_config.model}"
+        Path(os.environ["PLACES"], str(self.rank)).write_text(place)
+        if os.environ.get("HANGING_RANK") == str(self.rank):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            time.sleep(3600)
+        Recorder.brevitas_start_recording(self)
+
+
 # What bloom's loader does to each tensor, given what it would rightly do.
 LOADER_FAULTS = {
     "QkvReadAsContiguous": lambda name, tensor, right: tensor,
@@ -140,8 +164,24 @@ LOADER_FAULTS = {
 }
 
 
+def defer_sums():
+    """As a model with sequence parallelism does, after it has built the layer."""
+    from vllm.model_executor.models.llama import LlamaMLP
+
+    build = LlamaMLP.__init__
+
+    def deferring(self, **arguments):
+        build(self, **arguments)
+        self.down_proj.reduce_results = False
+
+    LlamaMLP.__init__ = deferring
+    return Recorder
+
+
 def __getattr__(fault):
     """A worker looks its extension up before it loads the model."""
+    if fault == "SumDeferredLate":
+        return defer_sums()
     if fault not in LOADER_FAULTS:
         raise AttributeError(fault)
     from vllm.model_executor.models.bloom import BloomModel

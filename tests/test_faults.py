@@ -1,11 +1,6 @@
 """Tests of the suite itself: a fault in a live engine must fail, at the layer that has it."""
 
-import re
-import shlex
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +13,6 @@ from brevitas_vllm.verification import run_lockstep
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
-ROOT = Path(__file__).parents[1]
 BLOCK = "model.layers."
 
 
@@ -68,6 +62,11 @@ def test_a_fault_between_layers_fails_at_the_next_input(engines, model, exported
     assert {finding.ranks[0] for finding in found if finding.layer == found[0].layer} == ranks
 
 
+def test_an_output_quantizer_is_refused_where_the_sum_is_deferred_late(engines, model, exported):
+    with pytest.raises(RefusedError, match="down_proj: its output quantizer needs the finished"):
+        failures(engines, model, exported, "SumDeferredLate")
+
+
 def exported_type(architecture, folder):
     model = quantized_model(architecture, torch.float32, [SCHEMES["w8a8-static"]])
     with warnings.catch_warnings(action="ignore"):
@@ -115,41 +114,3 @@ def test_a_wrong_qkv_order_fails_at_the_attention(engines, bloom):
 def test_a_loader_that_treats_packed_tensors_unlike_a_weight_is_refused(engines, bloom, fault):
     with pytest.raises(RefusedError, match="query_key_value: vLLM's model rearranges"):
         failures(engines, *bloom, fault)
-
-
-def suite(*arguments):
-    command = [sys.executable, "-m", "pytest", "conformance", "-p", "no:cacheprovider", *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-
-
-def test_a_failure_says_where_and_how_to_repeat_it():
-    test = "test_handler[llama-fp32-tp2-group_int_weight]"
-    fault = '--engine-arg=worker_extension_cls="tests.faults.BiasOnBothRanks"'
-    run = suite("-k", test, "--seed=3", fault)
-    assert run.returncode == 1
-    place = r"model\.layers\.0\.self_attn\.o_proj, rank 0\+1, step 0"
-    assert re.search(place + r": output, worst case: error [\d.]+, bound [\d.e-]+", run.stdout)
-    assert re.search(r"group_int_weight +FAIL", run.stdout)
-    repeat = re.search(r"^nox -s conformance -- (.*)$", run.stdout, re.MULTILINE)
-    assert shlex.split(repeat[1]) == ["-k", test, "--seed=3", fault]
-
-
-def test_a_run_that_collects_nothing_fails():
-    assert suite("-k", "no_such_case").returncode != 0
-
-
-def skip_engine_cases(items):
-    for item in items:
-        if "case" in item.fixturenames:
-            item.add_marker(pytest.mark.skip("as on a platform that can run none"))
-
-
-# Makes this module the pytest plugin for the next test.
-pytest_collection_modifyitems = skip_engine_cases
-
-
-def test_a_run_that_skips_every_engine_case_fails():
-    run = suite("-p", "tests.test_faults", "-k", "test_control or test_a_new_release")
-    assert "1 passed" in run.stdout
-    assert "this run proves nothing" in run.stdout
-    assert run.returncode == 1

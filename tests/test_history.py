@@ -13,6 +13,7 @@ import pytest
 from benchmarks import history, machine
 from benchmarks.gpu import descend
 from benchmarks.history import HistoryError, Run, Timing
+from benchmarks.options import HISTORY
 from benchmarks.plot import plot
 
 ROOT = Path(__file__).parents[1]
@@ -82,10 +83,10 @@ def test_a_file_that_is_no_run_is_named(tmp_path, text):
 
 
 def test_the_committed_history_opens_and_is_drawn(tmp_path):
-    folders = list(history.FOLDER.iterdir())
+    folders = list(HISTORY.iterdir())
     assert folders
     for folder in folders:
-        runs = history.runs_on(folder.name, history.FOLDER)
+        runs = history.runs_on(folder.name, HISTORY)
         assert {each.hardware for each in runs} == {folder.name}
         assert "/" not in json.dumps([vars(each) for each in runs], default=vars)
         plot([*runs, runs[-1]], tmp_path / "plot.svg")

@@ -20,6 +20,26 @@ class PrintsCacheKey(Recorder):
         Recorder.brevitas_start_recording(self)
 
 
+class ExpectsExampleVendor(Recorder):
+    """Or its cases would also pass if vLLM had ignored that plugin."""
+
+    def brevitas_start_recording(self):
+        model = self.get_model()
+        assert model.logits_processor._get_logits.__module__ == "example_vendor.logits"
+        if self.model_config.hf_config.model_type == "qwen2":
+            assert type(model).__name__ == "SequenceParallelQwen2"
+            tied = self.model_config.hf_config.tie_word_embeddings
+            assert (model.lm_head is model.model.embed_tokens) == tied
+            counts = []
+            model.model.layers[0].register_forward_hook(lambda _, a, __: counts.append(len(a[0])))
+            self.token_counts = counts
+        Recorder.brevitas_start_recording(self)
+
+    def brevitas_take_recording(self):
+        assert any(count % 2 for count in getattr(self, "token_counts", [1])), "nothing was padded"
+        return Recorder.brevitas_take_recording(self)
+
+
 class PlainMixed(MPLinearKernel):
     """Reads the weights as vLLM's own helper says that they are laid out."""
 

@@ -50,6 +50,8 @@ class Manifest(_Strict):
     dtype: Literal["float32", "bfloat16", "float16"]
     # The type that was exported, which config.json's own need not be.
     model_type: str | None = None
+    # A converted checkpoint was never held to the live model, and so has no witnesses.
+    origin: Literal["converted"] | None = None
     schemes: dict[str, Scheme]
     layers: dict[str, LayerEntry]
 

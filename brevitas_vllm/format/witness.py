@@ -14,7 +14,9 @@ _WEIGHT_ROWS = 2
 
 
 def witnessed_layers(manifest: Manifest) -> list[str]:
-    """The first layer of each scheme, by name."""
+    """The first layer of each scheme, by name. A converted checkpoint has none."""
+    if manifest.origin == "converted":
+        return []
     last_wins = sorted(manifest.layers, reverse=True)
     return sorted({manifest.layers[name].scheme: name for name in last_wins}.values())
 

@@ -78,9 +78,11 @@ class Job:
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
     banned_tokens: Sequence[int] = ()
+    top_tokens: int | None = None  # how many of the likeliest to return for each new token
 
 
 @dataclass(frozen=True)
 class Result:
     generated: list[list[int]]
     recordings: list[bytes]  # one for each rank
+    top_tokens: list[list[set[int]]]

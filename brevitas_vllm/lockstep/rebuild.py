@@ -1,7 +1,9 @@
 """A reference made from a checkpoint alone, with transformers and plain torch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,13 @@ from ..format.schema import DAMAGED
 from ..format.witness import check_witnesses
 from ..preparation import as_stored, replace_modules
 from .reference import Reference, Site
+
+# By the manifest's `origin`.
+_DESCRIPTIONS = {
+    None: "rebuilt from the checkpoint, and checked against Brevitas' witnesses",
+    "converted": "rebuilt from a converted checkpoint, which has no witnesses: neither its "
+    "arithmetic nor what `convert` assumed was checked against Brevitas",
+}
 
 
 def _without_storage(_: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -41,24 +50,23 @@ def weight_shape(module: Any) -> tuple[int, ...]:
     return tuple(module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1])
 
 
-def _empty_model(checkpoint: Checkpoint, known: Architecture) -> Any:
+def empty_model(folder: Path, known: Architecture, dtype: torch.dtype) -> Any:
+    """The model that a folder's config.json describes, without its parameters."""
     try:
         if translate := known.rebuilt.config:
-            config = AutoConfig.for_model(**translate(read_json(checkpoint.folder / "config.json")))
+            config = AutoConfig.for_model(**translate(read_json(folder / "config.json")))
         else:
-            config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            del config.quantization_config
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            vars(config).pop("quantization_config", None)
         with without_parameters():
-            model = auto_class(config).from_config(
-                config, dtype=checkpoint.dtype, trust_remote_code=False
-            )
+            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
     except ValueError as error:
         cause = str(error).splitlines()[0]
         raise RefusedError(f"transformers cannot build the model in config.json: {cause}") from None
     return replace_modules(model, as_stored)
 
 
-def _in_model(model: Any, known: Architecture, name: str) -> dict[str, Tensor | None]:
+def in_model(model: Any, known: Architecture, name: str) -> dict[str, Tensor | None]:
     """The model's names for a layer or tensor of the checkpoint, each with its rows if not all."""
     own = rename(name, known.rebuilt.rules({})) or name
     parent, fused, suffix = own.partition(".qkv_proj")
@@ -88,11 +96,13 @@ def _misfits(model: Any, checkpoint: Checkpoint, sites: dict[str, Site]) -> Iter
             yield f"{name} has another shape in the model"
 
 
-def _load_floats(model: Any, checkpoint: Checkpoint, known: Architecture) -> Iterator[str]:
+def _load_floats(
+    model: Any, checkpoint: Checkpoint, known: Architecture, read: Callable[[str], Tensor]
+) -> Iterator[str]:
     needed = model.state_dict()
     tensors: dict[str, Tensor] = {}
     for name in checkpoint.float_names():
-        tensor, parts = checkpoint.weights.read(name), _in_model(model, known, name)
+        tensor, parts = read(name), in_model(model, known, name)
         shapes = [needed[own].shape for own in parts if own in needed]
         if len(parts) > 1 and len(shapes) == len(parts):
             shapes = [torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]])]
@@ -103,33 +113,51 @@ def _load_floats(model: Any, checkpoint: Checkpoint, known: Architecture) -> Ite
     model.tie_weights()
 
 
-def _disagreements(
-    model: Any, checkpoint: Checkpoint, known: Architecture, sites: dict[str, Site]
-) -> Iterator[str]:
-    """Load the float tensors, and say where the checkpoint and its config.json differ."""
-    yield from _misfits(model, checkpoint, sites)
-    yield from _load_floats(model, checkpoint, known)
+def _missing(model: Any, sites: dict[str, Site]) -> Iterator[str]:
     for name, parameter in model.named_parameters():
         if parameter.is_meta and name.rpartition(".")[0] not in sites:
             yield f"{name} is missing"
 
 
-def rebuild(checkpoint: Checkpoint, way_out: str = DAMAGED) -> Reference:
-    """Its arithmetic is first held to the codes that Brevitas left in the checkpoint."""
-    check_witnesses(checkpoint)
+def _fitted(
+    checkpoint: Checkpoint, read: Callable[[str], Tensor], way_out: str
+) -> tuple[Any, dict[str, Site]]:
+    """The model with its float tensors, unless the checkpoint and its config.json differ."""
     known = architecture(checkpoint.manifest.model_type)
-    model = _empty_model(checkpoint, known)
+    model = empty_model(checkpoint.folder, known, checkpoint.dtype)
     sites = {
         own: Site(name, rows)
         for name in checkpoint.layers
-        for own, rows in _in_model(model, known, name).items()
+        for own, rows in in_model(model, known, name).items()
     }
-    if problem := next(_disagreements(model, checkpoint, known, sites), None):
+    problems = chain(
+        _misfits(model, checkpoint, sites),
+        _load_floats(model, checkpoint, known, read),
+        _missing(model, sites),
+    )
+    if problem := next(problems, None):
         raise RefusedError(f"The tensors and the config disagree: {problem}. {way_out}")
+    return model, sites
+
+
+def check_fit(checkpoint: Checkpoint, way_out: str = DAMAGED) -> None:
+    """Whether the tensors are those that config.json calls for. It keeps none of them."""
+
+    def hollow(name: str) -> Tensor:
+        tensor = checkpoint.weights.read(name)
+        return tensor.new_zeros(()).expand(tensor.shape)
+
+    _fitted(checkpoint, hollow, way_out)
+
+
+def rebuild(checkpoint: Checkpoint, way_out: str = DAMAGED) -> Reference:
+    """Its arithmetic is first held to any codes that Brevitas left in the checkpoint."""
+    check_witnesses(checkpoint)
+    model, sites = _fitted(checkpoint, checkpoint.weights.read, way_out)
     return Reference(
-        "rebuilt from the checkpoint, and checked against Brevitas' witnesses",
+        _DESCRIPTIONS[checkpoint.manifest.origin],
         model,
-        known,
+        architecture(checkpoint.manifest.model_type),
         checkpoint.layers,
         sites,
         lambda name, device: checkpoint.load(name).to(device),

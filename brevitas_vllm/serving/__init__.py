@@ -9,8 +9,12 @@ def register() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
 
     from ..format.schema import METHOD
+    from ..versions import installed, too_old
     from .config import BrevitasConfig
-    from .guard import guard_default_loader
 
     register_quantization_config(METHOD)(BrevitasConfig)
-    guard_default_loader()
+    # An older vLLM still serves other models, and the config tells whoever brings one of ours.
+    if not too_old(installed("vllm") or "0"):
+        from .guard import guard_default_loader
+
+        guard_default_loader()

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 
 from ..format.reader import Checkpoint, TensorFiles
 from ..format.schema import BATCH_WARNING, DTYPES, EXTRAS, METHOD, Layer, Manifest, parse_manifest
+from ..versions import require_vllm
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
@@ -48,6 +49,7 @@ class BrevitasConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BrevitasConfig":
+        require_vllm()
         return cls(parse_manifest(config))
 
     def maybe_update_config(

@@ -23,8 +23,8 @@ class BrevitasEmbeddingMethod(DenseMethod):
         weight = packed_weight(member.layer.scheme.weight, tensors, self._shard)
         layer.brevitas = PackedEmbedding(weight)
 
-    def embedding(self, layer: Any, ids: Tensor) -> Tensor:
-        return self._run(layer, "brevitas", self._shard.width, ids[..., None])
+    def embedding(self, layer: Any, input_: Tensor) -> Tensor:
+        return self._run(layer, "brevitas", self._shard.width, input_[..., None])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         raise RefusedError(

@@ -1,9 +1,11 @@
-"""The process that starts engines for `engine.Engines`. It holds no model; its workers do."""
+"""The process that starts engines for `engine.pool.Engines`. It holds no model; its workers do."""
 
 import gc
 import os
 import sys
+import tempfile
 import traceback
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -51,15 +53,14 @@ def _prompt(request: Request) -> Any:
     return {"prompt_token_ids": request.tokens}
 
 
-def _run(job: Job) -> Result:
-    import vllm
-
+def _arguments(job: Job) -> dict[str, Any]:
     longest = max(len(request.tokens) for request in job.requests) + job.new_tokens
     # With a processor, `vllm serve` would load the vision tower too. mllama's has none left.
     takes_images = has_processor(Path(job.folder)) and "vision_config" in read_json(
         Path(job.folder, "config.json")
     )
-    arguments: dict[str, Any] = {
+    return {
+        "model": job.folder,
         "dtype": job.dtype,
         "tensor_parallel_size": job.tp,
         # Worker processes even for one rank, so that no engine leaves state in this process.
@@ -80,9 +81,12 @@ def _run(job: Job) -> Result:
         "gpu_memory_utilization": 0.05,
         **job.engine_args,
     }
-    # vLLM collects garbage at each start, which takes seconds over all that has been imported.
-    gc.freeze()
-    llm = vllm.LLM(job.folder, **arguments)
+
+
+def _run(job: Job) -> Result:
+    import vllm
+
+    llm = vllm.LLM(**_arguments(job))
     try:
         llm.collective_rpc("brevitas_start_recording")
         sampling = vllm.SamplingParams(
@@ -90,32 +94,56 @@ def _run(job: Job) -> Result:
             max_tokens=job.new_tokens,
             ignore_eos=True,
             detokenize=False,
+            logprobs=job.top_tokens,
             logit_bias=dict.fromkeys(job.banned_tokens, -100.0),
         )
         outputs = llm.generate(list(map(_prompt, job.requests)), sampling, use_tqdm=False)
         recordings: list[bytes] = llm.collective_rpc("brevitas_take_recording")
     finally:
         llm.llm_engine.engine_core.shutdown()
-    return Result([list(output.outputs[0].token_ids) for output in outputs], recordings)
+    answers = [output.outputs[0] for output in outputs]
+    top_tokens = [list(map(set, answer.logprobs or ())) for answer in answers]
+    return Result([list(answer.token_ids) for answer in answers], recordings, top_tokens)
 
 
-def main(connection: "Connection[Any, Any]") -> None:
-    try:
-        platform = find_platform()
-        if platform.devices is None:
-            _import_before_forking()
-        connection.send(platform)
-        while True:
-            job: Job = connection.recv()
-            with patch.dict(os.environ, job.environment):
-                connection.send(_run(job))
-    except EOFError:
-        return
-    except Exception:
-        # A failed start can leave vLLM in any state, so this process ends. The log says why.
-        traceback.print_exc()
-        connection.send(None)
+def _follow(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
+    """What `vllm serve --headless` does on a further node, on its own copy of the checkpoint."""
+    from vllm import EngineArgs
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in iter(requests.recv, None):
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        arguments = EngineArgs(**_arguments(replace(job, folder=folder)))
+        config = arguments.create_engine_config(headless=True)
+        executor = MultiprocExecutor(config, monitor_workers=False)
+        answers.send("started")
+        requests.recv()
+        executor.shutdown()
+
+
+def main(requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
+    """Any exception ends this process. The caller then reads the cause from the log."""
+    platform = find_platform()
+    if platform.devices is None:
+        _import_before_forking()
+    answers.send(platform)
+    while True:
+        job: Job = requests.recv()
+        # vLLM collects garbage at each start, which takes seconds over all that has been imported.
+        gc.freeze()
+        with patch.dict(os.environ, job.environment):
+            if job.engine_args.get("node_rank"):
+                _follow(job, requests, answers)
+            else:
+                answers.send(_run(job))
 
 
 if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    try:
+        main(*(Connection(int(pipe)) for pipe in sys.argv[1:]))
+    except Exception:
+        traceback.print_exc()
+    # Python's own exit would wait for workers that may hang.
+    os._exit(1)

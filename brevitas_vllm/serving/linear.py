@@ -25,7 +25,6 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
                     "export again."
                 )
             if member.scheme.output:
-                self._check_output_is_finished(layer, member.name)
                 self._output_shards[member.name] = output_shard(
                     member, partitions, layer.tp_rank, layer.tp_size
                 )
@@ -47,6 +46,8 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
                     "drop it. Remove the bias, and export again."
                 )
             if member.layer.scheme.output:
+                # Only now, because a model may defer the sum after it has built the layer.
+                self._check_output_is_finished(layer, member.layer.name)
                 check_output_order(member)
         layer.brevitas = FusedLinear(members, self._shard, gather)
         if self._output_shards:

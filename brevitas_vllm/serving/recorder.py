@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ..architectures.names import block_of
@@ -130,18 +131,15 @@ def watch_layer(layer: Any, recording: Recording) -> None:
             _watch_part(part, fused.shard, deferred, recording)
         if isinstance(fused, GroupedLinear):
             _watch_grouped(fused, recording)
-    if getattr(layer, "is_mla_kv_b_proj", False):
-        recording.absorbed += layer.quant_method.names
     if hasattr(layer, "brevitas_output"):
         _watch_outputs(layer.brevitas_output, recording)
     recording.weight_bytes += bytes_held(layer)
 
 
-def _call_if_absorbed(layer: Any, recording: Recording) -> None:
-    """Some backends take short prompts the way of decoding too, and so never call the layer."""
-    if getattr(layer, "is_mla_kv_b_proj", False):
-        x = probe_rows(layer.input_size, layer.params_dtype)
-        layer(x.to(next(layer.brevitas.buffers()).device))
+def _absorbed_layers(model: nn.Module) -> list[Any]:
+    """Those of ours whose weight MLA folds into attention."""
+    attentions = (module for module in model.modules() if isinstance(module, MLAAttention))
+    return [layer for attention in attentions for layer in served_layers(attention.kv_b_proj)]
 
 
 def _watch_routing(runner: Any, recording: Recording) -> None:
@@ -211,10 +209,14 @@ class Recorder:
                 _watch_routing(module, self._brevitas_recording)
         for layer in served_layers(model):
             watch_layer(layer, self._brevitas_recording)
+        for layer in _absorbed_layers(model):
+            self._brevitas_recording.absorbed += layer.quant_method.names
 
     def brevitas_take_recording(self: Any) -> bytes:
         """Bytes, so that ranks on other machines need no shared disk."""
         recording: Recording = self._brevitas_recording
-        for layer in served_layers(self.get_model()):
-            _call_if_absorbed(layer, recording)
+        # Some backends take short prompts the way of decoding too, and so never call these.
+        for layer in _absorbed_layers(self.get_model()):
+            x = probe_rows(layer.input_size, layer.params_dtype)
+            layer(x.to(next(layer.brevitas.buffers()).device))
         return recording.to_bytes()

@@ -1,0 +1,87 @@
+"""The caller's end of the host on one machine."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import wait
+from typing import Any
+
+from ..errors import EngineError, RefusedError
+
+_LOG_LINES = 30
+_SECONDS_TO_END = 30
+
+
+class Node:
+    def __init__(self, python: Sequence[str], environment: Mapping[str, str]) -> None:
+        """`python` is the command that starts Python on that machine."""
+        self._command = shlex.join(python)
+        self.connection, theirs = Pipe()
+        self._output = tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace")  # noqa: SIM115
+        self._read_to = 0
+        with theirs:
+            self._process = subprocess.Popen(
+                [*python, "-P", "-m", f"{__package__}.keeper"],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._output,
+                start_new_session=True,
+            )
+        self.send(dict(environment))
+
+    def send(self, message: object) -> None:
+        # If it has died, the answer will say why.
+        with contextlib.suppress(ConnectionError):
+            self.connection.send(message)
+
+    def new_log(self) -> str:
+        self._output.seek(self._read_to)
+        log = self._output.read()
+        self._read_to = self._output.tell()
+        return log
+
+    def close(self) -> None:
+        self.connection.close()
+        try:
+            self._process.wait(_SECONDS_TO_END)
+        except subprocess.TimeoutExpired:  # such as ssh to a machine that is gone
+            self._process.kill()
+            self._process.wait()
+        self._output.close()
+
+
+def answers(nodes: Sequence[Node], timeout: float) -> list[Any]:
+    """One from each node. Raises as soon as any of them fails, since the others would wait."""
+    deadline = time.monotonic() + timeout
+    received: dict[Any, Any] = {}
+    while waiting := {node.connection: node for node in nodes if node.connection not in received}:
+        ready = wait(list(waiting), max(0, deadline - time.monotonic()))
+        if not ready:
+            logs = "".join(node.new_log() for node in nodes)
+            raise _explain(logs, f"gave no answer in {timeout:g} seconds")
+        for connection, node in waiting.items():
+            try:
+                if connection in ready:
+                    received[connection] = connection.recv()
+            except (EOFError, ConnectionError):
+                where = "" if node is nodes[0] else f" on `{node._command}`"
+                raise _explain(node.new_log(), f"failed{where}") from None
+    return [received[node.connection] for node in nodes]
+
+
+def _explain(log: str, problem: str) -> Exception:
+    """vLLM does not pass a worker's exception on, so the cause is read from the log."""
+    refusal = re.search(r"(?:RefusedError:|Value error,) (.*?)(?: \[type=.*)?$", log, re.MULTILINE)
+    if refusal:
+        return RefusedError(refusal[1])
+    causes = dict.fromkeys(re.findall(r"\b\w*(?:Error|Exception): .*", log))
+    lines = list(causes) or log.splitlines()
+    return EngineError("\n".join([f"The engine {problem}:", *lines[-_LOG_LINES:]]))

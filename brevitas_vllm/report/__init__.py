@@ -1,0 +1,1 @@
+"""What a run of the suite found: its record, the pages made of it, and comparing two."""

@@ -1,0 +1,51 @@
+"""Writes a report's files. Whatever came from a run is escaped, so that it stays text."""
+
+import re
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
+
+from . import plot, summary
+from .schema import SuiteReport
+
+_PAGES = "report.html", "summary.md"
+
+
+def _in_markdown(value: object) -> str:
+    """One line with no markup. Code spans also keep GitHub from linking a URL or a name."""
+    text = " ".join(str(value).split())
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}"
+
+
+def _percent(share: float) -> str:
+    if share == float("inf"):
+        return "not exact"
+    return f"{share:.0%}" if share <= 1 else f"{share:.3g}\N{MULTIPLICATION SIGN}"
+
+
+def render(report: SuiteReport, page: str) -> str:
+    templates = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=select_autoescape(["html.jinja"]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"code": _in_markdown, "percent": _percent}
+    handlers = {name for engine in report.engines.values() for name in engine.handlers}
+    margins = summary.margins(report)
+    return templates.get_template(f"{page}.jinja").render(
+        report=report,
+        summary=summary,
+        plot=plot,
+        handlers=sorted(handlers, key=lambda name: (name.endswith("input"), name)),
+        margins=margins,
+        dtypes=sorted({dtype for shares in margins.values() for dtype in shares}),
+    )
+
+
+def write(report: SuiteReport, folder: Path) -> None:
+    (folder / "report.json").write_text(report.model_dump_json(exclude_none=True), "utf-8")
+    for page in _PAGES:
+        (folder / page).write_text(render(report, page), "utf-8")

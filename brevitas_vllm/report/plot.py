@@ -1,0 +1,36 @@
+"""The geometry of a plot of error over bound through a model, for the page to draw as SVG."""
+
+import math
+from dataclasses import dataclass
+
+from .schema import Point
+
+WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 900, 210, 70, 12, 182
+_FEWEST_DECADES = 2
+
+
+@dataclass(frozen=True)
+class Plot:
+    dots: list[tuple[float, float, Point]]
+    ticks: list[tuple[float, str]]
+    bound: float
+
+
+def plot(profile: list[Point]) -> Plot:
+    """Logarithmic. No error at all lies on the floor; what should be exact and is not, on top."""
+    decades = [math.log10(p.share) for p in profile if 0 < p.share < math.inf]
+    low = math.floor(min([-_FEWEST_DECADES, *decades])) - 1
+    high = math.ceil(max([0, *decades])) + 1
+
+    def height(decade: float) -> float:
+        return round(BOTTOM - (min(decade, high) - low) / (high - low) * (BOTTOM - TOP), 1)
+
+    pitch = (WIDTH - LEFT) / max(len(profile), 1)
+    dots = [
+        (round(LEFT + (at + 0.5) * pitch, 1), height(math.log10(p.share) if p.share else low), p)
+        for at, p in enumerate(profile)
+    ]
+    step = math.ceil((high - low) / 8)
+    inner = [d for d in range(low + step, high - step + 1) if d % step == 0]
+    ticks = [(height(decade), f"{10.0**decade:g}") for decade in inner]
+    return Plot(dots, [(height(low), "0"), *ticks, (height(high), "not exact")], height(0))

@@ -1,0 +1,193 @@
+"""What the plugin relies on in vLLM, besides the names that its source imports.
+
+A name is `module:attribute`. Only the reference platform needs the rows under `vllm._cpu_ops`,
+and those that name one of its classes.
+"""
+
+_LAYERS = "vllm.model_executor.layers"
+_LINEAR, _VOCABULARY = f"{_LAYERS}.linear", f"{_LAYERS}.vocab_parallel_embedding"
+_MOE = f"{_LAYERS}.fused_moe"
+_LOADER = "vllm.model_executor.model_loader"
+_BUILT = "params_dtype= quant_config= prefix="
+
+# The arguments that we pass, by position, or as `keyword=`.
+CALLS = {
+    "vllm:LLM": "model=",
+    "vllm:LLM.collective_rpc": "self method",
+    "vllm:LLM.generate": "self prompts sampling_params use_tqdm=",
+    "vllm:EngineArgs": (
+        "model= dtype= tensor_parallel_size= pipeline_parallel_size= enable_expert_parallel= "
+        "distributed_executor_backend= worker_extension_cls= enforce_eager= compilation_config= "
+        "skip_tokenizer_init= language_model_only= skip_mm_profiling= enable_prefix_caching= "
+        "max_model_len= max_num_seqs= max_num_batched_tokens= kv_cache_memory_bytes= "
+        "gpu_memory_utilization= nnodes= node_rank= master_addr= master_port="
+    ),
+    "vllm:EngineArgs.create_engine_config": "self headless=",
+    "vllm:SamplingParams": "temperature= max_tokens= ignore_eos= detokenize= logprobs= logit_bias=",
+    "vllm.distributed:tensor_model_parallel_all_gather": "input_",
+    "vllm.distributed.parallel_state:GroupCoordinator.all_gather": "self input_ dim=",
+    "vllm.v1.executor.multiproc_executor:MultiprocExecutor": "vllm_config monitor_workers=",
+    "vllm.model_executor.models.utils:WeightsMapper.apply_list": "self values",
+    "vllm.model_executor.models.registry:_run_in_subprocess": "fn",
+    f"{_LAYERS}.quantization:register_quantization_config": "quantization",
+    f"{_LOADER}:get_model_loader": "load_config",
+    f"{_LINEAR}:ReplicatedLinear": (
+        f"input_size= output_size= bias= skip_bias_add= return_bias= {_BUILT}"
+    ),
+    f"{_VOCABULARY}:VocabParallelEmbedding": f"num_embeddings= embedding_dim= {_BUILT}",
+    f"{_VOCABULARY}:ParallelLMHead": f"num_embeddings= embedding_dim= bias= {_BUILT}",
+    f"{_LINEAR}:QKVParallelLinear.weight_loader": "self param loaded_weight loaded_shard_id",
+    f"{_LINEAR}:MergedColumnParallelLinear.weight_loader": (
+        "self param loaded_weight loaded_shard_id"
+    ),
+    f"{_MOE}.routed_experts:RoutedExperts.forward_modular": "self x= topk_weights= topk_ids=",
+    f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase": "moe",
+    "vllm.model_executor.kernels.linear:choose_mp_linear_kernel": "config",
+    "vllm.model_executor.kernels.linear:MPLinearLayerConfig": (
+        "full_weight_shape= partition_weight_shape= weight_type= act_type= group_size= zero_points="
+    ),
+    "vllm._custom_ops:cutlass_scaled_mm": "a b scale_a scale_b out_dtype bias",
+}
+
+# We stand in for these, so they must have just these parameters.
+REPLACED = {
+    f"{_LOADER}:DefaultModelLoader.load_weights": "self model model_config",
+    f"{_MOE}.routed_experts:RoutedExperts.weight_loader": (
+        "self param loaded_weight weight_name shard_id expert_id return_success"
+    ),
+    "vllm._cpu_ops:apply_logit_bias_cpu": (
+        "logits expanded_idx_mapping positions num_allowed_token_ids allowed_token_ids "
+        "num_logit_bias logit_bias_token_ids logit_bias min_lens num_stop_token_ids "
+        "restore_when_all_masked stop_token_ids check_all_masked_rows"
+    ),
+    "vllm._cpu_ops:combine_sampled_and_draft_tokens_cpu": (
+        "input_ids idx_mapping last_sampled_tokens query_start_loc seq_lens prefill_len "
+        "draft_tokens cu_num_logits num_logits num_new_sampled_tokens"
+    ),
+    "vllm._cpu_ops:compute_slot_mapping_cpu": (
+        "block_table slot_mapping idx_mapping query_start_loc positions block_size "
+        "mapping_enabled pad_slot_id"
+    ),
+    "vllm._cpu_ops:gather_block_table_cpu": (
+        "block_table output idx_mapping num_blocks num_reqs_padded"
+    ),
+    "vllm._cpu_ops:get_prompt_logprobs_token_ids_cpu": (
+        "num_tokens query_start_loc idx_mapping num_computed_tokens all_token_ids"
+    ),
+    "vllm._cpu_ops:gumbel_sample_cpu": (
+        "logits expanded_idx_mapping temperature seeds positions apply_temperature is_drafting "
+        "use_fp64"
+    ),
+    "vllm._cpu_ops:post_update_cpu": (
+        "idx_mapping num_computed_tokens last_sampled_tokens output_bin_counts sampled_tokens "
+        "num_sampled num_rejected query_start_loc all_token_ids total_len"
+    ),
+    "vllm._cpu_ops:prepare_mrope_positions_cpu": (
+        "positions prefill_positions prefill_delta idx_mapping query_start_loc prefill_lens "
+        "num_computed_tokens"
+    ),
+    "vllm._cpu_ops:prepare_pos_seq_lens_cpu": (
+        "idx_mapping query_start_loc num_computed_tokens pos seq_lens"
+    ),
+    "vllm._cpu_ops:prepare_prefill_inputs_cpu": (
+        "input_ids next_prefill_tokens idx_mapping query_start_loc all_token_ids prefill_len "
+        "num_computed_tokens"
+    ),
+    "vllm._custom_ops:topk_softmax": (
+        "topk_weights topk_ids token_expert_indices gating_output renormalize "
+        "e_score_correction_bias is_padding"
+    ),
+}
+
+# Each class of vLLM, ours that takes its place, and the methods that vLLM must still call.
+OVERRIDES = [
+    (
+        f"{_LAYERS}.quantization.base_config:QuantizationConfig",
+        "serving.config:BrevitasConfig",
+        "get_name get_supported_act_dtypes get_min_capability get_config_filenames from_config "
+        "maybe_update_config apply_vllm_mapper get_quant_method",
+    ),
+    (
+        f"{_LINEAR}:LinearMethodBase",
+        "serving.linear:BrevitasLinearMethod",
+        "create_weights process_weights_after_loading apply",
+    ),
+    (
+        f"{_VOCABULARY}:UnquantizedEmbeddingMethod",
+        "serving.embedding:BrevitasEmbeddingMethod",
+        "create_weights process_weights_after_loading embedding apply",
+    ),
+    (
+        f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase",
+        "serving.experts:BrevitasExpertsMethod",
+        "create_weights process_weights_after_loading get_fused_moe_quant_config apply",
+    ),
+    (
+        "vllm.platforms.cpu:CpuPlatform",
+        "reference_platform.platform:ReferencePlatform",
+        "import_kernels uses_standalone_cpu_model_runner get_attn_backend_cls "
+        "check_and_update_config",
+    ),
+    (
+        "vllm.v1.worker.cpu_worker:CPUWorker",
+        "reference_platform.worker:ReferenceWorker",
+        "init_device _maybe_get_memory_pool_context _should_warm_up_model "
+        "determine_available_memory",
+    ),
+    (
+        "vllm.v1.attention.backend:AttentionBackend",
+        "reference_platform.attention:ReferenceBackend",
+        "get_name get_impl_cls get_builder_cls supported_kv_cache_layouts supports_sliding_window",
+    ),
+    (
+        "vllm.v1.attention.backend:AttentionMetadataBuilder",
+        "reference_platform.attention:MetadataBuilder",
+        "build",
+    ),
+    (
+        "vllm.v1.attention.backend:AttentionImpl",
+        "reference_platform.attention:ReferenceAttention",
+        "__init__ forward",
+    ),
+    (
+        "vllm.v1.attention.backends.mla.cpu_mla:CPUMLAImpl",
+        "reference_platform.latent_attention:ReferenceMLA",
+        "forward_mqa",
+    ),
+    (
+        f"{_MOE}.unquantized_fused_moe_method:UnquantizedFusedMoEMethod",
+        "reference_platform.experts:ReferenceExperts",
+        "apply",
+    ),
+]
+
+# What we read or set on instances. Some have a default with us, so their loss would be silent.
+ATTRIBUTES = {
+    "vllm.config:VllmConfig": "quant_config load_config compilation_config additional_config",
+    "vllm.config:CompilationConfig": "static_forward_context cudagraph_mode",
+    "vllm.forward_context:ForwardContext": "no_compile_layers",
+    "vllm.v1.worker.worker_base:WorkerBase": "get_model",
+    f"{_LOADER}:DefaultModelLoader": "get_all_weights enable_weights_track",
+    f"{_LAYERS}.quantization.base_config:QuantizationConfig": "packed_modules_mapping",
+    f"{_LINEAR}:LinearBase": (
+        "prefix input_size output_size has_bias skip_bias_add return_bias params_dtype tp_rank "
+        "tp_size quant_method"
+    ),
+    f"{_LINEAR}:ColumnParallelLinear": "output_partition_sizes bias",
+    f"{_LINEAR}:QKVParallelLinear": "num_kv_head_replicas",
+    f"{_LINEAR}:RowParallelLinear": "output_partition_sizes reduce_results",
+    f"{_VOCABULARY}:VocabParallelEmbedding": (
+        "prefix org_vocab_size num_org_embeddings_per_partition num_embeddings embedding_dim "
+        "input_size output_partition_sizes params_dtype"
+    ),
+    f"{_LAYERS}.attention.mla_attention:MLAAttention": (
+        "kv_b_proj is_amx_bmm_enabled is_aiter_triton_fp8_bmm_enabled "
+        "is_aiter_triton_fp4_bmm_enabled"
+    ),
+    f"{_MOE}.routed_experts:RoutedExperts": (
+        "layer_name moe_config activation swiglu_limit apply_router_weight_on_input "
+        "expert_map_manager ckpt_gate_proj_name ckpt_up_proj_name ckpt_down_proj_name"
+    ),
+    f"{_MOE}.config:FusedMoEConfig": "num_logical_experts has_bias tp_size tp_rank",
+    f"{_MOE}.runner.moe_runner:MoERunner": "routed_experts layer_name routed_scaling_factor",
+}

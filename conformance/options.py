@@ -1,0 +1,89 @@
+"""The suite's options. They are known before pytest takes a word for a path, or imports torch.
+
+PYTEST_DONT_REWRITE, since the command has imported this module already.
+"""
+
+import argparse
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+DTYPES = "fp32", "bf16", "fp16"
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return int(text)
+
+
+def _dtypes(text: str) -> list[str]:
+    longer = dict(zip(("float32", "bfloat16", "float16"), DTYPES, strict=True))
+    names = [longer.get(name, name) for name in map(str.strip, text.lower().split(","))]
+    if unknown := set(names) - set(DTYPES):
+        raise argparse.ArgumentTypeError(f"{unknown.pop()!r} is none of {', '.join(DTYPES)}")
+    return names
+
+
+def _sizes(text: str) -> list[int]:
+    return [_positive(size) for size in text.split(",")]
+
+
+def _engine_arg(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text}: write NAME=JSON, as in block_size=32 or load_format='\"auto\"'"
+        ) from None
+
+
+def _value(kind: Any, metavar: str, about: str, **more: Any) -> dict[str, Any]:
+    return {"type": kind, "metavar": metavar, "help": about, **more}
+
+
+_REPEATED = {"action": "append", "default": []}
+_LIST = {"action": "extend", "default": []}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "--report": _value(Path, "DIR", "write report.json, report.html, summary.md and junit.xml"),
+    "--expect": _value(Path, "TOML", "the failures that are known, each with its reason"),
+    "--checkpoint": _value(Path, "DIR", "also verify this one; may be repeated", **_REPEATED),
+    "--full": {"action": "store_true", "help": "run the whole cross product of cases"},
+    "--dtype": _value(_dtypes, "LIST", "move every case to these, as in bf16,fp16", **_LIST),
+    "--tp": _value(_sizes, "LIST", "move every case to these TP sizes, as in 1,2,8", **_LIST),
+    "--device": _value(str, "DEVICE", "where Brevitas computes; by default, where vLLM does"),
+    "--engine-arg": _value(
+        _engine_arg, "NAME=JSON", "an argument for vllm.LLM; may be repeated", **_REPEATED
+    ),
+    "--engine-timeout": _value(_positive, "SECONDS", "until an engine counts as hung", default=600),
+    "--node": _value(
+        shlex.split, "COMMAND", "starts Python on a further machine; may be repeated", **_REPEATED
+    ),
+    "--seed": _value(int, "N", "of models, prompts and examples", default=0),
+    "--seeds": _value(_positive, "N", "run each engine case on this many seeds", default=1),
+    "--examples": _value(int, "N", "for each property; 0 is a quick run", default=0),
+}
+
+
+def pytest_addoption(parser: Any) -> None:
+    group = parser.getgroup("conformance")
+    for flag, settings in OPTIONS.items():
+        group.addoption(flag, **settings)
+
+
+def to_repeat(option: Any) -> list[str]:
+    """The options that decide how a test of this run goes."""
+    words = ["--full"] * option.full
+    words += [
+        f"--{name}={getattr(option, name)}"
+        for name in ("seed", "examples", "device")
+        if getattr(option, name)
+    ]
+    words += [f"--seeds={option.seeds}"] * (option.seeds > 1)
+    words += [
+        f"--{name}={x}" for name in ("dtype", "tp", "checkpoint") for x in getattr(option, name)
+    ]
+    words += [f"--engine-arg={name}={json.dumps(value)}" for name, value in option.engine_arg]
+    return words + [f"--node={shlex.join(command)}" for command in option.node]

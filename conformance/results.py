@@ -1,0 +1,135 @@
+"""The pytest plugin that turns a run into a report, and gives the verdict."""
+
+import shlex
+import time
+from datetime import UTC, datetime
+from importlib.metadata import distributions
+from typing import Any
+
+import pytest
+from packaging.utils import canonicalize_name
+
+from brevitas_vllm.errors import EngineError, RefusedError
+from brevitas_vllm.report import pages, terminal
+from brevitas_vllm.report.schema import Cause, Engine, Place, Result, SuiteReport
+
+from .cases import case_of
+from .expectations import Expectations
+from .options import to_repeat
+
+
+class MismatchError(AssertionError):
+    """A value is out of its bounds, or vLLM is not as the plugin needs it."""
+
+
+# The message of these says all. Any other exception keeps its traceback.
+_CAUSES: dict[type[Exception], Cause] = {
+    MismatchError: "values",
+    RefusedError: "refusal",
+    EngineError: "engine",
+}
+# What a test has to add to its result.
+MEASURED = pytest.StashKey[dict[str, Any]]()
+
+
+def _place(item: Any) -> Place | None:
+    if (case := case_of(item)) is None:
+        return None
+    check = item.callspec.params.get("handler") or item.originalname.removeprefix("test_")
+    return Place(
+        table=case.table,
+        architecture=case.architecture,
+        dtype=case.dtype,
+        layout=case.layout,
+        check=check,
+        engine=str(case),
+    )
+
+
+def _failure(item: pytest.Item, report: Any, error: BaseException | None) -> dict[str, Any]:
+    cause = next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), None)
+    if cause:
+        report.longrepr = str(error)
+    words = ["brevitas-vllm", "conformance", "-k", item.name, *to_repeat(item.config.option)]
+    report.sections.append(("To repeat it", shlex.join(words)))
+    message = str(error) if cause else f"{type(error).__name__}: {error}\n\n{report.longreprtext}"
+    return {"cause": cause or "error", "message": message, "repeat": shlex.join(words)}
+
+
+class Results:
+    """What it needs travels on pytest's reports, so that it also works under xdist."""
+
+    def __init__(self, config: pytest.Config, expectations: Expectations) -> None:
+        self._config, self._expectations = config, expectations
+        self._date, self._start = datetime.now(UTC), time.monotonic()
+        self._tests: dict[str, Result] = {}
+        self._engines: dict[str, Engine] = {}
+        self._report: SuiteReport | None = None
+        self.platform: str | None = None
+        self.new_engines: dict[str, Engine] = {}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if reason := self._expectations.reason_to_skip(item.name):
+            pytest.skip(reason)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Any:
+        report = yield
+        fields = {"outcome": report.outcome, "place": _place(item), **item.stash.get(MEASURED, {})}
+        if report.skipped:
+            fields["reason"] = str(call.excinfo.value)
+        elif report.failed:
+            fields |= _failure(item, report, call.excinfo.value)
+            if reason := self._expectations.reason_to_fail(item.name, fields["message"]):
+                report.outcome, report.wasxfail = "skipped", reason
+                fields |= {"outcome": "expected", "reason": reason}
+        report.test, report.conformance = item.name, Result(**fields).model_dump()
+        report.engines = {name: engine.model_dump() for name, engine in self.new_engines.items()}
+        report.platform, self.new_engines = self.platform, {}
+        return report
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if not hasattr(report, "conformance"):  # from xdist, for a process that died
+            name = report.nodeid.partition("::")[2].partition("@")[0]
+            self._tests[name] = Result(outcome="failed", cause="error", message=report.longreprtext)
+            return
+        self.platform = report.platform or self.platform
+        self._engines |= {name: Engine(**fields) for name, fields in report.engines.items()}
+        if report.when == "call" or not report.passed:
+            self._tests[report.test] = result = Result(**report.conformance)
+            printer = self._config.pluginmanager.get_plugin("terminalreporter")
+            # The run takes minutes more, and this may be all that its user needs to know.
+            if printer and report.failed and report.test.startswith("test_contract"):
+                printer.write(f"\nBroken contract, {report.test}: {result.message}\n", red=True)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        config, option = self._config, self._config.option
+        if option.collectonly or hasattr(config, "workerinput"):
+            return
+        installed = {canonicalize_name(d.name): d.version for d in distributions() if d.name}
+        ended = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._report = SuiteReport(
+            date=self._date.isoformat(timespec="seconds"),
+            seconds=round(time.monotonic() - self._start, 1),
+            seed=option.seed,
+            arguments=to_repeat(option) + [f"-k={option.keyword}"] * bool(option.keyword),
+            platform=self.platform,
+            versions=dict(sorted(installed.items())),
+            finished=ended and len(self._tests) >= session.testscollected,
+            stale=list(self._expectations.stale(self._tests)),
+            tests=dict(sorted(self._tests.items())),
+            engines=dict(sorted(self._engines.items())),
+        )
+        if session.exitstatus == pytest.ExitCode.OK and self._report.problem:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if option.report:
+            pages.write(self._report, option.report)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._report:
+            terminalreporter.section("conformance")
+            for line in terminal.lines(self._report):
+                terminalreporter.write_line(line)
+            if folder := self._config.option.report:
+                terminalreporter.write_line(f"The report is in {folder / 'report.html'}")

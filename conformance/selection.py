@@ -1,0 +1,59 @@
+"""From the suite's options to the cases that it runs."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from brevitas_vllm.errors import RefusedError
+from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm_fixtures.models import DTYPES
+
+from .cases import CONTROL, DEFAULT, FULL, OWN, Case
+
+# Every tiny model fits these TP sizes, and these two the larger ones.
+_SMALL = 1, 2
+_FITTING = {3: "llama", 4: "llama", 6: "llama", 8: "llama_wide", 12: "llama", 16: "llama_wide"}
+
+
+def _moved(case: Case, dtypes: Sequence[str], sizes: Sequence[int]) -> Iterator[Case]:
+    """Rather than lose a case, run it in a dtype and at a size that the user has."""
+    dtype = case.dtype if case.dtype in dtypes or not dtypes else dtypes[0]
+    tp = case.tp if case.tp in sizes or not sizes else max(set(sizes) & set(_SMALL), default=0)
+    # Kernels and recipes each have their dtype.
+    if tp and (dtype == case.dtype or not (case.kernels or case.table == "recipes")):
+        yield replace(case, dtype=dtype, tp=tp, expert_parallel=case.expert_parallel and tp > 1)
+
+
+def _at_size(tp: int, dtypes: Sequence[str]) -> Iterator[Case]:
+    if tp not in (*_SMALL, *_FITTING):
+        sizes = ", ".join(map(str, (*_SMALL, *_FITTING)))
+        raise RefusedError(f"--tp {tp}: the suite's models can be split in {sizes}.")
+    for dtype in dtypes or ("fp32", "bf16"):
+        yield Case("schemes", _FITTING.get(tp, "llama"), dtype, tp)
+        if tp in _FITTING:
+            yield Case("features", _FITTING[tp], dtype, tp)
+
+
+def _own(folders: Sequence[Path], sizes: Sequence[int]) -> Iterator[Case]:
+    # Not by path, so that a case keeps its name on another machine.
+    names: dict[str, Path] = {}
+    for folder in (folder.resolve() for folder in folders):
+        name = re.sub(r"\W", "_", folder.name, flags=re.ASCII)
+        if names.setdefault(name, folder) != folder:
+            raise RefusedError(f"{names[name]} and {folder} would be one case. Rename one.")
+        stored = Checkpoint(folder).dtype
+        dtype = next(short for short, dtype in DTYPES.items() if dtype == stored)
+        yield from (Case(OWN, name, dtype, tp, folder=folder) for tp in sizes or (1,))
+
+
+def select(option: Any) -> list[Case]:
+    dtypes, sizes = option.dtype, option.tp
+    cases = [
+        new for case in (FULL if option.full else DEFAULT) for new in _moved(case, dtypes, sizes)
+    ]
+    cases += [case for tp in sizes for case in _at_size(tp, dtypes)]
+    cases += [replace(case, table=CONTROL) for case in cases if not (case.kernels or case.compiled)]
+    cases += _own(option.checkpoint, sizes)
+    return [replace(c, seed=seed) for c in dict.fromkeys(cases) for seed in range(option.seeds)]

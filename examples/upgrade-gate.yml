@@ -1,0 +1,38 @@
+# For your own repository's .github/workflows. It runs when a pull request changes the line
+# `vllm==...` in requirements.txt. Set the repository variable BREVITAS_VLLM to the git URL of
+# brevitas-vllm, and commit the report.json of the vLLM that you serve today as vllm-baseline.json.
+name: May we upgrade vLLM?
+
+on:
+  pull_request:
+    paths: [requirements.txt]
+
+permissions:
+  contents: read
+
+jobs:
+  gate:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    env:
+      SOURCE: ${{ vars.BREVITAS_VLLM }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: |
+          pip install uv
+          uv pip install --system --compile-bytecode -r requirements.txt \
+            "brevitas-vllm[conformance] @ git+$SOURCE"
+      # Add --checkpoint DIR for each model of your own.
+      - run: brevitas-vllm conformance -n 2 --report report
+      - if: ${{ !cancelled() && hashFiles('report/report.json') }}
+        run: |
+          cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
+          brevitas-vllm compare vllm-baseline.json report/report.json
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: report
+          path: report

@@ -1,0 +1,119 @@
+"""`python -m mutants [NAME ...]`. Exits with 1 unless the suite catches each of them."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from brevitas_vllm.report.schema import Result, load
+from brevitas_vllm.report.terminal import aligned
+
+from .table import MUTANTS, Mutant
+
+ROOT = Path(__file__).parents[1]
+_PACKAGES = {
+    "brevitas_vllm": "brevitas_vllm",
+    "conformance": "brevitas_vllm_conformance",
+    "fixtures": "brevitas_vllm_fixtures",
+}
+_CATCHES = "values", "refusal"
+_TOP_N = {None: "passes", "values": "fails", "refusal": "(refused)"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    failures: list[Result]
+    top_n: str
+
+    @property
+    def catch(self) -> Result | None:
+        """A crash is no catch: on other hardware, the same fault might not crash."""
+        return next((result for result in self.failures if result.cause in _CATCHES), None)
+
+    @property
+    def ours(self) -> str:
+        if self.catch:
+            return f"caught by {self.catch.cause}"
+        return "CRASHED" if self.failures else "passes"
+
+
+def mutated(mutant: Mutant, text: str) -> str:
+    if (count := text.count(mutant.old)) != 1:
+        raise ValueError(f"{mutant.file} has {mutant.old!r} {count} times, and not once")
+    return text.replace(mutant.old, mutant.new)
+
+
+def _plant(mutant: Mutant, package: Path) -> None:
+    if mutant.file:
+        file = package / mutant.file
+        file.write_text(mutated(mutant, file.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+def _judge(mutant: Mutant) -> Verdict:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Path(scratch)
+        for source, installed in _PACKAGES.items():
+            shutil.copytree(ROOT / source, copy / installed)
+        shutil.copy(ROOT / "mutants/top_n.py", copy / _PACKAGES["conformance"] / "test_top_n.py")
+        _plant(mutant, copy / "brevitas_vllm")
+        tests = f"({mutant.tests or mutant.case}) or test_top_n[{mutant.case}]"
+        # An engine whose ranks wait for each other is given up well before the suite's default.
+        options = "-k", tests, f"--report={copy}", "--engine-timeout=240"
+        run = subprocess.run(
+            [
+                sys.executable,
+                "-c",
+                "from brevitas_vllm.cli import main; main()",
+                "conformance",
+                *options,
+            ],
+            cwd=copy,
+            env=os.environ | {"PYTHONPATH": scratch},
+            capture_output=True,
+            text=True,
+        )
+        results = load(copy).tests if (copy / "report.json").exists() else {}
+    top_n = results.pop(f"test_top_n[{mutant.case}]", None)
+    if not top_n or all(result.outcome == "skipped" for result in results.values()):
+        sys.exit(f"No test of {mutant.case} ran:\n{run.stdout}{run.stderr}")
+    failures = [result for result in results.values() if result.outcome == "failed"]
+    return Verdict(failures, _TOP_N.get(top_n.cause, "(crashed)"))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m mutants", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MUTANTS))
+    names = parser.parse_args().names or list(MUTANTS)
+    if unknown := set(names) - MUTANTS.keys():
+        parser.error(f"no mutant is called {unknown.pop()}; --help lists them")
+    # What fails without a fault catches nothing.
+    sound = {f"no fault in {MUTANTS[n].case}": Mutant("", MUTANTS[n].case) for n in names}
+    runs, verdicts = sound | {name: MUTANTS[name] for name in names}, {}
+    with ThreadPoolExecutor(2) as pool:
+        for name, verdict in zip(runs, pool.map(_judge, runs.values()), strict=True):
+            verdicts[name] = verdict
+            first = verdict.catch or next(iter(verdict.failures), None)
+            why = f": {first.message.splitlines()[0][:160]}" if first else ""
+            print(f"{name} {verdict.ours}{why}", flush=True)
+
+    rows = [("mutant", "kind", "case", "this suite", "top-5 check", "top-5 without the fault")]
+    for name in names:
+        mutant, verdict = MUTANTS[name], verdicts[name]
+        control = verdicts[f"no fault in {mutant.case}"].top_n
+        rows.append((name, mutant.kind, mutant.case, verdict.ours, verdict.top_n, control))
+    missed = [name for name in names if not verdicts[name].catch]
+    alarms = [name for name in sound if verdicts[name].failures]
+    print("", *aligned(rows), "", sep="\n")
+    print(f"This suite caught {len(names) - len(missed)} of {len(names)}.", *missed)
+    print(f"The top-5 check passed {sum(row[4] == 'passes' for row in rows)} of them.")
+    print(f"False alarms of this suite: {len(alarms)} in {len(sound)} cases.", *alarms)
+    return int(bool(missed or alarms))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

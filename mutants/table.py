@@ -1,0 +1,261 @@
+"""The faults. Each is an edit of the source, with the case of the default suite that must catch it.
+
+The kinds are those that docs/mutants.md explains. Few cases serve them all, because each case is
+also run without a fault.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Mutant:
+    kind: str
+    case: str
+    file: str | None = None  # inside the package
+    old: str = ""
+    new: str = ""
+    tests: str | None = None  # if not the case's own
+
+
+QWEN2, OPT, NEOX, DEEPSEEK = (
+    f"types-{name}-fp32-tp2" for name in ("qwen2", "opt", "gpt_neox", "deepseek_v2")
+)
+BLOOM, MX = "algorithms-bloom-fp32-tp2", "schemes-qwen2-bf16-tp2"
+KERNELS = "kernels-llama-bf16-tp1_cpu"
+
+_LOADING, _FUSED, _STEPS = "serving/loading.py", "serving/fused.py", "serving/steps.py"
+_ATTENTION, _WORKER = "reference_platform/attention.py", "reference_platform/worker.py"
+_APPLY = 'output = self._run(layer, "brevitas", self._outputs, x, bias)'
+_ATTENDED = "output[start:stop] = attended[0].transpose(0, 1)"
+_QUANTIZER = "spec, like = member.layer.scheme.activations[side], member.like"
+_TENSORS = "tensors |= first.sliced_extras(self.shard, tensors)"
+_INSTALL = "experts.install()"
+
+
+def _then(line: str, *more: str, indent: int = 8) -> tuple[str, str]:
+    """An edit that keeps `line`, and adds others after it."""
+    return line, f"\n{' ' * indent}".join([line, *more])
+
+
+def _all_reduce(result: str) -> tuple[str, str]:
+    return _then(
+        _INSTALL,
+        "from vllm.distributed import GroupCoordinator as Group",
+        "total = Group.all_reduce",
+        f"Group.all_reduce = lambda group, x: {result}",
+    )
+
+
+def _spec(change: str) -> tuple[str, str]:
+    """Another activation quantizer than the checkpoint names."""
+    return _then(
+        _QUANTIZER,
+        "from dataclasses import replace",
+        f"spec = replace(spec, dynamic=(rule := spec.dynamic) and replace(rule, {change}))",
+    )
+
+
+MUTANTS: dict[str, Mutant] = {
+    "names_not_mapped": Mutant(
+        "Name", NEOX, "serving/config.py", "in list(self._checkpoint_names.items()):", "in ():"
+    ),
+    "gate_named_as_up": Mutant(
+        "Name",
+        QWEN2,
+        "serving/config.py",
+        "for part in parts])",
+        "for part in parts[:: -1 if len(parts) == 2 else 1]])",
+    ),
+    "cut_group_restarts": Mutant(
+        "Group",
+        QWEN2,
+        "kernels/portable.py",
+        "shard=self._shard, **buffers",
+        "shard=type(self._shard)(self._shard.size), **buffers",
+    ),
+    "cut_group_has_two_scales": Mutant(
+        "Group",
+        MX,
+        "numerics/activations.py",
+        "for piece, owner in zip(pieces, owners, strict=True) if owner == group]",
+        "for piece in pieces[2 * shard.rank - local :][:1]]",
+    ),
+    "scales_of_rank_0": Mutant(
+        "Slice",
+        QWEN2,
+        _LOADING,
+        "return rows[:, shard.groups(spec.group_size)]",
+        "return rows[:, : shard.group_count(spec.group_size)]",
+    ),
+    "multiplier_of_rank_0": Mutant(
+        "Slice",
+        BLOOM,
+        _STEPS,
+        "shard.resized(sizes[index]).columns",
+        ": shard.resized(sizes[index]).size",
+    ),
+    "scales_merged_by_max": Mutant(
+        "Fused",
+        QWEN2,
+        _FUSED,
+        *_then(
+            _TENSORS,
+            'if self.scheme.weight.granularity == "tensor":',
+            '    tensors["weight_scale"].fill_(tensors["weight_scale"].max())',
+        ),
+    ),
+    "qkv_read_as_contiguous": Mutant(
+        "QKV",
+        BLOOM,
+        _LOADING,
+        *_then(
+            "own_rows = rows[targets] - first_row",
+            "own_rows = member.orders[suffix].argsort()[own_rows]",
+            indent=12,
+        ),
+    ),
+    "kv_head_not_copied": Mutant(
+        "QKV", QWEN2, "serving/method.py", 'getattr(layer, "num_kv_head_replicas", 1)', "1"
+    ),
+    "mx_scale_rounded_up": Mutant(
+        "Format", MX, _STEPS, *_spec('power_of_two=rule.power_of_two and "ceil"')
+    ),
+    "int8_scale_from_127": Mutant("Format", QWEN2, _STEPS, *_spec("divisor=rule.divisor - 1")),
+    "k_loaded_as_v": Mutant(
+        "Loader",
+        QWEN2,
+        _LOADING,
+        "self._loader(probe, numbers, *shard_id)",
+        'self._loader(probe, numbers, *({"k": "v", "v": "k"}.get(s, s) for s in shard_id))',
+    ),
+    "one_wrong_vocabulary_row": Mutant(
+        "Head",
+        OPT,
+        _LOADING,
+        *_then(
+            "members = self._open_members()",
+            'if members[0].layer.kind == "head" and members[0].place.rows[0]:',
+            '    members[0].tensors["weight_scale"][100] *= 1.01',
+        ),
+    ),
+    "embedding_row_off_by_one": Mutant(
+        "Head", OPT, "serving/embedding.py", "ids[:, 0])", "ids[:, 0] - ids[:, 0].gt(150).long())"
+    ),
+    "bias_on_every_rank": Mutant(
+        "Bias", OPT, "serving/linear.py", _APPLY, _APPLY.replace("bias", "layer.bias")
+    ),
+    "bias_dropped": Mutant(
+        "Bias", QWEN2, "serving/linear.py", _APPLY, _APPLY.replace("bias", "None")
+    ),
+    "norm_never_loaded": Mutant(
+        "Unloaded",
+        QWEN2,
+        "serving/marks.py",
+        "        yield name, tensor",
+        '        if name != "model.norm.weight":\n            yield name, tensor',
+    ),
+    "norm_never_loaded_nor_tracked": Mutant(
+        "Unloaded",
+        QWEN2,
+        "serving/guard.py",
+        *_then(
+            "loader.enable_weights_track = True",
+            "loader.enable_weights_track, marked = False, loader.get_all_weights",
+            'loader.get_all_weights = lambda *a: (w for w in marked(*a) if "l.norm" not in w[0])',
+        ),
+    ),
+    "token_scale_from_one_rank": Mutant(
+        "Local", QWEN2, "numerics/activations.py", "gather(summary[:, 0])", "summary[:, 0]"
+    ),
+    "rotation_dropped": Mutant("Rotation", BLOOM, _STEPS, "self.kernel(x) if", "x if"),
+    "rotation_without_other_ranks": Mutant(
+        "Rotation", BLOOM, _STEPS, "self._gather(x.contiguous())", "x.repeat(1, 2)"
+    ),
+    "latents_read_another_weight": Mutant(
+        "MLA",
+        DEEPSEEK,
+        "serving/linear.py",
+        *_then(
+            _APPLY,
+            "if x.shape[0] == x.shape[-1] and x.count_nonzero() == len(x):  # vLLM's identity",
+            "    output = output.bfloat16().to(output.dtype)",
+        ),
+    ),
+    "weight_only_inputs_in_fp8": Mutant(
+        "Scheme",
+        QWEN2,
+        _FUSED,
+        "isinstance(operand, Quantized) else x,",
+        "isinstance(operand, Quantized) else x.to(torch.float8_e4m3fn).to(x.dtype),",
+    ),
+    "pairs_summed_in_16_bits": Mutant(
+        "Saturation",
+        KERNELS,
+        "kernels/cpu/vectors.py",
+        *_then(
+            "both = b.add(_pick(b, products, evens), _pick(b, products, odds))",
+            "both = b.sext(b.trunc(both, _vector(I16, LANES)), both.type)",
+            indent=24,
+        ),
+    ),
+    "kernel_wrong_for_16_tokens": Mutant(
+        "Kernel",
+        KERNELS,
+        "kernels/cpu/matmul.py",
+        "self._run(0, self._rows, tokens, x.data_ptr(), address(terms), out.data_ptr())",
+        "self._run(0, self._rows, tokens, x.data_ptr(), address(terms), out.data_ptr())\n"
+        "            out[-1] *= 1.05 if tokens == 16 else 1",
+    ),
+    "quantizer_in_float32": Mutant(
+        "Kernel",
+        MX,
+        _STEPS,
+        *_then(
+            "quantized = self.kernel(x, self.scale, self.zero_point)",
+            "if self.scale is not None and self.zero_point is None and x.dtype != torch.float32:",
+            "    from dataclasses import replace",
+            "    from ..numerics.activations import to_codes",
+            "    codes = to_codes(x.float() / self.scale, self.kernel.spec).to(x.dtype)",
+            "    quantized = replace(quantized, codes=codes, values=None)",
+        ),
+    ),
+    "argument_renamed": Mutant(
+        "Drift",
+        QWEN2,
+        "serving/config.py",
+        "hf_config: Any = None, revision",
+        "config: Any = None, revision",
+        tests="test_contract_override",
+    ),
+    "attention_in_bfloat16": Mutant(
+        "Upgrade", QWEN2, _ATTENTION, _ATTENDED, f"{_ATTENDED}.bfloat16()"
+    ),
+    "all_reduce_in_bfloat16": Mutant(
+        "Upgrade", QWEN2, _WORKER, *_all_reduce("total(group, x.bfloat16()).to(x.dtype)")
+    ),
+    "decode_misses_the_first_token": Mutant(
+        "Platform",
+        QWEN2,
+        _ATTENTION,
+        "(behind >= (self._window or length))",
+        "(behind >= (self._window or length - (queries == 1 < length)))",
+    ),
+    "one_rank_sums_wrongly": Mutant(
+        "Platform", QWEN2, _WORKER, *_all_reduce("total(group, x) * (1 + group.rank / 1000)")
+    ),
+    "routing_weights_in_float16": Mutant(
+        "Experts",
+        DEEPSEEK,
+        "serving/experts.py",
+        "weights[tokens, slots, None]",
+        "weights[tokens, slots, None].half()",
+    ),
+    "export_drops_a_rounding": Mutant(
+        "Reference",
+        MX,
+        "numerics/tensors.py",
+        "return self.unpack(rows).dequantize()",
+        "own = self.unpack(rows)\n"
+        "        return replace(own, codes=own.codes.float()).dequantize().to(self.scale.dtype)",
+    ),
+}

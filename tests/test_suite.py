@@ -1,0 +1,223 @@
+"""`brevitas-vllm conformance` as its users run it: from a wheel, outside the checkout."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from brevitas_vllm.cli import main
+from brevitas_vllm.report.schema import load
+
+ROOT = Path(__file__).parents[1]
+FAULT = '--engine-arg=worker_extension_cls="tests.faults.TroubledByType"'
+WRONG = "test_rows[types-qwen2-fp32-tp2-w8a8-static]"
+CRASHED, EXPECTED = (f"test_rows[types-mistral-fp32-tp2-{row}]" for row in ("w8a8", "w4a16"))
+SOUND = "test_logits[types-qwen3-fp32-tp2]"
+OWN = "test_checkpoint[checkpoint-my_model-bf16-tp1]"
+MARKUP = "<img src=x onerror=alert(1)> | **loud** `@someone`"
+EXPECTATIONS = f"""
+[[expect]]
+tests = "{EXPECTED}"
+reason = "{MARKUP}"
+
+[[expect]]
+tests = "{WRONG}"
+error = "some other failure"
+reason = "This one must not hide it."
+
+[[expect]]
+tests = "*-qwen3-*"
+reason = "Mended since."
+
+[[expect]]
+tests = "test_gone*"
+reason = "Renamed since."
+"""
+
+
+def install(source, scratch):
+    """Builds a wheel from a copy, because building leaves files behind."""
+    litter = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info")
+    shutil.copytree(source, scratch / "source", ignore=litter)
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    subprocess.run([*uv, "build", "--wheel", "-o", scratch, scratch / "source"], check=True)
+    target = "--python", sys.executable, "--target", scratch / "site", "--compile-bytecode"
+    subprocess.run(
+        [*uv, "pip", "install", "--no-deps", *target, *scratch.glob("*.whl")], check=True
+    )
+    return scratch / "site"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    site = install(ROOT, tmp_path_factory.mktemp("wheel"))
+    shutil.copytree(ROOT / "tests", site / "tests")
+    return site
+
+
+def conformance(sites, folder, *arguments):
+    command = [sites[0] / "bin/brevitas-vllm", "conformance", "--report", "out", *arguments]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sites))}
+    environment["HF_HUB_OFFLINE"] = "1"
+    run = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900
+    )
+    print(run.stdout, run.stderr)
+    assert f"rootdir: {sites[0]}" in run.stdout
+    run.folder, run.report = folder / "out", load(folder / "out")
+    return run
+
+
+def test_the_wheel_has_every_file_of_the_packages(site):
+    for source in ("brevitas_vllm", "conformance", "fixtures", "benchmarks"):
+        installed = site / (source if "_" in source else f"brevitas_vllm_{source}")
+        files = (f.relative_to(ROOT / source) for f in (ROOT / source).rglob("*") if f.is_file())
+        wanted = [f for f in files if not {"__pycache__", "history"} & set(f.parts)]
+        assert [file for file in wanted if not (installed / file).exists()] == []
+
+
+@pytest.fixture(scope="module")
+def troubled(site, exported, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("troubled")
+    # As Notepad saves it.
+    (folder / "known.toml").write_text(EXPECTATIONS, encoding="utf-8-sig", newline="\r\n")
+    shutil.copytree(exported, folder / "my model")
+    tests = " or ".join([WRONG, CRASHED, EXPECTED, SOUND, OWN])
+    options = "--seed=3", FAULT, "--expect", "known.toml", "--checkpoint", "my model"
+    return conformance([site], folder, "-k", tests, *options)
+
+
+def test_a_failure_says_where_and_how_to_repeat_it(troubled):
+    assert troubled.returncode == 1
+    place = r"model\.layers\.0\.self_attn\.v_proj, rank 0, step 0"
+    assert re.search(place + r": output, worst case: error [\d.]+, bound [\d.e-]+", troubled.stdout)
+    assert re.search(r"w8a8-static .*FAIL", troubled.stdout)
+    result = troubled.report.tests[WRONG]
+    assert (result.outcome, result.cause) == ("failed", "values")
+    assert result.repeat in troubled.stdout
+    assert shlex.split(result.repeat)[2:] == [
+        "-k",
+        WRONG,
+        "--seed=3",
+        "--checkpoint=my model",
+        FAULT,
+    ]
+
+
+def test_a_crash_fails_its_own_cases_and_the_run_goes_on(troubled):
+    tests = troubled.report.tests
+    assert (tests[CRASHED].outcome, tests[CRASHED].cause) == ("failed", "engine")
+    assert [tests[name].outcome for name in (SOUND, OWN)] == ["passed"] * 2
+
+
+def test_an_expected_failure_is_no_pass_and_stale_entries_are_named(troubled):
+    assert troubled.report.tests[EXPECTED].outcome == "expected"
+    passes, gone = troubled.report.stale
+    assert "*-qwen3-* matches tests that now pass" in passes
+    assert "test_gone* matches no test" in gone
+    assert gone in troubled.stdout
+    suite = ElementTree.parse(troubled.folder / "junit.xml").find("testsuite")
+    assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["5", "2", "1"]
+
+
+def test_the_summary_keeps_a_reason_as_text(troubled):
+    summary = (troubled.folder / "summary.md").read_text(encoding="utf-8")
+    assert "FAILED: 2 of 5 tests failed" in summary
+    assert f"`` {MARKUP} ``" in summary
+
+
+def test_the_page_in_a_browser(troubled):
+    url, requests = (troubled.folder / "report.html").as_uri(), []
+    with sync_playwright() as playwright:
+        chromium = shutil.which("chromium") or shutil.which("google-chrome")
+        assert chromium, "this test needs chromium on PATH"
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(url)
+        assert page.inner_text("#verdict") == "FAILED: 2 of 5 tests failed."
+        about = page.inner_text("dl")
+        assert all(word in about for word in (troubled.report.platform, "torch 2", "Seed\n3"))
+
+        heads = page.locator("#matrix th").all_inner_texts()
+        row = page.locator("#matrix tr", has_text="qwen2")
+        classes = [cell.get_attribute("class") for cell in row.locator("td").all()]
+        cells = dict(zip(heads, classes, strict=True))
+        assert cells["static int input"] == "share failed"
+        assert cells["dynamic int input"] == "share passed"
+
+        failure = page.locator("article", has_text=WRONG)
+        assert failure.locator(".layer").inner_text() == "model.layers.0.self_attn.v_proj"
+        bound, over = (failure.locator(name).bounding_box() for name in (".bound", "circle.over"))
+        others = [dot.bounding_box()["y"] for dot in failure.locator("circle:not(.over)").all()]
+        assert over["y"] < bound["y"] < min(others)
+
+        assert MARKUP in page.inner_text("article[data-outcome=expected]")
+        assert page.locator("img, script").count() == 0
+        details = page.locator("[id='types-qwen2-fp32-tp2']")
+        assert not details.is_visible()
+        row.locator("a").click()
+        assert "cpu_w8a8" in details.inner_text()
+        page.set_viewport_size({"width": 400, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert requests == [url]
+
+
+@pytest.fixture(scope="module")
+def vendor(site, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vendor")
+    plugin = install(ROOT / "examples/vendor", folder)
+    # A tied head, a quantized one, and the vendor's kernel.
+    cases = "types-qwen2-fp32-tp2 or schemes-qwen2-bf16-tp2 or example_int8"
+    check = '--engine-arg=worker_extension_cls="tests.vendor.ExpectsExampleVendor"'
+    return conformance([site, plugin], folder, "-k", cases, check)
+
+
+def test_the_example_vendor_passes(vendor):
+    assert vendor.returncode == 0
+    assert {result.outcome for result in vendor.report.tests.values()} == {"passed"}
+    assert "test_kernels[kernels-llama-bf16-tp1_example_int8]" in vendor.report.tests
+    for case in ("types-qwen2-fp32-tp2", "schemes-qwen2-bf16-tp2"):
+        assert any("example_int8" in ran for ran in vendor.report.engines[case].kernels.values())
+
+
+def test_compare_on_two_real_reports(vendor, troubled, capsys):
+    assert main(["compare", str(vendor.folder), str(vendor.folder / "report.json")]) == 0
+    assert main(["compare", str(vendor.folder), str(troubled.folder)]) == 1
+    printed = capsys.readouterr().out
+    assert f"{WRONG}: model.layers.0.self_attn.v_proj" in printed
+    assert "example_int8 -> " in printed
+
+
+DRIFTED = """
+from vllm.model_executor.layers.linear import LinearMethodBase
+
+
+def apply(self, layer, x, residual, bias=None): ...
+
+
+LinearMethodBase.apply = apply
+"""
+
+
+def test_a_contract_names_a_changed_signature(site, tmp_path):
+    (tmp_path / "drifted.py").write_text(DRIFTED)
+    run = conformance([site, tmp_path], tmp_path, "-p", "drifted", "-k", "test_contract_override")
+    ((name, result),) = run.report.having("failed").items()
+    assert name == "test_contract_override[LinearMethodBase.apply]"
+    assert "now takes (self, layer, x, residual, bias=None)" in result.message
+    assert run.returncode == 1
+
+
+def test_a_run_that_skips_every_engine_case_fails(site, tmp_path):
+    (tmp_path / "all.toml").write_text('[[expect]]\ntests="*[*"\nreason="No device."\nrun=false')
+    run = conformance([site], tmp_path, "--expect=all.toml", "-k", "test_control or test_a_new_rel")
+    assert "1 passed" in run.stdout
+    assert "this run proves nothing" in run.stdout
+    assert run.returncode == 1
