@@ -3,7 +3,6 @@
 import torch
 
 from brevitas_vllm.kernels.quantizers import E4M3
-from brevitas_vllm.numerics.packing import packed_width
 from brevitas_vllm.numerics.specs import (
     ActivationSpec,
     FloatFormat,
@@ -11,6 +10,7 @@ from brevitas_vllm.numerics.specs import (
     ScaleRule,
     Scheme,
     WeightSpec,
+    packed_width,
 )
 from brevitas_vllm.numerics.tensors import PackedWeight
 from brevitas_vllm.sharding import Shard

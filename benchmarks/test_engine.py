@@ -27,6 +27,7 @@ def _write_model(folder, scheme):
     """Random weights. Returns the quantized layers."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
+    from brevitas_vllm.format.dtypes import dtype_name
     from brevitas_vllm.format.schema import EXTRAS, Layer, make_manifest
     from brevitas_vllm.format.writer import save_tensors, write_weights
 
@@ -51,7 +52,7 @@ def _write_model(folder, scheme):
             size = 1 / shape[1] ** 0.5 if name.endswith("_proj") else 1
             tensors[key] = torch.empty(shape, dtype=DTYPE, device=DEVICE).uniform_(-size, size)
     if scheme:
-        config.quantization_config = make_manifest(layers, DTYPE).to_json()
+        config.quantization_config = make_manifest(layers, dtype_name(DTYPE)).to_json()
         save_tensors({}, folder / EXTRAS)
     write_weights(tensors.items(), folder)
     config.save_pretrained(folder)

@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 
-from .architectures.names import expert_of
 from .engine.pool import Engines
-from .errors import RefusedError
+from .format.dtypes import dtype_name
 from .format.reader import Checkpoint
-from .format.schema import dtype_name
+from .format.splitting import check_tp
 from .lockstep.compare import lockstep
 from .lockstep.findings import Finding
 from .lockstep.images import with_image
@@ -24,6 +23,7 @@ from .lockstep.job import Job, Request, random_requests, reserved_tokens
 from .lockstep.rebuild import rebuild
 from .lockstep.recording import Recording
 from .lockstep.reference import Reference
+from .names import expert_of
 
 _SHOWN_FAILURES = 5
 
@@ -129,9 +129,8 @@ def verify(path: str | os.PathLike[str], reference: Any = None, tp: int = 1) -> 
     `reference` is the live Brevitas model. Without it, one is rebuilt from the checkpoint, which
     needs no Brevitas. A checkpoint that cannot be served raises `RefusedError`.
     """
-    if tp < 1:
-        raise RefusedError(f"The TP size is {tp}; it must be 1 or more.")
     checkpoint = Checkpoint(Path(path).absolute())
+    check_tp(checkpoint, tp)
     if reference is None:
         oracle = rebuild(checkpoint)
     else:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from brevitas_vllm.capture.layers import capture_layer
 from brevitas_vllm.capture.live import LiveLayer
 from brevitas_vllm.capture.structure import Found
+from brevitas_vllm.format.dtypes import dtype_name
 from brevitas_vllm.format.schema import EXTRAS, make_manifest
 from brevitas_vllm.format.writer import save_tensors, write_weights
 from brevitas_vllm.lockstep.job import Platform
@@ -153,7 +154,7 @@ class Bench(ExitStack):
         layers = list(self.layers.values())
         # As in a real checkpoint, a plain float member is not listed.
         listed = [layer for layer in layers if layer.scheme != Scheme()] or layers
-        manifest = make_manifest(listed, self.dtype).to_json()
+        manifest = make_manifest(listed, dtype_name(self.dtype)).to_json()
         (folder / "config.json").write_text(json.dumps({"quantization_config": manifest}))
 
         def stored(shapes: str) -> dict[str, Tensor]:

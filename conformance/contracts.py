@@ -51,6 +51,7 @@ CALLS = {
 
 # We stand in for these, so they must have just these parameters.
 REPLACED = {
+    f"{_LOADER}:DefaultModelLoader.load_model": "self vllm_config model_config prefix",
     f"{_LOADER}:DefaultModelLoader.load_weights": "self model model_config",
     f"{_MOE}.routed_experts:RoutedExperts.weight_loader": (
         "self param loaded_weight weight_name shard_id expert_id return_success"

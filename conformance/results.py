@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 from brevitas_vllm.errors import EngineError, RefusedError
 from brevitas_vllm.report import pages, terminal
 from brevitas_vllm.report.schema import Cause, Engine, Place, Result, SuiteReport
+from brevitas_vllm.text import printable
 
 from .cases import case_of
 from .expectations import Expectations
@@ -49,7 +50,7 @@ def _place(item: Any) -> Place | None:
 def _failure(item: pytest.Item, report: Any, error: BaseException | None) -> dict[str, Any]:
     cause = next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), None)
     if cause:
-        report.longrepr = str(error)
+        report.longrepr = printable(str(error))
     words = ["brevitas-vllm", "conformance", "-k", item.name, *to_repeat(item.config.option)]
     report.sections.append(("To repeat it", shlex.join(words)))
     message = str(error) if cause else f"{type(error).__name__}: {error}\n\n{report.longreprtext}"
@@ -130,6 +131,6 @@ class Results:
         if self._report:
             terminalreporter.section("conformance")
             for line in terminal.lines(self._report):
-                terminalreporter.write_line(line)
+                terminalreporter.write_line(printable(line))
             if folder := self._config.option.report:
                 terminalreporter.write_line(f"The report is in {folder / 'report.html'}")

@@ -8,6 +8,7 @@ from typing import Any
 
 from brevitas_vllm.errors import RefusedError
 from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.format.splitting import check_tp, tp_sizes
 from brevitas_vllm_fixtures.models import DTYPES
 
 from .cases import CONTROL, DEFAULT, FULL, OWN, Case
@@ -43,9 +44,13 @@ def _own(folders: Sequence[Path], sizes: Sequence[int]) -> Iterator[Case]:
         name = re.sub(r"\W", "_", folder.name, flags=re.ASCII)
         if names.setdefault(name, folder) != folder:
             raise RefusedError(f"{names[name]} and {folder} would be one case. Rename one.")
-        stored = Checkpoint(folder).dtype
-        dtype = next(short for short, dtype in DTYPES.items() if dtype == stored)
-        yield from (Case(OWN, name, dtype, tp, folder=folder) for tp in sizes or (1,))
+        checkpoint = Checkpoint(folder)
+        dtype = next(short for short, dtype in DTYPES.items() if dtype == checkpoint.dtype)
+        # The sizes are for the whole run, and need not all fit each checkpoint.
+        fitting = [tp for tp in sizes or (1,) if tp in tp_sizes(checkpoint)]
+        if not fitting:
+            check_tp(checkpoint, sizes[0])
+        yield from (Case(OWN, name, dtype, tp, folder=folder) for tp in fitting)
 
 
 def select(option: Any) -> list[Case]:

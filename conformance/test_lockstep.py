@@ -2,8 +2,8 @@
 
 import pytest
 
-from brevitas_vllm.architectures.names import block_of
 from brevitas_vllm.lockstep.findings import LOGITS
+from brevitas_vllm.names import block_of
 from brevitas_vllm.preparation import expert_blocks
 
 from .cases import KERNELS

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from brevitas_vllm.report.schema import Result, load
-from brevitas_vllm.report.terminal import aligned
+from brevitas_vllm.text import aligned
 
 from .table import MUTANTS, Mutant
 

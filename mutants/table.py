@@ -82,7 +82,7 @@ MUTANTS: dict[str, Mutant] = {
     ),
     "scales_of_rank_0": Mutant(
         "Slice",
-        QWEN2,
+        MX,
         _LOADING,
         "return rows[:, shard.groups(spec.group_size)]",
         "return rows[:, : shard.group_count(spec.group_size)]",

@@ -175,11 +175,11 @@ def test_a_float_model_is_refused(tmp_path):
         export(tiny_model("llama", torch.float32, 1), tmp_path)
 
 
-def test_an_occupied_folder_is_left_alone(model, tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(RefusedError, match="not an empty folder"):
+def test_a_float_tensor_that_is_not_finite_is_refused(tmp_path):
+    model = one_block()
+    model.model.embed_tokens.weight.data[300] = torch.inf
+    with pytest.raises(RefusedError, match=r"embed_tokens\.weight has values that are not finite"):
         export(model, tmp_path)
-    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
 def test_a_scale_that_depends_on_the_batch_gets_a_warning(tmp_path):
@@ -195,8 +195,9 @@ def test_rounded_rotary_frequencies_get_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import brevitas_vllm.cli", "torch"),
+        ("import brevitas_vllm.cli, brevitas_vllm.inspection", "torch"),
         ("from brevitas_vllm import export", "vllm"),
+        ("import brevitas_vllm.convert.folder", "brevitas"),
         ("from brevitas_vllm import verify; import brevitas_vllm.serving.linear", "brevitas"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from brevitas_vllm import RefusedError, verify
+from brevitas_vllm.format.listing import INVENTORY
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.format.schema import EXTRAS
 from brevitas_vllm.lockstep.job import Job, Request
@@ -52,6 +53,12 @@ def test_a_wrong_tensor_is_refused_on_opening(folder, file, change, message):
         (lambda q: q["schemes"]["s0"]["input"]["dynamic"].update(clip=1), "dynamic.clip"),
         (lambda q: q["schemes"]["s0"]["weight"]["element"].update(bits=0), "1 to 16 bits"),
         (lambda q: q["layers"][DOWN].update(scheme="s9"), "undefined scheme 's9'"),
+        (
+            lambda q: q["layers"][DOWN].update(rows=1 << 40),
+            "rows: .* less than or equal to 4194304",
+        ),
+        (lambda q: q["schemes"]["s2"]["weight"].update(group_size=1 << 40), "1 to 4194304"),
+        (lambda q: q["schemes"]["s0"]["input"]["dynamic"].update(minimum=1e999), "must be finite"),
         (lambda q: q.update(quant_method="gptq"), "not a brevitas-vllm checkpoint"),
     ],
 )
@@ -81,12 +88,14 @@ def test_a_changed_scheme_contradicts_its_witness(folder):
     [
         (lambda t: t.pop("model.norm.weight"), r"model\.norm\.weight"),
         (
-            lambda t: t[f"{DOWN}.weight_scale"].fill_(torch.nan),
+            lambda t: t[f"{DOWN}.weight_scale"].div_(0),
             "weight_scale has values that are not finite",
         ),
+        (lambda t: t["lm_head.weight"][369].fill_(torch.nan), "lm_head.weight has values that are"),
     ],
 )
 def test_the_engine_refuses_what_only_loading_shows(engines, folder, change, message):
+    (folder / INVENTORY).unlink()
     with tensors_of(folder / "model.safetensors") as tensors:
         change(tensors)
     with pytest.raises(RefusedError, match=message):
@@ -102,6 +111,7 @@ def test_the_engine_refuses_a_fused_bias_that_is_partly_filled(engines, folder):
 
 
 def test_the_engine_refuses_a_layer_that_it_does_not_build(engines, folder):
+    (folder / INVENTORY).unlink()
     with config_of(folder) as config:
         config["num_hidden_layers"] = 2
     with pytest.raises(RefusedError, match=r"model\.layers\.2\..* is quantized, but vLLM"):
@@ -114,7 +124,15 @@ def test_the_log_names_kernels_and_warns_of_another_dtype(engines, exported):
     assert "down_proj (weights uint4 per 128, inputs float): cpu_decode" in engines.log
 
 
+def test_the_engine_refuses_a_config_that_changes_no_shape(engines, folder):
+    with config_of(folder) as config:
+        config.update(num_attention_heads=6, num_key_value_heads=6, head_dim=32)
+    with pytest.raises(RefusedError, match="head_dim = 32, but the weights were written with 16"):
+        serve(engines, folder)
+
+
 def test_verify_refuses_another_model_as_the_reference(model, folder):
+    (folder / INVENTORY).unlink()
     with config_of(folder) as config, tensors_of(folder / "model.safetensors") as tensors:
         del config["quantization_config"]["layers"][DOWN]
         tensors.pop(f"{DOWN}.weight_packed")

@@ -11,8 +11,8 @@ from brevitas_vllm.capture.quantize import linear_names
 from brevitas_vllm.capture.recipe import read_recipe
 from brevitas_vllm.capture.structure import Structure
 from brevitas_vllm.cli import main
+from brevitas_vllm.format.dtypes import dtype_name
 from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.format.schema import dtype_name
 from brevitas_vllm_fixtures.building import apply_plan
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model
 from brevitas_vllm_fixtures.recipes import RECIPES
@@ -116,6 +116,11 @@ def test_files_as_windows_saves_them_give_the_same_checkpoint(quantize, tmp_path
         assert (tmp_path / "out" / file).read_bytes() == (tmp_path / "clean" / file).read_bytes()
 
 
+def test_text_that_calibration_must_repeat_gets_a_warning(quantize):
+    with pytest.warns(UserWarning, match="has 20 tokens.* 2 windows .* take 32"):
+        assert quantize(W8A8, b"w1 " * 20) == 0
+
+
 @pytest.mark.parametrize(
     ("recipe", "text", "cause"),
     [
@@ -131,7 +136,12 @@ def test_files_as_windows_saves_them_give_the_same_checkpoint(quantize, tmp_path
         ("weight_equalization: true", None, "traced model cannot be exported"),
         ("a: [", None, "not valid YAML"),
         ("", None, "holds no settings"),
-        (W8A8, b"w1 w2", "has 2 tokens, but the recipe's seqlen needs more than 16"),
+        (W8A8, b"w1 w2", "has 2 tokens, but the recipe's seqlen needs more than 16, and 32 to"),
+        (
+            "awq_clip: true\nweight_quant_granularity: per_group\nseqlen: 16\nnsamples: 2",
+            None,
+            "fails in auto_clip_layer",
+        ),
         (W8A8, TEXT.encode("utf-16"), "is not UTF-8 text"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",

@@ -79,7 +79,7 @@ def test_the_wheel_has_every_file_of_the_packages(site):
     for source in ("brevitas_vllm", "conformance", "fixtures", "benchmarks"):
         installed = site / (source if "_" in source else f"brevitas_vllm_{source}")
         files = (f.relative_to(ROOT / source) for f in (ROOT / source).rglob("*") if f.is_file())
-        wanted = [f for f in files if not {"__pycache__", "history"} & set(f.parts)]
+        wanted = [f for f in files if not {"__pycache__", "history", "frozen"} & set(f.parts)]
         assert [file for file in wanted if not (installed / file).exists()] == []
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..names import Rules, swaps
 from . import configs
 from .configs import Config
-from .names import Rules, swaps
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Architecture:
     head: str | None = None
     # Whether vLLM can load a head only as the embedding's own float weight.
     only_tied: bool = False
+    # Whether the embedding has rows past the vocabulary, which only images use.
+    trims_embedding: bool = False
     # Text that stands for one image, if lockstep can follow an image through the model.
     image_prompt: str | None = None
     # Modules, by class name, in whose place vLLM computes something else, even unquantized.
@@ -93,6 +95,7 @@ _INTERNLM2 = {
 _NO_FREQUENCIES: Rules = [(r"\.inv_freq\.", None)]
 _MLLAMA = Architecture(
     Layout(configs.mllama_as_llama, configs.mllama_text_names),
+    trims_embedding=True,
     caveat="Only mllama's text model is served, as a llama: vLLM cannot run its images. The vision "
     "model and the cross-attention blocks are not in the checkpoint.",
 )

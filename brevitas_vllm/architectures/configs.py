@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import RefusedError
-from .names import Rules
+from ..names import Rules
 
 Config = dict[str, Any]
 

@@ -10,9 +10,10 @@ from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from ..architectures import head_of
-from ..architectures.names import expands_latents, expert_of, in_tower
 from ..errors import RefusedError
-from ..format.schema import BATCH_WARNING, DTYPES, Manifest, mla_refusal
+from ..format.dtypes import DTYPES
+from ..format.schema import BATCH_WARNING, Manifest, mla_refusal
+from ..names import expands_latents, expert_of, in_tower
 from ..preparation import Expert, router_names
 from .floats import float_tensors, is_tied
 from .reference import unrounded_frequencies

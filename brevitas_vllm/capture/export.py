@@ -1,6 +1,5 @@
 """`brevitas_vllm.export`: a whole model to a checkpoint, proven against the live one."""
 
-import json
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,13 +11,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..architectures.configs import Config
-from ..architectures.names import in_tower
 from ..errors import RefusedError
-from ..format.reader import Checkpoint
+from ..format.dtypes import dtype_name
+from ..format.reader import Checkpoint, check_finite
 from ..format.schema import EXTRAS, Layer, Manifest, make_manifest
+from ..format.sizes import check_limits
+from ..format.staging import staged
 from ..format.witness import witness, witnessed_layers
-from ..format.writer import save_tensors, staged, write_weights
+from ..format.writer import save_tensors, write_config, write_weights
 from ..lockstep.compare import lockstep, record
 from ..lockstep.images import with_image
 from ..lockstep.job import random_requests
@@ -26,6 +26,7 @@ from ..lockstep.rebuild import rebuild
 from ..lockstep.replay import Replay
 from ..lockstep.stretches import first_float_difference
 from ..lockstep.timeline import trace
+from ..names import in_tower
 from ..numerics.probes import probe
 from .admission import caveats, check_layers, check_model
 from .floats import float_tensors, stored_config
@@ -56,7 +57,8 @@ def _write_tensors(structure: Structure, folder: Path) -> Manifest:
     extras: dict[str, Tensor] = {}
 
     def weights() -> Iterator[tuple[str, Tensor]]:
-        yield from float_tensors(structure)
+        for name, tensor in float_tensors(structure):
+            yield name, check_finite(name, tensor, "Start from a model whose values all are.")
         for name, found in tqdm(modules.items(), "Exporting", unit="layer", disable=None):
             layer, stored = capture_layer(name, found, model.dtype)
             layers.append(layer)
@@ -64,23 +66,16 @@ def _write_tensors(structure: Structure, folder: Path) -> Manifest:
             yield from ((f"{name}.{key}", stored.tensors[key]) for key in layer.row_shapes())
 
     write_weights(weights(), folder)
-    manifest = make_manifest(layers, model.dtype, model.config.model_type)
+    manifest = make_manifest(layers, dtype_name(model.dtype), model.config.model_type)
     for name in witnessed_layers(manifest):
         extras |= _witness(manifest.layer(name), modules[name], model.dtype)
     save_tensors(extras, folder / EXTRAS)
     return manifest
 
 
-def _write_config(model: Any, config: Config, folder: Path) -> None:
-    text = json.dumps(config, indent=2, sort_keys=True)
-    (folder / "config.json").write_text(text + "\n", encoding="utf-8")
-    if getattr(model, "generation_config", None):
-        model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-def _prove_whole(structure: Structure, folder: Path) -> None:
+def _prove_whole(structure: Structure, checkpoint: Checkpoint) -> None:
     """Brevitas can change the model around its layers, so the rebuilt one runs in lockstep."""
-    model, checkpoint = structure.model, Checkpoint(folder)
+    model, folder = structure.model, checkpoint.folder
     request = with_image(random_requests(model.config)[1], folder, structure.architecture)
     if not request.image and (tower := next(filter(in_tower, checkpoint.layers), None)):
         can = structure.architecture.image_prompt
@@ -102,22 +97,29 @@ def _prove_whole(structure: Structure, folder: Path) -> None:
         raise RefusedError(f"The checkpoint differs from the live model at {place}. {_CHANGED}")
 
 
-def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> None:
+def export(
+    model: Any, path: str | os.PathLike[str], tokenizer: Any = None, *, overwrite: bool = False
+) -> None:
     """Write a Brevitas-quantized transformers model to the new or empty folder `path`.
 
     For a model that takes images, pass its processor as `tokenizer`. The checkpoint is proven
-    against the live model before the folder appears. Anything that cannot be served exactly raises
-    `RefusedError`. The model is left as it was.
+    against the live model before the folder appears, or with `overwrite` replaces an earlier one.
+    Anything that cannot be served exactly raises `RefusedError`. The model is left as it was.
     """
     check_model(model)
     structure = Structure(model)
     config = stored_config(structure)
+    check_limits(config)
     check_layers(structure)
-    with staged(Path(path)) as folder:
+    with staged(Path(path), overwrite) as folder:
         manifest = _write_tensors(structure, folder)
-        _write_config(model, config | {"quantization_config": manifest.to_json()}, folder)
+        write_config(config | {"quantization_config": manifest.to_json()}, folder)
+        if getattr(model, "generation_config", None):
+            model.generation_config.to_json_file(folder / "generation_config.json")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        _prove_whole(structure, folder)
+        checkpoint = Checkpoint(folder, being_written=True)
+        _prove_whole(structure, checkpoint)
+        checkpoint.write_inventory()
     for caveat in caveats(structure, manifest):
         warnings.warn(caveat, stacklevel=2)

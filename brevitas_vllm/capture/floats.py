@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..architectures.configs import Config
-from ..format.schema import dtype_name
+from ..format.dtypes import dtype_name
 from ..preparation import as_stored
 from .structure import Structure
 
@@ -74,8 +74,6 @@ def float_tensors(structure: Structure) -> Iterator[tuple[str, Tensor]]:
 def _as_configured(structure: Structure, path: str, module: nn.Module, tensor: Tensor) -> Tensor:
     if isinstance(structure.configured.get(path), Conv1D) and isinstance(module, nn.Linear):
         return tensor.t()
-    if isinstance(module, nn.Embedding) and structure.architecture.stored.config:
-        # mllama has further rows for the tokens of images.
-        words = getattr(structure.head, "weight", tensor)
-        return tensor[: len(words)]
+    if isinstance(module, nn.Embedding) and structure.architecture.trims_embedding:
+        return tensor[: structure.model.config.get_text_config().vocab_size]
     return tensor

@@ -1,4 +1,4 @@
-"""`brevitas-vllm quantize`: loads a model, has Brevitas quantize it, and exports it."""
+"""`brevitas-vllm quantize`: loads a model, and has Brevitas quantize it."""
 
 import sys
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ from torch import nn
 from tqdm import tqdm
 
 from ..architectures import head_of
-from ..architectures.names import expands_latents, in_tower
 from ..errors import RefusedError
-from ..format.writer import check_target
+from ..names import expands_latents, in_tower
 from ..preparation import router_names
 from ..presets import DEFAULTS, PRESETS
-from .export import export
+from .corpus import Corpus
+from .perplexity import Perplexity
 from .source import Source
 
 
@@ -40,9 +40,7 @@ def linear_names(model: Any) -> list[str]:
 
 
 @torch.no_grad()
-def quantize_with_preset(source: Source, preset: str, folder: Path) -> None:
-    check_target(folder)
-    tokenizer, model = source.processor(), source.model()
+def _apply_preset(model: Any, preset: str) -> Any:
     weight, inputs = quantizers(PRESETS[preset])
     names = linear_names(model)
     if inputs and any(map(expands_latents, names)):
@@ -54,20 +52,33 @@ def quantize_with_preset(source: Source, preset: str, folder: Path) -> None:
         layerwise_quantize(holder, compute_layer_map={nn.Linear: (QuantLinear, arguments)})
         # As Brevitas' own entry point does, cast the constants that it made in float32.
         model.set_submodule(name, holder[0].to(model.dtype).eval())
-    export(model, folder, tokenizer)
+    return model
 
 
-def quantize_with_recipe(
-    source: Source, config: Path, calibration: Path | None, folder: Path
-) -> None:
-    # Brevitas' entry point takes seconds to import, and presets do without it.
-    from .recipe import read_recipe, run_recipe
+def quantize(
+    source: Source, how: str | Path, calibration: Corpus | None, evaluation: Corpus | None
+) -> tuple[Any, Any, Perplexity | None]:
+    """By a preset's name or a recipe's path. Also returns the processor, and what was measured."""
+    if isinstance(how, Path):
+        # Brevitas' entry point takes seconds to import, and presets do without it.
+        from .recipe import read_recipe, run_recipe
 
-    arguments = read_recipe(config, source.name)
-    check_target(folder)
-    if (processor := source.processor()) is None:
+        arguments = read_recipe(how, source.name)
+    processor = source.processor()
+    if processor is None and (evaluation or isinstance(how, Path)):
         raise RefusedError(
-            f"{source.name} has no tokenizer, and a recipe needs one to read its data."
+            f"{source.name} has no tokenizer, which a recipe or --perplexity needs to read text. "
+            "Put its files in that folder."
         )
     tokenizer = getattr(processor, "tokenizer", processor)
-    export(run_recipe(*arguments, calibration, source, tokenizer), folder, processor)
+    perplexity = Perplexity(evaluation, tokenizer) if evaluation else None
+
+    def load(dtype: Any = "auto") -> Any:
+        model = source.model(dtype)
+        if perplexity:
+            perplexity.measure(model)
+        return model
+
+    if isinstance(how, Path):
+        return run_recipe(*arguments, calibration, load, tokenizer), processor, perplexity
+    return _apply_preset(load(), how), processor, perplexity

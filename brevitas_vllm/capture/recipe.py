@@ -2,9 +2,11 @@
 
 import argparse
 import inspect
+import re
 import sys
+import traceback
+import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,11 +19,12 @@ from brevitas_examples.common.parse_utils import parse_args
 from brevitas_examples.llm import main as pipeline
 from brevitas_examples.llm.llm_args import create_args_parser, validate
 from brevitas_examples.llm.llm_quant import data_utils
+from brevitas_examples.llm.llm_quant.data import load_raw_dataset
 from datasets import Dataset
 
-from ..architectures.names import in_tower
 from ..errors import RefusedError
-from .source import Source
+from ..names import in_tower
+from .corpus import Corpus, read_text
 
 # What these do comes after quantizing, and is no part of the model.
 _NOT_RUN: dict[str, Any] = {"eval": False, "few_shot_eval": None, "export_target": None}
@@ -55,13 +58,6 @@ _HOPELESS: list[tuple[Callable[[Any], bool], str]] = [
 ]
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise RefusedError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-
-
 def _checked(action: argparse.Action, value: Any) -> Any:
     """argparse checks none of the defaults, which is what a recipe's values become."""
     takes_list = action.nargs in ("*", "+")
@@ -85,7 +81,7 @@ def _checked(action: argparse.Action, value: Any) -> Any:
 
 def _settings(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
     try:
-        settings = yaml.safe_load(_read_text(path))
+        settings = yaml.safe_load(read_text(path))
     except yaml.YAMLError as error:
         raise RefusedError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
@@ -136,31 +132,45 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     return recipe, for_trainer
 
 
-def _local_text(
-    path: Path, recipe: argparse.Namespace, tokenizer: Any
-) -> AbstractContextManager[Any]:
-    """Brevitas takes only data sets by name. It samples this text as it would WikiText."""
-    text = _read_text(path)
+def _own_text(corpus: Corpus, recipe: argparse.Namespace, tokenizer: Any) -> Callable[..., Any]:
+    """Brevitas knows only four data sets. It samples this text as it would WikiText."""
+    ample = max(recipe.nsamples, 2) * recipe.seqlen
+    text = corpus.text(tokenizer, ample, "train")
     tokens = len(tokenizer(text, verbose=False)["input_ids"])
+    windows = f"{recipe.nsamples} windows (nsamples) of {recipe.seqlen} tokens (seqlen)"
     if tokens <= recipe.seqlen:
         raise RefusedError(
-            f"{path} has {tokens} tokens, but the recipe's seqlen needs more than {recipe.seqlen}. "
-            "Give more text, or lower seqlen."
+            f"{corpus.name} has {tokens} tokens, but the recipe's seqlen needs more than "
+            f"{recipe.seqlen}, and {ample} to fill its {windows}. Give more text, or lower seqlen."
+        )
+    if tokens < recipe.nsamples * recipe.seqlen:
+        warnings.warn(
+            f"{corpus.name} has {tokens} tokens, so calibration sees the same ones again and "
+            f"again. The recipe's {windows} take {ample}.",
+            stacklevel=1,
         )
     recipe.dataset = "wikitext2"
-    return patch.object(
-        data_utils, "load_raw_dataset", lambda **_: Dataset.from_dict({"text": [text]})
-    )
+    return lambda **_: Dataset.from_dict({"text": [text]})
+
+
+def _named_data(dataset_name: str, **arguments: Any) -> Any:
+    try:
+        return load_raw_dataset(dataset_name, **arguments)
+    except Exception as error:  # the hub's, or the network's
+        raise RefusedError(
+            f"Cannot load the recipe's data set, {dataset_name} ({error}). Give a text of your own "
+            "with --calibration."
+        ) from None
 
 
 def run_recipe(
     recipe: argparse.Namespace,
     for_trainer: list[str],
-    calibration: Path | None,
-    source: Source,
+    calibration: Corpus | None,
+    load: Callable[[Any], Any],
     tokenizer: Any,
 ) -> Any:
-    """The model as Brevitas' own pipeline leaves it."""
+    """The model as Brevitas' own pipeline leaves it. `load` takes a dtype."""
     quantize = pipeline.layerwise_quantize
 
     def but_for_the_tower(model: Any, name_blacklist: list[str], **arguments: Any) -> Any:
@@ -170,9 +180,21 @@ def run_recipe(
     # The pipeline loads its own model, and has no other place at which to prepare it.
     ours = patch.multiple(
         pipeline,
-        AutoModelForCausalLM=SimpleNamespace(from_pretrained=lambda _, dtype: source.model(dtype)),
+        AutoModelForCausalLM=SimpleNamespace(from_pretrained=lambda _, dtype: load(dtype)),
         AutoTokenizer=SimpleNamespace(from_pretrained=lambda _: tokenizer),
         layerwise_quantize=but_for_the_tower,
     )
-    with ours, _local_text(calibration, recipe, tokenizer) if calibration else nullcontext():
-        return pipeline.quantize_llm(recipe, for_trainer)[1]
+    data = _own_text(calibration, recipe, tokenizer) if calibration else _named_data
+    with ours, patch.object(data_utils, "load_raw_dataset", data):
+        try:
+            return pipeline.quantize_llm(recipe, for_trainer)[1]
+        except (AssertionError, RuntimeError) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            last = [
+                frame for frame in frames if re.search(r"/brevitas(_examples)?/", frame.filename)
+            ][-1]
+            raise RefusedError(
+                f"Brevitas cannot apply this recipe to this model. It fails in {last.name} "
+                f"({Path(last.filename).name}:{last.lineno}): {error}. Change the settings of "
+                "that step; some need a group size that divides every layer's inputs."
+            ) from error

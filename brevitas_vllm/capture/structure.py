@@ -12,10 +12,10 @@ from brevitas_examples.common.svd_quant import ErrorCorrectedModule
 from torch import nn
 
 from ..architectures import architecture, head_of
-from ..architectures.names import rename
 from ..errors import RefusedError
 from ..format.schema import Bias, Kind
 from ..lockstep.rebuild import weight_shape, without_parameters
+from ..names import rename
 from ..preparation import as_stored, replace_modules
 
 WRAPPERS = RotatedModule, EqualizedModule, ErrorCorrectedModule

@@ -82,6 +82,6 @@ def _explain(log: str, problem: str) -> Exception:
     refusal = re.search(r"(?:RefusedError:|Value error,) (.*?)(?: \[type=.*)?$", log, re.MULTILINE)
     if refusal:
         return RefusedError(refusal[1])
-    causes = dict.fromkeys(re.findall(r"\b\w*(?:Error|Exception): .*", log))
+    causes = dict.fromkeys(re.findall(r"\b\w*(?:Error|Exception)(?:: .*|$)", log, re.MULTILINE))
     lines = list(causes) or log.splitlines()
     return EngineError("\n".join([f"The engine {problem}:", *lines[-_LOG_LINES:]]))

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ..errors import RefusedError
 from ..lockstep.job import Job, Platform, Result
@@ -67,8 +67,8 @@ class Engines:
     def _start(self) -> Platform:
         require_vllm()
         self._nodes = [Node(python, self._environment) for python in self._pythons]
-        first: Platform
-        first, *others = self._answers(self._nodes)
+        platforms: list[Platform] = self._answers(self._nodes)
+        first, *others = platforms
         if unlike := next((other for other in others if str(other) != str(first)), None):
             self.close()
             raise RefusedError(f"This machine has {first}, but another node has {unlike}.")

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-import torch
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..errors import RefusedError
-from ..numerics.packing import packed_width
-from ..numerics.specs import Rotation, Scheme
-from ..numerics.transforms import widths
+from ..numerics.specs import LARGEST_WIDTH, Rotation, Scheme, packed_width, widths
 from ..sharding import Shard
 
 METHOD = "brevitas"
@@ -22,12 +19,12 @@ BATCH_WARNING = (
     "This checkpoint has dynamic per-tensor scales, so a request's output depends on the "
     "other tokens in its batch, and on any padding of it. --enforce-eager avoids the padding."
 )
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 # An "added" bias is one that the model's config does not know, such as bias correction leaves.
 Bias = Literal["model", "added"]
 Kind = Literal["linear", "head", "embedding"]
-_FIXED_DTYPES = {"weight_packed": torch.uint8, "weight_group": torch.int32}
+_FIXED_DTYPES = {"weight_packed": "uint8", "weight_group": "int32"}
+_Width = Annotated[int, Field(gt=0, le=LARGEST_WIDTH)]
 
 
 class _Strict(BaseModel):
@@ -36,8 +33,8 @@ class _Strict(BaseModel):
 
 class LayerEntry(_Strict):
     scheme: str
-    rows: PositiveInt
-    columns: PositiveInt
+    rows: _Width
+    columns: _Width
     bias: Bias | None = None
     kind: Kind = "linear"
 
@@ -144,10 +141,10 @@ class Layer:
             shapes |= dict.fromkeys(self._parameters(), (groups, self.weight_columns))
         return shapes
 
-    def dtype_of(self, suffix: str, model_dtype: torch.dtype) -> torch.dtype:
+    def dtype_of(self, suffix: str, model_dtype: str) -> str:
         spec = self.scheme.activations.get(suffix.partition("_")[0])
         wide = spec is not None and spec.float32_scale
-        return torch.float32 if wide else _FIXED_DTYPES.get(suffix, model_dtype)
+        return "float32" if wide else _FIXED_DTYPES.get(suffix, model_dtype)
 
     def misshapen(self, suffix: str, found: tuple[int, ...]) -> RefusedError:
         needed = (self.row_shapes() | self.extra_shapes())[suffix]
@@ -156,17 +153,15 @@ class Layer:
             f"{self.columns} inputs with {self.scheme} need {list(needed)}. {DAMAGED}"
         )
 
+    def mistyped(self, suffix: str, found: str, model_dtype: str) -> RefusedError:
+        needed = self.dtype_of(suffix, model_dtype)
+        return RefusedError(f"{self.name}: {suffix} is {found}, not {needed}. {DAMAGED}")
+
     def missing(self, suffix: str) -> RefusedError:
         return RefusedError(f"{self.name}: {suffix} is missing. {DAMAGED}")
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def make_manifest(
-    layers: list[Layer], dtype: torch.dtype, model_type: str | None = None
-) -> Manifest:
+def make_manifest(layers: list[Layer], dtype: str, model_type: str | None = None) -> Manifest:
     ids: dict[Scheme, str] = {}
     entries = {
         layer.name: LayerEntry(
@@ -181,7 +176,7 @@ def make_manifest(
     schemes = {name: scheme for scheme, name in ids.items()}
     return Manifest.model_validate(
         {
-            "dtype": dtype_name(dtype),
+            "dtype": dtype,
             "model_type": model_type,
             "schemes": schemes,
             "layers": entries,

@@ -1,49 +1,32 @@
-"""Writes weights a shard at a time, into a folder that appears only when it is complete."""
+"""Writes a checkpoint's files, the weights a shard at a time."""
 
 import json
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..errors import RefusedError
-from .reader import INDEX, SINGLE_FILE
+from .files import INDEX, SINGLE_FILE
 
 SHARD_BYTES = 2 << 30
 
 
-def check_target(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise RefusedError(
-            f"{folder} exists and is not an empty folder. Remove it, or name another."
-        )
-
-
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A place to write, which becomes `folder` if nothing goes wrong, and vanishes otherwise."""
-    check_target(folder)
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=folder.parent))
-    try:
-        # A folder of its own, because mkdtemp's is closed to other users.
-        (scratch / "checkpoint").mkdir()
-        yield scratch / "checkpoint"
-        (scratch / "checkpoint").replace(folder)
-    finally:
-        shutil.rmtree(scratch)
+def write_config(config: Mapping[str, Any], folder: Path) -> None:
+    text = json.dumps(config, indent=2, sort_keys=True)
+    (folder / "config.json").write_text(text + "\n", encoding="utf-8")
 
 
 def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
     file.parent.mkdir(exist_ok=True)
-    # Copies, because safetensors rejects tensors that share memory.
-    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    save_file(copies, file, metadata={"format": "pt"})
+    seen, apart = set(), {}
+    for name, tensor in tensors.items():
+        # safetensors rejects tensors that share memory.
+        memory = tensor.untyped_storage().data_ptr()
+        apart[name] = tensor.to("cpu", copy=memory in seen).contiguous()
+        seen.add(memory)
+    save_file(apart, file, metadata={"format": "pt"})
     # safetensors leaves its files readable by their owner only; a server may be another user.
     file.chmod(file.parent.stat().st_mode & 0o666)
 

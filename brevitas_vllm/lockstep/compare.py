@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..architectures.names import block_of, expert_of, in_tower
+from ..names import block_of, expert_of, in_tower
 from ..numerics.bounds import Distance, sum_in_float32
 from ..sharding import Shard
 from .findings import LOGITS, STAGES, Finding, router_of

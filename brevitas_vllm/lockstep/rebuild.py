@@ -12,11 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.pytorch_utils import Conv1D
 
 from ..architectures import Architecture, architecture
-from ..architectures.names import rename
 from ..errors import RefusedError
-from ..format.reader import Checkpoint, read_json
+from ..format.files import read_json
+from ..format.reader import Checkpoint
 from ..format.schema import DAMAGED
 from ..format.witness import check_witnesses
+from ..names import rename
 from ..preparation import as_stored, replace_modules
 from .reference import Reference, Site
 
@@ -58,11 +59,18 @@ def empty_model(folder: Path, known: Architecture, dtype: torch.dtype) -> Any:
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             vars(config).pop("quantization_config", None)
+        # A config can name a repository here, whose code transformers would fetch and run.
+        config._attn_implementation = config._experts_implementation = None
         with without_parameters():
             model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
-    except ValueError as error:
-        cause = str(error).splitlines()[0]
-        raise RefusedError(f"transformers cannot build the model in config.json: {cause}") from None
+    except RefusedError:
+        raise
+    except Exception as error:  # a config's values can fail anywhere in a model's constructor
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        raise RefusedError(
+            f"transformers cannot build the model in config.json ({cause}). Restore the file that "
+            "was saved with these weights, or upgrade transformers."
+        ) from None
     return replace_modules(model, as_stored)
 
 
@@ -144,8 +152,7 @@ def check_fit(checkpoint: Checkpoint, way_out: str = DAMAGED) -> None:
     """Whether the tensors are those that config.json calls for. It keeps none of them."""
 
     def hollow(name: str) -> Tensor:
-        tensor = checkpoint.weights.read(name)
-        return tensor.new_zeros(()).expand(tensor.shape)
+        return torch.zeros(()).expand(checkpoint.headers[name].shape)
 
     _fitted(checkpoint, hollow, way_out)
 
@@ -153,7 +160,7 @@ def check_fit(checkpoint: Checkpoint, way_out: str = DAMAGED) -> None:
 def rebuild(checkpoint: Checkpoint, way_out: str = DAMAGED) -> Reference:
     """Its arithmetic is first held to any codes that Brevitas left in the checkpoint."""
     check_witnesses(checkpoint)
-    model, sites = _fitted(checkpoint, checkpoint.weights.read, way_out)
+    model, sites = _fitted(checkpoint, checkpoint.read_float, way_out)
     return Reference(
         _DESCRIPTIONS[checkpoint.manifest.origin],
         model,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..architectures.names import block_of, expert_of, in_tower
 from ..format.schema import Layer
+from ..names import block_of, expert_of, in_tower
 from ..numerics.linear import Evaluation
 from .findings import LOGITS, router_of
 from .layers import by_rows

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from ..architectures.names import block_of
+from ..architectures import head_of
 from ..errors import RefusedError
+from ..names import block_of
 from ..preparation import expert_blocks, replace_modules
 from .job import Request
 from .recording import Route
@@ -22,6 +24,7 @@ from .reference import Reference, Site
 Answer = Callable[[str, Tensor], Tensor]
 # Given a block's number and the model's own choice of experts, the choice to go on with.
 Reroute = Callable[[int, Route], Route]
+_TILE = 1 << 20
 
 
 class _StandIn(nn.Module):
@@ -52,6 +55,14 @@ class _StayInFloat64(TorchFunctionMode):
         def widen(value: Any) -> Any:
             return torch.float64 if value is torch.float32 else value
 
+        # The embedding and the head are too large to hold in float64.
+        if func is embedding:
+            return func(*args, **(kwargs or {})).double()
+        if func is linear and args[1].dtype != torch.float64:
+            x, weight, *bias = args
+            tiles = weight.split(_TILE // weight.shape[1] + 1)
+            sums = torch.cat([linear(x.double(), tile.double()) for tile in tiles], dim=-1)
+            return sums + bias[0] if bias and bias[0] is not None else sums
         func = Tensor.double if func is Tensor.float else func
         return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 
@@ -83,10 +94,14 @@ class Skeleton:
             id(model.get_submodule(name)): _StandIn(site, lambda name, x: self._answer(name, x))
             for name, site in reference.sites.items()
         }
+        head = head_of(model)
         inside = tuple(f"{name}." for name in reference.sites)
+        ends = (m for m in model.modules() if isinstance(m, nn.Embedding) or m is head)
+        narrow = {id(getattr(module, "weight", None)) for module in ends}
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             if not name.startswith(inside):
-                dtype = torch.float64 if float64 and tensor.is_floating_point() else None
+                widens = float64 and tensor.is_floating_point() and id(tensor) not in narrow
+                dtype = torch.float64 if widens else None
                 moved = reference.buffers.get(name, tensor).detach().to("cpu", dtype)
                 is_parameter = isinstance(tensor, nn.Parameter)
                 substitutes[id(tensor)] = nn.Parameter(moved, False) if is_parameter else moved

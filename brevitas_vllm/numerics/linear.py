@@ -10,9 +10,9 @@ from torch.nn.functional import linear
 
 from ..sharding import Shard
 from .activations import quantize
-from .specs import Scheme, WeightSpec
+from .specs import Scheme, WeightSpec, widths
 from .tensors import PackedWeight, Quantized
-from .transforms import transform, widths
+from .transforms import transform
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .specs import Element, FloatFormat, IntFormat
-
-
-def packed_width(columns: int, bits: int) -> int:
-    return -(-columns * bits // 8)
+from .specs import Element, FloatFormat, IntFormat, packed_width
 
 
 def _period(bits: int) -> tuple[int, int]:

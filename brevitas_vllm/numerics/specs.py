@@ -1,10 +1,13 @@
 """What a quantizer does, as independent fields. These records are also the schema of format 1."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 Rounding = Literal["half_even", "floor", "ceil", "toward_zero", "dpu"]
 Statistic = Literal["absmax", "signed_absmax", "range"]
+# Of a layer, a group or a rotation. Far past any model, and yet safe to allocate a row of.
+LARGEST_WIDTH = 1 << 22
 
 
 def _require(condition: bool, message: str) -> None:
@@ -12,10 +15,19 @@ def _require(condition: bool, message: str) -> None:
         raise ValueError(message)
 
 
+def _check_width(name: str, width: int | None) -> None:
+    _require(width is None or 0 < width <= LARGEST_WIDTH, f"{name} must be 1 to {LARGEST_WIDTH}")
+
+
+def _check_finite(**values: float | None) -> None:
+    for name, value in values.items():
+        _require(abs(value or 0) < float("inf"), f"{name} must be finite")
+
+
 def _check_groups(granularity: str, group_size: int | None) -> None:
     grouped = granularity == "group"
     _require(grouped == (group_size is not None), "group_size goes with granularity 'group'")
-    _require(group_size is None or group_size > 0, "group_size must be positive")
+    _check_width("group_size", group_size)
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,10 @@ class FloatFormat:
 Element = IntFormat | FloatFormat
 
 
+def packed_width(columns: int, bits: int) -> int:
+    return -(-columns * bits // 8)
+
+
 @dataclass(frozen=True)
 class WeightSpec:
     """How stored codes decode. How Brevitas chose them no longer matters."""
@@ -115,6 +131,7 @@ class ScaleRule:
 
     def __post_init__(self) -> None:
         _require(0 < self.divisor < float("inf"), "divisor must be positive and finite")
+        _check_finite(minimum=self.minimum, log2_offset=self.log2_offset)
 
 
 @dataclass(frozen=True)
@@ -135,6 +152,7 @@ class ActivationSpec:
 
     def __post_init__(self) -> None:
         _check_groups(self.granularity, self.group_size)
+        _check_finite(log2_guard=self.log2_guard)
         _require(bool(self.dynamic) or self.granularity == "tensor", "a static scale is per tensor")
         _require(not self.zero_point or self.element.kind == "int", "floats have no zero-point")
         _require(
@@ -163,9 +181,11 @@ class Rotation:
     kind: Literal["rotation"] = "rotation"
 
     def __post_init__(self) -> None:
+        _check_width("size", self.size)
+        _check_width("padded_width", self.padded_width)
         fits = self.order > 0 and self.size % self.order == 0
         _require(
-            fits and self.size > 0 and (self.size // self.order).bit_count() == 1,
+            fits and (self.size // self.order).bit_count() == 1,
             "a rotation's size is its order times a power of two",
         )
 
@@ -187,6 +207,14 @@ class Multiplier:
 Transform = Rotation | Multiplier
 
 
+def widths(columns: int, transforms: Sequence[Transform]) -> list[int]:
+    """The width of the row before the first transform, and after each."""
+    found = [columns]
+    for spec in transforms:
+        found.append((isinstance(spec, Rotation) and spec.padded_width) or found[-1])
+    return found
+
+
 @dataclass(frozen=True)
 class Scheme:
     """All that is done to one layer. A missing quantizer leaves that value in float.
@@ -201,7 +229,7 @@ class Scheme:
     low_rank: int | None = None
 
     def __post_init__(self) -> None:
-        _require(self.low_rank is None or self.low_rank > 0, "low_rank must be positive")
+        _check_width("low_rank", self.low_rank)
         _require(
             not (self.low_rank and self.output), "a low-rank branch follows no output quantizer"
         )

@@ -28,14 +28,6 @@ def transform(x: Tensor, spec: Transform, tensor: Tensor) -> Tensor:
     return rotate(x, spec, tensor) if isinstance(spec, Rotation) else x * tensor
 
 
-def widths(columns: int, transforms: Sequence[Transform]) -> list[int]:
-    """The width of the row before the first transform, and after each."""
-    found = [columns]
-    for spec in transforms:
-        found.append((isinstance(spec, Rotation) and spec.padded_width) or found[-1])
-    return found
-
-
 def needs_whole_row(transforms: Sequence[Transform], shard: Shard) -> bool:
     """Whether some rotation mixes columns of different ranks, or moves their boundaries."""
     rotations = [spec for spec in transforms if isinstance(spec, Rotation)]

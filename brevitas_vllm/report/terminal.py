@@ -1,19 +1,15 @@
 """The tables that end a run in the terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from ..text import aligned
 from .schema import Result, SuiteReport
 from .summary import worst
 
 _MARKS = {"failed": "FAIL", "expected": "xfail", "passed": "ok", "skipped": "skip"}
 _COLUMNS = 12
 _Cells = dict[str, dict[tuple[str, str, str], list[Result]]]
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _mark(results: list[Result]) -> str:

@@ -14,9 +14,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.models.utils import StageMissingLayer
 
-from ..architectures.names import in_tower
 from ..errors import RefusedError
 from ..format.schema import mla_refusal
+from ..names import in_tower
 from .config import BrevitasConfig
 from .method import BrevitasMethod, served_layers
 

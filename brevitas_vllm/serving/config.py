@@ -12,8 +12,12 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from ..format.reader import Checkpoint, TensorFiles
-from ..format.schema import BATCH_WARNING, DTYPES, EXTRAS, METHOD, Layer, Manifest, parse_manifest
+from ..format.dtypes import DTYPES
+from ..format.files import read_headers
+from ..format.listing import INVENTORY, Listing
+from ..format.reader import TensorFiles
+from ..format.schema import BATCH_WARNING, EXTRAS, METHOD, Layer, Manifest, parse_manifest
+from ..format.sizes import check_limits
 from ..versions import require_vllm
 
 if TYPE_CHECKING:
@@ -56,9 +60,11 @@ class BrevitasConfig(QuantizationConfig):
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
         self._source = model_name, revision
+        if hf_config is not None:
+            check_limits(hf_config.to_dict())
         if Path(model_name).is_dir():
             # Refuses a damaged folder before any worker starts.
-            Checkpoint(Path(model_name))
+            Listing(Path(model_name))
         if self.manifest.depends_on_batch:
             logger.warning_once(BATCH_WARNING)
 
@@ -68,14 +74,22 @@ class BrevitasConfig(QuantizationConfig):
             for renamed in hf_to_vllm_mapper.apply_list([f"{name}.weight"]):
                 self._checkpoint_names[renamed.removesuffix(".weight")] = original
 
+    def _file(self, name: str, **options: Any) -> Any:
+        assert self._source is not None, "vLLM names the model before it builds a layer"
+        model, revision = self._source
+        return cached_file(model, name, revision=revision, **options)
+
+    def listing(self) -> Listing:
+        """For a model on a hub, only once vLLM has fetched the weights."""
+        self._file(INVENTORY, _raise_exceptions_for_missing_entries=False)
+        return Listing(Path(self._file(EXTRAS)).parents[1])
+
     def read_extras(self, layer: Layer) -> dict[str, Tensor]:
         shapes = layer.extra_shapes()
         if not shapes:
             return {}
         if self._extras is None:
-            assert self._source is not None, "vLLM names the model before it builds a layer"
-            model, revision = self._source
-            self._extras = TensorFiles([Path(str(cached_file(model, EXTRAS, revision=revision)))])
+            self._extras = TensorFiles(read_headers([Path(self._file(EXTRAS))]))
         return self._extras.read_layer(layer, shapes, DTYPES[self.manifest.dtype])
 
     def members(self, prefix: str) -> list[str]:

@@ -1,20 +1,24 @@
-"""Refuses a load that leaves a parameter unfilled, or a quantized layer unserved.
+"""Refuses a load of damaged tensors, or one that leaves a parameter or a layer unserved.
 
 vLLM turns its own check off for quantized models, and shows a quantization method only single
 layers. So its default loader is wrapped; other models pass straight through.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config
 from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, get_model_loader
 
 from ..errors import RefusedError
+from ..format.listing import Listing
+from ..format.reader import check_finite
 from ..format.schema import DAMAGED, METHOD
+from ..format.splitting import check_tp
 from .marks import with_marks
 
 
@@ -27,6 +31,13 @@ def check_loader(load_config: LoadConfig) -> bool:
             "Brevitas checkpoint. Use the default one."
         )
     return isinstance(loader, DummyModelLoader)
+
+
+def _checked(tensors: Iterable[tuple[str, Tensor]], config: Any) -> Iterator[tuple[str, Tensor]]:
+    for number, (name, tensor) in enumerate(with_marks(tensors, config.manifest)):
+        if not number:
+            config.listing()
+        yield name, check_finite(name, tensor)
 
 
 @contextmanager
@@ -46,7 +57,7 @@ def _guarded(loader: Any, model: nn.Module) -> Iterator[None]:
                     layer.register_parameter(name, parameter)
                     undo.callback(delattr, layer, name)
         read = loader.get_all_weights
-        loader.get_all_weights = lambda *args: with_marks(read(*args), config.manifest)
+        loader.get_all_weights = lambda *args: _checked(read(*args), config)
         undo.callback(delattr, loader, "get_all_weights")
         loader.enable_weights_track = True
         try:
@@ -58,12 +69,26 @@ def _guarded(loader: Any, model: nn.Module) -> Iterator[None]:
             raise RefusedError(f"{error}. {DAMAGED}") from error
 
 
+def _check_tp(parallel: Any, folder: Path) -> None:
+    """Before vLLM builds the model, where it would fail with two bare numbers."""
+    if folder.is_dir():
+        split_experts = not parallel.enable_expert_parallel
+        check_tp(Listing(folder), parallel.tensor_parallel_size, split_experts=split_experts)
+
+
 def guard_default_loader() -> None:
-    load_weights = DefaultModelLoader.load_weights
+    load_model, load_weights = DefaultModelLoader.load_model, DefaultModelLoader.load_weights
+
+    @wraps(load_model)
+    def fitted(self: Any, vllm_config: Any, model_config: ModelConfig, prefix: str = "") -> Any:
+        if model_config.quantization == METHOD:
+            _check_tp(vllm_config.parallel_config, Path(model_config.model))
+        return load_model(self, vllm_config, model_config, prefix)
 
     @wraps(load_weights)
     def guarded(self: DefaultModelLoader, model: nn.Module, model_config: ModelConfig) -> None:
         with _guarded(self, model) if model_config.quantization == METHOD else ExitStack():
             load_weights(self, model, model_config)
 
+    DefaultModelLoader.load_model = fitted  # type: ignore[method-assign]
     DefaultModelLoader.load_weights = guarded  # type: ignore[method-assign]

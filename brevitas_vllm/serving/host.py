@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from ..format.reader import read_json
+from ..format.files import read_json
 from ..lockstep.images import has_processor
 from ..lockstep.job import Job, Platform, Request, Result
 from ..reference_platform import VARIABLE
@@ -102,7 +102,7 @@ def _run(job: Job) -> Result:
     finally:
         llm.llm_engine.engine_core.shutdown()
     answers = [output.outputs[0] for output in outputs]
-    top_tokens = [list(map(set, answer.logprobs or ())) for answer in answers]
+    top_tokens = [[set(top or ()) for top in answer.logprobs or ()] for answer in answers]
     return Result([list(answer.token_ids) for answer in answers], recordings, top_tokens)
 
 

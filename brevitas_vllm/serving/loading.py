@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import RefusedError
+from ..format.dtypes import dtype_of
 from ..format.reader import check_values
 from ..format.schema import DAMAGED, Layer
 from ..numerics.packing import slice_packed
@@ -94,7 +95,7 @@ class Receiver:
         start = 0
         for layer, height in zip(layers, heights, strict=True):
             tensors = {
-                suffix: torch.zeros(height, width, dtype=layer.dtype_of(suffix, serving_dtype))
+                suffix: torch.zeros(height, width, dtype=dtype_of(layer, suffix, serving_dtype))
                 for suffix, width in layer.row_widths(shard).items()
             }
             rows = torch.zeros(height - padding, dtype=torch.int32, device="cpu")

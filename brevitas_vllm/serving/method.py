@@ -12,7 +12,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from ..errors import RefusedError
-from ..format.schema import DAMAGED, DTYPES, METHOD, Layer, dtype_name
+from ..format.dtypes import DTYPES, dtype_name, dtype_of
+from ..format.schema import DAMAGED, METHOD, Layer
 from ..numerics.bounds import sum_in_float32
 from ..numerics.specs import Scheme
 from ..sharding import Shard
@@ -120,7 +121,7 @@ class BrevitasMethod(QuantizeMethodBase):
         device = next(iter(members[0].tensors.values())).device
         for member in members:
             for suffix, tensor in self._config.read_extras(member.layer).items():
-                dtype = member.layer.dtype_of(suffix, self._dtype)
+                dtype = dtype_of(member.layer, suffix, self._dtype)
                 member.extras[suffix] = tensor.to(device, dtype)
         return members
 

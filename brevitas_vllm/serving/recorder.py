@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from ..architectures.names import block_of
 from ..lockstep.recording import Call, Recording, Route, Step, kept
+from ..names import block_of
 from ..numerics.probes import probe_rows
 from ..numerics.tensors import Quantized
 from ..sharding import Shard

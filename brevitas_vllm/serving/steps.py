@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from ..kernels.choice import choose_quantizer, choose_rotator
 from ..numerics.activations import Gather
-from ..numerics.specs import Rotation, Transform
+from ..numerics.specs import Rotation, Transform, widths
 from ..numerics.tensors import Quantized
-from ..numerics.transforms import needs_whole_row, widths
+from ..numerics.transforms import needs_whole_row
 from ..sharding import Shard
 from .loading import Member
 

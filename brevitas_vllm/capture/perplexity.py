@@ -1,0 +1,46 @@
+"""A model's perplexity on the user's text, before and after Brevitas has quantized it."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+from tqdm import tqdm
+
+from ..errors import RefusedError
+from .corpus import Corpus
+
+_WINDOW, _MOST_TOKENS = 2048, 1 << 16
+
+
+class Perplexity:
+    def __init__(self, corpus: Corpus, tokenizer: Any) -> None:
+        """Reads the text at once, so that a mistake in it costs no work."""
+        text = corpus.text(tokenizer, _MOST_TOKENS, "test")
+        tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if len(tokens) < 2:
+            raise RefusedError(
+                f"{corpus.name} has {len(tokens)} tokens; perplexity needs 2 or more."
+            )
+        self._name, self._tokens = corpus.name, tokens[:_MOST_TOKENS]
+        # Some models fall apart without the first token that their tokenizer adds.
+        first = tokenizer("")["input_ids"][:1]
+        self._start = first if first == [tokenizer.bos_token_id] else []
+        self._values: list[float] = []
+
+    @torch.no_grad()
+    def measure(self, model: Any) -> None:
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", _WINDOW)
+        self._window, losses = min(positions, _WINDOW), []
+        step = self._window - len(self._start)
+        for at in tqdm(range(0, len(self._tokens), step), "Perplexity", disable=None):
+            ids = torch.tensor(self._start + self._tokens[at : at + step], device=model.device)
+            logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0, :-1]
+            losses.append(cross_entropy(logits.float(), ids[1:], reduction="none"))
+        self._values.append(float(torch.cat(losses).double().mean().exp()))
+
+    def __str__(self) -> str:
+        before, after = self._values
+        return (
+            f"Perplexity on {len(self._tokens):,} tokens of {self._name}, in windows of "
+            f"{self._window}: {before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})."
+        )

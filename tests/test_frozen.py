@@ -1,0 +1,70 @@
+"""Checkpoints that a release wrote must serve in every later one. Never write them again."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.lockstep.job import Job, Request
+from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.numerics.bounds import judge_relative, layer_bound, transform_bound
+from brevitas_vllm.numerics.linear import Given
+from brevitas_vllm.verification import run_lockstep
+
+FROZEN = Path(__file__).parents[1] / "fixtures/frozen"
+ARGUMENTS = {"kv_cache_memory_bytes": 1 << 26}
+NAMES = "1-dense", "1-experts", "1-converted"
+
+
+def opened(name):
+    return Checkpoint(FROZEN / name / "checkpoint"), load_file(
+        FROZEN / name / "expected.safetensors"
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_layer_computes_what_brevitas_did(name):
+    checkpoint, expected = opened(name)
+    assert {key.rpartition(".")[0] for key in expected} == {*checkpoint.layers, ""}
+    for path, layer in checkpoint.layers.items():
+        theirs = {key.removeprefix(f"{path}."): tensor for key, tensor in expected.items()}
+        stages = [theirs[f"stage_{at}"] for at in range(len(layer.scheme.transforms))]
+        ours = checkpoint.load(path)(theirs["input"], Given(stages, theirs["output"]))
+        assert torch.equal(ours.weight, theirs["weight"]), path
+        if layer.kind == "embedding" or layer.scheme.output:
+            assert torch.equal(ours.result, theirs["result"]), path
+        if layer.kind != "embedding":
+            assert torch.equal(ours.x, theirs["operand"]), path
+            distances = layer_bound(ours, layer.scheme).judge(theirs["output"], ours.output)
+            assert all(distance.ok for distance in distances.values()), path
+        for spec, own, stage in zip(layer.scheme.transforms, ours.stages, stages, strict=True):
+            assert judge_relative(own, stage, transform_bound(spec, own.dtype)).ok, path
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_engine_serves_it(engines, name):
+    checkpoint, expected = opened(name)
+    outcome = run_lockstep(
+        engines, checkpoint.folder, rebuild(checkpoint), tp=2, engine_args=ARGUMENTS
+    )
+    assert outcome.findings
+    assert [finding for finding in outcome.findings if not finding.ok] == []
+    prompts = list(map(Request, expected["prompts"].tolist()))
+    job = Job(str(checkpoint.folder), checkpoint.manifest.dtype, 1, prompts, 1, ARGUMENTS)
+    assert engines.run(job).generated == expected["next_tokens"][:, None].tolist()
+
+
+def test_they_have_every_tensor_that_the_format_documents():
+    page = (
+        (FROZEN.parents[1] / "docs/format.md")
+        .read_text(encoding="utf-8")
+        .partition("## Tensors")[2]
+    )
+    cells = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
+    documented = {suffix for cell in cells for suffix in re.findall(r"`([a-z_]{3,})[<.`]", cell)}
+    stored = [n for name in NAMES for c in opened(name)[:1] for n in c.headers | c.extra_headers]
+    assert len(documented) > 12
+    assert [suffix for suffix in documented if not any(f".{suffix}" in n for n in stored)] == []

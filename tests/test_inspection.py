@@ -1,0 +1,67 @@
+import json
+import warnings
+
+import pytest
+import torch
+
+from brevitas_vllm import RefusedError, export
+from brevitas_vllm.cli import main
+from brevitas_vllm.errors import EngineError
+from brevitas_vllm.format.listing import Listing
+from brevitas_vllm.format.splitting import tp_sizes
+from brevitas_vllm.lockstep.job import Job, Request
+from brevitas_vllm_fixtures.building import quantized_model
+from brevitas_vllm_fixtures.models import tiny_model
+from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
+
+DOWN = "model.layers.2.mlp.down_proj"
+
+
+def test_json(exported, capsys):
+    assert main(["inspect", str(exported), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    parameters = tiny_model("llama", torch.bfloat16, 4).num_parameters()
+    assert (found["parameters"], found["bytes_in_bf16"]) == (parameters, 2 * parameters)
+    assert found["bytes"] == sum(file.stat().st_size for file in exported.rglob("*.safetensors"))
+    # Four groups in 480 columns, each with a scale and a zero-point of 16 bits.
+    assert found["layers"][DOWN]["bits_per_weight"] == round(4 + 4 * 32 / 480, 3)
+    assert found["layers"][DOWN]["scheme"] == "weights uint4 per 128, inputs float"
+    head = {"shape": [370, 192], "dtype": "bfloat16", "bytes": 370 * 192 * 2}
+    assert found["float_tensors"]["lm_head.weight"] == head
+    assert found["tp_sizes"] == [1, 2, 3, 4, 6, 12]
+
+
+def exported_type(folder, architecture, rows):
+    with warnings.catch_warnings(action="ignore"):
+        export(quantized_model(architecture, torch.float32, rows), folder)
+    return folder
+
+
+def test_text_folds_the_numbers_of_blocks_and_experts(tmp_path, capsys):
+    int8 = SCHEMES["w8a16"]
+    exported_type(tmp_path, "mixtral", [int8, int8, FEATURES["float"], int8])
+    assert main(["inspect", str(tmp_path)]) == 0
+    quantized, floats = " ".join(capsys.readouterr().out.split()).split("In float:")
+    assert "model.layers.{0-1,3}.block_sparse_moe.experts.{0-3}.up_proj 8.17 bits" in quantized
+    assert "With --enable-expert-parallel: 1, 2, 4" in quantized
+    assert "model.layers.2.self_attn.q_proj.weight 0.1 MB" in floats
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [("mistral", [1, 2, 4, 6, 12]), ("falcon", [1, 2, 3, 4, 6, 12]), ("chatglm", [1, 2, 4, 6, 12])],
+)
+def test_tp_sizes(tmp_path, architecture, sizes):
+    assert tp_sizes(Listing(exported_type(tmp_path, architecture, [SCHEMES["w8a16"]]))) == sizes
+
+
+def test_the_engine_names_a_size_that_vllm_fails_on_in_float_too(engines, tmp_path):
+    def serve(folder):
+        arguments = {"kv_cache_memory_bytes": 1 << 26}
+        engines.run(Job(str(folder), "float32", 3, [Request([5])], engine_args=arguments))
+
+    tiny_model("mistral", torch.float32, 1).save_pretrained(tmp_path / "float")
+    with pytest.raises(EngineError, match="AssertionError"):
+        serve(tmp_path / "float")
+    with pytest.raises(RefusedError, match=r"the 2 KV heads are not divisible by 3.* 1, 2, 4, 6"):
+        serve(exported_type(tmp_path / "ours", "mistral", [SCHEMES["w8a16"]]))
