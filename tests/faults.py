@@ -166,15 +166,15 @@ LOADER_FAULTS = {
 
 def defer_sums():
     """As a model with sequence parallelism does, after it has built the layer."""
-    from vllm.model_executor.models.llama import LlamaMLP
+    from vllm.model_executor.layers.linear import RowParallelLinear
 
-    build = LlamaMLP.__init__
+    build = RowParallelLinear.__init__
 
-    def deferring(self, **arguments):
-        build(self, **arguments)
-        self.down_proj.reduce_results = False
+    def deferring(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.reduce_results = not self.prefix.endswith("down_proj")
 
-    LlamaMLP.__init__ = deferring
+    RowParallelLinear.__init__ = deferring
     return Recorder
 
 

@@ -9,6 +9,8 @@ from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.format.schema import EXTRAS
 from brevitas_vllm.lockstep.job import Job, Request
 from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm_fixtures.building import quantized_model
+from brevitas_vllm_fixtures.schemes import SCHEMES
 
 from .damage import config_of, tensors_of
 
@@ -131,13 +133,10 @@ def test_the_engine_refuses_a_config_that_changes_no_shape(engines, folder):
         serve(engines, folder)
 
 
-def test_verify_refuses_another_model_as_the_reference(model, folder):
-    (folder / INVENTORY).unlink()
-    with config_of(folder) as config, tensors_of(folder / "model.safetensors") as tensors:
-        del config["quantization_config"]["layers"][DOWN]
-        tensors.pop(f"{DOWN}.weight_packed")
-    with pytest.raises(RefusedError, match=f"differ in {DOWN}"):
-        verify(folder, reference=model)
+def test_verify_refuses_another_model_as_the_reference(exported):
+    other = quantized_model("llama", torch.bfloat16, [SCHEMES["w8a8"]])
+    with pytest.raises(RefusedError, match=r"differ in model\.layers\.1\."):
+        verify(exported, reference=other)
 
 
 def test_verify_with_the_live_model_sees_a_changed_weight(model, folder):

@@ -98,7 +98,7 @@ def test_a_failure_says_where_and_how_to_repeat_it(troubled):
     assert troubled.returncode == 1
     place = r"model\.layers\.0\.self_attn\.v_proj, rank 0, step 0"
     assert re.search(place + r": output, worst case: error [\d.]+, bound [\d.e-]+", troubled.stdout)
-    assert re.search(r"w8a8-static .*FAIL", troubled.stdout)
+    assert re.search(r"rows +1 FAIL +FAIL", troubled.stdout)
     result = troubled.report.tests[WRONG]
     assert (result.outcome, result.cause) == ("failed", "values")
     assert result.repeat in troubled.stdout
@@ -114,6 +114,7 @@ def test_a_failure_says_where_and_how_to_repeat_it(troubled):
 def test_a_crash_fails_its_own_cases_and_the_run_goes_on(troubled):
     tests = troubled.report.tests
     assert (tests[CRASHED].outcome, tests[CRASHED].cause) == ("failed", "engine")
+    assert "died unexpectedly" in tests[CRASHED].message
     assert [tests[name].outcome for name in (SOUND, OWN)] == ["passed"] * 2
 
 
@@ -192,10 +193,13 @@ def test_compare_on_two_real_reports(vendor, troubled, capsys):
     assert main(["compare", str(vendor.folder), str(troubled.folder)]) == 1
     printed = capsys.readouterr().out
     assert f"{WRONG}: model.layers.0.self_attn.v_proj" in printed
-    assert "example_int8 -> " in printed
+    assert "example_int8 + portable -> cpu_w8a8 + portable" in printed
 
 
 DRIFTED = """
+from brevitas_vllm_conformance.bench import platform
+
+platform()
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 

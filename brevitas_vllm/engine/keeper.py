@@ -19,6 +19,7 @@ def _keep(scratch: str) -> None:
     requests, answers = Connection(os.dup(0)), os.dup(1)
     environment = {**LOCAL_ONLY, **os.environ, **requests.recv(), "TMPDIR": scratch}
     environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "PYTHONUNBUFFERED": "1"}
+    environment["PYTHONFAULTHANDLER"] = "1"  # so that the log tells of a kernel's segfault
     pipes = requests.fileno(), answers
     host = subprocess.Popen(
         [sys.executable, "-P", "-m", "brevitas_vllm.serving.host", *map(str, pipes)],

@@ -16,6 +16,9 @@ from typing import Any
 from ..errors import EngineError, RefusedError
 
 _LOG_LINES = 30
+_CAUSE = re.compile(
+    r"\b\w*(?:Error|Exception)(?:: .*|$)|Worker proc .* died.*|Fatal Python error.*", re.MULTILINE
+)
 _SECONDS_TO_END = 30
 
 
@@ -82,6 +85,8 @@ def _explain(log: str, problem: str) -> Exception:
     refusal = re.search(r"(?:RefusedError:|Value error,) (.*?)(?: \[type=.*)?$", log, re.MULTILINE)
     if refusal:
         return RefusedError(refusal[1])
-    causes = dict.fromkeys(re.findall(r"\b\w*(?:Error|Exception)(?:: .*|$)", log, re.MULTILINE))
+    # vLLM also logs exceptions that it has dealt with.
+    errors = re.sub(r".*\b(INFO|WARNING) \d\d-.*", "", log)
+    causes = dict.fromkeys(_CAUSE.findall(errors))
     lines = list(causes) or log.splitlines()
     return EngineError("\n".join([f"The engine {problem}:", *lines[-_LOG_LINES:]]))
