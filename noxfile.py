@@ -48,11 +48,11 @@ def vllm_requirement(session: nox.Session, given: str) -> str:
     try:
         version = Version(newest_vllm(session) if given == "latest" else given)
     except InvalidVersion:
-        session.error(f"--vllm {given} is no version, wheel file or URL, and not `latest`.")
+        session.error(f"--vllm {given} is no version, wheel file or URL, and not `latest`")
     served = Requirement(PROJECT["project"]["optional-dependencies"]["serve"][0])
     oldest = next(Version(part.version) for part in served.specifier if part.operator == ">=")
     if Version(version.base_version) < oldest:
-        session.error(f"vLLM {version} is too old: brevitas-vllm needs {oldest} or later.")
+        session.error(f"vLLM {version} is too old: brevitas-vllm needs {oldest} or later")
     return f"vllm=={version}"
 
 
@@ -91,6 +91,14 @@ def conformance(session: nox.Session) -> None:
     """Prove on a real engine that vLLM computes what Brevitas does. Takes --vllm and more."""
     programs, arguments = environment(session)
     command(session, programs, "conformance", "--numprocesses=2", *arguments)
+
+
+@nox.session
+def compare(session: nox.Session) -> None:
+    """List what changed between two reports of the suite."""
+    session.install("-c", "constraints.txt", "pydantic")
+    session.install("--no-deps", "-e", ".")
+    command(session, Path(session.bin), "compare", *session.posargs)
 
 
 @nox.session

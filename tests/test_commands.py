@@ -1,25 +1,19 @@
 """The path a newcomer takes: quantize, verify, and `vllm serve` with default options."""
 
 import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
 import urllib.request
-from pathlib import Path
 
 import pytest
 import torch
 
 from brevitas_vllm.cli import main
-from brevitas_vllm.engine import LOCAL_ONLY
 from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.lockstep.compare import record
 from brevitas_vllm.lockstep.job import Request
 from brevitas_vllm.lockstep.rebuild import rebuild
 from brevitas_vllm_fixtures.models import tiny_model
+
+from .servers import free_port, serving
 
 PROMPT = [7, 90, 31, 200, 5]
 
@@ -80,13 +74,8 @@ def served(source, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def complete(served):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    vllm = Path(sys.executable).with_name("vllm")
-    command = [vllm, "serve", served, "--host", "127.0.0.1", "--port", str(port)]
-    environment = {**os.environ, **LOCAL_ONLY, "BREVITAS_VLLM_PLATFORM": "reference"}
-    server = subprocess.Popen(command, env=environment, start_new_session=True)
+    port = free_port()
+    command = ["vllm", "serve", served, "--host", "127.0.0.1", "--port", str(port)]
 
     def complete(**options):
         body = {"prompt": PROMPT, "max_tokens": 6, "temperature": 0, "return_token_ids": True}
@@ -98,17 +87,8 @@ def complete(served):
         with urllib.request.urlopen(request, timeout=60) as response:
             return json.load(response)["choices"][0]
 
-    try:
-        for _ in range(600):
-            assert server.poll() is None, "the server ended"
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.5)
+    with serving(command, port, BREVITAS_VLLM_PLATFORM="reference"):
         yield complete
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def test_the_server_gives_the_tokens_of_the_checkpoint(complete, served):

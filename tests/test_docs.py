@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 from brevitas_vllm.architectures import ARCHITECTURES as KNOWN
@@ -13,3 +14,19 @@ def test_the_generated_pages_are_those_of_the_tables():
 def test_the_suite_runs_every_type_that_the_plugin_treats_specially():
     run = [KNOWN.get(row.model_type or name) for name, row in ARCHITECTURES.items()]
     assert [name for name, row in KNOWN.items() if row not in run] == []
+
+
+def test_every_link_leads_somewhere():
+    root = Path(__file__).parents[1]
+    for page in (root / "README.md", *root.glob("docs/*.md")):
+        for file, anchor in re.findall(
+            r"\]\(([^):#]*)#?([^):]*)\)", page.read_text(encoding="utf-8")
+        ):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], (
+                    page,
+                    anchor,
+                )
