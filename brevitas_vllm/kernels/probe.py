@@ -91,25 +91,26 @@ def matmul_fault(
         # Of three experts, the second gets no token.
         rows = torch.arange(height * (3 if experts else 1)) % _ROWS
         bias = None if experts else torch.linspace(-1, 1, _ROWS).to(like.scale)
-        tested, portable = kernel(_take(block, rows), input_spec), Portable(block, input_spec)
-        for tokens in (*_TOKENS, 3 * _TOKENS[-1]) if experts else _TOKENS:
-            x = _operand(samples[torch.arange(tokens) % len(samples)], input_spec, like.shard)
-            expected, values = portable(x, bias), values_of(x)
-            bound = output_bound(values, block.decode(), bias, Scheme(block.spec, input_spec))
-            usable, split = expected.isfinite().all(1).cpu(), tokens // 2
-            if experts:
-                actual = tested(x, None, torch.tensor([split, split, tokens], device=device))
-                first = torch.arange(tokens) < split
-                parts = [(usable & first, rows[:height]), (usable & ~first, rows[-height:])]
-            else:
-                actual, parts = tested(x, None if bias is None else bias[rows]), [(usable, rows)]
-            if (actual.shape, actual.dtype) != ((tokens, height), expected.dtype):
-                return f"it returns {list(actual.shape)} in {actual.dtype}"
-            for own, outputs in (part for part in parts if part[0].any()):
-                distances = bound.of_tokens(own).judge(actual[own], expected[own], outputs)
-                for measure, distance in distances.items():
-                    if not distance.ok:
-                        return f"with {tokens} tokens, its {measure} error is {distance}"
+    tested, portable = kernel(_take(block, rows), input_spec), Portable(block, input_spec)
+    for tokens in (*_TOKENS, 3 * _TOKENS[-1]) if experts else _TOKENS:
+        order = torch.arange(tokens, device="cpu")
+        x = _operand(samples[order % len(samples)], input_spec, like.shard)
+        expected, values = portable(x, bias), values_of(x)
+        bound = output_bound(values, block.decode(), bias, Scheme(block.spec, input_spec))
+        usable, split = expected.isfinite().all(1).cpu(), tokens // 2
+        if experts:
+            actual = tested(x, None, torch.tensor([split, split, tokens], device=device))
+            first = order < split
+            parts = [(usable & first, rows[:height]), (usable & ~first, rows[-height:])]
+        else:
+            actual, parts = tested(x, None if bias is None else bias[rows]), [(usable, rows)]
+        if (actual.shape, actual.dtype) != ((tokens, height), expected.dtype):
+            return f"it returns {list(actual.shape)} in {actual.dtype}"
+        for own, outputs in (part for part in parts if part[0].any()):
+            distances = bound.of_tokens(own).judge(actual[own], expected[own], outputs)
+            for measure, distance in distances.items():
+                if not distance.ok:
+                    return f"with {tokens} tokens, its {measure} error is {distance}"
     return None
 
 

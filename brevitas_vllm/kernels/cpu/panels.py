@@ -59,7 +59,7 @@ class Job(NamedTuple):
     packed: int
     scale: int
     zero_point: int
-    tokens: int  # None asks for the decoded weights instead.
+    tokens: int  # 0 asks for the decoded weights instead.
     x: int  # [tokens, columns]: float32 values, or int16 codes.
     terms: int  # With codes: see `Narrowing`.
     out: int  # [tokens, rows] float32; or for weights, [columns, `pitch`].
