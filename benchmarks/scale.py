@@ -29,8 +29,8 @@ from brevitas_vllm.lockstep.job import Job, Request
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 28, "head_dim": 64}
-_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
+_LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24, "head_dim": 64}
+_LARGE |= {"vocab_size": 129024, "num_attention_heads": 32, "num_key_value_heads": 8}
 
 
 def _own(field: str) -> int:
@@ -59,17 +59,18 @@ def _measured(step: Callable[[], object]) -> str:
 
 
 def _write_large(folder: Path) -> None:
-    config = AutoConfig.from_pretrained(_SMALL, **_LARGE, **_HEADS)
+    config = AutoConfig.from_pretrained(_SMALL, **_LARGE)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
 def _export(name: str, folder: Path) -> str:
     model = quantize(Source(name), "w8a16", None, None)[0]
+    size = sum(p.numel() for key, p in model.named_parameters() if "quant" not in key)
     # The weights are mapped from their file, and count as the model's only once they are read.
     assert all(parameter.max() < torch.inf for parameter in model.parameters())
     result = _measured(partial(export, model, folder / "ours"))
     brevitas_export(model, folder / "theirs")
-    return f"{result}; the model has {model.num_parameters():,} parameters"
+    return f"{result}; the model has {size:,} parameters"
 
 
 def _convert(name: str, folder: Path) -> str:

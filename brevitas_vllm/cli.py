@@ -27,7 +27,7 @@ _TEXT = "a text or JSON Lines file, or a data set as NAME[:CONFIG[:SPLIT]]"
 
 
 def _say(lines: Iterable[object]) -> None:
-    print(printable("\n".join(map(str, lines))), flush=True)
+    print(*(printable(str(line), keep="") for line in lines), sep="\n", flush=True)
 
 
 def _wrote(folder: Path) -> str:
@@ -78,7 +78,7 @@ def _inspect(options: argparse.Namespace) -> int:
     from .inspection import inspect, lines
 
     found = inspect(options.folder)
-    _say([json.dumps(found, indent=2)] if options.json else lines(found))
+    _say(json.dumps(found, indent=2).split("\n") if options.json else lines(found))
     return 0
 
 
@@ -86,7 +86,7 @@ def _verify(options: argparse.Namespace) -> int:
     from .verification import verify
 
     report = verify(options.folder, tp=options.tp)
-    _say([report])
+    _say(str(report).split("\n"))
     return 0 if report.passed else 1
 
 
@@ -179,7 +179,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (RefusedError, EngineError, OSError) as error:
-        print(printable(f"brevitas-vllm: {error}"), file=sys.stderr)
+        # Indented, so that no line of it can pass for one of ours.
+        print(printable(f"brevitas-vllm: {error}").replace("\n", "\n  "), file=sys.stderr)
         return 1 if isinstance(error, EngineError) else 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -30,5 +30,15 @@ def run(suite: str, arguments: Sequence[str]) -> int:
     # Or Hypothesis would leave its cache wherever the command was run.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "brevitas-vllm")
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache / "hypothesis"))
-    status = pytest.main([str(folder), f"--config-file={folder / 'pytest.ini'}", *arguments])
+
+    class NoOtherPaths:
+        """pytest would take a stray word for a folder of tests, and run any conftest.py in it."""
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+            if stray := early_config.known_args_namespace.file_or_dir[1:]:
+                raise pytest.UsageError(f"{stray[0]} belongs to no option; see --help.")
+
+    own = [str(folder), f"--config-file={folder / 'pytest.ini'}"]
+    status = pytest.main([*own, *arguments], [NoOtherPaths()])
     return _STATUS.get(status, 1)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "\n") -> str:
     """A name in a user's file could otherwise move the cursor, or hide a line."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -9,6 +9,7 @@ import torch
 from brevitas_vllm.architectures import architecture
 from brevitas_vllm.engine import LOCAL_ONLY
 from brevitas_vllm.errors import RefusedError
+from brevitas_vllm.report import pages
 from brevitas_vllm.versions import require_vllm
 from brevitas_vllm_fixtures.architectures import ARCHITECTURES, EXPERTS
 from brevitas_vllm_fixtures.models import DTYPES
@@ -43,6 +44,10 @@ _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
 
 def _read_options(config: pytest.Config) -> None:
     option = config.option
+    # An earlier pass must not stand for a run that ends without a report.
+    if option.report and not (option.collectonly or hasattr(config, "workerinput")):
+        for name in (*pages.FILES, "junit.xml"):
+            (option.report / name).unlink(missing_ok=True)
     require_vllm()
     config.stash[_CASES] = select(option)
     expected = expectations.load(option.expect) if option.expect else expectations.Expectations()
@@ -132,12 +137,15 @@ def lab(
                 f"vLLM finds no platform for {option.device}. Is its plugin installed, and does "
                 "VLLM_PLUGINS allow it?"
             )
+        if option.platform not in (None, platform.name):
+            raise RefusedError(f"--platform is {option.platform}, but this is {platform}.")
         yield lab
 
 
 @pytest.fixture(autouse=True)
 def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
-    if case := case_of(request.node):
+    # A user who names a checkpoint wants an answer, so that one fails instead.
+    if (case := case_of(request.node)) and case.table != OWN:
         engines = request.getfixturevalue("lab").engines
         platform = engines.platform
         if DTYPES[case.dtype] not in platform.dtypes:

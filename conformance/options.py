@@ -49,11 +49,12 @@ _LIST = {"action": "extend", "default": []}
 OPTIONS: dict[str, dict[str, Any]] = {
     "--report": _value(Path, "DIR", "write report.json, report.html, summary.md and junit.xml"),
     "--expect": _value(Path, "TOML", "the failures that are known, each with its reason"),
-    "--checkpoint": _value(Path, "DIR", "also verify this one; may be repeated", **_REPEATED),
+    "--checkpoint": _value(Path, "DIR", "also verify these", nargs="+", **_LIST),
     "--full": {"action": "store_true", "help": "run the whole cross product of cases"},
     "--dtype": _value(_dtypes, "LIST", "move every case to these, as in bf16,fp16", **_LIST),
     "--tp": _value(_sizes, "LIST", "move every case to these TP sizes, as in 1,2,8", **_LIST),
     "--device": _value(str, "DEVICE", "where Brevitas computes; by default, where vLLM does"),
+    "--platform": _value(str, "CLASS", "fail unless vLLM finds this one, such as NPUPlatform"),
     "--engine-arg": _value(
         _engine_arg, "NAME=JSON", "an argument for vllm.LLM; may be repeated", **_REPEATED
     ),
@@ -78,7 +79,7 @@ def to_repeat(option: Any) -> list[str]:
     words = ["--full"] * option.full
     words += [
         f"--{name}={getattr(option, name)}"
-        for name in ("seed", "examples", "device")
+        for name in ("seed", "examples", "device", "platform")
         if getattr(option, name)
     ]
     words += [f"--seeds={option.seeds}"] * (option.seeds > 1)

@@ -21,9 +21,9 @@ _FITTING = {3: "llama", 4: "llama", 6: "llama", 8: "llama_wide", 12: "llama", 16
 def _moved(case: Case, dtypes: Sequence[str], sizes: Sequence[int]) -> Iterator[Case]:
     """Rather than lose a case, run it in a dtype and at a size that the user has."""
     dtype = case.dtype if case.dtype in dtypes or not dtypes else dtypes[0]
-    tp = case.tp if case.tp in sizes or not sizes else max(set(sizes) & set(_SMALL), default=0)
+    tp = case.tp if case.tp in sizes or not sizes else max(set(sizes) & set(_SMALL))
     # Kernels and recipes each have their dtype.
-    if tp and (dtype == case.dtype or not (case.kernels or case.table == "recipes")):
+    if dtype == case.dtype or not (case.kernels or case.table == "recipes"):
         yield replace(case, dtype=dtype, tp=tp, expert_parallel=case.expert_parallel and tp > 1)
 
 
@@ -55,6 +55,8 @@ def _own(folders: Sequence[Path], sizes: Sequence[int]) -> Iterator[Case]:
 
 def select(option: Any) -> list[Case]:
     dtypes, sizes = option.dtype, option.tp
+    if sizes and not set(sizes) & set(_SMALL):
+        raise RefusedError("--tp must also list 1 or 2: most of the suite's models fit no other.")
     cases = [
         new for case in (FULL if option.full else DEFAULT) for new in _moved(case, dtypes, sizes)
     ]

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from brevitas_vllm.report.schema import Result, load
@@ -85,6 +85,10 @@ def _judge(mutant: Mutant) -> Verdict:
     return Verdict(failures, _TOP_N.get(top_n.cause, "(crashed)"))
 
 
+def _control(mutant: Mutant) -> str:
+    return f"no fault in {mutant.tests or mutant.case}"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m mutants", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MUTANTS))
@@ -92,7 +96,7 @@ def main() -> int:
     if unknown := set(names) - MUTANTS.keys():
         parser.error(f"no mutant is called {unknown.pop()}; --help lists them")
     # What fails without a fault catches nothing.
-    sound = {f"no fault in {MUTANTS[n].case}": Mutant("", MUTANTS[n].case) for n in names}
+    sound = {_control(MUTANTS[n]): replace(MUTANTS[n], file=None) for n in names}
     runs, verdicts = sound | {name: MUTANTS[name] for name in names}, {}
     with ThreadPoolExecutor(2) as pool:
         for name, verdict in zip(runs, pool.map(_judge, runs.values()), strict=True):
@@ -104,7 +108,7 @@ def main() -> int:
     rows = [("mutant", "kind", "case", "this suite", "top-5 check", "top-5 without the fault")]
     for name in names:
         mutant, verdict = MUTANTS[name], verdicts[name]
-        control = verdicts[f"no fault in {mutant.case}"].top_n
+        control = verdicts[_control(mutant)].top_n
         rows.append((name, mutant.kind, mutant.case, verdict.ours, verdict.top_n, control))
     missed = [name for name in names if not verdicts[name].catch]
     alarms = [name for name in sound if verdicts[name].failures]

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 class Mutant:
     kind: str
     case: str
-    file: str | None = None  # inside the package
-    old: str = ""
-    new: str = ""
+    file: str | None  # inside the package
+    old: str
+    new: str
     tests: str | None = None  # if not the case's own
 
 

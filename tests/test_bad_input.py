@@ -43,6 +43,14 @@ def copied_twice(folder):
     indexed({"a": WEIGHTS, "b": "b.safetensors"})(folder)
 
 
+def as_fp8(config):
+    """Its tensors would have the same shapes and dtypes."""
+    element = {"exponent_bits": 4, "mantissa_bits": 3, "exponent_bias": 7, "max_value": 448}
+    config["quantization_config"]["schemes"]["s0"]["weight"]["element"] = element | {
+        "kind": "float"
+    }
+
+
 def stray_extra(folder):
     with tensors_of(folder / EXTRAS) as tensors:
         tensors["lm_head.input_scale"] = torch.ones(())
@@ -70,6 +78,7 @@ CHECKPOINT = EITHER | {
     "hidden_size = 96, but the weights were written with 192": configured(hidden_size=96),
     "tie_word_embeddings = True": configured(tie_word_embeddings=True),
     "names ../model.safetensors, which is no": indexed({"a": "../model.safetensors"}),
+    "quantization_config = 'sha256": in_json("config.json", as_fp8),
     "names model.bin, which is no safetensors file": indexed({"a": "model.bin"}),
     "has no weight_map of file names": indexed([WEIGHTS]),
     "leads outside its folder": linked_out,
@@ -105,6 +114,7 @@ def test_a_folder_in_hugging_faces_cache_opens(exported, tmp_path):
     snapshot, blobs = (tmp_path / "models--a--b" / name for name in ("snapshots/1", "blobs"))
     shutil.copytree(exported, blobs)
     shutil.copytree(blobs, snapshot, copy_function=os.symlink)
+    (snapshot / "._model.safetensors").write_text("as macOS leaves it")
     assert main(["inspect", str(snapshot)]) == 0
 
 

@@ -22,7 +22,7 @@ from brevitas_vllm_fixtures.algorithms import correct_bias, gptq, learn_rounding
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 from brevitas_vllm_fixtures.building import Row, apply_plan
 from brevitas_vllm_fixtures.models import tiny_model
-from brevitas_vllm_fixtures.schemes import EMBEDDINGS, FEATURES, SCHEMES, STATIC
+from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES, STATIC
 
 from .damage import cut, in_json, in_weights
 from .test_faults import failures
@@ -59,6 +59,7 @@ PLAIN = [
     Row(GROUPS | {"input_quant_type": "asym"}),
     Row(GROUPS | W4 | both(bit_width=4, scale_precision="signed_float_scale")),
     Row(MXFP4, after=(gptq,)),
+    Row(mx("int", 4), after=(gptq,)),
     Row(W4 | STATIC, after=(gptq,)),
     Row(W4 | STATIC, before=(smooth,), after=(low_rank,)),
     Row(W4 | ASYM, after=(learn_rounding,)),
@@ -118,6 +119,7 @@ E5M2 = both(quant_format="float_fnuz_e5m2", bit_width=8)
         ([MXFP4 | {"scale_rounding_func_type": "midmax"}], "--scale-rounding=midmax"),
         ([W4 | STATIC | FLOORED], "--weight-rounding=floor --input-rounding=floor"),
         ([E5M2], "--input-format=float_fnuz_e5m2"),
+        ([GROUPS | {"input_kwargs": {"signed": False}}], "--symmetric-unsigned"),
         ([MXFP4 | {"scaling_min_val": 1.5}], "--scaling-min-val=1.5"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -126,10 +128,12 @@ def test_an_option_settles_what_the_files_do_not(check, rows, options):
     check(quantized("llama", torch.bfloat16, list(map(Row, rows))), *options.split())
 
 
-@pytest.mark.parametrize("name", EMBEDDINGS)
-def test_a_quantized_embedding_under_a_tied_head(check, name):
-    row = EMBEDDINGS[name]
-    model = quantized("qwen2", torch.bfloat16, [row], {"model.embed_tokens": row})
+@pytest.mark.parametrize(
+    ("settings", "after"), [(TENSOR, ()), (mx("int", 4) | {"input_bit_width": None}, (gptq,))]
+)
+def test_a_quantized_embedding_under_a_tied_head(check, settings, after):
+    ends = {"model.embed_tokens": Row(settings)}
+    model = quantized("qwen2", torch.bfloat16, [Row(settings, after=after)], ends)
     check(model, "--quantized-embedding")
 
 
@@ -234,6 +238,8 @@ DAMAGES = {
     "num_hidden_layers is 99999": in_json(
         "config.json", lambda c: c.update(num_hidden_layers=99999)
     ),
+    "group_size_t is not a whole number of at": in_quantizer(group_size_t=1 << 40),
+    "lm_head.bias has shape [3]": in_weights(lambda t: t.update({"lm_head.bias": torch.zeros(3)})),
     "the unknown key colour": in_quantizer(colour=1),
     "scale has shape [1, 1]": in_quantizer(scale=[[1.0]]),
     "attention and the KV cache": in_json("brevitas_config.json", lambda m: m.update(ATTENTION)),

@@ -48,10 +48,11 @@ def read(tmp_path, monkeypatch, tokenizer):
         ("a.JSONL", "\n" + JSONL.replace("\n", "\n \n\ufeff") + '\n{"text": null}\n\n'),
         ("a.txt", JSONL),
         ("a.jsonl", "\n".join(map(json.dumps, LINES))),
-        ("a.json", json.dumps(RECORDS, indent=2)),
+        ("a.json", json.dumps(LINES)),
+        ("a", json.dumps(RECORDS, indent=2)),
         ("a.jsonl", json.dumps({"text": TEXT.replace("\n", "\r\n")})),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_every_form_gives_the_same_text(read, name, content, saved):
     assert read(name, content, **saved) == TEXT
@@ -85,6 +86,13 @@ def test_a_chat_goes_through_the_models_template(read, tokenizer, monkeypatch):
 def test_a_bad_file_is_refused_at_its_line(read, content, saved, cause):
     with pytest.raises(RefusedError, match=cause):
         read("a.jsonl", content, **saved)
+
+
+def test_a_table_is_read_only_as_a_data_set(read, tmp_path):
+    (tmp_path / "table").mkdir()
+    with pytest.raises(RefusedError, match="Put it in a folder of its own"):
+        read("table/a.csv", "id,text\n1,w1\n2,w2\n")
+    assert read("table") == "w1\nw2"
 
 
 CARD = """---

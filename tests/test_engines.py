@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 
 from brevitas_vllm.capture.reference import live_reference
 from brevitas_vllm.capture.structure import Structure
+from brevitas_vllm.engine.node import Node, answers
 from brevitas_vllm.engine.pool import Engines
 from brevitas_vllm.errors import EngineError
 from brevitas_vllm.format.reader import Checkpoint
@@ -78,3 +80,10 @@ def test_ctrl_c_stops_every_worker(exported):
     assert "Traceback" not in run.communicate(timeout=120)[1]
     assert run.returncode == 130
     wait_for(lambda: all(has_ended(process.pid) for process in started))
+
+
+@pytest.mark.parametrize("script", ["echo Welcome; cat > /dev/null", "sleep 4"])
+def test_a_node_that_stalls_inside_a_message_is_given_up(script):
+    node = Node(["sh", "-c", script], {}, timeout=1)
+    with pytest.raises(EngineError, match="stalled"), closing(node):
+        node.send(bytes(1 << 23)), answers([node], 60)

@@ -79,6 +79,7 @@ def test_a_truncated_file_is_refused(folder):
 
 
 def test_a_changed_scheme_contradicts_its_witness(folder):
+    (folder / INVENTORY).unlink()
     with config_of(folder) as config:
         config["quantization_config"]["schemes"]["s0"]["input"]["dynamic"]["divisor"] = 127
     with pytest.raises(RefusedError, match=r"witness\.input_codes: the checkpoint no longer gives"):
@@ -105,6 +106,7 @@ def test_the_engine_refuses_what_only_loading_shows(engines, folder, change, mes
 
 
 def test_the_engine_refuses_a_fused_bias_that_is_partly_filled(engines, folder):
+    (folder / INVENTORY).unlink()
     with tensors_of(folder / "model.safetensors") as tensors, config_of(folder) as config:
         del tensors[f"{STATIC}.bias"]
         config["quantization_config"]["layers"][STATIC]["bias"] = None

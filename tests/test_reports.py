@@ -10,7 +10,7 @@ import pytest
 from brevitas_vllm import RefusedError
 from brevitas_vllm.cli import main
 from brevitas_vllm.report import pages
-from brevitas_vllm.report.schema import load
+from brevitas_vllm.report.schema import SuiteReport, load
 from brevitas_vllm.versions import too_old
 from brevitas_vllm_conformance import expectations
 from brevitas_vllm_conformance.cases import DEFAULT
@@ -56,7 +56,10 @@ FAILING = with_result(outcome="failed", message="at o_proj\nand more")
         (FAILING, FAILING, 0, "Still failing (1)"),
         (unchanged, lambda r: r["tests"].pop(TEST), 1, f"vanished (1):\n  {TEST}: now absent"),
         (unchanged, with_result(outcome="skipped"), 1, f"{TEST}: now skipped"),
-        (unchanged, lambda r: r.update(finished=False), 1, "the run did not finish"),
+        (with_result(outcome="expected"), FAILING, 1, "New failures (1)"),
+        (with_result(outcome="skipped"), with_result(outcome="expected"), 1, "New failures (1)"),
+        (lambda r: r.update(platform="Acme"), unchanged, 1, "fell back to the reference platform"),
+        (FAILING, lambda r: (FAILING(r), r.update(finished=False)), 1, "the run did not finish"),
         (with_kernel("a"), with_kernel("b"), 0, f"Changed kernels (1):\n  {SCHEME}: a -> b"),
         (with_result(share=0.2), with_result(share=0.9), 0, f"{TEST}: 20% -> 90% of the bound"),
         (unchanged, lambda r: r["versions"].update(vllm="9"), 0, "vllm: 0.35.0 -> 9"),
@@ -109,6 +112,17 @@ def test_the_example_vendors_expectations_open():
     assert expectations.load(ROOT / "examples/vendor/expectations.toml").expect
 
 
+def test_a_pass_needs_a_quantized_value_that_was_compared(tmp_path):
+    report = json.loads(FORMAT_1.read_bytes())
+    control = report["tests"][TEST] | {
+        "place": report["tests"][TEST]["place"] | {"table": "control"}
+    }
+    for result in report["tests"].values():
+        result["outcome"] = "expected" if "share" in result else "passed"
+    report["tests"]["test_control[]"] = control
+    assert "proves nothing" in SuiteReport(**report).verdict
+
+
 def selected(**options):
     defaults = {"dtype": [], "tp": [], "full": False, "checkpoint": [], "seeds": 1}
     return select(SimpleNamespace(**defaults | options))
@@ -123,7 +137,9 @@ def test_one_device_in_one_dtype_still_gets_every_type():
 def test_each_size_that_is_asked_for_runs():
     assert {case.tp for case in selected(tp=[2, 8])} == {2, 8}
     with pytest.raises(RefusedError, match="--tp 5"):
-        selected(tp=[5])
+        selected(tp=[1, 5])
+    with pytest.raises(RefusedError, match="must also list 1 or 2"):
+        selected(tp=[8])
 
 
 @pytest.mark.parametrize(

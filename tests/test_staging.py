@@ -47,6 +47,12 @@ def test_an_input_is_never_replaced(source, folder, capsys):
     assert "would delete" in capsys.readouterr().err
 
 
+def test_the_working_directory_is_never_replaced(source, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert quantize(source, ".") == 2
+    assert "is the working directory" in capsys.readouterr().err
+
+
 def test_a_place_that_cannot_be_written_is_refused_before_any_work(folder, capsys):
     assert quantize("no model", folder / "config.json/out") == 2
     assert "is no folder that you can write to" in capsys.readouterr().err

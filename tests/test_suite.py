@@ -225,3 +225,14 @@ def test_a_run_that_skips_every_engine_case_fails(site, tmp_path):
     assert "1 passed" in run.stdout
     assert "this run proves nothing" in run.stdout
     assert run.returncode == 1
+
+
+def test_a_run_that_cannot_begin_leaves_no_earlier_report_and_runs_no_stray_code(site, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/conftest.py").write_text("open('ran', 'w')")
+    shutil.copy(ROOT / "tests/report_format_1.json", tmp_path / "report.json")
+    for words, cause in [("model", "belongs to no option"), ("--checkpoint model", "config.json")]:
+        command = [site / "bin/brevitas-vllm", "conformance", *words.split(), "--report=."]
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert (run.returncode, cause in run.stderr) == (2, True)
+    assert list(tmp_path.iterdir()) == [tmp_path / "model"]

@@ -36,10 +36,11 @@ jobs:
           sed -n 's/^vllm==/version=/p' pins.txt >> "$GITHUB_OUTPUT"
       - name: Whether that release has had its run
         id: seen
-        uses: actions/cache@v4
+        uses: actions/cache/restore@v4
         with:
           key: gpu-vllm-${{ steps.vllm.outputs.version }}
-          path: pins.txt
+          path: results/conformance/summary.md
+          lookup-only: true
 
   gpu:
     needs: release
@@ -55,7 +56,11 @@ jobs:
           python-version: "3.11"
       - run: pip install 'nox[uv]'
       # With --device, a runner whose GPU has gone fails, and does not pass on its CPU.
-      - run: nox -s conformance -- --vllm "$VLLM" --device cuda --report results/conformance
+      - name: Conformance, with every case moved to one GPU if there is no second
+        run: |
+          sizes=()
+          [ "$(nvidia-smi --list-gpus | wc -l)" -gt 1 ] || sizes=(--tp 1)
+          nox -s conformance -- --vllm "$VLLM" --device cuda "${sizes[@]}" --report results/conformance
       - name: Benchmarks, against the history that stays on the runner
         run: |
           history="$HOME/brevitas-vllm-history"
@@ -67,6 +72,12 @@ jobs:
           cp -r "$history" results/history
       - if: ${{ !cancelled() && hashFiles('results/conformance/summary.md') }}
         run: cat results/conformance/summary.md >> "$GITHUB_STEP_SUMMARY"
+      - name: Note that this release has had its run
+        uses: actions/cache/save@v4
+        if: ${{ !cancelled() && hashFiles('results/conformance/summary.md') }}
+        with:
+          key: gpu-vllm-${{ env.VLLM }}
+          path: results/conformance/summary.md
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

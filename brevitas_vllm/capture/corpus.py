@@ -12,6 +12,8 @@ from jinja2 import TemplateError
 from ..errors import RefusedError
 
 _JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
+_OTHER_SUFFIXES = ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst"
+_LIKE_JSON = re.compile(r'\s*(\{\s*"[^\n]*\}\s*(\n|$)|\[\s*\{\s*")')
 _DATA_SET = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.-]*))?(?::([\w.-]+))?")
 _FILE = re.compile(r".*\.(txt|md|json|jsonl|ndjson|csv|gz|parquet)", re.IGNORECASE)
 # Several times what a token takes, so that windows are drawn from more text than they cover.
@@ -82,8 +84,13 @@ class Corpus:
         path = Path(self.name)
         if not path.exists() or path.is_dir():
             return _data_set_records(self.name, split)
+        if path.suffix.lower() in _OTHER_SUFFIXES:
+            raise RefusedError(
+                f"{path} is neither text nor JSON Lines. Put it in a folder of its own and name "
+                "that, to have it read as a data set."
+            )
         text = read_text(path)
-        if path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*\{\s*"[^\n]*\}\s*(\n|$)', text):
+        if path.suffix.lower() in _JSON_SUFFIXES or _LIKE_JSON.match(text):
             return _json_records(path, text)
         return ((self.name, line) for line in text.split("\n"))
 
@@ -120,7 +127,7 @@ class Corpus:
     def text(self, tokenizer: Any, tokens: int, split: str) -> str:
         """Its lines but for blank ones, so that the form that it came in makes no difference.
 
-        Reading stops far beyond `tokens`. `split` is for a data set that has several.
+        It is cut off far beyond `tokens`. `split` is for a data set that has several.
         """
         lines, room = [], max(tokens * _CHARACTERS_PER_TOKEN, 1 << 20)
         for line in self._lines(split, tokenizer):

@@ -18,6 +18,8 @@ from ..numerics.tensors import Quantized
 from ..sharding import Shard
 from .structure import Found, is_enabled
 
+_WEIGHTED = nn.Linear, nn.Embedding
+
 
 class UnsupportedError(Exception):
     """A cause for refusal, and perhaps a way out. The caller knows the layer."""
@@ -113,7 +115,10 @@ def _copy(layer: nn.Module) -> nn.Module:
     # Most of a quantizer is its modules' empty tables of hooks, which deepcopy is slow to rebuild.
     fields = (value for module in layer.modules() for value in vars(module).values())
     empty = {id(v): type(v)() for v in fields if isinstance(v, dict | set) and not v}
-    return copy.deepcopy(layer, empty)
+    # Its modules refer to each other, so copies of weights would stay until a full collection.
+    weights = (module.weight for module in layer.modules() if isinstance(module, _WEIGHTED))
+    shared = {id(w): nn.Parameter(w.detach(), w.requires_grad) for w in weights}
+    return copy.deepcopy(layer, empty | shared)
 
 
 class LiveLayer:

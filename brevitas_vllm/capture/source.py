@@ -14,7 +14,7 @@ from transformers.utils.hub import cached_file
 
 from ..architectures import architecture
 from ..errors import RefusedError
-from ..format.files import read_headers, read_json, refuse_brevitas_export
+from ..format.files import VISIBLE, read_headers, read_json, refuse_brevitas_export
 from ..format.reader import check_finite
 from ..format.sizes import check_limits
 from ..lockstep.rebuild import auto_class
@@ -38,7 +38,7 @@ class Source:
         if (folder := Path(self.name)).is_dir():
             refuse_brevitas_export(folder)
             check_limits(read_json(folder / "config.json", _DAMAGED))
-            for file in sorted(folder.glob("*.safetensors")):
+            for file in sorted(folder.glob(VISIBLE)):
                 read_headers([file], _DAMAGED)
         elif folder.exists() or self.name.startswith((".", "/", "~")):
             raise RefusedError("it is no folder. Name the one that has config.json.")

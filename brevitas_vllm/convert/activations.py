@@ -97,6 +97,7 @@ def _rule(quantizer: Quantizer, element: Element, shown: str | None, context: Co
         cause = f"its threshold is beyond {dtype_name(constants)}"
         raise quantizer.refusal(cause, "Pass the --dtype that Brevitas ran in.")
     signed, shifted = values["scaling_restriction"] == SIGNED, element.min_value == 0
+    shifted &= not options.symmetric_unsigned
     return ScaleRule(
         "signed_absmax" if signed else "range" if shifted else "absmax",
         float(divisor),
@@ -159,8 +160,10 @@ def convert_activation(
         size = quantizer.group_size
         if (along := quantizer.values.get("group_dim_t", -1)) != -1:
             raise quantizer.refusal(f"its groups run along dimension {along}", "Quantize along -1.")
-        # Brevitas itself fails on whole ones for dynamic groups.
-        kind = "fractional" if element.min_value == 0 else None
+        if element.min_value == 0:
+            context.ask(layer, "symmetric_unsigned", "unsigned dynamic groups are asymmetric")
+            # Brevitas itself fails on whole zero-points for dynamic groups.
+            kind = None if options.symmetric_unsigned else "fractional"
         rule = _rule(quantizer, element, shown, context)
         per: Literal["group", "token"] = "group" if size else "token"
         return ActivationSpec(element, per, size, rule, kind, rounding, log2_guard=guard), {}

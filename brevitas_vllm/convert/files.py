@@ -50,6 +50,7 @@ def check_folder(folder: Path) -> None:
 def copy_companions(folder: Path, target: Path) -> list[str]:
     """Returns their names."""
     names = sorted(file.relative_to(folder) for glob in _COPIED for file in folder.glob(glob))
+    names = [name for name in names if not name.name.startswith(".")]
     for name in names:
         file = inside(folder, name)
         if file.suffix == ".json":

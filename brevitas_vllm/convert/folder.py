@@ -18,10 +18,10 @@ from ..format.writer import SHARD_BYTES, save_tensors, write_config, write_weigh
 from ..lockstep.rebuild import check_fit
 from ..names import expands_latents
 from ..preparation import router_names
-from .context import DAMAGED, Context
+from .context import DAMAGED, Context, Dtypes
 from .dtypes import cast, choose_dtypes, holds
 from .files import check_folder, copy_companions
-from .layers import convert_embedding, convert_layer
+from .layers import convert_embedding, convert_layer, layer_shape
 from .options import Options
 from .records import Quantizer, read_quantizers
 from .source import Source, layer_name
@@ -53,7 +53,8 @@ def _layers(source: Source, file: Path) -> Iterator[tuple[str, dict[str, Quantiz
             yield path, {}
         elif suffix == "bias" and not source.has_bias(path):
             # Bias correction gives every linear layer a bias, and leaves it at zero in float ones.
-            if source.peek(name).any():
+            bias, (rows, _) = source.peek(name), layer_shape(source, path)
+            if bias.any() or bias.shape != (rows,):
                 yield path, {}
             else:
                 del source.left[name]
@@ -123,7 +124,16 @@ def _configured(config: Config, dtype: torch.dtype, tied: bool) -> Config:
     return config | {"dtype": dtype_name(dtype), "tie_word_embeddings": tied}
 
 
-def _caveats(source: Source, layers: list[Layer], copied: list[str]) -> Iterator[str]:
+def _caveats(
+    source: Source, layers: list[Layer], copied: list[str], dtypes: Dtypes
+) -> Iterator[str]:
+    if dtypes.served == torch.float32:
+        yield "Serve it with --dtype float32, or vLLM will choose 16 bits."
+    elif any(name.endswith("inv_freq") for name, _ in source.model.named_buffers()):
+        yield (
+            "Brevitas' entry point rounds a 16-bit model's rotary frequencies. vLLM keeps them in "
+            "float32, as the model was trained, so it differs at long positions."
+        )
     if all(layer.kind != "embedding" for layer in layers):
         yield "Assumed a float embedding; if not, pass --quantized-embedding."
     if not any(name.startswith(("tokenizer", "vocab", "tekken")) for name in copied):
@@ -169,4 +179,4 @@ def convert(source: Path, target: Path, options: Options) -> list[str]:
     checkpoint = Checkpoint(target, being_written=True)
     check_fit(checkpoint, DAMAGED)
     checkpoint.write_inventory()
-    return [*lines, *context.lines(), *_caveats(export, layers, copied)]
+    return [*lines, *context.lines(), *_caveats(export, layers, copied, dtypes)]

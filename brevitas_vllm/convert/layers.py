@@ -22,7 +22,7 @@ from .weights import Weight, convert_bias, convert_weight, quantize_like
 _FACTORS = {"low_rank_down": "correction.l1.weight", "low_rank_up": "correction.l2.weight"}
 
 
-def _shape(source: Source, name: str) -> tuple[int, int]:
+def layer_shape(source: Source, name: str) -> tuple[int, int]:
     modules = source.modules(name)
     if not modules or not all(isinstance(module, nn.Linear | Conv1D) for module in modules):
         raise RefusedError(f"{name}: the model in config.json has no such linear layer. {DAMAGED}")
@@ -87,7 +87,7 @@ def convert_layer(
 ) -> tuple[Layer, dict[str, Tensor]]:
     """`path` is that of the innermost module. The tensors are named by their suffixes."""
     name, dtype = layer_name(path), context.dtypes.evaluated
-    rows, columns = _shape(source, name)
+    rows, columns = layer_shape(source, name)
     tensors = _wrappers(source, path, rows, columns, dtype)
     transforms = tuple(Multiplier() for key in tensors if key.startswith("transform_"))
     low_rank = len(tensors["low_rank_down"]) if "low_rank_down" in tensors else None
@@ -105,6 +105,8 @@ def convert_layer(
     if source.has_bias(name) or f"{path}.bias" in source.left:
         bias = "model" if source.has_bias(name) else "added"
         values = _take(source, f"{path}.bias", (rows,), dtype)
+        if bias == "added":
+            context.note(name, "Assumed a bias that config.json lacks comes from bias correction")
         if "bias" in quantizers:
             product = _product_scale(quantizers, weight, tensors)
             values = convert_bias(quantizers["bias"], values, product).to(dtype)
@@ -123,7 +125,8 @@ def convert_embedding(
 ) -> tuple[Layer, dict[str, Tensor]]:
     """`like` is a linear layer's weight quantizer, with its weight."""
     name, dtype = source.embedding_name.removesuffix(".weight"), context.dtypes.evaluated
-    quantizer, values = like[0], source.take(source.embedding_name).to(dtype)
+    shape = weight_shape(source.modules(name)[0])
+    quantizer, values = like[0], _take(source, source.embedding_name, shape, dtype)
     model = convert_weight(quantizer, like[1].to(dtype), context)
     weight = quantize_like(model, quantizer, values, context)
     layer = Layer(name, Scheme(weight.spec), len(values), values.shape[1], kind="embedding")

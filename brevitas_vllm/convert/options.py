@@ -24,6 +24,7 @@ _HELP = {
     "input_format": "of per-row minifloat inputs, such as float_fnuz_e5m2 (default: the one that "
     "has the recorded largest value)",
     "scaling_min_val": "the floor of scales, or 0 for none (default: 1e-4)",
+    "symmetric_unsigned": "unsigned dynamic groups had no zero-point",
     "quantized_embedding": "the embedding had the weight quantizer of the linear layers",
     "float32_scales": "the model was not cast to its dtype after quantizing, so its input "
     "quantizers stayed in float32",
@@ -44,6 +45,7 @@ class Options:
     input_rounding: str | None = None
     input_format: str | None = None
     scaling_min_val: float | None = None
+    symmetric_unsigned: bool = False
     quantized_embedding: bool = False
     float32_scales: bool = False
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RefusedError
-from ..numerics.specs import Element, FloatFormat, IntFormat, Rounding
+from ..numerics.specs import LARGEST_WIDTH, Element, FloatFormat, IntFormat, Rounding
 from .context import DAMAGED, EXPORT_DIRECTLY
 
 ROUNDINGS: dict[str, Rounding] = {
@@ -137,8 +137,8 @@ def _checked(key: str, value: Any, dynamic: bool) -> Any:
         raise ValueError("has a zero")
     if key in ("threshold", "group_size_t") and value <= 0:
         raise ValueError("is not positive")
-    if key in _WHOLE and value != int(value):
-        raise ValueError("is not a whole number")
+    if key in _WHOLE and (value != int(value) or abs(value) > LARGEST_WIDTH):
+        raise ValueError(f"is not a whole number of at most {LARGEST_WIDTH}")
     return tensor if is_array else int(value) if key in _WHOLE else float(value)
 
 

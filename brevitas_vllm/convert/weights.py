@@ -1,7 +1,7 @@
 """Quantizes a stored weight and bias as Brevitas does. The export has only their scales."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..format.dtypes import dtype_name
+from ..numerics.linear import packed_weight
 from ..numerics.packing import code_table, pack, to_patterns
 from ..numerics.specs import Element, IntFormat, Rounding, WeightSpec
 from ..numerics.tensors import spread
@@ -21,6 +22,7 @@ from .scales import Recovered, is_whole, recover_scale, recover_zero_point, roun
 
 # A block of rows has about this many weights, so that the temporaries stay small.
 _BLOCK = 1 << 20
+_SAMPLED_ROWS = 16
 # Each takes values in steps of their format, and their learned offsets.
 _LEARNED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "learned_identity": lambda x, p: (x + p.clamp(-0.5, 0.5)).round(),
@@ -47,11 +49,7 @@ class Weight:
     tensors: dict[str, Tensor]
     scale: Tensor  # as evaluated, before it is repeated for each row
     rule: Rule | None  # by which its scales follow from the stored weight, if they do
-
-    @property
-    def scale_rounding(self) -> str | None:
-        """The one that its MX scales show."""
-        return self.rule.rounding if self.rule and self.spec.group_size else None
+    scale_rounding: str | None  # the one that its MX scales show
 
 
 def _describe(quantizer: Quantizer, rows: int, columns: int) -> tuple[WeightSpec, Tensor, Tensor]:
@@ -65,6 +63,12 @@ def _describe(quantizer: Quantizer, rows: int, columns: int) -> tuple[WeightSpec
     groups = Shard(columns if dim else rows).group_count(size)
     grouped = (rows, groups, 1) if dim else (groups, 1, columns)
     scale = quantizer.shaped("scale", *([grouped] if size else [(rows, 1), (), (1,)]))
+    is_learned = quantizer.learned_offsets is not None
+    if is_learned and quantizer.values["zero_point"].numel() > scale.numel():
+        raise quantizer.refusal(
+            "learned rounding has left each weight an integer zero-point of its own",
+            "Quantize it again without --quantize-weight-zero-point.",
+        )
     zero_point = quantizer.shaped("zero_point", tuple(scale.shape), (), (1,))
     shifted = bool(zero_point.any()) or element.min_value == 0
     if shifted and not isinstance(element, IntFormat):
@@ -199,7 +203,14 @@ def convert_weight(quantizer: Quantizer, weight: Tensor, context: Context) -> We
     for doubt in doubts:
         context.note(quantizer.layer, _DOUBTS[doubt].format(dtype=dtype_name(weight.dtype)))
     tensors = _stored(weight, spec, (scale, zero_point), rounding, quantizer)
-    return Weight(spec, tensors, scale, match.rule if match else None)
+    # GPTQ and its kin store a weight quantized, and so clipped to where another rounding fits.
+    sample = packed_weight(spec, tensors, Shard(columns)).decode(slice(_SAMPLED_ROWS))
+    on_grid = bool((sample == weight[:_SAMPLED_ROWS]).float().mean() > 0.5)
+    shown = match.rule.rounding if match and spec.group_size and not on_grid else None
+    may_be_midmax = not (match or isinstance(spec.element, IntFormat))
+    if may_be_midmax and context.dtypes.upcast and (scale.frexp().mantissa == 0.5).all():
+        context.ask(quantizer.layer, "scale_rounding", "weight scales did not round by midmax")
+    return Weight(spec, tensors, scale, match.rule if match else None, shown)
 
 
 def quantize_like(like: Weight, quantizer: Quantizer, weight: Tensor, context: Context) -> Weight:
@@ -211,7 +222,14 @@ def quantize_like(like: Weight, quantizer: Quantizer, weight: Tensor, context: C
     spec, groups = like.spec, _in_groups(weight, like.spec)
     given = context.options.weight_rounding
     rounding = given if given and given in ROUNDINGS else "round"
-    scale = like.rule.scale(groups.amin(-1), groups.amax(-1), weight.dtype, weight.dtype)
+    rule = like.rule
+    if rule.rounding:
+        usual = like.scale_rounding or ("floor" if spec.group_size else "ceil")
+        context.ask("the embedding", "scale_rounding", f"the embedding's scales round by {usual}")
+        rule = replace(rule, rounding=context.options.scale_rounding or usual)
+        if rule.rounding == "midmax" and isinstance(spec.element, IntFormat):
+            raise quantizer.refusal("integers have no midmax", "Pass another --scale-rounding.")
+    scale = rule.scale(groups.amin(-1), groups.amax(-1), weight.dtype, weight.dtype)
     if (like.scale < 0).any():
         peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0]
         scale = torch.where(peaks > 0, -scale, scale)
@@ -219,7 +237,7 @@ def quantize_like(like: Weight, quantizer: Quantizer, weight: Tensor, context: C
     if spec.zero_point and is_whole(quantizer.values["zero_point"]):
         zero_point = rounded(zero_point, ROUNDINGS[rounding], spec.element)
     tensors = _stored(weight, spec, (scale, zero_point), rounding, quantizer)
-    return Weight(spec, tensors, scale, like.rule)
+    return Weight(spec, tensors, scale, rule, None)
 
 
 def convert_bias(

@@ -10,9 +10,22 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from multiprocessing.connection import Connection
 
 from . import LOCAL_ONLY
+
+
+def _end(host: "subprocess.Popen[bytes]") -> None:
+    """Python's resource tracker outlives SIGTERM, and then frees vLLM's shared memory."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(host.pid, signal.SIGTERM)
+        for _ in range(20):
+            time.sleep(0.05)
+            host.poll()
+            os.killpg(host.pid, 0)
+        os.killpg(host.pid, signal.SIGKILL)
+    host.wait()
 
 
 def _keep(scratch: str) -> None:
@@ -35,9 +48,7 @@ def _keep(scratch: str) -> None:
         while host.poll() is None and not hang_up.poll(200):
             pass
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(host.pid, signal.SIGKILL)
-        host.wait()
+        _end(host)
 
 
 if __name__ == "__main__":

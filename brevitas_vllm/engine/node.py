@@ -1,16 +1,18 @@
 """The caller's end of the host on one machine."""
 
 import contextlib
+import math
 import os
 import re
 import shlex
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from multiprocessing import Pipe
-from multiprocessing.connection import wait
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ..errors import EngineError, RefusedError
@@ -23,10 +25,16 @@ _SECONDS_TO_END = 30
 
 
 class Node:
-    def __init__(self, python: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, python: Sequence[str], environment: Mapping[str, str], timeout: float
+    ) -> None:
         """`python` is the command that starts Python on that machine."""
         self._command = shlex.join(python)
-        self.connection, theirs = Pipe()
+        ours, theirs = socket.socketpair()
+        # A node can also stall in the middle of a message.
+        for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
+            ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout), 0))
+        self.connection: Connection[Any, Any] = Connection(ours.detach())
         self._output = tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace")  # noqa: SIM115
         self._read_to = 0
         with theirs:
@@ -42,8 +50,26 @@ class Node:
 
     def send(self, message: object) -> None:
         # If it has died, the answer will say why.
-        with contextlib.suppress(ConnectionError):
+        with self._not_stalling(), contextlib.suppress(ConnectionError):
             self.connection.send(message)
+
+    def receive(self) -> Any:
+        try:
+            with self._not_stalling():
+                return self.connection.recv()
+        except (EOFError, OSError):
+            where = "" if self._command == shlex.quote(sys.executable) else f" on `{self._command}`"
+            raise _explain(self.new_log(), f"failed{where}") from None
+
+    @contextlib.contextmanager
+    def _not_stalling(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise EngineError(
+                f"`{self._command}` has stalled in the middle of a message. It hangs, or it prints "
+                "something of its own to standard output, such as a login banner."
+            ) from None
 
     def new_log(self) -> str:
         self._output.seek(self._read_to)
@@ -70,13 +96,7 @@ def answers(nodes: Sequence[Node], timeout: float) -> list[Any]:
         if not ready:
             logs = "".join(node.new_log() for node in nodes)
             raise _explain(logs, f"gave no answer in {timeout:g} seconds")
-        for connection, node in waiting.items():
-            try:
-                if connection in ready:
-                    received[connection] = connection.recv()
-            except (EOFError, ConnectionError):
-                where = "" if node is nodes[0] else f" on `{node._command}`"
-                raise _explain(node.new_log(), f"failed{where}") from None
+        received |= {own: node.receive() for own, node in waiting.items() if own in ready}
     return [received[node.connection] for node in nodes]
 
 

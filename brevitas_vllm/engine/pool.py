@@ -54,24 +54,29 @@ class Engines:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answers(self, nodes: Sequence[Node]) -> list[Any]:
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """A failed start can leave vLLM in any state."""
         try:
-            received = answers(nodes, self._timeout)
+            yield
         except BaseException:
-            # A failed start can leave vLLM in any state.
             self.close()
             raise
+
+    def _answers(self, nodes: Sequence[Node]) -> list[Any]:
+        received = answers(nodes, self._timeout)
         self.log = "".join(node.new_log() for node in nodes)
         return received
 
     def _start(self) -> Platform:
         require_vllm()
-        self._nodes = [Node(python, self._environment) for python in self._pythons]
-        platforms: list[Platform] = self._answers(self._nodes)
-        first, *others = platforms
-        if unlike := next((other for other in others if str(other) != str(first)), None):
-            self.close()
-            raise RefusedError(f"This machine has {first}, but another node has {unlike}.")
+        with self._closing_on_failure():
+            for python in self._pythons:
+                self._nodes.append(Node(python, self._environment, self._timeout))
+            platforms: list[Platform] = self._answers(self._nodes)
+            first, *others = platforms
+            if unlike := next((other for other in others if str(other) != str(first)), None):
+                raise RefusedError(f"This machine has {first}, but another node has {unlike}.")
         return first
 
     @cached_property
@@ -113,10 +118,11 @@ class Engines:
             raise RefusedError(f"{lack}.")
         if not self._nodes:
             self._start()
-        if self.nodes_for(ranks) > 1:
-            return self._run_across(job)
-        self._nodes[0].send(job)
-        result: Result = self._answers(self._nodes[:1])[0]
+        with self._closing_on_failure():
+            if self.nodes_for(ranks) > 1:
+                return self._run_across(job)
+            self._nodes[0].send(job)
+            result: Result = self._answers(self._nodes[:1])[0]
         return result
 
     def close(self) -> None:

@@ -3,6 +3,8 @@
 import codecs
 import json
 import math
+import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # What Brevitas' own export has in place of a quantization_config.
 QUANTIZERS = "brevitas_config.json"
+# macOS leaves hidden twins of each file on other disks.
+VISIBLE = "[!.]*.safetensors"
 LARGEST_JSON = 1 << 27
 # The format's own. Any other keeps the name that safetensors has for it.
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "U8": "uint8", "I32": "int32"}
@@ -24,9 +28,9 @@ _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "U8": "uint8"
 
 def inside(folder: Path, name: str | Path) -> Path:
     """A file of the folder. Only Hugging Face's cache may link to others, within itself."""
-    file, home = folder / name, folder.resolve()
+    file, home = folder / name, Path(os.path.realpath(folder))
     cached = home.parent.name == "snapshots" and home.parent.parent.name.startswith("models--")
-    if not file.resolve().is_relative_to(home.parents[2] if cached else home):
+    if not Path(os.path.realpath(file)).is_relative_to(home.parents[2] if cached else home):
         raise RefusedError(f"{file} leads outside its folder. Put the file itself there.")
     return file
 
@@ -60,7 +64,7 @@ def refuse_brevitas_export(folder: Path) -> None:
 
 def weight_files(folder: Path, way_out: str = DAMAGED) -> list[Path]:
     if not (folder / INDEX).exists():
-        if stray := sorted({file.name for file in folder.glob("*.safetensors")} - {SINGLE_FILE}):
+        if stray := sorted({file.name for file in folder.glob(VISIBLE)} - {SINGLE_FILE}):
             raise RefusedError(
                 f"{folder} has {stray[0]}, but no {INDEX} that lists it. Restore that index, or "
                 "move the file away."
@@ -70,7 +74,7 @@ def weight_files(folder: Path, way_out: str = DAMAGED) -> list[Path]:
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise RefusedError(f"{folder / INDEX} has no weight_map of file names. {way_out}")
     names = sorted(set(files.values()))
-    if odd := [n for n in names if Path(n).name != n or not n.endswith(".safetensors")]:
+    if odd := [n for n in names if not re.fullmatch(r"[^/\0]+\.safetensors", n)]:
         raise RefusedError(
             f"{folder / INDEX} names {odd[0]}, which is no safetensors file of its own folder. "
             + way_out

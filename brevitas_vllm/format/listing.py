@@ -1,5 +1,6 @@
 """Checks that a checkpoint's files hold the tensors that it calls for, without reading any."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -94,7 +95,11 @@ class Listing:
         """What the manifest does not settle: a wrong number of heads changes no shape at all."""
         floats = {name: self.headers[name] for name in self.float_names()}
         tensors = {name: f"{each.dtype} {list(each.shape)}" for name, each in floats.items()}
-        return {"config": fixed_values(self.config), "tensors": tensors}
+        # Nor does int8 in place of fp8. Some tools write 128.0 again as 128.
+        text = json.dumps(self.config["quantization_config"])
+        text = json.dumps(json.loads(text, parse_int=float), sort_keys=True)
+        digest = {"quantization_config": f"sha256:{hashlib.sha256(text.encode()).hexdigest()[:16]}"}
+        return {"config": fixed_values(self.config) | digest, "tensors": tensors}
 
     def _check_inventory(self, file: Path) -> None:
         written, found = read_json(file), self._inventory()

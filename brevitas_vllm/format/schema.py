@@ -55,6 +55,8 @@ class Manifest(_Strict):
     @model_validator(mode="after")
     def _layers_fit_their_schemes(self) -> Self:
         for name, entry in self.layers.items():
+            if not name.isprintable():
+                raise ValueError(f"the layer {name!r} has a control character in its name")
             if entry.scheme not in self.schemes:
                 raise ValueError(f"{name} has the undefined scheme {entry.scheme!r}")
             self.layer(name)

@@ -15,6 +15,7 @@ _EXPERTS = "num_experts|num_local_experts|n_routed_experts|n_shared_experts"
 VOCABULARY = "vocab_size|padded_vocab_size"
 _WIDTHS = r"\w*(hidden_size|intermediate_size|_dim|_lora_rank)|n_embd|n_inner|d_model|kv_channels"
 _POSITIONS = r"\w*max_position_embeddings|n_positions|seq_length"
+_ARITHMETIC = r"hidden_act\w*|activation_function|\w*norm_eps\w*"
 _FIXED = {
     _BLOCKS: 1 << 10,
     f"{HEADS}|{KV_HEADS}": 1 << 12,
@@ -49,5 +50,5 @@ def check_limits(config: Mapping[str, Any]) -> None:
 
 def fixed_values(config: Mapping[str, Any]) -> dict[str, Any]:
     """What cannot change while the weights stay the same."""
-    keys = re.compile("|".join([*_FIXED, "model_type", "tie_word_embeddings"]))
+    keys = re.compile("|".join([*_FIXED, "model_type", "tie_word_embeddings", _ARITHMETIC]))
     return {path: value for path, key, value in _values(config) if keys.fullmatch(key)}

@@ -26,6 +26,11 @@ def check_target(folder: Path, overwrite: bool = False, *inputs: str | Path | No
             f"Cannot put a folder at {folder}: it is a mount point, or {above} is no folder that "
             "you can write to. Name a new folder inside one that is."
         )
+    if real == Path.cwd():
+        raise RefusedError(
+            f"{folder} is the working directory, and a new folder would take its place. Name one "
+            "inside it."
+        )
     if not real.exists() or (real.is_dir() and not any(real.iterdir())):
         return
     if not overwrite:

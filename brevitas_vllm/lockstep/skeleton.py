@@ -42,6 +42,15 @@ class _StandIn(nn.Module):
         return output.to(x.device, copy=True).view(*x.shape[:-1], -1)
 
 
+def _linear_by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In float64. With a new buffer for each tile, the allocator would keep them all."""
+    height, x = _TILE // weight.shape[1] + 1, x.double()
+    sums, tile = x.new_empty(*x.shape[:-1], len(weight)), x.new_empty(weight[:height].shape)
+    for own, rows in zip(sums.split(height, -1), weight.split(height), strict=True):
+        own.copy_(linear(x, tile[: len(rows)].copy_(rows)))
+    return sums if bias is None else sums + bias
+
+
 class _StayInFloat64(TorchFunctionMode):
     """transformers casts to float32 inside norms and softmax, meaning to gain precision."""
 
@@ -59,10 +68,7 @@ class _StayInFloat64(TorchFunctionMode):
         if func is embedding:
             return func(*args, **(kwargs or {})).double()
         if func is linear and args[1].dtype != torch.float64:
-            x, weight, *bias = args
-            tiles = weight.split(_TILE // weight.shape[1] + 1)
-            sums = torch.cat([linear(x.double(), tile.double()) for tile in tiles], dim=-1)
-            return sums + bias[0] if bias and bias[0] is not None else sums
+            return _linear_by_tiles(*args, **(kwargs or {}))
         func = Tensor.double if func is Tensor.float else func
         return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 

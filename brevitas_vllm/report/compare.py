@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from .schema import Result, SuiteReport
+from .schema import Outcome, Result, SuiteReport
 from .summary import MAIN_PACKAGES
 
 # Of the bound. Another order of summing moves an error by less.
 _NOTABLE_GROWTH = 0.1
+_REFERENCE = "ReferencePlatform"
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,7 @@ def _new_failures(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     for name, result in new.tests.items():
         before = _outcome(old, name)
         # A new entry in the expectations file does not make it any less new.
-        if (result.outcome == "failed" and before not in ("failed", "expected")) or (
-            result.outcome == "expected" and before == "passed"
-        ):
+        if result.outcome in ("failed", "expected") and before not in ("failed", result.outcome):
             yield _with_cause(name, result)
 
 
@@ -42,12 +41,8 @@ def _vanished(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
             yield f"{name}: now {now}"
 
 
-def _were_failing(old: SuiteReport, new: SuiteReport, now: str) -> Iterator[str]:
-    return (
-        name
-        for name in new.tests
-        if (_outcome(old, name) in ("failed", "expected")) and _outcome(new, name) == now
-    )
+def _went(old: SuiteReport, new: SuiteReport, before: set[str], now: Outcome) -> Iterator[str]:
+    return (name for name in new.having(now) if _outcome(old, name) in before)
 
 
 def _kernel_changes(old: SuiteReport, new: SuiteReport, *, fallen: bool) -> Iterator[str]:
@@ -82,21 +77,22 @@ def _setting_changes(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     return (f"{key}: {was} -> {after[key]}" for key, was in before.items() if was != after[key])
 
 
-def _unfinished(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
-    if new.problem and not new.having("failed"):
-        yield new.problem
+def _proves_less(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    yield from filter(None, [new.emptiness])
+    if old.platform and _REFERENCE not in old.platform and _REFERENCE in (new.platform or ""):
+        yield "it fell back to the reference platform"
 
 
 _SECTIONS: list[tuple[str, Callable[[SuiteReport, SuiteReport], Iterator[str]], bool]] = [
     ("Changed settings", _setting_changes, False),
-    ("The new run is no pass", _unfinished, True),
+    ("The new run proves less", _proves_less, True),
     ("New failures", _new_failures, True),
     ("Cases that vanished", _vanished, True),
     ("Fell back to the portable kernel", lambda a, b: _kernel_changes(a, b, fallen=True), True),
     ("Changed kernels", lambda a, b: _kernel_changes(a, b, fallen=False), False),
     ("Shrinking margins", _shrinking_margins, False),
-    ("Fixes", lambda a, b: _were_failing(a, b, "passed"), False),
-    ("Still failing", lambda a, b: _were_failing(a, b, "failed"), False),
+    ("Fixes", lambda a, b: _went(a, b, {"failed", "expected"}, "passed"), False),
+    ("Still failing", lambda a, b: _went(a, b, {"failed"}, "failed"), False),
 ]
 
 

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from . import plot, summary
 from .schema import SuiteReport
 
-_PAGES = "report.html", "summary.md"
+FILES = _RECORD, *_PAGES = "report.json", "report.html", "summary.md"
 
 
 def _in_markdown(value: object) -> str:
@@ -46,6 +46,6 @@ def render(report: SuiteReport, page: str) -> str:
 
 
 def write(report: SuiteReport, folder: Path) -> None:
-    (folder / "report.json").write_text(report.model_dump_json(exclude_none=True), "utf-8")
+    (folder / _RECORD).write_text(report.model_dump_json(exclude_none=True), "utf-8")
     for page in _PAGES:
         (folder / page).write_text(render(report, page), "utf-8")

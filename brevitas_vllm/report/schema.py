@@ -78,26 +78,36 @@ class SuiteReport(_Record):
         return {name: result for name, result in self.tests.items() if result.outcome == outcome}
 
     @property
-    def problem(self) -> str | None:
-        """Why this run is no pass."""
-        deciding = [r for r in self.tests.values() if r.place] or self.tests.values()
-        if failed := len(self.having("failed")):
-            return f"{failed} of {len(self.tests)} tests failed"
+    def emptiness(self) -> str | None:
+        """Why this run proves nothing, whatever its failures."""
+        cases = [(r.place.table, r) for r in self.tests.values() if r.place]
+        # Neither a control nor a test that compares no values can stand in for the others.
+        deciding = [r for table, r in cases if table != "control"] or [r for _, r in cases]
+        deciding = [r for r in deciding if r.outcome != "passed" or r.share is not None]
         if not self.finished:
             return "the run did not finish"
-        if not any(result.outcome == "passed" for result in deciding):
+        if not any(result.outcome == "passed" for result in deciding or self.tests.values()):
             return "no case passed, so this run proves nothing"
         return None
+
+    @property
+    def problem(self) -> str | None:
+        """Why this run is no pass."""
+        if failed := len(self.having("failed")):
+            return f"{failed} of {len(self.tests)} tests failed"
+        return self.emptiness
 
     @property
     def verdict(self) -> str:
         if self.problem:
             return f"FAILED: {self.problem}."
         count = Counter(result.outcome for result in self.tests.values())
+        cases = {result.place.engine for result in self.tests.values() if result.place}
+        unproven = len(cases - self.engines.keys())
         return (
             f"PASSED: {count['passed']} tests passed, {count['expected']} failed as expected, "
             f"and {count['skipped']} were skipped."
-        )
+        ) + f" {unproven} of {len(cases)} engine cases were not compared." * bool(unproven)
 
 
 def load(file: Path) -> SuiteReport:
