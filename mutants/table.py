@@ -251,7 +251,7 @@ MUTANTS: dict[str, Mutant] = {
         "weights[tokens, slots, None].half()",
     ),
     "export_drops_a_rounding": Mutant(
-        "Reference",
+        "Export",
         MX,
         "numerics/tensors.py",
         "return self.unpack(rows).dequantize()",

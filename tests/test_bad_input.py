@@ -89,7 +89,9 @@ CHECKPOINT = EITHER | {
 NOT_FINITE = {f"{NORM} has values that are not finite": in_weights(lambda t: t[NORM].div_(0))}
 BY_COMMAND = {
     "inspect": CHECKPOINT,
-    "verify": CHECKPOINT | NOT_FINITE | {"cannot build the model": configured(hidden_act="none")},
+    "verify": CHECKPOINT
+    | NOT_FINITE
+    | {"cannot build the model": configured(rope_parameters={"rope_type": "none"})},
     "quantize --scheme=w8a16 -o out": EITHER
     | NOT_FINITE
     | {"layers.1.": configured(num_hidden_layers=1)},

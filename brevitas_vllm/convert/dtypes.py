@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..errors import RefusedError
 from ..format.dtypes import DTYPES, dtype_name
+from ..format.reader import is_finite
 from .context import DAMAGED, Dtypes
 from .source import Source
 
-_CHUNK = 1 << 22
+_CHUNK = 1 << 18
 
 
 def holds(dtype: torch.dtype, tensor: Tensor) -> bool:
@@ -31,7 +32,7 @@ def _survey(source: Source) -> tuple[torch.dtype, list[torch.dtype]]:
             )
         sizes[tensor.dtype] += tensor.numel()
         for part in tensor.flatten().split(_CHUNK):
-            if not part.isfinite().all():
+            if not is_finite(part):
                 raise RefusedError(f"{name} has values that are not finite. {DAMAGED}")
             holding = [dtype for dtype in holding if wide or holds(dtype, part)]
     written = max(sizes, key=sizes.__getitem__, default=torch.float32)
@@ -62,7 +63,7 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
     result = tensor.to(dtype)
-    if not result.isfinite().all() or (name.endswith("_scale") and not result.all()):
+    if not is_finite(result) or (name.endswith("_scale") and not result.all()):
         raise RefusedError(
             f"{name} has values that {dtype_name(dtype)} is too narrow for. Pass --dtype float32."
         )

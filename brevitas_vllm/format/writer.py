@@ -1,16 +1,20 @@
 """Writes a checkpoint's files, the weights a shard at a time."""
 
 import json
+import mmap
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from .files import INDEX, SINGLE_FILE
 
 SHARD_BYTES = 2 << 30
+# glibc gives anything larger pages of its own. Smaller ones would be too many mappings.
+_ON_THE_HEAP = range(1 << 16, 1 << 25)
 
 
 def write_config(config: Mapping[str, Any], folder: Path) -> None:
@@ -31,6 +35,14 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
     file.chmod(file.parent.stat().st_mode & 0o666)
 
 
+def _off_the_heap(tensor: Tensor) -> Tensor:
+    """Between the temporaries that made it, a waiting tensor would keep their memory in use too."""
+    if tensor.nbytes not in _ON_THE_HEAP:
+        return tensor
+    pages = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE), dtype=tensor.dtype)
+    return pages.view(tensor.shape).copy_(tensor)
+
+
 def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
@@ -38,7 +50,7 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
         if shard and size + tensor.nbytes > limit:
             yield shard
             shard, size = {}, 0
-        shard[name] = tensor
+        shard[name] = _off_the_heap(tensor)
         size += tensor.nbytes
     yield shard
 
