@@ -24,8 +24,9 @@ VLLM_DECIDES = "vllm", "torch", "transformers", "numba", "pydantic", "safetensor
 
 
 def install(session: nox.Session, extras: str, *packages: str) -> None:
-    # Without bytecode, and with writing it turned off, each import of vLLM takes most of a minute.
-    session.install("--compile-bytecode", "-c", "constraints.txt", "-e", f".[{extras}]", *packages)
+    # Without bytecode, each import of vLLM takes most of a minute. Most of it is never imported.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    session.install("-c", "constraints.txt", "-e", f".[{extras}]", *packages)
 
 
 def newest_vllm(session: nox.Session) -> str:
@@ -62,7 +63,8 @@ def environment(session: nox.Session) -> tuple[Path, list[str]]:
     parser.add_argument("--vllm")
     options, others = parser.parse_known_args(session.posargs)
     if not options.vllm:
-        install(session, "conformance,serve")
+        # So that the contracts answer within a minute.
+        install(session, "conformance,serve", "--compile-bytecode")
         return Path(session.bin), others
     vllm = vllm_requirement(session, options.vllm)
     folder = session.cache_dir / f"vllm-{hashlib.sha256(vllm.encode()).hexdigest()[:12]}"

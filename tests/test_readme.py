@@ -1,4 +1,4 @@
-"""The README's commands and its example, as they stand there. `.ci/run` has those that install."""
+"""The README's commands and its example, as they stand there, but for those that install."""
 
 import json
 import re

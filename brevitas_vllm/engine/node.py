@@ -40,7 +40,7 @@ class Node:
         with theirs:
             self._process = subprocess.Popen(
                 [*python, "-P", "-m", f"{__package__}.keeper"],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=self._output,
@@ -59,7 +59,7 @@ class Node:
                 return self.connection.recv()
         except (EOFError, OSError):
             where = "" if self._command == shlex.quote(sys.executable) else f" on `{self._command}`"
-            raise _explain(self.new_log(), f"failed{where}") from None
+            raise explain(self.new_log(), f"failed{where}") from None
 
     @contextlib.contextmanager
     def _not_stalling(self) -> Iterator[None]:
@@ -95,12 +95,12 @@ def answers(nodes: Sequence[Node], timeout: float) -> list[Any]:
         ready = wait(list(waiting), max(0, deadline - time.monotonic()))
         if not ready:
             logs = "".join(node.new_log() for node in nodes)
-            raise _explain(logs, f"gave no answer in {timeout:g} seconds")
+            raise explain(logs, f"gave no answer in {timeout:g} seconds")
         received |= {own: node.receive() for own, node in waiting.items() if own in ready}
     return [received[node.connection] for node in nodes]
 
 
-def _explain(log: str, problem: str) -> Exception:
+def explain(log: str, problem: str) -> Exception:
     """vLLM does not pass a worker's exception on, so the cause is read from the log."""
     refusal = re.search(r"(?:RefusedError:|Value error,) (.*?)(?: \[type=.*)?$", log, re.MULTILINE)
     if refusal:

@@ -16,7 +16,7 @@ from ..errors import RefusedError
 from ..lockstep.job import Job, Platform, Result
 from ..versions import require_vllm
 from . import LOCAL_ONLY
-from .node import Node, answers
+from .node import Node, answers, explain
 
 
 @contextmanager
@@ -56,7 +56,7 @@ class Engines:
 
     @contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
-        """A failed start can leave vLLM in any state."""
+        """A failure can leave vLLM in any state."""
         try:
             yield
         except BaseException:
@@ -122,7 +122,13 @@ class Engines:
             if self.nodes_for(ranks) > 1:
                 return self._run_across(job)
             self._nodes[0].send(job)
-            result: Result = self._answers(self._nodes[:1])[0]
+            result: Result | None = self._answers(self._nodes[:1])[0]
+        if result is None:
+            error = explain(self.log, "failed")
+            # After a refusal vLLM has ended its workers in good order, so the host can go on.
+            if not isinstance(error, RefusedError):
+                self.close()
+            raise error
         return result
 
     def close(self) -> None:

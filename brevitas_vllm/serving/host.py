@@ -83,10 +83,17 @@ def _arguments(job: Job) -> dict[str, Any]:
     }
 
 
-def _run(job: Job) -> Result:
+def _run(job: Job) -> Result | None:
+    """None if the engine does not start. The log says why."""
     import vllm
 
-    llm = vllm.LLM(**_arguments(job))
+    try:
+        llm = vllm.LLM(**_arguments(job))
+    except Exception:
+        if job.engine_args.get("nnodes"):  # the other nodes would wait for ever
+            raise
+        traceback.print_exc()
+        return None
     try:
         llm.collective_rpc("brevitas_start_recording")
         sampling = vllm.SamplingParams(
