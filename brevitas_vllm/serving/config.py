@@ -79,10 +79,11 @@ class BrevitasConfig(QuantizationConfig):
         model, revision = self._source
         return cached_file(model, name, revision=revision, **options)
 
-    def listing(self) -> Listing:
-        """For a model on a hub, only once vLLM has fetched the weights."""
-        self._file(INVENTORY, _raise_exceptions_for_missing_entries=False)
-        return Listing(Path(self._file(EXTRAS)).parents[1])
+    def listing(self, cache: str | None) -> Listing:
+        """For a model on a hub, only once vLLM has fetched the weights into `cache`."""
+        for name in EXTRAS, INVENTORY:
+            self._file(name, cache_dir=cache, _raise_exceptions_for_missing_entries=False)
+        return Listing(Path(self._file("config.json", cache_dir=cache)).parent)
 
     def read_extras(self, layer: Layer) -> dict[str, Tensor]:
         shapes = layer.extra_shapes()

@@ -36,7 +36,7 @@ def check_loader(load_config: LoadConfig) -> bool:
 def _checked(tensors: Iterable[tuple[str, Tensor]], config: Any) -> Iterator[tuple[str, Tensor]]:
     for number, (name, tensor) in enumerate(with_marks(tensors, config.manifest)):
         if not number:
-            config.listing()
+            config.listing(get_current_vllm_config().load_config.download_dir)
         yield name, check_finite(name, tensor)
 
 
