@@ -3,6 +3,7 @@
 import torch
 
 from brevitas_vllm.kernels.quantizers import E4M3
+from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import (
     ActivationSpec,
     FloatFormat,
@@ -13,7 +14,6 @@ from brevitas_vllm.numerics.specs import (
     packed_width,
 )
 from brevitas_vllm.numerics.tensors import PackedWeight
-from brevitas_vllm.sharding import Shard
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 DTYPE = torch.bfloat16

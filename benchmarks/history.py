@@ -96,8 +96,8 @@ def _chance(before: list[float], after: list[float]) -> float:
     """That `after` would lie this far below `before` if nothing had changed (Mann-Whitney)."""
     pairs = len(before) * len(after)
     lower = sum((b > a) + (b == a) / 2 for b in before for a in after)
-    spread = math.sqrt(pairs * (len(before) + len(after) + 1) / 12)
-    return NormalDist(pairs / 2, spread).cdf(pairs - lower + 0.5)
+    expand_groups = math.sqrt(pairs * (len(before) + len(after) + 1) / 12)
+    return NormalDist(pairs / 2, expand_groups).cdf(pairs - lower + 0.5)
 
 
 def slowdown(before: Timing, after: Timing) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from brevitas_vllm.versions import installed
+from brevitas_vllm.vllm_utils.versions import installed
 
 from .cases import DEVICE, DTYPE
 

@@ -20,12 +20,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from brevitas_vllm import export, verify
-from brevitas_vllm.capture.quantize import quantize
-from brevitas_vllm.capture.source import Source
-from brevitas_vllm.convert.folder import convert
-from brevitas_vllm.convert.options import Options
-from brevitas_vllm.engine.pool import Engines
-from brevitas_vllm.lockstep.job import Job, Request
+from brevitas_vllm.checkpoint.pretrained import PretrainedModel
+from brevitas_vllm.engines.pool import Engines
+from brevitas_vllm.exporting.convert.convert import convert
+from brevitas_vllm.exporting.convert.options import ConvertOptions
+from brevitas_vllm.lockstep.requests import Job, Request
+from brevitas_vllm.quantize.apply import quantize
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,7 +64,7 @@ def _write_large(folder: Path) -> None:
 
 
 def _export(name: str, folder: Path) -> str:
-    model = quantize(Source(name), "w8a16", None, None)[0]
+    model = quantize(PretrainedModel(name), "w8a16", None, None)[0]
     size = sum(p.numel() for key, p in model.named_parameters() if "quant" not in key)
     # The weights are mapped from their file, and count as the model's only once they are read.
     assert all(parameter.max() < torch.inf for parameter in model.parameters())
@@ -75,7 +75,7 @@ def _export(name: str, folder: Path) -> str:
 
 def _convert(name: str, folder: Path) -> str:
     (folder / "converted").mkdir()
-    return _measured(partial(convert, folder / "theirs", folder / "converted", Options()))
+    return _measured(partial(convert, folder / "theirs", folder / "converted", ConvertOptions()))
 
 
 def _load(name: str, folder: Path) -> str:

@@ -27,9 +27,9 @@ def _write_model(folder, scheme):
     """Random weights. Returns the quantized layers."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    from brevitas_vllm.format.dtypes import dtype_name
-    from brevitas_vllm.format.schema import EXTRAS, Layer, make_manifest
-    from brevitas_vllm.format.writer import save_tensors, write_weights
+    from brevitas_vllm.checkpoint.dtypes import dtype_name
+    from brevitas_vllm.checkpoint.schema import EXTRAS, Layer, make_manifest
+    from brevitas_vllm.checkpoint.writer import save_tensors, write_weights
 
     config = LlamaConfig(**_SHAPE, num_hidden_layers=_BLOCKS, architectures=["LlamaForCausalLM"])
     with torch.device("meta"):
@@ -60,15 +60,15 @@ def _write_model(folder, scheme):
 
 
 def _check(model, stored):
-    from brevitas_vllm.serving.method import served_layers
-    from brevitas_vllm.serving.recorder import bytes_held
+    from brevitas_vllm.engines.recorder import bytes_held
+    from brevitas_vllm.plugin.method import served_layers
 
     packed = sum(t.nbytes for layer in stored.values() for t in layer.tensors.values())
     assert packed <= sum(map(bytes_held, served_layers(model))) <= _MEMORY_LIMIT * packed
     for tokens in (1, _PROMPT):
         x = torch.randn(tokens, _SHAPE["hidden_size"], device=DEVICE).to(DTYPE)
         expected, actual = stored[_CHECKED](x), model.get_submodule(_CHECKED).brevitas(x, None)
-        distances = layer_bound(expected, stored[_CHECKED].scheme).judge(actual, expected.output)
+        distances = layer_bound(expected, stored[_CHECKED].scheme).compare(actual, expected.output)
         assert all(distance.ok for distance in distances.values()), distances
 
 
@@ -119,8 +119,8 @@ class _Served:
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    from brevitas_vllm.engine import LOCAL_ONLY
-    from brevitas_vllm.serving.host import find_platform
+    from brevitas_vllm.engines import LOCAL_ONLY
+    from brevitas_vllm.engines.engine_server import find_platform
 
     os.environ.update({**LOCAL_ONLY, **os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     find_platform()

@@ -13,7 +13,7 @@ from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.bounds import output_bound
 from brevitas_vllm.numerics.specs import Scheme
 from brevitas_vllm.numerics.tensors import count_differences
-from brevitas_vllm.presets import PRESETS
+from brevitas_vllm.quantize.presets import PRESETS
 
 from . import machine
 from .cases import DEVICE, DTYPE, SCHEMES, SHAPES, TARGETS, TOKENS, random_weight
@@ -73,7 +73,7 @@ def _layer(name, shape, kernel):
 
 def _check(output, values, weight, rows, scheme):
     expected = (values.float() @ weight.float().T).to(DTYPE)
-    distances = output_bound(values, weight, None, scheme).judge(output[:, rows], expected)
+    distances = output_bound(values, weight, None, scheme).compare(output[:, rows], expected)
     assert all(distance.ok for distance in distances.values()), distances
 
 
@@ -139,7 +139,7 @@ def test_other(beside_float, name, shape, kernel, tokens):
 def _brevitas_layer(name):
     from brevitas.nn import QuantLinear
 
-    from brevitas_vllm.capture.quantize import quantizers
+    from brevitas_vllm.quantize.apply import quantizers
 
     weight, inputs = quantizers(PRESETS[name])
     layer = QuantLinear(

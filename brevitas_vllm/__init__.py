@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 from .errors import RefusedError
 
 if TYPE_CHECKING:
-    from .capture.export import export
+    from .exporting.live.export import export
     from .kernels.base import Kernel
-    from .preparation import prepare
-    from .verification import Report, verify
+    from .models.preparation import prepare
+    from .verification.verify import Report, verify
 
 __all__ = ["Kernel", "RefusedError", "Report", "export", "prepare", "verify"]
 
 # Lazy, because vLLM imports this package in every process, and serving needs no Brevitas.
 _MODULES = {
     "Kernel": ".kernels.base",
-    "export": ".capture.export",
-    "prepare": ".preparation",
-    "Report": ".verification",
-    "verify": ".verification",
+    "export": ".exporting.live.export",
+    "prepare": ".models.preparation",
+    "Report": ".verification.verify",
+    "verify": ".verification.verify",
 }
 
 

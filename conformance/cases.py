@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from brevitas_vllm.kernels.choice import kernels
-from brevitas_vllm_fixtures.architectures import ARCHITECTURES, EXPERTS
+from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
 
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
 HANDLERS = {
@@ -74,7 +74,7 @@ def case_of(item: Any) -> Case | None:
     return case if isinstance(case, Case) else None
 
 
-_WITH_EXPERTS = [name for name, row in ARCHITECTURES.items() if row.kind == EXPERTS]
+_WITH_EXPERTS = [name for name, row in MODEL_TYPES.items() if row.kind == EXPERTS]
 # Their loaders reorder, transpose or stack what the algorithms leave behind.
 _REARRANGING = "bloom", "falcon_new", "mixtral", "gpt2"
 
@@ -96,7 +96,7 @@ DEFAULT = [
     Case("features", "mistral", "fp32", 1, pp=2),
     Case("quantizers", "qwen2", "bf16", 2),
     *(Case("recipes", "llama", dtype, 2) for dtype in ("bf16", "fp32")),
-    *(Case("types", name, "fp32", 2) for name in ARCHITECTURES if not name.startswith("llama")),
+    *(Case("types", name, "fp32", 2) for name in MODEL_TYPES if not name.startswith("llama")),
     Case("types", "qwen2_moe", "bf16", 2, expert_parallel=True),
     *(Case("algorithms", name, "fp32", 2) for name in _REARRANGING),
     *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),
@@ -111,8 +111,8 @@ _CROSS_PRODUCT = [
 _FLOAT16 = [Case(table, "llama", "fp16", 2) for table in ("schemes", "features", "quantizers")]
 _PRODUCT = [Case(*model, *layout) for model in _CROSS_PRODUCT for layout in _LAYOUTS]
 _TYPES = [
-    *(Case("types", name, "fp32", tp) for name in ARCHITECTURES for tp in (1, 2)),
-    *(Case("types", name, "bf16", 2) for name in ARCHITECTURES),
+    *(Case("types", name, "fp32", tp) for name in MODEL_TYPES for tp in (1, 2)),
+    *(Case("types", name, "bf16", 2) for name in MODEL_TYPES),
     *(Case("types", name, "fp32", 2, expert_parallel=True) for name in _WITH_EXPERTS),
     *(Case("types", "mixtral", "fp32", *layout) for layout in ((4, 1), (2, 2))),
     *(Case("algorithms", name, "fp32", 1) for name in _REARRANGING),

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import pytest
 import torch
 
-from brevitas_vllm.architectures import architecture
-from brevitas_vllm.engine import LOCAL_ONLY
+from brevitas_vllm.engines import LOCAL_ONLY
 from brevitas_vllm.errors import RefusedError
-from brevitas_vllm.report import pages
-from brevitas_vllm.versions import require_vllm
-from brevitas_vllm_fixtures.architectures import ARCHITECTURES, EXPERTS
+from brevitas_vllm.models.architectures import architecture_of
+from brevitas_vllm.reports import pages
+from brevitas_vllm.vllm_utils.versions import require_vllm
+from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES
 
 from . import expectations
@@ -21,7 +21,7 @@ from .results import Results
 from .selection import select
 
 if TYPE_CHECKING:
-    from .lab import Lab
+    from .engine_cache import EngineCache
 
 _RESULTS = pytest.StashKey[Results]()
 _CASES = pytest.StashKey[list[Case]]()
@@ -33,11 +33,11 @@ _DEVICES = {
 _TABLE_OF = {"test_control": CONTROL, "test_declared_difference": CONTROL, "test_checkpoint": OWN}
 _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_handler": lambda case: case.table == "schemes",
-    "test_routing": lambda case: ARCHITECTURES[case.architecture].kind == EXPERTS,
+    "test_routing": lambda case: MODEL_TYPES[case.architecture].kind == EXPERTS,
     "test_kernels": lambda case: bool(case.kernels),
     # Sixteen bits would hide it.
     "test_declared_difference": lambda case: (
-        bool(architecture(case.architecture).in_vllm) and (case.dtype, case.tp) == ("fp32", 2)
+        bool(architecture_of(case.architecture).in_vllm) and (case.dtype, case.tp) == ("fp32", 2)
     ),
 }
 
@@ -84,7 +84,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "case" not in metafunc.fixturenames:
         return
-    from brevitas_vllm_fixtures.subjects import TABLES, row_names
+    from brevitas_vllm_fixtures.case_models import TABLES, row_names
 
     test = metafunc.function.__name__
     tables = [_TABLE_OF[test]] if test in _TABLE_OF else [*TABLES, "recipes"]
@@ -123,14 +123,14 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 
 @pytest.fixture(scope="session")
-def lab(
+def engine_cache(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
-) -> Iterator["Lab"]:
-    from .lab import Lab
+) -> Iterator["EngineCache"]:
+    from .engine_cache import EngineCache
 
     option, results = request.config.option, request.config.stash[_RESULTS]
-    with Lab(option, tmp_path_factory.mktemp("models"), results) as lab:
-        platform = lab.engines.platform
+    with EngineCache(option, tmp_path_factory.mktemp("models"), results) as engine_cache:
+        platform = engine_cache.engines.platform
         results.platform = str(platform)
         if platform.chosen_for_lack_of_another and (option.device or "cpu") != "cpu":
             raise RefusedError(
@@ -139,7 +139,7 @@ def lab(
             )
         if option.platform not in (None, platform.name):
             raise RefusedError(f"--platform is {option.platform}, but this is {platform}.")
-        yield lab
+        yield engine_cache
 
 
 @pytest.fixture(autouse=True)

@@ -104,23 +104,23 @@ REPLACED = {
 OVERRIDES = [
     (
         f"{_LAYERS}.quantization.base_config:QuantizationConfig",
-        "serving.config:BrevitasConfig",
+        "plugin.config:BrevitasConfig",
         "get_name get_supported_act_dtypes get_min_capability get_config_filenames from_config "
         "maybe_update_config apply_vllm_mapper get_quant_method",
     ),
     (
         f"{_LINEAR}:LinearMethodBase",
-        "serving.linear:BrevitasLinearMethod",
+        "plugin.linear:BrevitasLinearMethod",
         "create_weights process_weights_after_loading apply",
     ),
     (
         f"{_VOCABULARY}:UnquantizedEmbeddingMethod",
-        "serving.embedding:BrevitasEmbeddingMethod",
+        "plugin.embedding:BrevitasEmbeddingMethod",
         "create_weights process_weights_after_loading embedding apply",
     ),
     (
         f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase",
-        "serving.experts:BrevitasExpertsMethod",
+        "plugin.experts:BrevitasExpertsMethod",
         "create_weights process_weights_after_loading get_fused_moe_quant_config apply",
     ),
     (

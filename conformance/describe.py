@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from brevitas_vllm.format.schema import Layer
+from brevitas_vllm.checkpoint.schema import Layer
 from brevitas_vllm.lockstep.findings import LOGITS, Finding
-from brevitas_vllm.report.schema import Engine, Point
-from brevitas_vllm.verification import Outcome
+from brevitas_vllm.reports.schema import EngineSummary, Point
+from brevitas_vllm.verification.verify import LockstepRun
 
 
 def _closest(findings: Iterable[Finding], key: Callable[[Finding], str]) -> dict[str, Finding]:
@@ -24,8 +24,8 @@ def _stage(finding: Finding) -> str:
 
 
 def describe(
-    outcome: Outcome, layers: Mapping[str, Layer], handlers: Mapping[str, Iterable[str]]
-) -> Engine:
+    outcome: LockstepRun, layers: Mapping[str, Layer], handlers: Mapping[str, Iterable[str]]
+) -> EngineSummary:
     """`handlers` has those of each layer, if Brevitas is at hand to say."""
     kernels: dict[str, set[str]] = defaultdict(set)
     for step in (step for recording in outcome.recordings for step in recording.steps):
@@ -36,7 +36,7 @@ def describe(
     for name, finding in by_layer.items():
         for handler in handlers.get(name, ()):
             shares[handler] = max(finding.distance.share, shares.get(handler, 0.0))
-    return Engine(
+    return EngineSummary(
         kernels={scheme: sorted(names) for scheme, names in sorted(kernels.items()) if names},
         profile=[
             Point(layer=name, stage=_stage(f), share=f.distance.share, **vars(f.distance))

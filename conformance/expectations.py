@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from brevitas_vllm.errors import RefusedError
-from brevitas_vllm.report.schema import Result
+from brevitas_vllm.reports.schema import CheckResult
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -38,7 +38,7 @@ class Expectations(BaseModel):
     def reason_to_fail(self, name: str, message: str) -> str | None:
         return next((e.reason for e in self.expect if e.matches(name) and e.error in message), None)
 
-    def stale(self, results: Mapping[str, Result]) -> Iterator[str]:
+    def stale(self, results: Mapping[str, CheckResult]) -> Iterator[str]:
         for entry in self.expect:
             matched = [name for name in results if entry.matches(name)]
             passed = [name for name in matched if results[name].outcome == "passed"]

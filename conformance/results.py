@@ -10,9 +10,9 @@ import pytest
 from packaging.utils import canonicalize_name
 
 from brevitas_vllm.errors import EngineError, RefusedError
-from brevitas_vllm.report import pages, terminal
-from brevitas_vllm.report.schema import Cause, Engine, Place, Result, SuiteReport
-from brevitas_vllm.text import printable
+from brevitas_vllm.reports import pages, terminal
+from brevitas_vllm.reports.schema import Cause, CheckResult, EngineSummary, MatrixCell, SuiteReport
+from brevitas_vllm.utils.text import printable
 
 from .cases import case_of
 from .expectations import Expectations
@@ -33,11 +33,11 @@ _CAUSES: dict[type[Exception], Cause] = {
 MEASURED = pytest.StashKey[dict[str, Any]]()
 
 
-def _place(item: Any) -> Place | None:
+def _place(item: Any) -> MatrixCell | None:
     if (case := case_of(item)) is None:
         return None
     check = item.callspec.params.get("handler") or item.originalname.removeprefix("test_")
-    return Place(
+    return MatrixCell(
         table=case.table,
         architecture=case.architecture,
         dtype=case.dtype,
@@ -63,11 +63,11 @@ class Results:
     def __init__(self, config: pytest.Config, expectations: Expectations) -> None:
         self._config, self._expectations = config, expectations
         self._date, self._start = datetime.now(UTC), time.monotonic()
-        self._tests: dict[str, Result] = {}
-        self._engines: dict[str, Engine] = {}
+        self._tests: dict[str, CheckResult] = {}
+        self._engines: dict[str, EngineSummary] = {}
         self._report: SuiteReport | None = None
         self.platform: str | None = None
-        self.new_engines: dict[str, Engine] = {}
+        self.new_engines: dict[str, EngineSummary] = {}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -85,7 +85,7 @@ class Results:
             if reason := self._expectations.reason_to_fail(item.name, fields["message"]):
                 report.outcome, report.wasxfail = "skipped", reason
                 fields |= {"outcome": "expected", "reason": reason}
-        report.test, report.conformance = item.name, Result(**fields).model_dump()
+        report.test, report.conformance = item.name, CheckResult(**fields).model_dump()
         report.engines = {name: engine.model_dump() for name, engine in self.new_engines.items()}
         report.platform, self.new_engines = self.platform, {}
         return report
@@ -93,12 +93,14 @@ class Results:
     def pytest_runtest_logreport(self, report: Any) -> None:
         if not hasattr(report, "conformance"):  # from xdist, for a process that died
             name = report.nodeid.partition("::")[2].partition("@")[0]
-            self._tests[name] = Result(outcome="failed", cause="error", message=report.longreprtext)
+            self._tests[name] = CheckResult(
+                outcome="failed", cause="error", message=report.longreprtext
+            )
             return
         self.platform = report.platform or self.platform
-        self._engines |= {name: Engine(**fields) for name, fields in report.engines.items()}
+        self._engines |= {name: EngineSummary(**fields) for name, fields in report.engines.items()}
         if report.when == "call" or not report.passed:
-            self._tests[report.test] = result = Result(**report.conformance)
+            self._tests[report.test] = result = CheckResult(**report.conformance)
             printer = self._config.pluginmanager.get_plugin("terminalreporter")
             # The run takes minutes more, and this may be all that its user needs to know.
             if printer and report.failed and report.test.startswith("test_contract"):

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.checkpoint.tp_sizes import check_tp, tp_sizes
 from brevitas_vllm.errors import RefusedError
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.format.splitting import check_tp, tp_sizes
 from brevitas_vllm_fixtures.models import DTYPES
 
 from .cases import CONTROL, DEFAULT, FULL, OWN, Case

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from . import drift
-from .bench import Shape, as_group, platform
 from .contracts import ATTRIBUTES, CALLS, OVERRIDES, REPLACED
 from .fuzzing import Ranks
+from .layer_harness import Shape, as_group, platform
 from .results import MismatchError
 
 IMPORTS = drift.imported_names()

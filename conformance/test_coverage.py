@@ -10,7 +10,7 @@ from brevitas.inject.enum import FloatToIntImplType
 from brevitas_vllm import RefusedError, export
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.recipes import RECIPES
-from brevitas_vllm_fixtures.refusals import REFUSALS
+from brevitas_vllm_fixtures.refusals import REFUSED_MODELS
 from brevitas_vllm_fixtures.schemes import FEATURES, INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
 
 from .cases import HANDLERS
@@ -37,10 +37,10 @@ def test_a_new_release_of_brevitas_adds_nothing_unknown():
     assert published == set(RECIPES)
 
 
-@pytest.mark.parametrize("name", REFUSALS)
+@pytest.mark.parametrize("name", REFUSED_MODELS)
 def test_refusal(name, tmp_path):
     model = tiny_model("llama", torch.float32, blocks=1)
-    model = REFUSALS[name].change(model) or model
-    with pytest.raises(RefusedError, match=REFUSALS[name].message):
+    model = REFUSED_MODELS[name].change(model) or model
+    with pytest.raises(RefusedError, match=REFUSED_MODELS[name].message):
         export(model, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

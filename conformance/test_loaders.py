@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from brevitas_vllm import RefusedError
-from brevitas_vllm.presets import both
+from brevitas_vllm.quantize.presets import both
 from brevitas_vllm_fixtures.algorithms import Rotate
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 
-from .bench import Bench, BrevitasOverflowError, Shape
 from .fuzzing import BUDGET, DTYPES, limits
+from .layer_harness import BrevitasOverflowError, LayerHarness, Shape
 
 ROWS = SCHEMES | FEATURES
 CHECKPOINT_FAULTS = {
@@ -72,7 +72,7 @@ class Loading(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.bench = None
+        self.harness = None
         self.arrived = {}  # for each member and suffix, whether its latest values were right
 
     @initialize(data=st.data(), dtype=DTYPES, complete=st.sampled_from([True, True, True, False]))
@@ -81,70 +81,70 @@ class Loading(RuleBasedStateMachine):
         chosen = [data.draw(rows(shape), "row")]
         chosen += [data.draw(st.just(chosen[0]) | rows(shape), "row") for _ in shape.rows[1:]]
         try:
-            bench, self.complete = Bench(shape, chosen, dtype), complete
+            harness, self.complete = LayerHarness(shape, chosen, dtype), complete
         except BrevitasOverflowError:
             assert dtype == torch.float16
             reject()
-        self.keys = [(n, key) for n, layer in bench.layers.items() for key in layer.row_widths()]
+        self.keys = [(n, key) for n, layer in harness.layers.items() for key in layer.row_widths()]
         try:
-            bench.start()
+            harness.start()
         except RefusedError as error:
-            bench.close()
+            harness.close()
             # The one layout that cannot be served.
             assert "reorders this layer's outputs" in str(error)  # noqa: PT017
             assert shape.fused_on_disk
             return
-        self.bench = bench
-        for name in bench.names if shape.bias else ():
-            self.send(name, "bias", bench.tensors[name]["bias"])
+        self.harness = harness
+        for name in harness.names if shape.bias else ():
+            self.send(name, "bias", harness.tensors[name]["bias"])
 
     def send(self, name, suffix, tensor):
-        for rank in range(self.bench.shape.ranks):
-            self.bench.send(rank, name, suffix, tensor)
+        for rank in range(self.harness.shape.ranks):
+            self.harness.send(rank, name, suffix, tensor)
 
     def pick(self, number):
         name, suffix = self.keys[number % len(self.keys)]
-        return name, suffix, self.bench.tensors[name][suffix]
+        return name, suffix, self.harness.tensors[name][suffix]
 
     @rule(number=st.integers(0, 11), right=st.booleans())
     def arrives(self, number, right):
-        if self.bench:
+        if self.harness:
             name, suffix, tensor = self.pick(number)
             self.send(name, suffix, tensor if right else tensor.flip(0))
             self.arrived[name, suffix] = right
 
     @rule(number=st.integers(0, 11))
     def arrives_fused(self, number):
-        if not self.bench:
+        if not self.harness:
             return
-        suffix, names = self.pick(number)[1], self.bench.names
+        suffix, names = self.pick(number)[1], self.harness.names
         if all((name, suffix) in self.keys for name in names):
-            pieces = [self.bench.tensors[name][suffix] for name in names]
+            pieces = [self.harness.tensors[name][suffix] for name in names]
             if len({piece.shape[1] for piece in pieces}) == 1:
                 self.send("fused", suffix, torch.cat(pieces))
                 self.arrived |= {(name, suffix): True for name in names}
 
     @rule(number=st.integers(0, 11), fault=st.sampled_from(list(CHECKPOINT_FAULTS)))
     def arrives_damaged(self, number, fault):
-        if self.bench:
+        if self.harness:
             name, suffix, tensor = self.pick(number)
             with pytest.raises(RefusedError, match=suffix):
                 self.send(name, suffix, CHECKPOINT_FAULTS[fault](tensor))
 
     def teardown(self):
-        if not self.bench:
+        if not self.harness:
             return
-        with self.bench as bench:
+        with self.harness as harness:
             for name, suffix in self.keys:
                 if not self.arrived.get((name, suffix), not self.complete):
-                    self.send(name, suffix, bench.tensors[name][suffix])
+                    self.send(name, suffix, harness.tensors[name][suffix])
                     self.arrived[name, suffix] = True
             if len(self.arrived) < len(self.keys):
                 with pytest.raises(RefusedError, match="is missing"):
-                    bench.finish()
+                    harness.finish()
                 return
-            bench.finish()
-            bench.check()
+            harness.finish()
+            harness.check()
             with pytest.raises(RefusedError, match="running engine"):
                 self.send(*self.pick(0))
 
@@ -159,15 +159,15 @@ def test_a_layer_ends_exact_or_refuses(kinds):
 
 def test_counterexample_of_a_fused_tensor_whose_members_have_different_numbers_of_groups():
     shape, row = Shape("merged", 11, 37, (33, 44)), ROWS["groups-dim0"]
-    with Bench(shape, [row, row], torch.float16) as bench:
-        bench.start()
-        for suffix in bench.layers["a"].row_widths():
+    with LayerHarness(shape, [row, row], torch.float16) as harness:
+        harness.start()
+        for suffix in harness.layers["a"].row_widths():
             for rank in range(shape.ranks):
-                bench.send(
-                    rank, "fused", suffix, torch.cat([bench.tensors[n][suffix] for n in "ab"])
+                harness.send(
+                    rank, "fused", suffix, torch.cat([harness.tensors[n][suffix] for n in "ab"])
                 )
-        bench.finish()
-        bench.check()
+        harness.finish()
+        harness.check()
 
 
 @pytest.mark.parametrize("name", ["int32-bias", "groups-dim0", "w3a6-odd-groups"])
@@ -176,7 +176,7 @@ def test_counterexamples_in_which_brevitas_overflows_float16(name):
     eight_bits = both(bit_width=8) if name == "int32-bias" else {}
     row = replace(ROWS[name], settings=ROWS[name].settings | both(group_size=1) | eight_bits)
     with pytest.raises(BrevitasOverflowError):
-        Bench(Shape("row", 1, 8, (40,), bias=True), [row], torch.float16)
+        LayerHarness(Shape("row", 1, 8, (40,), bias=True), [row], torch.float16)
 
 
 @pytest.mark.parametrize(
@@ -196,12 +196,12 @@ def test_counterexamples_in_which_brevitas_overflows_float16(name):
 )
 def test_a_row_parallel_layer_communicates_no_more_than_it_must(row, columns, gathered):
     """`gathered` is how many numbers a rank sends for each token, besides vLLM's all-reduce."""
-    with Bench(Shape("row", 2, columns, (24,)), [ROWS[row]], torch.bfloat16) as bench:
-        bench.start()
-        for suffix in bench.layers["fused"].row_widths():
+    with LayerHarness(Shape("row", 2, columns, (24,)), [ROWS[row]], torch.bfloat16) as harness:
+        harness.start()
+        for suffix in harness.layers["fused"].row_widths():
             for rank in range(2):
-                bench.send(rank, "fused", suffix, bench.tensors["fused"][suffix])
-        bench.finish()
-        bench.check()
-        assert [shape[1] for shape in bench.ranks.gathers] == gathered
-        assert len(bench.ranks.exchanges) == len(gathered) + 1
+                harness.send(rank, "fused", suffix, harness.tensors["fused"][suffix])
+        harness.finish()
+        harness.check()
+        assert [shape[1] for shape in harness.ranks.gathers] == gathered
+        assert len(harness.ranks.exchanges) == len(gathered) + 1

@@ -9,18 +9,18 @@ from hypothesis import strategies as st
 from torch import nn
 
 from brevitas_vllm import RefusedError
-from brevitas_vllm.capture.layers import capture_layer
-from brevitas_vllm.capture.live import LiveLayer
-from brevitas_vllm.capture.structure import Found
+from brevitas_vllm.exporting.live.layers import export_layer
+from brevitas_vllm.exporting.live.live_layer import LiveLayer
+from brevitas_vllm.exporting.live.quant_model import QuantModule
 from brevitas_vllm.kernels.choice import QUANTIZERS
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.linear import packed_weight
 from brevitas_vllm.numerics.packing import pack, slice_packed, unpack
+from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.tensors import count_differences, mismatches
-from brevitas_vllm.presets import both
-from brevitas_vllm.serving.loading import own_part
-from brevitas_vllm.sharding import Shard
-from brevitas_vllm_fixtures.building import Row, apply_row, calibrate
+from brevitas_vllm.plugin.shard_loader import own_part
+from brevitas_vllm.quantize.presets import both
+from brevitas_vllm_fixtures.building import LayerQuantization, apply_row, calibrate
 from brevitas_vllm_fixtures.schemes import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
 
 from .fuzzing import DTYPES, VALUES, Ranks, Values, fuzzed
@@ -80,7 +80,7 @@ def varied(side, settings, variant):
         settings[f"quantize_{side}_zero_point"] = True
     if grouped and side == "weight":
         settings["weight_group_dim"] = variant.get("dim")
-    return Row(settings, cast=not variant.get("uncast"))
+    return LayerQuantization(settings, cast=not variant.get("uncast"))
 
 
 RANKS = st.integers(2, 16)
@@ -93,7 +93,7 @@ INPUTS = st.sampled_from([name for name in INPUT_QUANTIZERS if "-mse-" not in na
 def capture(layer, variant, dtype):
     """What export makes of the layer, or None where its format does not fit in float16."""
     try:
-        return capture_layer("layer", Found(layer, layer.in_features), dtype)[1]
+        return export_layer("layer", QuantModule(layer, layer.in_features), dtype)[1]
     except RefusedError as error:
         too_wide = (VARIANTS[variant]["float"], dtype) == ("e5m2", torch.float16)
         if too_wide and "overflows the dtype" in str(error):
@@ -138,7 +138,7 @@ def input_quantizer(name, variant, dtype, group_size=None):
     if (stored := capture(layer, variant, dtype)) is None:
         return None
     static = stored.tensors.get("input_scale"), stored.tensors.get("input_zero_point")
-    return LiveLayer(Found(layer, WIDTH), CPU), stored.scheme.input, static
+    return LiveLayer(QuantModule(layer, WIDTH), CPU), stored.scheme.input, static
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_shards_of_a_weight_make_up_the_whole(name, variant, group_size, width, 
     module = nn.Linear(width, 3, False)
     module.weight.data = Values().tensor(3, width, torch.float32)
     module = apply_row(module, row)
-    layer, stored = capture_layer("layer", Found(module, width), torch.float32)
+    layer, stored = export_layer("layer", QuantModule(module, width), torch.float32)
     pieces = []
     for shard in Shard(width, 0, size).of_all_ranks():
         own = {key: own_part(layer, key, stored.tensors[key], shard) for key in layer.row_widths()}

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from brevitas_vllm.report.schema import Result, load
-from brevitas_vllm.text import aligned
+from brevitas_vllm.reports.schema import CheckResult, load
+from brevitas_vllm.utils.text import aligned
 
 from .table import MUTANTS, Mutant
 
@@ -27,11 +27,11 @@ _TOP_N = {None: "passes", "values": "fails", "refusal": "(refused)"}
 
 @dataclass(frozen=True)
 class Verdict:
-    failures: list[Result]
+    failures: list[CheckResult]
     top_n: str
 
     @property
-    def catch(self) -> Result | None:
+    def catch(self) -> CheckResult | None:
         """A crash is no catch: on other hardware, the same fault might not crash."""
         return next((result for result in self.failures if result.cause in _CATCHES), None)
 

@@ -23,7 +23,11 @@ QWEN2, OPT, NEOX, DEEPSEEK = (
 BLOOM, MX = "algorithms-bloom-fp32-tp2", "schemes-qwen2-bf16-tp2"
 KERNELS = "kernels-llama-bf16-tp1_cpu"
 
-_LOADING, _FUSED, _STEPS = "serving/loading.py", "serving/fused.py", "serving/steps.py"
+_LOADING, _FUSED, _STEPS = (
+    "plugin/shard_loader.py",
+    "plugin/fused_linear.py",
+    "plugin/activation_ops.py",
+)
 _ATTENTION, _WORKER = "reference_platform/attention.py", "reference_platform/worker.py"
 _APPLY = 'output = self._run(layer, "brevitas", self._outputs, x, bias)'
 _ATTENDED = "output[start:stop] = attended[0].transpose(0, 1)"
@@ -57,12 +61,12 @@ def _spec(change: str) -> tuple[str, str]:
 
 MUTANTS: dict[str, Mutant] = {
     "names_not_mapped": Mutant(
-        "Name", NEOX, "serving/config.py", "in list(self._checkpoint_names.items()):", "in ():"
+        "Name", NEOX, "plugin/config.py", "in list(self._checkpoint_names.items()):", "in ():"
     ),
     "gate_named_as_up": Mutant(
         "Name",
         QWEN2,
-        "serving/config.py",
+        "plugin/config.py",
         "for part in parts])",
         "for part in parts[:: -1 if len(parts) == 2 else 1]])",
     ),
@@ -115,7 +119,7 @@ MUTANTS: dict[str, Mutant] = {
         ),
     ),
     "kv_head_not_copied": Mutant(
-        "QKV", QWEN2, "serving/method.py", 'getattr(layer, "num_kv_head_replicas", 1)', "1"
+        "QKV", QWEN2, "plugin/method.py", 'getattr(layer, "num_kv_head_replicas", 1)', "1"
     ),
     "mx_scale_rounded_up": Mutant(
         "Format", MX, _STEPS, *_spec('power_of_two=rule.power_of_two and "ceil"')
@@ -139,25 +143,25 @@ MUTANTS: dict[str, Mutant] = {
         ),
     ),
     "embedding_row_off_by_one": Mutant(
-        "Head", OPT, "serving/embedding.py", "ids[:, 0])", "ids[:, 0] - ids[:, 0].gt(150).long())"
+        "Head", OPT, "plugin/embedding.py", "ids[:, 0])", "ids[:, 0] - ids[:, 0].gt(150).long())"
     ),
     "bias_on_every_rank": Mutant(
-        "Bias", OPT, "serving/linear.py", _APPLY, _APPLY.replace("bias", "layer.bias")
+        "Bias", OPT, "plugin/linear.py", _APPLY, _APPLY.replace("bias", "layer.bias")
     ),
     "bias_dropped": Mutant(
-        "Bias", QWEN2, "serving/linear.py", _APPLY, _APPLY.replace("bias", "None")
+        "Bias", QWEN2, "plugin/linear.py", _APPLY, _APPLY.replace("bias", "None")
     ),
     "norm_never_loaded": Mutant(
         "Unloaded",
         QWEN2,
-        "serving/marks.py",
+        "vllm_utils/row_order_probe.py",
         "        yield name, tensor",
         '        if name != "model.norm.weight":\n            yield name, tensor',
     ),
     "norm_never_loaded_nor_tracked": Mutant(
         "Unloaded",
         QWEN2,
-        "serving/guard.py",
+        "plugin/model_loader.py",
         *_then(
             "loader.enable_weights_track = True",
             "loader.enable_weights_track, marked = False, loader.get_all_weights",
@@ -174,7 +178,7 @@ MUTANTS: dict[str, Mutant] = {
     "latents_read_another_weight": Mutant(
         "MLA",
         DEEPSEEK,
-        "serving/linear.py",
+        "plugin/linear.py",
         *_then(
             _APPLY,
             "if x.shape[0] == x.shape[-1] and x.count_nonzero() == len(x):  # vLLM's identity",
@@ -222,7 +226,7 @@ MUTANTS: dict[str, Mutant] = {
     "argument_renamed": Mutant(
         "Drift",
         QWEN2,
-        "serving/config.py",
+        "plugin/config.py",
         "hf_config: Any = None, revision",
         "config: Any = None, revision",
         tests="test_contract_override",
@@ -246,7 +250,7 @@ MUTANTS: dict[str, Mutant] = {
     "routing_weights_in_float16": Mutant(
         "Experts",
         DEEPSEEK,
-        "serving/experts.py",
+        "plugin/experts.py",
         "weights[tokens, slots, None]",
         "weights[tokens, slots, None].half()",
     ),

@@ -6,7 +6,7 @@ five likeliest. Nothing after that counts, and no value is compared.
 
 import torch
 
-from brevitas_vllm.lockstep.job import Job, random_requests
+from brevitas_vllm.lockstep.requests import Job, random_requests
 from brevitas_vllm_conformance.results import MismatchError
 
 # As in vLLM's tests of its models, which have eight prompts.
@@ -14,9 +14,9 @@ TOP, NEW_TOKENS, SETS_OF_PROMPTS = 5, 64, 3
 
 
 @torch.no_grad()
-def test_top_n(lab, case):
-    subject, checkpoint = lab.exported(*case.model)
-    sets = (random_requests(subject.model.config, seed) for seed in range(SETS_OF_PROMPTS))
+def test_top_n(engine_cache, case):
+    case_model, checkpoint = engine_cache.exported(*case.model)
+    sets = (random_requests(case_model.model.config, seed) for seed in range(SETS_OF_PROMPTS))
     requests = [request for some in sets for request in some]
     job = Job(
         str(checkpoint.folder),
@@ -26,12 +26,12 @@ def test_top_n(lab, case):
         NEW_TOKENS,
         top_tokens=TOP,
     )
-    result = lab.engines.run(job)
+    result = engine_cache.engines.run(job)
     for request, tokens, likeliest in zip(
         requests, result.generated, result.top_tokens, strict=True
     ):
         # Up to the first difference, these are the logits of the reference's own decoding.
-        logits = subject.model(torch.tensor([request.tokens + tokens[:-1]])).logits[0]
+        logits = case_model.model(torch.tensor([request.tokens + tokens[:-1]])).logits[0]
         theirs = logits[-len(tokens) :].topk(TOP).indices.tolist()
         at = next((at for at, token in enumerate(tokens) if token != theirs[at][0]), None)
         if at is not None and not (tokens[at] in theirs[at] and theirs[at][0] in likeliest[at]):

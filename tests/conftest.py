@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from brevitas_vllm import export
-from brevitas_vllm.engine.pool import Engines
+from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES

@@ -6,9 +6,9 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from brevitas_vllm.engines.recorder import Recorder
 from brevitas_vllm.numerics.activations import quantize
-from brevitas_vllm.serving.recorder import Recorder
-from brevitas_vllm.sharding import Shard
+from brevitas_vllm.numerics.sharding import Shard
 
 
 class Planted(Recorder):

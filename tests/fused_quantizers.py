@@ -6,9 +6,9 @@ import torch
 
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.probes import probe_rows
+from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import ActivationSpec, FloatFormat, IntFormat, ScaleRule
 from brevitas_vllm.numerics.tensors import count_differences, mismatches
-from brevitas_vllm.sharding import Shard
 
 from .kernel_layers import A8, E4M3, MXFP4, STATIC, UA8
 

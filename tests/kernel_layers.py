@@ -8,6 +8,7 @@ from torch.nn.functional import linear, pad
 
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.bounds import output_bound
+from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import (
     ActivationSpec,
     FloatFormat,
@@ -17,7 +18,6 @@ from brevitas_vllm.numerics.specs import (
     WeightSpec,
 )
 from brevitas_vllm.numerics.tensors import PackedWeight, Quantized
-from brevitas_vllm.sharding import Shard
 
 INT8, UINT8, INT4, UINT4 = (IntFormat(bits, signed) for bits in (8, 4) for signed in (True, False))
 E2M1, E4M3 = FloatFormat(2, 1, 1, 6.0), FloatFormat(4, 3, 7, 448.0)
@@ -167,5 +167,5 @@ class Layer:
             assert torch.equal(actual.isfinite(), expected.isfinite()), kernel.name
             if finite.any():
                 bound = output_bound(floats[finite], self.weight, bias, scheme)
-                distances = bound.judge(actual[finite], expected[finite])
+                distances = bound.compare(actual[finite], expected[finite])
                 assert all(d.ok for d in distances.values()), (kernel.name, distances)

@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from brevitas_vllm.engine import LOCAL_ONLY
+from brevitas_vllm.engines import LOCAL_ONLY
 
 ENVIRONMENT = (
     os.environ | LOCAL_ONLY | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

@@ -10,16 +10,16 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, MllamaForCausalLM
 
 from brevitas_vllm import RefusedError, export, prepare
-from brevitas_vllm.architectures.configs import internlm2_config
-from brevitas_vllm.capture.quantize import linear_names
+from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.lockstep.rebuild import rebuild
-from brevitas_vllm.numerics.bounds import judge_relative, stretch_bound
-from brevitas_vllm.verification import Report, run_lockstep
+from brevitas_vllm.models.configs import internlm2_config
+from brevitas_vllm.numerics.bounds import compare_relative, segment_bound
+from brevitas_vllm.quantize.apply import linear_names
+from brevitas_vllm.verification.verify import Report, run_lockstep
 from brevitas_vllm_fixtures import remote
-from brevitas_vllm_fixtures.architectures import SHAPE
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
+from brevitas_vllm_fixtures.model_types import SHAPE
 from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 
@@ -90,7 +90,7 @@ def test_our_model_of_a_published_layout_equals_its_equivalent_in_transformers(n
     tokens = torch.arange(3, 40)[None]
     actual, served = (model(input_ids=tokens).logits[0] for model in (ours, theirs))
     precise = theirs.double()(tokens).logits[0]
-    assert judge_relative(actual, precise, stretch_bound(served, precise)).ok
+    assert compare_relative(actual, precise, segment_bound(served, precise)).ok
 
 
 def test_internlm2_keeps_linear_rope_scaling_and_not_dynamic():

@@ -7,10 +7,10 @@ import shutil
 import pytest
 import torch
 
+from brevitas_vllm.checkpoint.files import INDEX
+from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.cli import main
-from brevitas_vllm.format.files import INDEX
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.format.schema import EXTRAS
 from brevitas_vllm.lockstep.rebuild import rebuild
 
 from .damage import config_of, cut, in_json, in_weights, tensors_of

@@ -10,15 +10,15 @@ from brevitas_vllm import Kernel, RefusedError, export
 from brevitas_vllm.kernels import choice
 from brevitas_vllm.kernels.base import values_of
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
-from brevitas_vllm.kernels.portable import Portable, PortableRotator
-from brevitas_vllm.kernels.probe import quantizer_fault, rotator_fault
+from brevitas_vllm.kernels.portable import Portable, PortableRotation
+from brevitas_vllm.kernels.probe import quantizer_fault, rotation_fault
 from brevitas_vllm.kernels.quantizers import PortableQuantizer
-from brevitas_vllm.lockstep.job import Job, Request
 from brevitas_vllm.lockstep.recording import Recording
+from brevitas_vllm.lockstep.requests import Job, Request
+from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
-from brevitas_vllm.presets import PRESETS
-from brevitas_vllm.sharding import Shard
-from brevitas_vllm_fixtures.building import Row, quantized_model
+from brevitas_vllm.quantize.presets import PRESETS
+from brevitas_vllm_fixtures.building import LayerQuantization, quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
 from .kernel_layers import A8, CASES, Layer
@@ -140,11 +140,11 @@ def test_a_quantizer_that_divides_in_float32_fails_its_probe(shard):
 
 
 def test_a_rotation_in_other_blocks_fails_its_probe():
-    class Halved(PortableRotator):
+    class Halved(PortableRotation):
         def __init__(self, spec, matrix):
             super().__init__(Rotation(spec.size // 2), matrix)
 
-    assert "relative error" in rotator_fault(Halved, Rotation(32), torch.ones(1, 1))
+    assert "relative error" in rotation_fault(Halved, Rotation(32), torch.ones(1, 1))
 
 
 def test_the_compile_cache_is_never_shared_between_kernels(engines, exported):
@@ -161,11 +161,11 @@ def test_the_compile_cache_is_never_shared_between_kernels(engines, exported):
 
 
 def test_a_kernel_that_a_vendor_gave_to_vllm_serves_through_its_selector(engines, tmp_path):
-    whole_zero_points = Row(PRESETS["w4a16"] | {"weight_group_size": 48})
+    whole_zero_points = LayerQuantization(PRESETS["w4a16"] | {"weight_group_size": 48})
     rows = [
         whole_zero_points,
         SCHEMES["w8a8"],
-        Row({"weight_bit_width": 4}),
+        LayerQuantization({"weight_bit_width": 4}),
         SCHEMES["w8a8-static-asym"],
     ]
     model = quantized_model("mistral", torch.bfloat16, rows)

@@ -6,11 +6,11 @@ import urllib.request
 import pytest
 import torch
 
+from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.format.reader import Checkpoint
 from brevitas_vllm.lockstep.compare import record
-from brevitas_vllm.lockstep.job import Request
 from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm_fixtures.models import tiny_model
 
 from .servers import free_port, serving

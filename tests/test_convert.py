@@ -10,17 +10,17 @@ import yaml
 from safetensors.torch import load_file
 
 from brevitas_vllm import prepare
-from brevitas_vllm.capture.corpus import Corpus
-from brevitas_vllm.capture.quantize import linear_names
-from brevitas_vllm.capture.recipe import read_recipe, run_recipe
-from brevitas_vllm.capture.source import Source
+from brevitas_vllm.checkpoint.pretrained import BrevitasExport
+from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.names import block_of
-from brevitas_vllm.presets import PRESETS, both, mx
+from brevitas_vllm.models.names import block_of
+from brevitas_vllm.quantize.apply import linear_names
+from brevitas_vllm.quantize.corpus import Corpus
+from brevitas_vllm.quantize.presets import PRESETS, both, mx
+from brevitas_vllm.quantize.recipe import read_recipe, run_recipe
 from brevitas_vllm_fixtures.algorithms import correct_bias, gptq, learn_rounding, low_rank, smooth
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
-from brevitas_vllm_fixtures.building import Row, apply_plan
+from brevitas_vllm_fixtures.building import LayerQuantization, apply_plan
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES, STATIC
 
@@ -40,30 +40,32 @@ PLAIN = [
     *(SCHEMES[name] for name in ("w8a16", "w4a16", "fp8", "mxfp4", "mxfp8", "w4a8-groups")),
     *(FEATURES[name] for name in ("float", "groups-dim0", "smoothquant", "output-static")),
     *(FEATURES[name] for name in ("scale-ceil", "scale-round", "int32-bias")),
-    Row(STATIC),
-    Row(W4 | {"weight_group_size": 128}),
-    Row(W4 | ASYM),
-    Row(W4 | {"weight_bit_width": 3}),
-    Row(FNUZ | STATIC | TENSOR),
-    Row(FNUZ),
-    Row(mx("float_ocp_e3m2", 6)),
-    Row(mx("float_ocp_e2m3", 6)),
-    Row(MXFP4 | {"input_bit_width": None}),
-    Row(MXFP4 | both(group_size=50)),
-    Row(MXFP4 | both(scale_precision="signed_float_scale")),
-    Row(FP8 | both(quant_granularity="per_group")),
-    Row(both(quant_format="float_ocp_e5m2", bit_width=8) | STATIC | TENSOR),
-    Row(both(quant_format="float_e4m3", bit_width=8) | {"input_scale_type": "no_scale"}),
-    Row(FP8 | {"input_scale_precision": "po2_scale"}),
-    Row(both(quant_format="float_ocp_e2m3", bit_width=6)),
-    Row(GROUPS | {"input_quant_type": "asym"}),
-    Row(GROUPS | W4 | both(bit_width=4, scale_precision="signed_float_scale")),
-    Row(MXFP4, after=(gptq,)),
-    Row(mx("int", 4), after=(gptq,)),
-    Row(W4 | STATIC, after=(gptq,)),
-    Row(W4 | STATIC, before=(smooth,), after=(low_rank,)),
-    Row(W4 | ASYM, after=(learn_rounding,)),
-    Row(W4, after=(correct_bias,)),
+    LayerQuantization(STATIC),
+    LayerQuantization(W4 | {"weight_group_size": 128}),
+    LayerQuantization(W4 | ASYM),
+    LayerQuantization(W4 | {"weight_bit_width": 3}),
+    LayerQuantization(FNUZ | STATIC | TENSOR),
+    LayerQuantization(FNUZ),
+    LayerQuantization(mx("float_ocp_e3m2", 6)),
+    LayerQuantization(mx("float_ocp_e2m3", 6)),
+    LayerQuantization(MXFP4 | {"input_bit_width": None}),
+    LayerQuantization(MXFP4 | both(group_size=50)),
+    LayerQuantization(MXFP4 | both(scale_precision="signed_float_scale")),
+    LayerQuantization(FP8 | both(quant_granularity="per_group")),
+    LayerQuantization(both(quant_format="float_ocp_e5m2", bit_width=8) | STATIC | TENSOR),
+    LayerQuantization(
+        both(quant_format="float_e4m3", bit_width=8) | {"input_scale_type": "no_scale"}
+    ),
+    LayerQuantization(FP8 | {"input_scale_precision": "po2_scale"}),
+    LayerQuantization(both(quant_format="float_ocp_e2m3", bit_width=6)),
+    LayerQuantization(GROUPS | {"input_quant_type": "asym"}),
+    LayerQuantization(GROUPS | W4 | both(bit_width=4, scale_precision="signed_float_scale")),
+    LayerQuantization(MXFP4, after=(gptq,)),
+    LayerQuantization(mx("int", 4), after=(gptq,)),
+    LayerQuantization(W4 | STATIC, after=(gptq,)),
+    LayerQuantization(W4 | STATIC, before=(smooth,), after=(low_rank,)),
+    LayerQuantization(W4 | ASYM, after=(learn_rounding,)),
+    LayerQuantization(W4, after=(correct_bias,)),
 ]
 # Two ranks cut a group of the MLP's width.
 SMALL = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 96}
@@ -104,7 +106,9 @@ def check(engines, convert, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_what_the_files_settle_needs_no_option(check, dtype):
-    printed = check(quantized("llama", dtype, PLAIN, {"lm_head": Row(STATIC)}), shard_size="1MB")
+    printed = check(
+        quantized("llama", dtype, PLAIN, {"lm_head": LayerQuantization(STATIC)}), shard_size="1MB"
+    )
     assert f"Assumed the dtype {str(dtype).removeprefix('torch.')}" in printed
     assert "no tokenizer" in printed
 
@@ -125,15 +129,15 @@ E5M2 = both(quant_format="float_fnuz_e5m2", bit_width=8)
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_option_settles_what_the_files_do_not(check, rows, options):
-    check(quantized("llama", torch.bfloat16, list(map(Row, rows))), *options.split())
+    check(quantized("llama", torch.bfloat16, list(map(LayerQuantization, rows))), *options.split())
 
 
 @pytest.mark.parametrize(
     ("settings", "after"), [(TENSOR, ()), (mx("int", 4) | {"input_bit_width": None}, (gptq,))]
 )
 def test_a_quantized_embedding_under_a_tied_head(check, settings, after):
-    ends = {"model.embed_tokens": Row(settings)}
-    model = quantized("qwen2", torch.bfloat16, [Row(settings, after=after)], ends)
+    ends = {"model.embed_tokens": LayerQuantization(settings)}
+    model = quantized("qwen2", torch.bfloat16, [LayerQuantization(settings, after=after)], ends)
     check(model, "--quantized-embedding")
 
 
@@ -143,7 +147,9 @@ def test_a_tied_and_quantized_head_in_float16(check):
 
 
 def test_input_quantizers_that_stayed_in_float32(check):
-    model = quantized("llama", torch.bfloat16, [FEATURES["float32-scale"], Row(MXFP4, cast=False)])
+    model = quantized(
+        "llama", torch.bfloat16, [FEATURES["float32-scale"], LayerQuantization(MXFP4, cast=False)]
+    )
     check(model, "--float32-scales")
 
 
@@ -152,7 +158,11 @@ def test_input_quantizers_that_stayed_in_float32(check):
     [("mixtral", {"num_key_value_heads": 2}), ("phi3", {"num_key_value_heads": 2}), ("gpt2", {})],
 )
 def test_other_layouts(check, architecture, shape):
-    check(quantized(architecture, torch.float32, [Row(MXFP4), Row(W4)], **shape))
+    check(
+        quantized(
+            architecture, torch.float32, [LayerQuantization(MXFP4), LayerQuantization(W4)], **shape
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -170,7 +180,10 @@ def test_what_brevitas_own_pipeline_leaves(check, source, tmp_path, recipe):
     recipe = recipe | {"dtype": "bfloat16", "weight_group_size": 32, "nsamples": 2, "seqlen": 16}
     (tmp_path / "recipe.yml").write_text(yaml.safe_dump(recipe))
     (tmp_path / "text").write_text(TEXT)
-    floats, arguments = Source(str(source)), read_recipe(tmp_path / "recipe.yml", str(source))
+    floats, arguments = (
+        BrevitasExport(str(source)),
+        read_recipe(tmp_path / "recipe.yml", str(source)),
+    )
     tokenizer = floats.processor()
     model = run_recipe(*arguments, Corpus(str(tmp_path / "text")), floats.model, tokenizer)
     assert "no tokenizer" not in check(model, tokenizer=tokenizer)
@@ -179,7 +192,7 @@ def test_what_brevitas_own_pipeline_leaves(check, source, tmp_path, recipe):
 
 @pytest.fixture(scope="module")
 def intact(tmp_path_factory):
-    model = quantized("llama", torch.bfloat16, [Row(E5M2), Row(W4)])
+    model = quantized("llama", torch.bfloat16, [LayerQuantization(E5M2), LayerQuantization(W4)])
     return brevitas_export(model, tmp_path_factory.mktemp("export"))
 
 

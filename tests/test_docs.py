@@ -1,8 +1,8 @@
 import re
 from pathlib import Path
 
-from brevitas_vllm.architectures import ARCHITECTURES as KNOWN
-from brevitas_vllm_fixtures.architectures import ARCHITECTURES
+from brevitas_vllm.models.architectures import ARCHITECTURES as KNOWN
+from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.pages import pages
 
 
@@ -12,7 +12,7 @@ def test_the_generated_pages_are_those_of_the_tables():
 
 
 def test_the_suite_runs_every_type_that_the_plugin_treats_specially():
-    run = [KNOWN.get(row.model_type or name) for name, row in ARCHITECTURES.items()]
+    run = [KNOWN.get(row.model_type or name) for name, row in MODEL_TYPES.items()]
     assert [name for name, row in KNOWN.items() if row not in run] == []
 
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from brevitas_vllm.capture.reference import live_reference
-from brevitas_vllm.capture.structure import Structure
-from brevitas_vllm.engine.node import Node, answers
-from brevitas_vllm.engine.pool import Engines
+from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.engines.node import Node, answers
+from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.errors import EngineError
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.lockstep.job import Job, Request
-from brevitas_vllm.verification import run_lockstep
+from brevitas_vllm.exporting.live.quant_model import QuantModel
+from brevitas_vllm.exporting.live.reference import live_reference
+from brevitas_vllm.lockstep.requests import Job, Request
+from brevitas_vllm.verification.verify import run_lockstep
 
 ARGUMENTS = {"worker_extension_cls": "tests.faults.SaysWhereItIs", "kv_cache_memory_bytes": 1 << 26}
 
@@ -49,7 +49,7 @@ def two_nodes():
 
 
 def test_two_nodes_are_exact_without_a_shared_folder(two_nodes, model, exported, tmp_path):
-    reference = live_reference(Structure(model), Checkpoint(exported))
+    reference = live_reference(QuantModel(model), Checkpoint(exported))
     where = {"engine_args": ARGUMENTS, "environment": {"PLACES": str(tmp_path)}}
     outcome = run_lockstep(two_nodes, exported, reference, tp=2, **where)
     assert {rank for finding in outcome.findings for rank in finding.ranks} == {0, 1}

@@ -11,10 +11,10 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from brevitas_vllm import RefusedError, export
-from brevitas_vllm.capture.quantize import linear_names
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.format.writer import write_weights
+from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.checkpoint.writer import write_weights
 from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.quantize.apply import linear_names
 from brevitas_vllm_fixtures.building import apply_row, quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
@@ -195,10 +195,10 @@ def test_rounded_rotary_frequencies_get_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import brevitas_vllm.cli, brevitas_vllm.inspection", "torch"),
+        ("import brevitas_vllm.cli, brevitas_vllm.checkpoint.inspection", "torch"),
         ("from brevitas_vllm import export", "vllm"),
-        ("import brevitas_vllm.convert.folder", "brevitas"),
-        ("from brevitas_vllm import verify; import brevitas_vllm.serving.linear", "brevitas"),
+        ("import brevitas_vllm.exporting.convert.convert", "brevitas"),
+        ("from brevitas_vllm import verify; import brevitas_vllm.plugin.linear", "brevitas"),
     ],
 )
 def test_each_side_imports_only_what_it_needs(code, absent):

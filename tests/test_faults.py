@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from brevitas_vllm import RefusedError, export
-from brevitas_vllm.capture.reference import live_reference
-from brevitas_vllm.capture.structure import Structure
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.verification import run_lockstep
+from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.exporting.live.quant_model import QuantModel
+from brevitas_vllm.exporting.live.reference import live_reference
+from brevitas_vllm.verification.verify import run_lockstep
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
@@ -22,7 +22,7 @@ def failures(engines, model, folder, fault=None, environment=None):
         arguments["worker_extension_cls"] = (
             f"tests.{fault}" if "." in fault else f"tests.faults.{fault}"
         )
-    reference = live_reference(Structure(model), Checkpoint(folder))
+    reference = live_reference(QuantModel(model), Checkpoint(folder))
     outcome = run_lockstep(
         engines, folder, reference, tp=2, engine_args=arguments, environment=environment
     )

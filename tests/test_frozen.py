@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.lockstep.job import Job, Request
+from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.lockstep.rebuild import rebuild
-from brevitas_vllm.numerics.bounds import judge_relative, layer_bound, transform_bound
-from brevitas_vllm.numerics.linear import Given
-from brevitas_vllm.verification import run_lockstep
+from brevitas_vllm.lockstep.requests import Job, Request
+from brevitas_vllm.numerics.bounds import compare_relative, layer_bound, transform_bound
+from brevitas_vllm.numerics.linear import Overrides
+from brevitas_vllm.verification.verify import run_lockstep
 
 FROZEN = Path(__file__).parents[1] / "fixtures/frozen"
 ARGUMENTS = {"kv_cache_memory_bytes": 1 << 26}
@@ -32,16 +32,16 @@ def test_each_layer_computes_what_brevitas_did(name):
     for path, layer in checkpoint.layers.items():
         theirs = {key.removeprefix(f"{path}."): tensor for key, tensor in expected.items()}
         stages = [theirs[f"stage_{at}"] for at in range(len(layer.scheme.transforms))]
-        ours = checkpoint.load(path)(theirs["input"], Given(stages, theirs["output"]))
+        ours = checkpoint.load(path)(theirs["input"], Overrides(stages, theirs["output"]))
         assert torch.equal(ours.weight, theirs["weight"]), path
         if layer.kind == "embedding" or layer.scheme.output:
             assert torch.equal(ours.result, theirs["result"]), path
         if layer.kind != "embedding":
             assert torch.equal(ours.x, theirs["operand"]), path
-            distances = layer_bound(ours, layer.scheme).judge(theirs["output"], ours.output)
+            distances = layer_bound(ours, layer.scheme).compare(theirs["output"], ours.output)
             assert all(distance.ok for distance in distances.values()), path
-        for spec, own, stage in zip(layer.scheme.transforms, ours.stages, stages, strict=True):
-            assert judge_relative(own, stage, transform_bound(spec, own.dtype)).ok, path
+        for spec, own, stage in zip(layer.scheme.transforms, ours.transformed, stages, strict=True):
+            assert compare_relative(own, stage, transform_bound(spec, own.dtype)).ok, path
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from brevitas_vllm import RefusedError, export
+from brevitas_vllm.checkpoint.headers import CheckpointHeaders
+from brevitas_vllm.checkpoint.tp_sizes import tp_sizes
 from brevitas_vllm.cli import main
 from brevitas_vllm.errors import EngineError
-from brevitas_vllm.format.listing import Listing
-from brevitas_vllm.format.splitting import tp_sizes
-from brevitas_vllm.lockstep.job import Job, Request
+from brevitas_vllm.lockstep.requests import Job, Request
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
@@ -52,7 +52,10 @@ def test_text_folds_the_numbers_of_blocks_and_experts(tmp_path, capsys):
     [("mistral", [1, 2, 4, 6, 12]), ("falcon", [1, 2, 3, 4, 6, 12]), ("chatglm", [1, 2, 4, 6, 12])],
 )
 def test_tp_sizes(tmp_path, architecture, sizes):
-    assert tp_sizes(Listing(exported_type(tmp_path, architecture, [SCHEMES["w8a16"]]))) == sizes
+    assert (
+        tp_sizes(CheckpointHeaders(exported_type(tmp_path, architecture, [SCHEMES["w8a16"]])))
+        == sizes
+    )
 
 
 def test_the_engine_names_a_size_that_vllm_fails_on_in_float_too(engines, tmp_path):

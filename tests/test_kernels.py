@@ -17,9 +17,9 @@ from brevitas_vllm.kernels.choice import choose_kernel
 from brevitas_vllm.kernels.cpu.matmul import CpuDecode, CpuW8A8
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
 from brevitas_vllm.kernels.portable import Portable
+from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import WeightSpec
 from brevitas_vllm.numerics.tensors import PackedWeight, Quantized
-from brevitas_vllm.sharding import Shard
 
 from . import kernel_layers
 from .fused_quantizers import SPECS, check_quantizer

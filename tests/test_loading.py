@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from brevitas_vllm import RefusedError, verify
-from brevitas_vllm.format.listing import INVENTORY
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.format.schema import EXTRAS
-from brevitas_vllm.lockstep.job import Job, Request
+from brevitas_vllm.checkpoint.headers import INVENTORY
+from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.lockstep.requests import Job, Request
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 

@@ -4,7 +4,7 @@ import torch
 from gfloat import formats
 from torch.nn.functional import linear
 
-from brevitas_vllm.numerics.bounds import judge_relative, output_bound, stretch_bound
+from brevitas_vllm.numerics.bounds import compare_relative, output_bound, segment_bound
 from brevitas_vllm.numerics.packing import code_table, pack, to_patterns
 from brevitas_vllm.numerics.specs import FloatFormat, IntFormat, Scheme, WeightSpec
 
@@ -47,14 +47,14 @@ def test_rounded_partial_sums_are_inside_the_bound(operands):
     x, weight, bias = operands
     halves = linear(x[:, :256], weight[:, :256], bias), linear(x[:, 256:], weight[:, 256:])
     bound = output_bound(x, weight, bias, WEIGHT_ONLY, ranks=2)
-    distances = bound.judge(halves[0].double() + halves[1], linear(x, weight, bias))
+    distances = bound.compare(halves[0].double() + halves[1], linear(x, weight, bias))
     assert [distance.ok for distance in distances.values()] == [True, True]
 
 
 def test_a_wrong_scale_is_outside_the_bound(operands):
     expected = linear(*operands)
     factor = 1 + max(8 * torch.finfo(expected.dtype).eps, 1e-5)
-    assert not output_bound(*operands, WEIGHT_ONLY).judge(expected * factor, expected)["rms"].ok
+    assert not output_bound(*operands, WEIGHT_ONLY).compare(expected * factor, expected)["rms"].ok
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -62,7 +62,7 @@ def test_a_value_that_is_not_finite_never_passes(operands, value):
     expected = linear(*operands)
     actual = expected.clone()
     actual[1, 2] = value
-    distances = output_bound(*operands, WEIGHT_ONLY).judge(actual, expected)
+    distances = output_bound(*operands, WEIGHT_ONLY).compare(actual, expected)
     assert [distance.ok for distance in distances.values()] == [False, False]
     # Nor may it widen the measured bound, when the reference has it too.
-    assert not judge_relative(actual, expected, stretch_bound(actual, expected)).ok
+    assert not compare_relative(actual, expected, segment_bound(actual, expected)).ok

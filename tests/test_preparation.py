@@ -6,8 +6,8 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from brevitas_vllm import prepare
-from brevitas_vllm.capture.quantize import linear_names
-from brevitas_vllm.numerics.bounds import SAME_IN_FLOAT64, judge_relative
+from brevitas_vllm.numerics.bounds import SAME_IN_FLOAT64, compare_relative
+from brevitas_vllm.quantize.apply import linear_names
 from brevitas_vllm_fixtures.building import apply_row
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
@@ -35,7 +35,7 @@ def test_every_weight_becomes_a_plain_layer_and_the_outputs_stay(architecture, l
     assert not any(module.training for module in prepared.modules())
     assert all(p.untyped_storage().nbytes() == p.nbytes for p in prepared.parameters())
     logits = [each(input_ids=TOKENS).logits[0] for each in (prepared, model)]
-    assert judge_relative(*logits, SAME_IN_FLOAT64).ok
+    assert compare_relative(*logits, SAME_IN_FLOAT64).ok
 
 
 def test_a_subclass_that_computes_something_else_is_left():

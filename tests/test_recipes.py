@@ -6,13 +6,13 @@ from importlib.resources import files
 import pytest
 import yaml
 
-from brevitas_vllm.capture.layers import capture_layer
-from brevitas_vllm.capture.quantize import linear_names
-from brevitas_vllm.capture.recipe import read_recipe
-from brevitas_vllm.capture.structure import Structure
+from brevitas_vllm.checkpoint.dtypes import dtype_name
+from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.format.dtypes import dtype_name
-from brevitas_vllm.format.reader import Checkpoint
+from brevitas_vllm.exporting.live.layers import export_layer
+from brevitas_vllm.exporting.live.quant_model import QuantModel
+from brevitas_vllm.quantize.apply import linear_names
+from brevitas_vllm.quantize.recipe import read_recipe
 from brevitas_vllm_fixtures.building import apply_plan
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model
 from brevitas_vllm_fixtures.recipes import RECIPES
@@ -51,7 +51,7 @@ def schemes_of(form, dtype):
     model = tiny_model("llama", dtype, 1)
     apply_plan(model, {name: form.for_layer(name) for name in linear_names(model)})
     return {
-        n: capture_layer(n, found, dtype)[0].scheme for n, found in Structure(model).layers.items()
+        n: export_layer(n, found, dtype)[0].scheme for n, found in QuantModel(model).layers.items()
     }
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from brevitas_vllm import RefusedError
 from brevitas_vllm.cli import main
-from brevitas_vllm.report import pages
-from brevitas_vllm.report.schema import SuiteReport, load
-from brevitas_vllm.versions import too_old
+from brevitas_vllm.reports import pages
+from brevitas_vllm.reports.schema import SuiteReport, load
+from brevitas_vllm.vllm_utils.versions import too_old
 from brevitas_vllm_conformance import expectations
 from brevitas_vllm_conformance.cases import DEFAULT
 from brevitas_vllm_conformance.selection import select

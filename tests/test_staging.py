@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from brevitas_vllm import RefusedError, export
+from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.checkpoint.staging import staged
 from brevitas_vllm.cli import main
-from brevitas_vllm.format.reader import Checkpoint
-from brevitas_vllm.format.staging import staged
 
 
 def contents(folder):

@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from brevitas_vllm.cli import main
-from brevitas_vllm.report.schema import load
+from brevitas_vllm.reports.schema import load
 
 ROOT = Path(__file__).parents[1]
 FAULT = '--engine-arg=worker_extension_cls="tests.faults.TroubledByType"'
@@ -197,7 +197,7 @@ def test_compare_on_two_real_reports(vendor, troubled, capsys):
 
 
 DRIFTED = """
-from brevitas_vllm_conformance.bench import platform
+from brevitas_vllm_conformance.layer_harness import platform
 
 platform()
 from vllm.model_executor.layers.linear import LinearMethodBase

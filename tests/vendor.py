@@ -9,7 +9,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 from vllm.platforms import PlatformEnum
 
-from brevitas_vllm.serving.recorder import Recorder
+from brevitas_vllm.engines.recorder import Recorder
 
 
 class PrintsCacheKey(Recorder):

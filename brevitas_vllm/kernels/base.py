@@ -41,7 +41,7 @@ class GroupedKernel(Kernel):
         """Expert `e` takes the tokens from `ends[e - 1]` to `ends[e]`. Later ones give zeros."""
 
 
-class Rotator(nn.Module, ABC):
+class RotationKernel(nn.Module, ABC):
     """Rotates [tokens, columns], given the rotation's stored matrix in the model's dtype."""
 
     name: ClassVar[str]

@@ -11,28 +11,28 @@ import torch
 from torch import Tensor
 
 from ..errors import RefusedError
+from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation
 from ..numerics.tensors import PackedWeight
-from ..sharding import Shard
-from .base import GroupedKernel, Kernel, Rotator
+from .base import GroupedKernel, Kernel, RotationKernel
 from .cpu.matmul import CpuDecode, CpuW8A8
 from .cpu.quantizer import CpuQuantizer
 from .gpu.hadamard import TritonHadamard
 from .gpu.matmul import TritonDecode, TritonScaled
 from .gpu.quantizer import TritonQuantizer
-from .portable import Portable, PortableRotator
-from .probe import matmul_fault, quantizer_fault, rotator_fault
-from .quantizers import PortableQuantizer, Quantizer
+from .portable import Portable, PortableRotation
+from .probe import matmul_fault, quantizer_fault, rotation_fault
+from .quantizers import PortableQuantizer, QuantizerKernel
 
 VARIABLE = "BREVITAS_VLLM_KERNELS"
 ENTRY_POINTS = "brevitas_vllm.kernels"
 
 # Fastest first. The last of each takes everything.
 _BUILT_IN: tuple[type[Kernel], ...] = CpuW8A8, CpuDecode, TritonScaled, TritonDecode, Portable
-QUANTIZERS: tuple[type[Quantizer], ...] = CpuQuantizer, TritonQuantizer, PortableQuantizer
-ROTATORS: tuple[type[Rotator], ...] = TritonHadamard, PortableRotator
+QUANTIZERS: tuple[type[QuantizerKernel], ...] = CpuQuantizer, TritonQuantizer, PortableQuantizer
+ROTATIONS: tuple[type[RotationKernel], ...] = TritonHadamard, PortableRotation
 
-Candidate = TypeVar("Candidate", bound=type[Kernel | Quantizer | Rotator])
+Candidate = TypeVar("Candidate", bound=type[Kernel | QuantizerKernel | RotationKernel])
 # vLLM prints only loggers under its own name.
 _logger = logging.getLogger("vllm.brevitas")
 _faults: dict[Hashable, str | None] = {}
@@ -47,7 +47,7 @@ def kernels() -> tuple[type[Kernel], ...]:
 
 def forced_names() -> list[str]:
     names = os.environ.get(VARIABLE, "").replace(",", " ").split()
-    every: list[Any] = [*kernels(), *QUANTIZERS, *ROTATORS]
+    every: list[Any] = [*kernels(), *QUANTIZERS, *ROTATIONS]
     known = dict.fromkeys(kind.name for kind in every)
     if unknown := [name for name in names if name not in known]:
         raise RefusedError(f"{VARIABLE} names {unknown[0]!r}; the kernels are {', '.join(known)}.")
@@ -107,7 +107,7 @@ def choose_grouped_kernel(
 
 def choose_quantizer(
     spec: ActivationSpec, shard: Shard, dtype: torch.dtype, device: torch.device
-) -> type[Quantizer]:
+) -> type[QuantizerKernel]:
     case = spec, shard, dtype, device
     return next(
         kind
@@ -120,15 +120,15 @@ def choose_quantizer(
     )
 
 
-def choose_rotator(spec: Rotation, matrix: Tensor) -> Rotator:
+def choose_rotation(spec: Rotation, matrix: Tensor) -> RotationKernel:
     case = spec, matrix.dtype, matrix.device
     best = next(
         kind
-        for kind in _in_order(ROTATORS)
-        if kind is PortableRotator
+        for kind in _in_order(ROTATIONS)
+        if kind is PortableRotation
         or (
             kind.supports(spec, matrix)
-            and _is_sound(kind.name, case, str(spec), partial(rotator_fault, kind, spec, matrix))
+            and _is_sound(kind.name, case, str(spec), partial(rotation_fault, kind, spec, matrix))
         )
     )
     return best(spec, matrix)

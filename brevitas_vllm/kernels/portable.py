@@ -9,14 +9,14 @@ from torch.nn.functional import linear
 from ..numerics.specs import ActivationSpec, Rotation
 from ..numerics.tensors import PackedWeight, Quantized
 from ..numerics.transforms import rotate
-from .base import Kernel, Rotator, values_of
+from .base import Kernel, RotationKernel, values_of
 
 # Weights decoded at a time: a CPU wants them in its cache, an accelerator wants few launches.
 _CPU_TILE = 1 << 19
 _ACCELERATOR_TILE = 1 << 25
 
 
-class HeldWeight(nn.Module):
+class PackedWeightBuffers(nn.Module):
     """A packed weight as buffers, so that it moves and is counted with its layer."""
 
     def __init__(self, weight: PackedWeight) -> None:
@@ -39,7 +39,7 @@ class Portable(Kernel):
 
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__(weight, input_spec)
-        self.held = HeldWeight(weight)
+        self.held = PackedWeightBuffers(weight)
         height = (_CPU_TILE if weight.packed.is_cpu else _ACCELERATOR_TILE) // weight.shard.size + 1
         self._tiles = [slice(top, top + height) for top in range(0, len(weight.packed), height)]
 
@@ -56,7 +56,7 @@ class Portable(Kernel):
         return torch.cat(outputs, dim=1)
 
 
-class PortableRotator(Rotator):
+class PortableRotation(RotationKernel):
     name = "portable"
     matrix: Tensor
 

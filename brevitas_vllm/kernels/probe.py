@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from ..numerics.activations import quantize
-from ..numerics.bounds import judge_relative, output_bound, transform_bound
+from ..numerics.bounds import compare_relative, output_bound, transform_bound
 from ..numerics.packing import code_table, pack
 from ..numerics.probes import probe_rows
+from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation, Scheme
 from ..numerics.tensors import PackedWeight, Quantized, count_differences, mismatches
-from ..sharding import Shard
-from .base import Kernel, Rotator, values_of
-from .portable import Portable, PortableRotator
-from .quantizers import PortableQuantizer, Quantizer
+from .base import Kernel, RotationKernel, values_of
+from .portable import Portable, PortableRotation
+from .quantizers import PortableQuantizer, QuantizerKernel
 
 # A taller weight repeats these rows. A prime, so that no kernel's tiles repeat with them.
 _ROWS = 23
@@ -107,7 +107,7 @@ def matmul_fault(
         if (actual.shape, actual.dtype) != ((tokens, height), expected.dtype):
             return f"it returns {list(actual.shape)} in {actual.dtype}"
         for own, outputs in (part for part in parts if part[0].any()):
-            distances = bound.of_tokens(own).judge(actual[own], expected[own], outputs)
+            distances = bound.of_tokens(own).compare(actual[own], expected[own], outputs)
             for measure, distance in distances.items():
                 if not distance.ok:
                     return f"with {tokens} tokens, its {measure} error is {distance}"
@@ -116,7 +116,7 @@ def matmul_fault(
 
 @torch.no_grad()
 def quantizer_fault(
-    kind: type[Quantizer],
+    kind: type[QuantizerKernel],
     spec: ActivationSpec,
     shard: Shard,
     dtype: torch.dtype,
@@ -140,11 +140,11 @@ def quantizer_fault(
 
 
 @torch.no_grad()
-def rotator_fault(kind: type[Rotator], spec: Rotation, matrix: Tensor) -> str | None:
+def rotation_fault(kind: type[RotationKernel], spec: Rotation, matrix: Tensor) -> str | None:
     with torch.device("cpu"):
         x = _inputs(spec.padded_width or 2 * spec.size, matrix.dtype).to(matrix.device)
-    expected = PortableRotator(spec, matrix)(x)
+    expected = PortableRotation(spec, matrix)(x)
     usable = expected.isfinite().all(1)
     actual = kind(spec, matrix)(x)[usable]
-    distance = judge_relative(actual, expected[usable], transform_bound(spec, x.dtype))
+    distance = compare_relative(actual, expected[usable], transform_bound(spec, x.dtype))
     return None if distance.ok else f"its relative error is {distance}"

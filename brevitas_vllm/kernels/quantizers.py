@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ..numerics.activations import Gather, dynamic_parameters, quantize, scale_of_peaks, to_codes
+from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Element, FloatFormat, IntFormat, ScaleRule
 from ..numerics.tensors import Quantized
-from ..sharding import Shard
 
 E4M3 = FloatFormat(4, 3, 7, 448.0)
 
@@ -42,7 +42,7 @@ def scale_lookup(rule: ScaleRule, dtype: torch.dtype, device: torch.device) -> T
     return scale_of_peaks(_every_value(dtype, device)[: 1 << 15], rule)
 
 
-class Quantizer(ABC):
+class QuantizerKernel(ABC):
     """Quantizes one rank's columns. A static scale is a scalar, or one for each token."""
 
     name: ClassVar[str]
@@ -60,7 +60,7 @@ class Quantizer(ABC):
     def __call__(self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Quantized: ...
 
 
-class PortableQuantizer(Quantizer):
+class PortableQuantizer(QuantizerKernel):
     name = "portable"
 
     @staticmethod
@@ -72,7 +72,7 @@ class PortableQuantizer(Quantizer):
 
 
 @dataclass(frozen=True)
-class Pass:
+class QuantizeArgs:
     """One run of a fused loop over contiguous tensors. `scale` is [tokens or 1, groups]."""
 
     x: Tensor
@@ -83,7 +83,7 @@ class Pass:
     scales: Tensor | None  # by a peak's bits; if given, the loop fills `scale`
 
 
-class FusedQuantizer(Quantizer):
+class FusedQuantizer(QuantizerKernel):
     """Finds the scales too if they follow from a peak that this rank can see; else torch does."""
 
     def __init__(self, spec: ActivationSpec, shard: Shard, gather: Gather | None) -> None:
@@ -94,7 +94,7 @@ class FusedQuantizer(Quantizer):
         self._finds_scales = simple and not shard.cuts(spec.group_size)
 
     @abstractmethod
-    def _run(self, work: Pass) -> tuple[Tensor, Tensor | None]:
+    def _run(self, work: QuantizeArgs) -> tuple[Tensor, Tensor | None]:
         """The codes, and their values if they are wanted."""
 
     def __call__(self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Quantized:
@@ -110,6 +110,8 @@ class FusedQuantizer(Quantizer):
         scale = torch.atleast_2d(scale).contiguous()
         if zero_point is not None:
             zero_point = torch.atleast_2d(zero_point).contiguous()
-        work = Pass(x.contiguous(), scale, zero_point, self._size, shard.start % self._size, scales)
+        work = QuantizeArgs(
+            x.contiguous(), scale, zero_point, self._size, shard.start % self._size, scales
+        )
         codes, values = self._run(work)
         return Quantized(codes, scale, zero_point, spec.group_size, shard, values)

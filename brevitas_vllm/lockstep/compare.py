@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..names import block_of, expert_of, in_tower
+from ..models.names import block_of, expert_of, in_tower
 from ..numerics.bounds import Distance, sum_in_float32
-from ..sharding import Shard
+from ..numerics.sharding import Shard
 from .findings import LOGITS, STAGES, Finding, router_of
-from .job import Request
+from .float_model import FloatModel
 from .layers import judge_calls
 from .recording import Call, Recording, Route, Step, kept
 from .reference import Reference
 from .replay import Replay
-from .skeleton import Skeleton
+from .requests import Request
 from .stretches import judge_stretches
 from .timeline import TimelineError, trace
 
@@ -87,7 +87,9 @@ def lockstep(
         for number, ranks in sorted(calls[name].items()):
             found[name] += judge_calls(layer, number, ranks, evaluate, device)
         if name in sampled:
-            samples[name] = evaluate(torch.ones(1, layer.columns, dtype=dtype, device=device), None)
+            samples[name] = evaluate(
+                torch.ones(1, layer.in_features, dtype=dtype, device=device), None
+            )
 
     replay = Replay(reference.layers, recordings, timeline, samples)
     ordered = [b + found.pop(name, []) for name, b in judge_stretches(reference, replay, dtype)]
@@ -105,7 +107,7 @@ def record(reference: Reference, request: Request, device: torch.device) -> Reco
         x = x[-1:] if layer.kind == "head" else x
         done = reference.evaluator(name, device)(x.to(device), None)
         rows = torch.arange(done.output.shape[1])
-        stages = tuple(map(kept, done.stages))
+        stages = tuple(map(kept, done.transformed))
         call = Call(kept(x), Shard(x.shape[1]), kept(done.output), rows, stages, done.quantized)
         if done.quantized_output:
             call.reduced, call.output_codes = call.output, done.quantized_output.codes
@@ -114,5 +116,5 @@ def record(reference: Reference, request: Request, device: torch.device) -> Reco
         step.calls[name] = call
         return done.result.expand(tokens, -1)
 
-    step.logits = Skeleton(reference).logits(request, answer, step.routes.setdefault)[-1:]
+    step.logits = FloatModel(reference).logits(request, answer, step.routes.setdefault)[-1:]
     return Recording([step])

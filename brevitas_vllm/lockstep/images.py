@@ -7,8 +7,8 @@ import torch
 import transformers
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
-from ..architectures import Architecture
-from .job import Image, Request
+from ..models.architectures import Architecture
+from .requests import Image, Request
 
 _SIZE = 56, 84, 3
 

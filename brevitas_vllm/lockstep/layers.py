@@ -5,9 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..format.schema import Layer
-from ..numerics.bounds import Distance, judge_relative, judge_sum, layer_bound, transform_bound
-from ..numerics.linear import Evaluation, Given
+from ..checkpoint.schema import Layer
+from ..numerics.bounds import (
+    Distance,
+    compare_all_reduce,
+    compare_relative,
+    layer_bound,
+    transform_bound,
+)
+from ..numerics.linear import Evaluation, Overrides
 from ..numerics.tensors import count_differences, differing
 from .findings import Finding, Stage
 from .recording import Call
@@ -35,16 +41,16 @@ def _replicas(calls: Mapping[int, Call]) -> list[dict[int, Call]]:
 
 def _joined(calls: Iterable[Call]) -> list[Tensor]:
     """The whole input, and the whole of it after each transform."""
-    pieces = zip(*((call.x, *call.stages) for call in calls), strict=True)
+    pieces = zip(*((call.x, *call.transformed) for call in calls), strict=True)
     return [torch.cat(columns, dim=1) for columns in pieces]
 
 
 def _judge_input(layer: Layer, rank: int, call: Call, expected: Evaluation) -> _Judged:
     for spec, ours, theirs in zip(
-        layer.scheme.transforms, call.stages, expected.stages, strict=True
+        layer.scheme.transforms, call.transformed, expected.transformed, strict=True
     ):
         columns = call.shard.resized(theirs.shape[1]).columns
-        distance = judge_relative(ours, theirs, transform_bound(spec, ours.dtype), columns)
+        distance = compare_relative(ours, theirs, transform_bound(spec, ours.dtype), columns)
         yield "transform", str(spec), (rank,), distance
     for measure, count in count_differences(call.quantized, expected.quantized).items():
         yield "codes", measure, (rank,), Distance(count, 0)
@@ -63,13 +69,13 @@ def _judge(
     layer: Layer, calls: Mapping[int, Call], evaluate: Evaluate, device: torch.device
 ) -> _Judged:
     sums = [(call.reduced, call.rows) for call in calls.values() if call.reduced is not None]
-    reduced = by_rows(sums, layer.rows).to(device) if sums else None
+    reduced = by_rows(sums, layer.out_features).to(device) if sums else None
     seen: Sequence[Tensor] = ()
     for replica in _replicas(calls):
         inputs = _joined(replica.values())
         if not seen or not all(map(torch.equal, seen, inputs)):
             x, *stages = (tensor.to(device) for tensor in inputs)
-            seen, expected, bound = inputs, evaluate(x, Given(stages, reduced)), None
+            seen, expected, bound = inputs, evaluate(x, Overrides(stages, reduced)), None
         for rank, call in replica.items():
             yield from _judge_input(layer, rank, call, expected)
             if layer.kind == "embedding" or layer.scheme.output:
@@ -81,13 +87,13 @@ def _judge(
         total = torch.stack([call.output.double() for call in replica.values()]).sum(0)
         if first.bias_deferred and expected.bias is not None:
             total += expected.bias.cpu()[first.rows]
-        for measure, distance in bound.judge(total, expected.output, first.rows).items():
+        for measure, distance in bound.compare(total, expected.output, first.rows).items():
             yield "output", measure, tuple(replica), distance
         # Behind an output quantizer, the next layer's input could no longer show the collective.
         for rank, call in replica.items():
             if call.reduced is not None:
                 partials = [call.output for call in replica.values()]
-                yield "output", "all-reduce", (rank,), judge_sum(call.reduced, partials)
+                yield "output", "all-reduce", (rank,), compare_all_reduce(call.reduced, partials)
 
 
 def judge_calls(

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pytorch_utils import Conv1D
 
-from ..architectures import Architecture, architecture
+from ..checkpoint.files import read_json
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.schema import DAMAGED
+from ..checkpoint.witness import check_witnesses
 from ..errors import RefusedError
-from ..format.files import read_json
-from ..format.reader import Checkpoint
-from ..format.schema import DAMAGED
-from ..format.witness import check_witnesses
-from ..names import rename
-from ..preparation import as_stored, replace_modules
+from ..models.architectures import Architecture, architecture_of
+from ..models.names import rename
+from ..models.preparation import as_stored, replace_modules
 from .reference import Reference, Site
 
 # By the manifest's `origin`.
@@ -51,10 +51,10 @@ def weight_shape(module: Any) -> tuple[int, ...]:
     return tuple(module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1])
 
 
-def empty_model(folder: Path, known: Architecture, dtype: torch.dtype) -> Any:
+def empty_model(folder: Path, architecture: Architecture, dtype: torch.dtype) -> Any:
     """The model that a folder's config.json describes, without its parameters."""
     try:
-        if translate := known.rebuilt.config:
+        if translate := architecture.rebuilt.config:
             config = AutoConfig.for_model(**translate(read_json(folder / "config.json")))
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -74,16 +74,16 @@ def empty_model(folder: Path, known: Architecture, dtype: torch.dtype) -> Any:
     return replace_modules(model, as_stored)
 
 
-def in_model(model: Any, known: Architecture, name: str) -> dict[str, Tensor | None]:
+def in_model(model: Any, architecture: Architecture, name: str) -> dict[str, Tensor | None]:
     """The model's names for a layer or tensor of the checkpoint, each with its rows if not all."""
-    own = rename(name, known.rebuilt.rules({})) or name
+    own = rename(name, architecture.rebuilt.rules({})) or name
     parent, fused, suffix = own.partition(".qkv_proj")
     config = model.config.get_text_config()
     if not fused or not any(n == f"{parent}.q_proj" for n, _ in model.named_modules()):
         return {own: None}
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    parts = zip("qkv", known.qkv_rows(heads, config.num_key_value_heads, size), strict=True)
+    parts = zip("qkv", architecture.qkv_rows(heads, config.num_key_value_heads, size), strict=True)
     return {f"{parent}.{part}_proj{suffix}": rows for part, rows in parts}
 
 
@@ -97,20 +97,20 @@ def _misfits(model: Any, checkpoint: Checkpoint, sites: dict[str, Site]) -> Iter
             yield f"the model has no {layer.kind} layer {name}"
         elif (layer.bias == "model") != (getattr(module, "bias", None) is not None):
             yield f"{name} has a bias in only one of them"
-        elif weight_shape(module)[1] == layer.columns:
+        elif weight_shape(module)[1] == layer.in_features:
             rows[site.layer] += weight_shape(module)[0]
     for name, layer in checkpoint.layers.items():
-        if rows[name] != layer.rows:
+        if rows[name] != layer.out_features:
             yield f"{name} has another shape in the model"
 
 
 def _load_floats(
-    model: Any, checkpoint: Checkpoint, known: Architecture, read: Callable[[str], Tensor]
+    model: Any, checkpoint: Checkpoint, architecture: Architecture, read: Callable[[str], Tensor]
 ) -> Iterator[str]:
     needed = model.state_dict()
     tensors: dict[str, Tensor] = {}
     for name in checkpoint.float_names():
-        tensor, parts = read(name), in_model(model, known, name)
+        tensor, parts = read(name), in_model(model, architecture, name)
         shapes = [needed[own].shape for own in parts if own in needed]
         if len(parts) > 1 and len(shapes) == len(parts):
             shapes = [torch.Size([sum(shape[0] for shape in shapes), *shapes[0][1:]])]
@@ -131,16 +131,16 @@ def _fitted(
     checkpoint: Checkpoint, read: Callable[[str], Tensor], way_out: str
 ) -> tuple[Any, dict[str, Site]]:
     """The model with its float tensors, unless the checkpoint and its config.json differ."""
-    known = architecture(checkpoint.manifest.model_type)
-    model = empty_model(checkpoint.folder, known, checkpoint.dtype)
+    architecture = architecture_of(checkpoint.manifest.model_type)
+    model = empty_model(checkpoint.folder, architecture, checkpoint.dtype)
     sites = {
         own: Site(name, rows)
         for name in checkpoint.layers
-        for own, rows in in_model(model, known, name).items()
+        for own, rows in in_model(model, architecture, name).items()
     }
     problems = chain(
         _misfits(model, checkpoint, sites),
-        _load_floats(model, checkpoint, known, read),
+        _load_floats(model, checkpoint, architecture, read),
         _missing(model, sites),
     )
     if problem := next(problems, None):
@@ -164,7 +164,7 @@ def rebuild(checkpoint: Checkpoint, way_out: str = DAMAGED) -> Reference:
     return Reference(
         _DESCRIPTIONS[checkpoint.manifest.origin],
         model,
-        architecture(checkpoint.manifest.model_type),
+        architecture_of(checkpoint.manifest.model_type),
         checkpoint.layers,
         sites,
         lambda name, device: checkpoint.load(name).to(device),

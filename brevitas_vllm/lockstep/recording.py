@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..numerics.sharding import Shard
 from ..numerics.tensors import Quantized
-from ..sharding import Shard
 
 
 def kept(tensor: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ class Call:
     shard: Shard
     output: Tensor
     rows: Tensor  # which of the layer's outputs these are
-    stages: tuple[Tensor, ...] = ()  # this rank's columns after each transform
+    transformed: tuple[Tensor, ...] = ()  # this rank's columns after each transform
     quantized: Quantized | None = None
     bias_deferred: bool = False  # the model adds the bias itself, later
     kernels: tuple[str, ...] = ()  # those that ran it

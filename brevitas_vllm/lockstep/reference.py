@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from ..architectures import Architecture
-from ..format.schema import Layer
-from ..numerics.linear import Evaluation, Given
+from ..checkpoint.schema import Layer
+from ..models.architectures import Architecture
+from ..numerics.linear import Evaluation, Overrides
 
-Evaluate = Callable[[Tensor, Given | None], Evaluation]
+Evaluate = Callable[[Tensor, Overrides | None], Evaluation]
 
 
 @dataclass(frozen=True)

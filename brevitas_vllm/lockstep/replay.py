@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..format.schema import Layer
-from ..names import block_of, expert_of, in_tower
+from ..checkpoint.schema import Layer
+from ..models.names import block_of, expert_of, in_tower
 from ..numerics.linear import Evaluation
 from .findings import LOGITS, router_of
+from .float_model import FloatModel
 from .layers import by_rows
 from .recording import Call, Recording, Route
-from .skeleton import Skeleton
 from .timeline import Timeline
 
 
@@ -75,7 +75,7 @@ class Replay:
 
     def _outputs(self, name: str, dtype: torch.dtype) -> Tensor | None:
         layer, sample = self._layers[name], self._samples.get(name)
-        width = layer.columns if layer.kind == "embedding" else layer.rows
+        width = layer.in_features if layer.kind == "embedding" else layer.out_features
         bias = sample.bias if sample else None
         pieces = [
             (self.places(name, number), _whole_output(calls, width, bias, dtype))
@@ -89,7 +89,7 @@ class Replay:
         parts = (vars(routes[block]).values() for routes in self._routes)
         return Route(*(torch.cat(part)[order] for part in zip(*parts, strict=True)))
 
-    def run(self, skeleton: Skeleton, dtype: torch.dtype) -> dict[str, Tensor]:
+    def run(self, skeleton: FloatModel, dtype: torch.dtype) -> dict[str, Tensor]:
         """What arrives at each layer and router, and the logits, in the order of the model."""
         outputs = {n: self._outputs(n, dtype) for n in self._layers if n not in self.absorbed}
         routes = {block: self._whole_route(block) for block in self._routes[0]}

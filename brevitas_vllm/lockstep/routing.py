@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-from ..numerics.bounds import Distance, judge_shares, router_bound
+from ..numerics.bounds import Distance, compare_routing_weights, router_bound
+from .float_model import FloatModel
 from .recording import Route
-from .skeleton import Skeleton
 
 
 class _Favour(TorchFunctionMode):
@@ -44,7 +44,7 @@ def _by_expert(route: Route, values: Tensor, experts: int) -> Tensor:
     return empty.scatter_add(1, route.experts.long(), values)
 
 
-def judge_route(skeleton: Skeleton, block: int, route: Route) -> dict[str, Distance]:
+def judge_route(skeleton: FloatModel, block: int, route: Route) -> dict[str, Distance]:
     """`skeleton` is in float64, and its router is given the engine's input."""
     experts = skeleton.expert_blocks[block].experts.num_experts
 
@@ -59,5 +59,7 @@ def judge_route(skeleton: Skeleton, block: int, route: Route) -> dict[str, Dista
     expected, apart = torch.where(flipped, shares[2], shares[1]), favour.moved * (1 + flipped)
     return {
         "tokens with other experts": Distance(int((flipped & differing).sum()), 0),
-        "weights of the experts": judge_shares(shares[0], expected, apart, route.x.dtype),
+        "weights of the experts": compare_routing_weights(
+            shares[0], expected, apart, route.x.dtype
+        ),
     }

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import torch
 
-from ..numerics.bounds import SAME_IN_FLOAT64, judge_relative, stretch_bound
+from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative, segment_bound
 from .findings import LOGITS, Finding, router_of
+from .float_model import FloatModel
 from .reference import Reference
 from .replay import Replay
 from .routing import judge_route
-from .skeleton import Skeleton
 
 
 def first_float_difference(a: Reference, b: Reference, replay: Replay) -> str | None:
@@ -21,9 +21,9 @@ def first_float_difference(a: Reference, b: Reference, replay: Replay) -> str | 
 
     Both run the same code in float64, so they are held far closer than an engine can be.
     """
-    ours, theirs = (replay.run(Skeleton(r, float64=True), torch.float64) for r in (a, b))
+    ours, theirs = (replay.run(FloatModel(r, float64=True), torch.float64) for r in (a, b))
     for name, expected in theirs.items():
-        if not judge_relative(ours[name].double(), expected, SAME_IN_FLOAT64).ok:
+        if not compare_relative(ours[name].double(), expected, SAME_IN_FLOAT64).ok:
             return name
     # A few tokens say little about far positions, so the frequencies are compared themselves.
     buffers = dict(a.model.named_buffers())
@@ -37,12 +37,12 @@ def judge_stretches(
     reference: Reference, replay: Replay, dtype: torch.dtype
 ) -> Iterator[tuple[str, list[Finding]]]:
     """Each layer with its findings, in the order in which the reference calls them."""
-    served = replay.run(Skeleton(reference), dtype)
-    skeleton = Skeleton(reference, float64=True)
+    served = replay.run(FloatModel(reference), dtype)
+    skeleton = FloatModel(reference, float64=True)
     blocks = {router_of(block): block for block in skeleton.expert_blocks}
     for name, expected in replay.run(skeleton, torch.float64).items():
         exact = not expected.is_floating_point()
-        bound = 0.0 if exact else stretch_bound(served[name].to(dtype), expected)
+        bound = 0.0 if exact else segment_bound(served[name].to(dtype), expected)
         findings = []
         for number, ranks in enumerate(() if name in replay.absorbed else replay.steps):
             rows = expected[replay.places(name, number)]
@@ -50,14 +50,14 @@ def judge_stretches(
                 where = number, (rank,)
                 if call := step.calls.get(name):
                     x = call.x.double() if exact else call.x
-                    distance = judge_relative(x, rows, bound, call.shard.columns)
+                    distance = compare_relative(x, rows, bound, call.shard.columns)
                     findings.append(Finding(name, "input", "relative", *where, distance))
                 elif route := step.routes.get(blocks.get(name, -1)):
-                    distance = judge_relative(route.x, rows, bound)
+                    distance = compare_relative(route.x, rows, bound)
                     findings.append(Finding(name, "input", "relative", *where, distance))
                     for measure, distance in judge_route(skeleton, blocks[name], route).items():
                         findings.append(Finding(name, "routing", measure, *where, distance))
                 elif name == LOGITS and step.logits is not None:
-                    distance = judge_relative(step.logits, rows, bound)
+                    distance = compare_relative(step.logits, rows, bound)
                     findings.append(Finding(name, "output", "relative", *where, distance))
         yield name, findings

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .job import Request
 from .recording import Step
+from .requests import Request
 
 
 class TimelineError(Exception):

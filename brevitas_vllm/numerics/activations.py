@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..sharding import Shard
+from .sharding import Shard
 from .specs import ActivationSpec, FloatFormat, Rounding, ScaleRule, Statistic
-from .tensors import Quantized, spread
+from .tensors import Quantized, expand_groups
 
 # Joins a [tokens, n] tensor from every rank into [tokens, ranks * n].
 Gather = Callable[[Tensor], Tensor]
@@ -156,7 +156,7 @@ def quantize(
     assert scale is not None, "a static quantizer needs its scale"
     scale = torch.atleast_2d(scale)
     zero_point = None if zero_point is None else torch.atleast_2d(zero_point)
-    scaled = x / spread(scale, spec.group_size, shard)
+    scaled = x / expand_groups(scale, spec.group_size, shard)
     if zero_point is not None:
-        scaled = scaled + spread(zero_point, spec.group_size, shard)
+        scaled = scaled + expand_groups(zero_point, spec.group_size, shard)
     return Quantized(to_codes(scaled, spec), scale, zero_point, spec.group_size, shard)

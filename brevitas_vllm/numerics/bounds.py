@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..sharding import Shard
 from .linear import Evaluation
+from .sharding import Shard
 from .specs import Rotation, Scheme, Transform
 
 # The RMS bound counts each rounding at its largest and adds them in squares. When one product
 # dominates, its four roundings add up plainly instead, which is at most twice that.
 _RMS_FACTOR = 2.0
 # Between layers: twice the largest ratio seen between two sound attention routines, about 3.
-_STRETCH_FACTOR = 6.0
-_STRETCH_FLOOR_ROUNDINGS = 4.0
+_SEGMENT_FACTOR = 6.0
+_SEGMENT_FLOOR_ROUNDINGS = 4.0
 # Two float64 runs of one model: far above their own rounding, and below what float32 could show.
 SAME_IN_FLOAT64 = 2.0**-30
 
@@ -80,7 +80,7 @@ class OutputBound:
     def of_tokens(self, tokens: Tensor) -> "OutputBound":
         return OutputBound(self.worst_case[tokens], self.typical[tokens])
 
-    def judge(
+    def compare(
         self, actual: Tensor, expected: Tensor, outputs: Tensor | slice = slice(None)
     ) -> dict[str, Distance]:
         """Compare `actual` with the given outputs of `expected`, both [tokens, outputs]."""
@@ -155,7 +155,7 @@ def layer_bound(call: Evaluation, scheme: Scheme, ranks: int = 1) -> OutputBound
     return OutputBound(main.worst_case + up.worst_case + down.worst_case @ gain, variance.sqrt())
 
 
-def judge_sum(actual: Tensor, partials: Sequence[Tensor]) -> Distance:
+def compare_all_reduce(actual: Tensor, partials: Sequence[Tensor]) -> Distance:
     """Compare an all-reduce with the exact sum. It may round after each addition."""
     terms = torch.stack([_exact(partial) for partial in partials])
     growth = (1 + unit_roundoff(actual.dtype)) ** (len(terms) - 1) - 1
@@ -172,12 +172,14 @@ def router_bound(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return (sums + unit_roundoff(dtype) * held.abs() + (held - exact).abs()).amax(1, True)
 
 
-def judge_shares(actual: Tensor, expected: Tensor, apart: Tensor, dtype: torch.dtype) -> Distance:
+def compare_routing_weights(
+    actual: Tensor, expected: Tensor, apart: Tensor, dtype: torch.dtype
+) -> Distance:
     """Compare experts' weights that come from logits up to `apart` from each other.
 
     That changes a weight, and the sum that normalizes it, by at most a factor of exp(apart) each.
     """
-    relative = (2 * apart).expm1() + _STRETCH_FLOOR_ROUNDINGS * unit_roundoff(dtype)
+    relative = (2 * apart).expm1() + _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(dtype)
     size = expected.abs().clamp_min(torch.finfo(dtype).tiny)
     return _closest((actual - expected).abs() / size, relative)
 
@@ -205,17 +207,17 @@ def _relative_error(actual: Tensor, precise: Tensor, columns: slice) -> Tensor:
     return _row_norm(_exact(actual) - precise[:, columns]) / size
 
 
-def stretch_bound(served: Tensor, precise: Tensor) -> float:
+def segment_bound(served: Tensor, precise: Tensor) -> float:
     """The relative error allowed for each token, for what is computed between quantized layers.
 
     No constant works here: attention's error grows with its logits. So the bound is measured,
     from the reference's own result in the serving dtype and in float64.
     """
     own = float(_relative_error(served, precise, slice(None)).max())
-    return max(_STRETCH_FACTOR * own, _STRETCH_FLOOR_ROUNDINGS * unit_roundoff(served.dtype))
+    return max(_SEGMENT_FACTOR * own, _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(served.dtype))
 
 
-def judge_relative(
+def compare_relative(
     actual: Tensor, precise: Tensor, bound: float, columns: slice = slice(None)
 ) -> Distance:
     """Compare `actual` with the given columns of `precise`, token by token."""

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..sharding import Shard
 from .activations import quantize
+from .sharding import Shard
 from .specs import Scheme, WeightSpec, widths
 from .tensors import PackedWeight, Quantized
 from .transforms import transform
 
 
 @dataclass(frozen=True)
-class Given:
+class Overrides:
     """An engine's values to go on from, wherever a float step stands in front of a quantizer.
 
     Two sound float steps differ in the last bit, and that can flip a code.
     """
 
-    stages: Sequence[Tensor] = ()
+    transformed: Sequence[Tensor] = ()
     output: Tensor | None = None
 
 
@@ -35,14 +35,14 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One call of a layer, step by step. Each value is its own, even where one was `Given`."""
+    """One call of a layer, step by step. Each value is its own, even where one was `Overrides`."""
 
     x: Tensor  # the fake-quantized operands
     weight: Tensor
     output: Tensor  # before any output quantizer
     result: Tensor
     bias: Tensor | None = None
-    stages: Sequence[Tensor] = ()  # the input after each transform
+    transformed: Sequence[Tensor] = ()  # the input after each transform
     quantized: Quantized | None = None
     low_rank: LowRank | None = None
     quantized_output: Quantized | None = None
@@ -59,7 +59,7 @@ class StoredLayer:
     """`tensors` are named by their suffixes in the checkpoint."""
 
     scheme: Scheme
-    columns: int
+    in_features: int
     tensors: Mapping[str, Tensor]
 
     def to(self, device: torch.device) -> "StoredLayer":
@@ -69,7 +69,7 @@ class StoredLayer:
     def weight(self) -> Tensor:
         if self.scheme.weight is None:
             return self.tensors["weight"]
-        shard = Shard(widths(self.columns, self.scheme.transforms)[-1])
+        shard = Shard(widths(self.in_features, self.scheme.transforms)[-1])
         return packed_weight(self.scheme.weight, self.tensors, shard).decode()
 
     def _quantize(self, x: Tensor, side: str) -> Quantized | None:
@@ -77,15 +77,15 @@ class StoredLayer:
         static = self.tensors.get(f"{side}_scale"), self.tensors.get(f"{side}_zero_point")
         return quantize(x, spec, *static) if spec else None
 
-    def __call__(self, x: Tensor, given: Given | None = None) -> Evaluation:
+    def __call__(self, x: Tensor, overrides: Overrides | None = None) -> Evaluation:
         """Evaluate [tokens, columns], or an embedding's token ids as [tokens, 1]."""
         if not x.is_floating_point():
             rows = self.weight[x[:, 0]]
             return Evaluation(x, self.weight, rows, rows)
-        given, tensors, stages = given or Given(), self.tensors, []
+        overrides, tensors, transformed = overrides or Overrides(), self.tensors, []
         for index, spec in enumerate(self.scheme.transforms):
-            stages.append(transform(x, spec, tensors[f"transform_{index}"]))
-            x = (given.stages or stages)[index]
+            transformed.append(transform(x, spec, tensors[f"transform_{index}"]))
+            x = (overrides.transformed or transformed)[index]
         quantized = self._quantize(x, "input")
         operand = quantized.dequantize() if quantized else x
         bias = tensors["added_bias"][:, 0] if "added_bias" in tensors else tensors.get("bias")
@@ -93,8 +93,8 @@ class StoredLayer:
         if self.scheme.low_rank:
             low_rank = LowRank(x, tensors["low_rank_down"], tensors["low_rank_up"])
             output = output + linear(linear(x, low_rank.down), low_rank.up)
-        codes = self._quantize(output if given.output is None else given.output, "output")
+        codes = self._quantize(output if overrides.output is None else overrides.output, "output")
         result = codes.dequantize() if codes else output
         return Evaluation(
-            operand, self.weight, output, result, bias, stages, quantized, low_rank, codes
+            operand, self.weight, output, result, bias, transformed, quantized, low_rank, codes
         )

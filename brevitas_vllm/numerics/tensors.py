@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..sharding import Shard
 from .packing import code_table, unpack
+from .sharding import Shard
 from .specs import WeightSpec
 
 
-def spread(per_group: Tensor, group_size: int | None, shard: Shard) -> Tensor:
+def expand_groups(per_group: Tensor, group_size: int | None, shard: Shard) -> Tensor:
     """Make one value for each of a shard's groups broadcast over the shard's columns."""
     if per_group.numel() == 1:
         return per_group.reshape(())  # a scalar, which leaves the other operand's dtype alone
@@ -53,8 +53,8 @@ class Quantized:
             return self.values
         values = self.widened().codes
         if self.zero_point is not None:
-            values = values - spread(self.zero_point, self.group_size, self.shard)
-        return values * spread(self.scale, self.group_size, self.shard)
+            values = values - expand_groups(self.zero_point, self.group_size, self.shard)
+        return values * expand_groups(self.scale, self.group_size, self.shard)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..sharding import Shard
+from .sharding import Shard
 from .specs import Rotation, Transform
 
 

@@ -17,8 +17,8 @@ from brevitas_vllm.kernels.gpu import launch, programs
 from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
 from brevitas_vllm.kernels.gpu.matmul import TritonDecode, TritonScaled
 from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
+from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
-from brevitas_vllm.sharding import Shard
 
 from ..fused_quantizers import SPECS
 from ..kernel_layers import CASES, Layer

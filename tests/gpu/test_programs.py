@@ -8,10 +8,10 @@ from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
 from brevitas_vllm.kernels.gpu.matmul import TritonDecode, TritonScaled
 from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
 from brevitas_vllm.kernels.probe import matmul_fault
-from brevitas_vllm.numerics.bounds import judge_relative, output_bound, transform_bound
+from brevitas_vllm.numerics.bounds import compare_relative, output_bound, transform_bound
+from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation, Scheme
 from brevitas_vllm.numerics.transforms import rotate
-from brevitas_vllm.sharding import Shard
 
 from .. import kernel_layers
 from ..fused_quantizers import SPECS, check_quantizer
@@ -75,7 +75,7 @@ def test_each_expert_takes_its_own_tokens(name, counts):
     ):
         if len(own):
             bound = output_bound(own, weight, None, Scheme(layer.case.weight))
-            assert all(distance.ok for distance in bound.judge(output, own @ weight.T).values())
+            assert all(distance.ok for distance in bound.compare(output, own @ weight.T).values())
 
 
 def paley(order):
@@ -106,4 +106,4 @@ def test_rotations(spec, columns, dtype):
     assert TritonHadamard.supports(spec, matrix)
     actual, expected = TritonHadamard(spec, matrix)(x), rotate(x, spec, matrix)
     assert (actual.shape, actual.dtype) == (expected.shape, dtype)
-    assert judge_relative(actual, expected, transform_bound(spec, dtype)).ok
+    assert compare_relative(actual, expected, transform_bound(spec, dtype)).ok

@@ -11,7 +11,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from .memory import Decorator, address_of, fetch_add, pointer, read_record, reinterpret, zeros
-from .panels import LANES, Job, Narrowing, Quantization
+from .panels import LANES, MatmulArgs, Narrowing, Quantization
 from .threads import Loop
 from .vectors import add_float_products, add_integer_products, store_weights, widen
 
@@ -58,14 +58,21 @@ def _nearest_code(zero_point: float, lowest: int, highest: int) -> float:
 
 
 @_inline
-def _source(job: Job, top: int, height: int, start: int, stop: int, bits: int) -> Any:
+def _source(job: MatmulArgs, top: int, height: int, start: int, stop: int, bits: int) -> Any:
     packed = job.packed + ((top * job.columns + start * height) * bits >> 3)
     return packed, height, stop - start, job.mantissa_bits, job.exponent_bias
 
 
 @_inline
 def _float_tile(
-    job: Job, top: int, first: int, last: int, bits: int, widest: int, variant: str, decoded: str
+    job: MatmulArgs,
+    top: int,
+    first: int,
+    last: int,
+    bits: int,
+    widest: int,
+    variant: str,
+    decoded: str,
 ) -> None:
     """A token or two decode in registers. More share each span, decoded into the cache."""
     height, out = min(LANES, job.rows - top), pointer(job.out, np.float32)
@@ -103,7 +110,7 @@ def _float_tile(
 
 
 @_inline
-def _decode_panel(job: Job, top: int, bits: int, variant: str) -> None:
+def _decode_panel(job: MatmulArgs, top: int, bits: int, variant: str) -> None:
     height = min(LANES, job.rows - top)
     scale, zero_point = zeros(LANES, np.float32), zeros(LANES, np.float32)
     for group in range(job.groups):
@@ -119,7 +126,9 @@ def _decode_panel(job: Job, top: int, bits: int, variant: str) -> None:
 
 
 @_inline
-def _integer_sums(job: Job, top: int, height: int, token: int, block: int, variant: str) -> Any:
+def _integer_sums(
+    job: MatmulArgs, top: int, height: int, token: int, block: int, variant: str
+) -> Any:
     totals, start = zeros(_TOTALS, np.float64), 0
     while start < job.columns:
         packed = job.packed + top * job.columns + start * height
@@ -132,7 +141,7 @@ def _integer_sums(job: Job, top: int, height: int, token: int, block: int, varia
 
 @_inline
 def _integer_tile(
-    job: Job, top: int, token: int, last: int, lowest: int, widest: int, variant: str
+    job: MatmulArgs, top: int, token: int, last: int, lowest: int, widest: int, variant: str
 ) -> None:
     height, out = min(LANES, job.rows - top), pointer(job.out, np.float32)
     terms = pointer(job.terms, np.float64)
@@ -188,7 +197,7 @@ def _widest_block() -> int:
 
 @cache
 def matmul(kind: str, bits: int, integer: bool) -> Loop:
-    """The loop that does a `Job` on such weights, with int16 codes or else float32 values."""
+    """The matmul loop for such weights, on int16 codes or else on float32 values."""
     widest, lowest = _widest_block(), -128 if kind == "int" else 0
     variant, decoded = (
         f"{kind}_{bits}_{widest if integer else _IN_REGISTERS}",
@@ -196,7 +205,7 @@ def matmul(kind: str, bits: int, integer: bool) -> Loop:
     )
 
     def multiply(address: int) -> None:
-        taken, job = pointer(address, np.int64), read_record(address + 16, Job)
+        taken, job = pointer(address, np.int64), read_record(address + 16, MatmulArgs)
         panels = -(-job.rows // LANES)
         tiles = panels * max(-(-job.tokens // _TOKENS), 1)
         share = -(-tiles // (_SHARES_PER_THREAD * taken[1]))

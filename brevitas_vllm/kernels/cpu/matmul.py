@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from ...numerics.specs import ActivationSpec, Element, IntFormat
 from ...numerics.tensors import PackedWeight, Quantized
 from ..base import Kernel, decodes_in_float32, values_of
-from .panels import DTYPES, LANES, Job, Narrowing, address, loops, step, to_panels
+from .panels import DTYPES, LANES, MatmulArgs, Narrowing, address, loops, step, to_panels
 from .threads import run
 
 # Below this many products, waking the other threads takes longer than the work.
@@ -97,10 +97,10 @@ class _Panels(Kernel):
         return x.shape[0]
 
     def _run(self, top: int, rows: int, tokens: int, *rest: int) -> None:
-        """`rest` are the last fields of the `Job`, and `top` is the first row of a panel."""
+        """`rest` are the last fields of the `MatmulArgs`, and `top` is the first row of a panel."""
         scale, zero_point = self.scale, self.zero_point
         skipped = top * self._groups * scale.itemsize
-        job = Job(
+        job = MatmulArgs(
             rows,
             self._columns,
             *self._format,

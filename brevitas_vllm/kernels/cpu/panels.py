@@ -45,7 +45,7 @@ def to_panels(matrix: Tensor) -> Tensor:
     return flat
 
 
-class Job(NamedTuple):
+class MatmulArgs(NamedTuple):
     """Sizes, and addresses of contiguous tensors. An address of 0 stands for None."""
 
     rows: int
@@ -83,7 +83,7 @@ class Narrowing(NamedTuple):
 
 
 class Quantization(NamedTuple):
-    """A `Pass` over bfloat16 tensors."""
+    """A `QuantizeArgs` over bfloat16 tensors."""
 
     tokens: int
     columns: int

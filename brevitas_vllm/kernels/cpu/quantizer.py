@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...numerics.specs import ActivationSpec
-from ..quantizers import FusedQuantizer, Pass, code_lookup
+from ..quantizers import FusedQuantizer, QuantizeArgs, code_lookup
 from .panels import Quantization, address, loops
 from .threads import run
 
@@ -22,7 +22,7 @@ class CpuQuantizer(FusedQuantizer):
         fits = (device.type, dtype) == ("cpu", torch.bfloat16) and not spec.float32_scale
         return fits and find_spec("numba") is not None
 
-    def _run(self, work: Pass) -> tuple[Tensor, Tensor | None]:
+    def _run(self, work: QuantizeArgs) -> tuple[Tensor, Tensor | None]:
         x, scale = work.x, work.scale
         if not x.is_cpu or {x.dtype, scale.dtype} != {torch.bfloat16}:
             raise ValueError(f"{self.name} takes bfloat16 on the CPU, not {x.dtype} on {x.device}")

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...numerics.specs import Rotation
-from ..base import Rotator
+from ..base import RotationKernel
 from . import launch as gpu
 
 # The sides of a piece that one program can hold.
@@ -47,7 +47,7 @@ def _factors(
     return _padded(left).to(device, dtype), _padded(_sylvester(width)).to(device, dtype)
 
 
-class TritonHadamard(Rotator):
+class TritonHadamard(RotationKernel):
     name = "triton_hadamard"
 
     def __init__(self, spec: Rotation, matrix: Tensor) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...numerics.specs import ActivationSpec
-from ..quantizers import FusedQuantizer, Pass, byte_dtype, code_lookup
+from ..quantizers import FusedQuantizer, QuantizeArgs, byte_dtype, code_lookup
 from . import launch as gpu
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -35,7 +35,7 @@ class TritonQuantizer(FusedQuantizer):
     def supports(spec: ActivationSpec, dtype: torch.dtype, device: torch.device) -> bool:
         return dtype in _DTYPES and not spec.float32_scale and gpu.runs_on(device)
 
-    def _run(self, work: Pass) -> tuple[Tensor, Tensor | None]:
+    def _run(self, work: QuantizeArgs) -> tuple[Tensor, Tensor | None]:
         import triton.language as tl
 
         x, scale, groups = work.x, work.scale, work.scale.shape[1]

@@ -1,0 +1,115 @@
+"""Finds and reads the files of a model's folder, but for the values of tensors."""
+
+import codecs
+import json
+import math
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from ..errors import RefusedError
+from .schema import DAMAGED
+
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# What Brevitas' own export has in place of a quantization_config.
+QUANTIZERS = "brevitas_config.json"
+# macOS leaves hidden twins of each file on other disks.
+VISIBLE = "[!.]*.safetensors"
+LARGEST_JSON = 1 << 27
+# The format's own. Any other keeps the name that safetensors has for it.
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "U8": "uint8", "I32": "int32"}
+
+
+def inside(folder: Path, name: str | Path) -> Path:
+    """A file of the folder. Only Hugging Face's cache may link to others, within itself."""
+    file, home = folder / name, Path(os.path.realpath(folder))
+    cached = home.parent.name == "snapshots" and home.parent.parent.name.startswith("models--")
+    if not Path(os.path.realpath(file)).is_relative_to(home.parents[2] if cached else home):
+        raise RefusedError(f"{file} leads outside its folder. Put the file itself there.")
+    return file
+
+
+def read_json(path: Path, way_out: str = DAMAGED) -> dict[str, Any]:
+    if not path.is_file():
+        raise RefusedError(f"There is no file {path}. Is {path.parent} the model's folder?")
+    if path.stat().st_size > LARGEST_JSON:
+        raise RefusedError(f"{path} is larger than the limit, {LARGEST_JSON >> 20} MiB. {way_out}")
+    try:
+        # transformers and vLLM read it as this, and fail without naming the file.
+        text = path.read_bytes()
+        content = json.loads(text.decode("utf-8"))
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, UnicodeError) or text.startswith(codecs.BOM_UTF8):
+            raise RefusedError(f"Save {path} as UTF-8, without a byte-order mark.") from None
+        raise RefusedError(f"{path} is not valid JSON: {error}. {way_out}") from None
+    if not isinstance(content, dict):
+        raise RefusedError(f"{path} holds no JSON object. {way_out}")
+    return content
+
+
+def refuse_brevitas_export(folder: Path) -> None:
+    """Anything else would take its weights for those of a float model."""
+    if (folder / QUANTIZERS).exists():
+        raise RefusedError(
+            f"{folder} is Brevitas' own vLLM export. Convert it first, with `brevitas-vllm "
+            "convert`."
+        )
+
+
+def weight_files(folder: Path, way_out: str = DAMAGED) -> list[Path]:
+    if not (folder / INDEX).exists():
+        if stray := sorted({file.name for file in folder.glob(VISIBLE)} - {SINGLE_FILE}):
+            raise RefusedError(
+                f"{folder} has {stray[0]}, but no {INDEX} that lists it. Restore that index, or "
+                "move the file away."
+            )
+        return [inside(folder, SINGLE_FILE)]
+    files = read_json(inside(folder, INDEX), way_out).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+        raise RefusedError(f"{folder / INDEX} has no weight_map of file names. {way_out}")
+    names = sorted(set(files.values()))
+    if odd := [n for n in names if not re.fullmatch(r"[^/\0]+\.safetensors", n)]:
+        raise RefusedError(
+            f"{folder / INDEX} names {odd[0]}, which is no safetensors file of its own folder. "
+            + way_out
+        )
+    return [inside(folder, name) for name in names]
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def read_headers(files: Iterable[Path], way_out: str = DAMAGED) -> dict[str, TensorHeader]:
+    """safetensors also checks that each file is as long as its header says."""
+    headers: dict[str, TensorHeader] = {}
+    for file in files:
+        if not file.is_file():
+            raise RefusedError(f"{file} is missing. {way_out}")
+        try:
+            with safe_open(file, "numpy") as opened:
+                parts = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise RefusedError(
+                f"{file} is cut short, or is no safetensors file ({error}). {way_out}"
+            ) from None
+        if twice := parts.keys() & headers.keys():
+            name = min(twice)
+            raise RefusedError(f"{name} is in both {headers[name].file} and {file}. {way_out}")
+        for name, part in parts.items():
+            dtype = part.get_dtype()
+            headers[name] = TensorHeader(file, tuple(part.get_shape()), _DTYPES.get(dtype, dtype))
+    return headers

@@ -1,0 +1,82 @@
+"""Reads a checkpoint's tensors, one at a time, and checks their values."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from ..errors import RefusedError
+from ..numerics.linear import StoredLayer
+from .dtypes import DTYPES, dtype_name, dtype_of
+from .files import TensorHeader
+from .headers import CheckpointHeaders, check_headers
+from .schema import DAMAGED, Layer
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Without a mask as large as the tensor. The extremes of anything with a NaN are NaN."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def check_finite(name: str, tensor: Tensor, way_out: str = DAMAGED) -> Tensor:
+    """Only a buffer, such as a mask, may be infinite. A scale has a check of its own."""
+    if not is_finite(tensor) and (name.endswith(("weight", "bias")) or tensor.isnan().any()):
+        raise RefusedError(f"{name} has values that are not finite. {way_out}")
+    return tensor
+
+
+def check_values(layer: Layer, suffix: str, tensor: Tensor, model_dtype: torch.dtype) -> None:
+    if tensor.dtype != dtype_of(layer, suffix, model_dtype):
+        raise layer.mistyped(suffix, dtype_name(tensor.dtype), dtype_name(model_dtype))
+    if not is_finite(tensor):
+        raise RefusedError(f"{layer.name}: {suffix} has values that are not finite. {DAMAGED}")
+    if suffix == "weight_group":
+        groups = layer.extra_shapes()["weight_scale"][0]
+        if ((tensor < 0) | (tensor >= groups)).any():
+            raise RefusedError(f"{layer.name}: {suffix} names groups that do not exist. {DAMAGED}")
+
+
+class TensorFiles:
+    """The tensors of some safetensors files."""
+
+    def __init__(self, headers: Mapping[str, TensorHeader]) -> None:
+        self._headers = headers
+
+    def names(self) -> list[str]:
+        return list(self._headers)
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._headers:
+            raise RefusedError(f"{name} is missing. {DAMAGED}")
+        with safe_open(self._headers[name].file, "pt") as opened:
+            tensor: Tensor = opened.get_tensor(name)
+        return tensor
+
+    def read_layer(
+        self, layer: Layer, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype
+    ) -> dict[str, Tensor]:
+        check_headers(self._headers, layer, shapes, dtype_name(dtype))
+        tensors = {suffix: self.read(f"{layer.name}.{suffix}") for suffix in shapes}
+        for suffix, tensor in tensors.items():
+            check_values(layer, suffix, tensor, dtype)
+        return tensors
+
+
+class Checkpoint(CheckpointHeaders):
+    def __init__(self, folder: Path, *, being_written: bool = False) -> None:
+        super().__init__(folder, being_written=being_written)
+        self.dtype = DTYPES[self.manifest.dtype]
+        self.weights, self.extras = TensorFiles(self.headers), TensorFiles(self.extra_headers)
+
+    def read_float(self, name: str) -> Tensor:
+        return check_finite(name, self.weights.read(name))
+
+    def load(self, name: str) -> StoredLayer:
+        layer = self.layers[name]
+        tensors = self.weights.read_layer(layer, layer.row_shapes(), self.dtype)
+        tensors |= self.extras.read_layer(layer, layer.extra_shapes(), self.dtype)
+        return StoredLayer(layer.scheme, layer.in_features, tensors)

@@ -1,0 +1,215 @@
+"""The `quantization_config` of config.json, and the tensors that it calls for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ..errors import RefusedError
+from ..numerics.sharding import Shard
+from ..numerics.specs import LARGEST_WIDTH, Rotation, Scheme, packed_width, widths
+
+METHOD = "brevitas"
+FORMAT_VERSION = 1
+EXTRAS = "brevitas/extras.safetensors"
+DAMAGED = "The checkpoint is damaged or belongs to another config.json; export it again."
+BATCH_WARNING = (
+    "This checkpoint has dynamic per-tensor scales, so a request's output depends on the "
+    "other tokens in its batch, and on any padding of it. --enforce-eager avoids the padding."
+)
+
+# An "added" bias is one that the model's config does not know, such as bias correction leaves.
+Bias = Literal["model", "added"]
+Kind = Literal["linear", "head", "embedding"]
+_FIXED_DTYPES = {"weight_packed": "uint8", "weight_group": "int32"}
+_Width = Annotated[int, Field(gt=0, le=LARGEST_WIDTH)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class LayerEntry(_Strict):
+    scheme: str
+    rows: _Width
+    columns: _Width
+    bias: Bias | None = None
+    kind: Kind = "linear"
+
+
+class Manifest(_Strict):
+    """Which layers are quantized, and how. Layers have the names of their tensors."""
+
+    quant_method: Literal["brevitas"] = "brevitas"
+    format_version: Literal[1] = 1
+    dtype: Literal["float32", "bfloat16", "float16"]
+    # The type that was exported, which config.json's own need not be.
+    model_type: str | None = None
+    # A converted checkpoint was never held to the live model, and so has no witnesses.
+    origin: Literal["converted"] | None = None
+    schemes: dict[str, Scheme]
+    layers: dict[str, LayerEntry]
+
+    @model_validator(mode="after")
+    def _layers_fit_their_schemes(self) -> Self:
+        for name, entry in self.layers.items():
+            if not name.isprintable():
+                raise ValueError(f"the layer {name!r} has a control character in its name")
+            if entry.scheme not in self.schemes:
+                raise ValueError(f"{name} has the undefined scheme {entry.scheme!r}")
+            self.layer(name)
+        return self
+
+    @property
+    def depends_on_batch(self) -> bool:
+        specs = (spec for scheme in self.schemes.values() for spec in scheme.activations.values())
+        return any(spec.depends_on_batch for spec in specs)
+
+    def layer(self, name: str) -> "Layer":
+        entry = self.layers[name]
+        scheme = self.schemes[entry.scheme]
+        return Layer(name, scheme, entry.rows, entry.columns, entry.bias, entry.kind)
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer as the checkpoint has it: whole, and not fused by the engine."""
+
+    name: str
+    scheme: Scheme
+    out_features: int
+    in_features: int  # before a rotation pads the input
+    bias: Bias | None = None
+    kind: Kind = "linear"
+
+    def __post_init__(self) -> None:
+        edges = pairwise(widths(self.in_features, self.scheme.transforms))
+        for spec, (before, after) in zip(self.scheme.transforms, edges, strict=True):
+            if isinstance(spec, Rotation) and (after < before or after % spec.size):
+                raise ValueError(f"{self.name} has {before} inputs, which do not fit its {spec}")
+        weight_only = self.scheme.weight and self.scheme == Scheme(self.scheme.weight)
+        if self.kind == "embedding" and (self.bias or not weight_only):
+            raise ValueError(f"{self.name} is an embedding, and can have only a weight quantizer")
+
+    @property
+    def padded_in_features(self) -> int:
+        return widths(self.in_features, self.scheme.transforms)[-1]
+
+    def _parameters(self) -> list[str]:
+        spec = self.scheme.weight
+        return ["weight_scale", "weight_zero_point"][: 1 + spec.zero_point] if spec else []
+
+    def row_widths(self, shard: Shard | None = None) -> dict[str, int]:
+        """The width of each tensor that has one row for each output, whole or for a shard."""
+        shard = (shard or Shard(0)).resized(self.padded_in_features)
+        if (spec := self.scheme.weight) is None:
+            found = {"weight": shard.size}
+        else:
+            found = {"weight_packed": packed_width(shard.size, spec.element.bits)}
+            if spec.group_dim == 0:
+                found["weight_group"] = 1
+            else:
+                found |= dict.fromkeys(self._parameters(), shard.group_count(spec.group_size))
+        if self.scheme.low_rank:
+            found["low_rank_up"] = self.scheme.low_rank
+        return found | {"added_bias": 1} if self.bias == "added" else found
+
+    def row_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that go through vLLM's loader."""
+        shapes = {suffix: (self.out_features, width) for suffix, width in self.row_widths().items()}
+        return {**shapes, "bias": (self.out_features,)} if self.bias == "model" else dict(shapes)
+
+    def extra_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that the plugin reads and slices itself."""
+        scheme = self.scheme
+        shapes: dict[str, tuple[int, ...]] = {}
+        for side, spec in scheme.activations.items():
+            if not spec.dynamic:
+                shapes[f"{side}_scale"] = ()
+                shapes |= {f"{side}_zero_point": ()} if spec.zero_point else {}
+        for index, width in enumerate(widths(self.in_features, scheme.transforms)[:-1]):
+            step = scheme.transforms[index]
+            shape = (step.order, step.order) if isinstance(step, Rotation) else (width,)
+            shapes[f"transform_{index}"] = shape
+        if scheme.low_rank:
+            shapes["low_rank_down"] = scheme.low_rank, self.padded_in_features
+        if scheme.weight and scheme.weight.group_dim == 0:
+            groups = Shard(self.out_features).group_count(scheme.weight.group_size)
+            shapes |= dict.fromkeys(self._parameters(), (groups, self.padded_in_features))
+        return shapes
+
+    def dtype_of(self, suffix: str, model_dtype: str) -> str:
+        spec = self.scheme.activations.get(suffix.partition("_")[0])
+        wide = spec is not None and spec.float32_scale
+        return "float32" if wide else _FIXED_DTYPES.get(suffix, model_dtype)
+
+    def misshapen(self, suffix: str, found: tuple[int, ...]) -> RefusedError:
+        needed = (self.row_shapes() | self.extra_shapes())[suffix]
+        return RefusedError(
+            f"{self.name}: {suffix} has shape {list(found)}, but {self.out_features} outputs and "
+            f"{self.in_features} inputs with {self.scheme} need {list(needed)}. {DAMAGED}"
+        )
+
+    def mistyped(self, suffix: str, found: str, model_dtype: str) -> RefusedError:
+        needed = self.dtype_of(suffix, model_dtype)
+        return RefusedError(f"{self.name}: {suffix} is {found}, not {needed}. {DAMAGED}")
+
+    def missing(self, suffix: str) -> RefusedError:
+        return RefusedError(f"{self.name}: {suffix} is missing. {DAMAGED}")
+
+
+def make_manifest(layers: list[Layer], dtype: str, model_type: str | None = None) -> Manifest:
+    ids: dict[Scheme, str] = {}
+    entries = {
+        layer.name: LayerEntry(
+            scheme=ids.setdefault(layer.scheme, f"s{len(ids)}"),
+            rows=layer.out_features,
+            columns=layer.in_features,
+            bias=layer.bias,
+            kind=layer.kind,
+        )
+        for layer in layers
+    }
+    schemes = {name: scheme for scheme, name in ids.items()}
+    return Manifest.model_validate(
+        {
+            "dtype": dtype,
+            "model_type": model_type,
+            "schemes": schemes,
+            "layers": entries,
+        }
+    )
+
+
+def parse_manifest(config: Mapping[str, Any]) -> Manifest:
+    version = config.get("format_version")
+    if version != FORMAT_VERSION:
+        raise RefusedError(
+            f"config.json: format_version is {version!r}, but this release of brevitas-vllm reads "
+            f"{FORMAT_VERSION}. Upgrade brevitas-vllm, or export the model again."
+        )
+    try:
+        return Manifest.model_validate(config)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(["quantization_config", *map(str, first["loc"])])
+        raise RefusedError(
+            f"config.json: {where}: {first['msg']}. If a newer brevitas-vllm wrote it, upgrade; "
+            "otherwise export the model again."
+        ) from None
+
+
+def mla_refusal(layer: Layer) -> str | None:
+    """Why MLA cannot fold this layer into attention, as it does when it decodes."""
+    if layer.scheme == Scheme(layer.scheme.weight) and not layer.bias:
+        return None
+    return (
+        f"{layer.name}: with MLA, vLLM decodes from this layer's weight alone, but it has "
+        f"{layer.scheme}{' and a bias' if layer.bias else ''}. Quantize only its weight; or serve "
+        "with VLLM_MLA_DISABLE=1, which is exact but needs a far larger KV cache."
+    )

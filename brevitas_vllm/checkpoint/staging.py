@@ -1,0 +1,109 @@
+"""A folder that appears only when it is complete, and replaces another only when asked to."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import RefusedError
+from .headers import INCOMPLETE, INVENTORY
+from .schema import EXTRAS
+
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
+def check_target(folder: Path, overwrite: bool = False, *inputs: str | Path | None) -> None:
+    """Before hours of work. `inputs` are what the user gave to be read, which must survive."""
+    real = folder.resolve()
+    above = next(parent for parent in real.parents if parent.exists()) if real.parents else real
+    if real.is_mount() or not (above.is_dir() and os.access(above, os.W_OK)):
+        raise RefusedError(
+            f"Cannot put a folder at {folder}: it is a mount point, or {above} is no folder that "
+            "you can write to. Name a new folder inside one that is."
+        )
+    if real == Path.cwd():
+        raise RefusedError(
+            f"{folder} is the working directory, and a new folder would take its place. Name one "
+            "inside it."
+        )
+    if not real.exists() or (real.is_dir() and not any(real.iterdir())):
+        return
+    if not overwrite:
+        raise RefusedError(
+            f"{folder} exists and is not an empty folder. Name another, or ask for it to be "
+            "replaced with --overwrite (overwrite=True in Python)."
+        )
+    given = (Path(path) for path in (*inputs, ".") if path and os.path.exists(path))  # noqa: PTH110
+    if needed := next((path for path in given if path.resolve().is_relative_to(real)), None):
+        raise RefusedError(f"Replacing {folder} would delete {needed.resolve()}. Name another.")
+    if not any((real / file).is_file() for file in (EXTRAS, INVENTORY)):
+        raise RefusedError(
+            f"{folder} is not a brevitas-vllm checkpoint, and nothing else is ever replaced. "
+            "Remove it yourself, or name another."
+        )
+
+
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    """What a killed writer left. One that lives holds its lock."""
+    for left in (path for path in folder.parent.iterdir() if path.name.startswith(prefix)):
+        with contextlib.suppress(OSError), (left / "new" / INCOMPLETE).open("r+") as marker:
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(left)
+
+
+def _flush(folder: Path) -> None:
+    """A network disk may say only now that it is full."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())
+
+
+def _replace(folder: Path, new: Path, suffix: str) -> None:
+    """If this is killed between its renames, the earlier folder is whole, and in plain view."""
+    earlier = folder.with_name(f"{folder.name}.replaced-{suffix}")
+    try:
+        if folder.exists():
+            folder.rename(earlier)
+        new.rename(folder)
+    finally:
+        if earlier.exists() and not folder.exists():
+            earlier.rename(folder)
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
+    """A place to write, which becomes `folder` if nothing goes wrong, and vanishes otherwise."""
+    check_target(folder, overwrite)
+    folder, prefix = folder.resolve(), f".{folder.resolve().name}.partial-"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(folder, prefix)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch:
+        # A folder of its own, because the temporary one is closed to other users.
+        new = Path(scratch, "new")
+        new.mkdir()
+        try:
+            with (new / INCOMPLETE).open("w") as marker:
+                with contextlib.suppress(OSError):  # some cluster disks have no locks
+                    fcntl.flock(marker, fcntl.LOCK_EX)
+                yield new
+                _flush(new)
+                check_target(folder, overwrite)
+                (new / INCOMPLETE).unlink()
+        except Exception as error:
+            # safetensors and tokenizers have the system's error only in their text.
+            found = re.search(r"\(os error (\d+)\)", str(error))
+            number = int(found[1]) if found else getattr(error, "errno", None)
+            if number is None or not (found or number in _NO_ROOM):
+                raise
+            raise OSError(
+                number,
+                f"Cannot write {folder}: {os.strerror(number)}. Nothing there has changed. Make "
+                "room, or name another place.",
+            ) from error
+        _replace(folder, new, scratch.rpartition("-")[2])

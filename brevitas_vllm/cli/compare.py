@@ -1,0 +1,27 @@
+"""`brevitas-vllm compare`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .output import print_lines
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("compare", help="list what changed between two reports")
+    parser.add_argument("old", type=Path, metavar="OLD.json")
+    parser.add_argument("new", type=Path, metavar="NEW.json")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..reports.compare import compare
+    from ..reports.schema import load
+
+    sections = compare(load(options.old), load(options.new))
+    for section in sections:
+        print_lines([f"{section.title} ({len(section.lines)}):"])
+        print_lines(f"  {line}" for line in section.lines)
+    regressions = [section.title.lower() for section in sections if section.is_regression]
+    print_lines([f"REGRESSION: {'; '.join(regressions)}." if regressions else "No regression."])
+    return int(bool(regressions))

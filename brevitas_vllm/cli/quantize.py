@@ -1,0 +1,59 @@
+"""`brevitas-vllm quantize`."""
+
+import argparse
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from ..errors import RefusedError
+from ..quantize.presets import PRESETS
+from .output import add_output_options, print_lines, wrote
+
+_TEXT = "a text or JSON Lines file, or a data set as NAME[:CONFIG[:SPLIT]]"
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("quantize", help="quantize a model with Brevitas and export it")
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
+    how = parser.add_mutually_exclusive_group(required=True)
+    how.add_argument("--scheme", choices=PRESETS, help="a preset, which needs no data")
+    how.add_argument(
+        "--config", type=Path, metavar="YAML", help="a recipe for Brevitas' LLM entry point"
+    )
+    parser.add_argument("--calibration", metavar="TEXT", help=f"for the recipe: {_TEXT}")
+    parser.add_argument("--perplexity", metavar="TEXT", help="report it before and after")
+    parser.add_argument(
+        "--text-field", metavar="NAME", help="of a record in TEXT (default: text, or messages)"
+    )
+    add_output_options(parser)
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python code that comes with MODEL"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..checkpoint.staging import check_target
+
+    if importlib.util.find_spec("brevitas") is None:
+        raise RefusedError("Brevitas is not installed. Install the `export` extra.")
+    if options.calibration and options.scheme:
+        raise RefusedError(
+            "The presets need no calibration data; --calibration goes with --config."
+        )
+    inputs = options.model, options.config, options.calibration, options.perplexity
+    check_target(options.output, options.overwrite, *inputs)
+    from ..checkpoint.pretrained import PretrainedModel
+    from ..exporting.live.export import export
+    from ..quantize.apply import quantize
+    from ..quantize.corpus import Corpus
+
+    texts = (name and Corpus(name, options.text_field) for name in inputs[2:])
+    source = PretrainedModel(options.model, options.trust_remote_code)
+    model, processor, perplexity = quantize(source, options.scheme or options.config, *texts)
+    export(model, options.output, processor, overwrite=options.overwrite)
+    print_lines([wrote(options.output)])
+    if perplexity:
+        perplexity.measure(model)
+        print_lines([perplexity])
+    return 0

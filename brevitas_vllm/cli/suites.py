@@ -1,0 +1,52 @@
+"""`brevitas-vllm conformance` and `benchmarks`, which run pytest on the installed packages."""
+
+import os
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..errors import RefusedError
+
+_SUITES = {
+    "conformance": "prove that this vLLM computes what Brevitas does",
+    "benchmarks": "time the kernels and the engine",
+}
+_NEEDED = "brevitas", "hypothesis", "pytest", "pytest_benchmark", "xdist"
+# Maps pytest's exit status to ours. Any other, as when no test was found, is a failed check.
+_STATUS = {0: 0, 4: 2}
+
+
+def add_parser(commands: Any) -> None:
+    """pytest parses the options itself. They are added here only so that `--help` lists them."""
+    epilog = "Any other argument goes to pytest, such as -k WORDS or -x."
+    for suite, about in _SUITES.items():
+        parser = commands.add_parser(suite, help=about, epilog=epilog, allow_abbrev=False)
+        for flag, settings in import_module(f"brevitas_vllm_{suite}.options").OPTIONS.items():
+            parser.add_argument(flag, **settings)
+        parser.set_defaults(suite=suite)
+
+
+def run(suite: str, arguments: Sequence[str]) -> int:
+    if missing := [name for name in _NEEDED if find_spec(name) is None]:
+        raise RefusedError(f"{missing[0]} is not installed. Install the `conformance` extra.")
+    import pytest
+
+    # Name the folder itself, because with --pyargs pytest would load conftest.py too late.
+    folder = Path(import_module(f"brevitas_vllm_{suite}").__path__[0])
+    # By default, Hypothesis would leave its cache in the user's working directory.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "brevitas-vllm")
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache / "hypothesis"))
+
+    class NoOtherPaths:
+        """pytest would take a stray word for a folder of tests, and run any conftest.py in it."""
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+            if stray := early_config.known_args_namespace.file_or_dir[1:]:
+                raise pytest.UsageError(f"{stray[0]} belongs to no option; see --help.")
+
+    own = [str(folder), f"--config-file={folder / 'pytest.ini'}"]
+    status = pytest.main([*own, *arguments], [NoOtherPaths()])
+    return _STATUS.get(status, 1)

@@ -1,0 +1,112 @@
+"""The caller's end of the host on one machine."""
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from ..errors import EngineError, RefusedError
+
+_LOG_LINES = 30
+_CAUSE = re.compile(
+    r"\b\w*(?:Error|Exception)(?:: .*|$)|Worker proc .* died.*|Fatal Python error.*", re.MULTILINE
+)
+_SECONDS_TO_END = 30
+
+
+class Node:
+    def __init__(
+        self, python: Sequence[str], environment: Mapping[str, str], timeout: float
+    ) -> None:
+        """`python` is the command that starts Python on that machine."""
+        self._command = shlex.join(python)
+        ours, theirs = socket.socketpair()
+        # A node can also stall in the middle of a message.
+        for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
+            ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout), 0))
+        self.connection: Connection[Any, Any] = Connection(ours.detach())
+        self._output = tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace")  # noqa: SIM115
+        self._read_to = 0
+        with theirs:
+            self._process = subprocess.Popen(
+                [*python, "-P", "-m", f"{__package__}.supervisor"],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._output,
+                start_new_session=True,
+            )
+        self.send(dict(environment))
+
+    def send(self, message: object) -> None:
+        # If it has died, the answer will say why.
+        with self._not_stalling(), contextlib.suppress(ConnectionError):
+            self.connection.send(message)
+
+    def receive(self) -> Any:
+        try:
+            with self._not_stalling():
+                return self.connection.recv()
+        except (EOFError, OSError):
+            where = "" if self._command == shlex.quote(sys.executable) else f" on `{self._command}`"
+            raise explain(self.new_log(), f"failed{where}") from None
+
+    @contextlib.contextmanager
+    def _not_stalling(self) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise EngineError(
+                f"`{self._command}` has stalled in the middle of a message. It hangs, or it prints "
+                "something of its own to standard output, such as a login banner."
+            ) from None
+
+    def new_log(self) -> str:
+        self._output.seek(self._read_to)
+        log = self._output.read()
+        self._read_to = self._output.tell()
+        return log
+
+    def close(self) -> None:
+        self.connection.close()
+        try:
+            self._process.wait(_SECONDS_TO_END)
+        except subprocess.TimeoutExpired:  # such as ssh to a machine that is gone
+            self._process.kill()
+            self._process.wait()
+        self._output.close()
+
+
+def answers(nodes: Sequence[Node], timeout: float) -> list[Any]:
+    """One from each node. Raises as soon as any of them fails, since the others would wait."""
+    deadline = time.monotonic() + timeout
+    received: dict[Any, Any] = {}
+    while waiting := {node.connection: node for node in nodes if node.connection not in received}:
+        ready = wait(list(waiting), max(0, deadline - time.monotonic()))
+        if not ready:
+            logs = "".join(node.new_log() for node in nodes)
+            raise explain(logs, f"gave no answer in {timeout:g} seconds")
+        received |= {own: node.receive() for own, node in waiting.items() if own in ready}
+    return [received[node.connection] for node in nodes]
+
+
+def explain(log: str, problem: str) -> Exception:
+    """vLLM does not pass a worker's exception on, so the cause is read from the log."""
+    refusal = re.search(r"(?:RefusedError:|Value error,) (.*?)(?: \[type=.*)?$", log, re.MULTILINE)
+    if refusal:
+        return RefusedError(refusal[1])
+    # vLLM also logs exceptions that it has dealt with.
+    errors = re.sub(r".*\b(INFO|WARNING) \d\d-.*", "", log)
+    causes = dict.fromkeys(_CAUSE.findall(errors))
+    lines = list(causes) or log.splitlines()
+    return EngineError("\n".join([f"The engine {problem}:", *lines[-_LOG_LINES:]]))

@@ -1,0 +1,136 @@
+"""Starts one engine for each job, on this machine or across several."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from ..errors import RefusedError
+from ..lockstep.requests import Job, JobResult, Platform
+from ..vllm_utils.versions import require_vllm
+from . import LOCAL_ONLY
+from .node import Node, answers, explain
+
+
+@contextmanager
+def _rendezvous() -> Iterator[tuple[str, int]]:
+    """Where the ranks meet. Left to itself, torch would listen on every interface."""
+    address = (LOCAL_ONLY | dict(os.environ))["VLLM_HOST_IP"]
+    family = socket.getaddrinfo(address, 0)[0][0]
+    with socket.create_server((address, 0), family=family) as listener:
+        port = listener.getsockname()[1]
+        store = TCPStore(address, port, is_master=True, master_listen_fd=os.dup(listener.fileno()))
+        yield address, store.port
+
+
+class Engines:
+    """Importing vLLM is slow, so jobs share a host process on each machine."""
+
+    def __init__(
+        self,
+        timeout: float = 3600,
+        environment: Mapping[str, str] | None = None,
+        other_nodes: Sequence[Sequence[str]] = (),
+    ) -> None:
+        """`environment` is for variables that are read on import. A job can set any others.
+
+        Each of `other_nodes` is a command that starts Python on another machine.
+        """
+        self._timeout, self._environment = timeout, environment or {}
+        self._pythons = [[sys.executable], *other_nodes]
+        self._nodes: list[Node] = []
+        self.log = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        """A failure can leave vLLM in any state."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _answers(self, nodes: Sequence[Node]) -> list[Any]:
+        received = answers(nodes, self._timeout)
+        self.log = "".join(node.new_log() for node in nodes)
+        return received
+
+    def _start(self) -> Platform:
+        require_vllm()
+        with self._closing_on_failure():
+            for python in self._pythons:
+                self._nodes.append(Node(python, self._environment, self._timeout))
+            platforms: list[Platform] = self._answers(self._nodes)
+            first, *others = platforms
+            if unlike := next((other for other in others if str(other) != str(first)), None):
+                raise RefusedError(f"This machine has {first}, but another node has {unlike}.")
+        return first
+
+    @cached_property
+    def platform(self) -> Platform:
+        return self._start()
+
+    def nodes_for(self, ranks: int) -> int:
+        """vLLM wants as many ranks on each node, so other sizes stay on this one."""
+        return 1 if ranks % len(self._pythons) else len(self._pythons)
+
+    def lack_of_devices(self, ranks: int) -> str | None:
+        devices, needed = self.platform.devices, ranks // self.nodes_for(ranks)
+        if devices is None or needed <= devices:
+            return None
+        return f"{ranks} ranks need {needed} devices here; vLLM finds {devices}"
+
+    def _run_across(self, job: Job) -> JobResult:
+        first, *others = self._nodes
+        with _rendezvous() as (address, port):
+            # As under torchrun, the first rank then joins our store, and opens none of its own.
+            environment = {"MASTER_ADDR": address, "MASTER_PORT": str(port), **job.environment}
+            environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+            place = {"master_addr": address, "master_port": port, "nnodes": len(self._nodes)}
+            for rank, node in enumerate(self._nodes):
+                arguments = {**job.engine_args, **place, "node_rank": rank}
+                node.send(replace(job, engine_args=arguments, environment=environment))
+            for node in others:
+                for file in filter(Path.is_file, Path(job.folder).rglob("*")):
+                    node.send((file.relative_to(job.folder), file.read_bytes()))
+                node.send(None)
+            result: JobResult = self._answers([first, *others])[0]
+        for node in others:
+            node.send("done")
+        return result
+
+    def run(self, job: Job) -> JobResult:
+        ranks = job.tp * job.engine_args.get("pipeline_parallel_size", 1)
+        if lack := self.lack_of_devices(ranks):
+            raise RefusedError(f"{lack}.")
+        if not self._nodes:
+            self._start()
+        with self._closing_on_failure():
+            if self.nodes_for(ranks) > 1:
+                return self._run_across(job)
+            self._nodes[0].send(job)
+            result: JobResult | None = self._answers(self._nodes[:1])[0]
+        if result is None:
+            error = explain(self.log, "failed")
+            # After a refusal vLLM has ended its workers in good order, so the host can go on.
+            if not isinstance(error, RefusedError):
+                self.close()
+            raise error
+        return result
+
+    def close(self) -> None:
+        while self._nodes:
+            self._nodes.pop().close()

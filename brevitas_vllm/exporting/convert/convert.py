@@ -1,0 +1,184 @@
+"""`brevitas-vllm convert`: a whole export to a checkpoint, a layer at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+from transformers.pytorch_utils import Conv1D
+
+from ...checkpoint.dtypes import dtype_name
+from ...checkpoint.files import QUANTIZERS, weight_files
+from ...checkpoint.reader import Checkpoint
+from ...checkpoint.schema import EXTRAS, Layer, make_manifest, mla_refusal
+from ...checkpoint.writer import SHARD_BYTES, save_tensors, write_config, write_weights
+from ...errors import RefusedError
+from ...lockstep.rebuild import check_fit
+from ...models.configs import Config
+from ...models.names import expands_latents
+from ...models.preparation import router_names
+from .brevitas_export import BrevitasExport, layer_name
+from .context import DAMAGED, ConvertContext, Dtypes
+from .dtypes import cast, choose_dtypes, holds
+from .files import check_folder, copy_companions
+from .layers import convert_embedding, convert_layer, layer_shape
+from .options import ConvertOptions
+from .records import QuantizerRecord, read_quantizers
+from .stream import read_modules
+
+# A shard is held until it is written, so it is a small part of the export.
+_SHARDS, _SMALLEST_SHARD = 32, 16 << 20
+
+
+def _is_linear(source: BrevitasExport, name: str) -> bool:
+    return any(isinstance(module, nn.Linear | Conv1D) for module in source.modules(name))
+
+
+def _layers(source: BrevitasExport, file: Path) -> Iterator[tuple[str, dict[str, QuantizerRecord]]]:
+    """The quantized layers, then the float ones that have gained a wrapper or a bias."""
+    quantized = False
+    for live, entry in read_modules(file):
+        quantizers = read_quantizers(layer_name(live), entry)
+        if quantizers and (path := source.stored_name(live)):
+            quantized = True
+            yield path, quantizers
+    if not quantized:
+        raise RefusedError(f"{file} has no quantized layer. Serve the float model as it is.")
+    for name in list(source.left):
+        path, _, suffix = name.rpartition(".")
+        if name not in source.left or not _is_linear(source, layer_name(path)):
+            continue
+        if path != layer_name(path):
+            yield path, {}
+        elif suffix == "bias" and not source.has_bias(path):
+            # Bias correction gives every linear layer a bias, and leaves it at zero in float ones.
+            bias, (rows, _) = source.peek(name), layer_shape(source, path)
+            if bias.any() or bias.shape != (rows,):
+                yield path, {}
+            else:
+                del source.left[name]
+
+
+def _converted(
+    source: BrevitasExport, file: Path, context: ConvertContext
+) -> Iterator[tuple[Layer, dict[str, Tensor]]]:
+    """The export has no record of an embedding's quantizer, so it gets the first layer's."""
+    waiting = context.options.quantized_embedding
+    for path, quantizers in tqdm(_layers(source, file), "Converting", unit="layer", disable=None):
+        if waiting and "weight" in quantizers and source.embedding_name:
+            like = quantizers["weight"], source.peek(f"{path}.weight")
+            yield convert_embedding(source, like, context)
+            context.use("quantized_embedding")
+            waiting = False
+        yield convert_layer(source, path, quantizers, context)
+
+
+def _admit(source: BrevitasExport, layer: Layer, routers: tuple[str, ...]) -> None:
+    if any(f"{path}.".startswith(routers) for path in source.paths(layer.name)):
+        raise RefusedError(f"{layer.name}: vLLM computes a router in float. Leave it so.")
+    if layer.kind == "head" and layer.scheme.output and layer.scheme.output.dynamic:
+        raise RefusedError(
+            f"{layer.name}: vLLM pads the vocabulary, which would change a dynamic output scale. "
+            "Give the head a static output quantizer, or none."
+        )
+
+
+def _settle_tying(source: BrevitasExport, layers: list[Layer]) -> bool:
+    kinds = {layer.kind for layer in layers}
+    tied = kinds == {"linear"} and source.head_is_embedding()
+    if source.architecture.only_tied and not tied:
+        raise RefusedError(
+            f"{source.head}: vLLM cannot load a head of its own for {source.model_type}. Leave the "
+            "head in float, and tied."
+        )
+    if tied:
+        source.left.pop(f"{source.head}.weight", None)
+    elif "head" not in kinds:
+        source.untie()
+    return tied
+
+
+def _floats(
+    source: BrevitasExport, layers: list[Layer], context: ConvertContext
+) -> Iterator[tuple[str, Tensor]]:
+    def is_conv1d(name: str) -> bool:
+        return any(isinstance(module, Conv1D) for module in source.modules(name))
+
+    # Brevitas can have quantized a Conv1D only if `prepare` had transposed them all.
+    prepared = any(is_conv1d(layer.name) for layer in layers)
+    for name in list(source.left):
+        (owner, _, suffix), tensor = name.rpartition("."), source.take(name)
+        if suffix == "weight" and owner != source.head and _is_linear(source, owner):
+            context.note(owner, f"Left in float, as {QUANTIZERS} has no quantizer for it")
+            tensor = tensor.t() if prepared and is_conv1d(owner) else tensor
+        wide = source.may_stay_wide(name) and not holds(context.dtypes.served, tensor)
+        yield name, tensor if wide else cast(name, tensor, context.dtypes.served)
+
+
+def _configured(config: Config, dtype: torch.dtype, tied: bool) -> Config:
+    """Sub-configs repeat the dtype, and that of the text also the tying."""
+    config = {key: value for key, value in config.items() if key != "torch_dtype"}
+    for key, part in config.items():
+        if key.endswith("_config") and isinstance(part, dict):
+            config[key] = part | ({"dtype": dtype_name(dtype)} if "dtype" in part else {})
+            config[key] |= {"tie_word_embeddings": tied} if key == "text_config" else {}
+    return config | {"dtype": dtype_name(dtype), "tie_word_embeddings": tied}
+
+
+def _caveats(
+    source: BrevitasExport, layers: list[Layer], copied: list[str], dtypes: Dtypes
+) -> Iterator[str]:
+    if dtypes.served == torch.float32:
+        yield "Serve it with --dtype float32, or vLLM will choose 16 bits."
+    elif any(name.endswith("inv_freq") for name, _ in source.model.named_buffers()):
+        yield (
+            "Brevitas' entry point rounds a 16-bit model's rotary frequencies. vLLM keeps them in "
+            "float32, as the model was trained, so it differs at long positions."
+        )
+    if all(layer.kind != "embedding" for layer in layers):
+        yield "Assumed a float embedding; if not, pass --quantized-embedding."
+    if not any(name.startswith(("tokenizer", "vocab", "tekken")) for name in copied):
+        yield "There is no tokenizer; serve with --tokenizer MODEL or --skip-tokenizer-init."
+    if source.architecture.caveat:
+        yield source.architecture.caveat
+    latent = (layer for layer in layers if expands_latents(layer.name))
+    if refusal := next(filter(None, map(mla_refusal, latent)), None):
+        yield refusal
+
+
+@torch.no_grad()
+def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
+    """Write Brevitas' vLLM export in `source` to the empty folder `target`, in format 1.
+
+    Returns the lines that say what was assumed, and where the result is not exact.
+    """
+    check_folder(source)
+    export = BrevitasExport(source, target)
+    copied = copy_companions(source, target)
+    dtypes, lines = choose_dtypes(export, options.dtype)
+    context, routers = ConvertContext(options, dtypes), router_names(export.model)
+    layers: list[Layer] = []
+    extras: dict[str, Tensor] = {}
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        for layer, tensors in _converted(export, source / QUANTIZERS, context):
+            _admit(export, layer, routers)
+            layers.append(layer)
+            # Copies, since a tensor that was read keeps its whole file mapped.
+            extras.update({f"{layer.name}.{k}": tensors[k].clone() for k in layer.extra_shapes()})
+            yield from ((f"{layer.name}.{key}", tensors[key]) for key in layer.row_shapes())
+        export.is_tied = _settle_tying(export, layers)
+        yield from _floats(export, layers, context)
+
+    size = sum(file.stat().st_size for file in weight_files(source))
+    write_weights(weights(), target, min(SHARD_BYTES, max(_SMALLEST_SHARD, size // _SHARDS)))
+    save_tensors(extras, target / EXTRAS)
+    manifest = make_manifest(layers, dtype_name(dtypes.served), export.model_type)
+    quantization = manifest.model_copy(update={"origin": "converted"}).to_json()
+    config = _configured(export.config, dtypes.served, export.is_tied)
+    write_config(config | {"quantization_config": quantization}, target)
+    checkpoint = Checkpoint(target, being_written=True)
+    check_fit(checkpoint, DAMAGED)
+    checkpoint.write_inventory()
+    return [*lines, *context.lines(), *_caveats(export, layers, copied, dtypes)]

@@ -1,0 +1,60 @@
+"""Finds the files of an export, and copies those that need no converting."""
+
+import shutil
+from pathlib import Path
+
+from ...checkpoint.files import QUANTIZERS, inside, read_json
+from ...errors import RefusedError
+from .context import DAMAGED, EXPORT_DIRECTLY
+
+# The tokenizer's, the processor's and generation's. No code is among them.
+_COPIED = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+    "generation_config.json",
+)
+
+
+def check_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise RefusedError(f"{folder} is not a folder. Name the one that Brevitas exported to.")
+    if not inside(folder, QUANTIZERS).is_file():
+        if not any(folder.iterdir()):
+            raise RefusedError(
+                f"{folder} is empty, as Brevitas' export leaves it when it fails on dynamic "
+                f"integer inputs per token or tensor. {EXPORT_DIRECTLY}"
+            )
+        raise RefusedError(
+            f"{folder} has no {QUANTIZERS}, so it is not what Brevitas' `--export-target vllm` "
+            "writes. A checkpoint of brevitas-vllm needs no converting."
+        )
+    if not any(folder.glob("*.safetensors*")):
+        raise RefusedError(
+            f"{folder} has {QUANTIZERS} but no safetensors file. Brevitas' export fails before it "
+            f"writes the weights of a model with online rotations. {EXPORT_DIRECTLY}"
+        )
+
+
+def copy_companions(folder: Path, target: Path) -> list[str]:
+    """Returns their names."""
+    names = sorted(file.relative_to(folder) for glob in _COPIED for file in folder.glob(glob))
+    names = [name for name in names if not name.name.startswith(".")]
+    for name in names:
+        file = inside(folder, name)
+        if file.suffix == ".json":
+            read_json(file, DAMAGED)
+        (target / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, target / name)
+    return list(map(str, names))

@@ -1,0 +1,81 @@
+"""What a checkpoint has besides quantized layers: the config, and the float tensors."""
+
+import copy
+import json
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from brevitas.nn.mixin.parameter import QuantWeightMixin
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ...checkpoint.dtypes import dtype_name
+from ...models.configs import Config
+from ...models.preparation import as_stored
+from .quant_model import QuantModel
+
+
+def is_tied(quant_model: QuantModel) -> bool:
+    """Quantization can untie the head and leave the config saying otherwise."""
+    model, head = quant_model.model, quant_model.head
+    if head is None or not getattr(model.config, "tie_word_embeddings", False):
+        return False
+    embedding = model.get_input_embeddings()
+    quantized = any(
+        quant_module.module in (head, embedding) for quant_module in quant_model.layers.values()
+    )
+    return not quantized and torch.equal(head.get_parameter("weight"), embedding.weight)
+
+
+def stored_config(quant_model: QuantModel) -> Config:
+    model, tied = quant_model.model, is_tied(quant_model)
+    config = copy.deepcopy(model.config)
+    config.architectures = config.architectures or [type(model).__name__]
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
+    stored: Config = json.loads(config.to_json_string())
+    if translate := quant_model.architecture.stored.config:
+        stored = translate(json.loads(config.to_json_string(use_diff=False)))
+    # The checkpoint has no code of its own for the model.
+    stored.pop("auto_map", None)
+    return stored | {"dtype": dtype_name(model.dtype), "tie_word_embeddings": tied}
+
+
+def _float_modules(module: nn.Module, path: str, skipped: set[str]) -> Iterator[tuple[str, Any]]:
+    """Not by `state_dict`, which Brevitas overrides and which would visit every quantizer."""
+    if path in skipped:
+        return
+    stored = as_stored(module)
+    module = module if stored is None else stored
+    yield path, module
+    # The quantizers of such a layer are off, and their state is no weight.
+    if not isinstance(module, QuantWeightMixin):
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from _float_modules(child, f"{path}.{name}".lstrip("."), skipped)
+
+
+def float_tensors(quant_model: QuantModel) -> Iterator[tuple[str, Tensor]]:
+    model, tied_head = quant_model.model, quant_model.head if is_tied(quant_model) else None
+    quantized = {quant_module.path for quant_module in quant_model.layers.values()}
+    for path, module in _float_modules(model, "", quantized):
+        unstored = set(module._non_persistent_buffers_set)
+        if module is tied_head:
+            unstored.add("weight")
+        if isinstance(module, nn.Linear) and not quant_model.has_bias(path):
+            unstored.add("bias")  # all zero, or this would be one of the quantized layers
+        own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        for suffix, tensor in own:
+            if suffix not in unstored and (
+                name := quant_model.stored_name(f"{path}.{suffix}".lstrip("."))
+            ):
+                yield name, _as_configured(quant_model, path, module, tensor.detach())
+
+
+def _as_configured(quant_model: QuantModel, path: str, module: nn.Module, tensor: Tensor) -> Tensor:
+    if isinstance(quant_model.configured.get(path), Conv1D) and isinstance(module, nn.Linear):
+        return tensor.t()
+    if isinstance(module, nn.Embedding) and quant_model.architecture.trims_embedding:
+        return tensor[: quant_model.model.config.get_text_config().vocab_size]
+    return tensor

@@ -1,0 +1,144 @@
+"""Turns one live Brevitas layer into stored tensors, and proves that they compute the same."""
+
+import torch
+from torch import Tensor
+
+from ...checkpoint.schema import Layer
+from ...errors import RefusedError
+from ...numerics.bounds import compare_relative, transform_bound
+from ...numerics.linear import Overrides, StoredLayer
+from ...numerics.packing import pack, to_patterns
+from ...numerics.probes import probe
+from ...numerics.specs import ActivationSpec, Scheme, WeightSpec
+from ...numerics.tensors import Quantized, count_differences, mismatches
+from .live_layer import LiveLayer, UnsupportedError
+from .quant_model import QuantModule
+from .quantizer_specs import describe_activation, describe_weight
+from .wrappers import describe_wrappers
+
+_WAY_OUT = "Use one of Brevitas' LLM quantizers, or leave the layer in float."
+
+
+def _read_weight(live: LiveLayer, weight: Tensor) -> tuple[WeightSpec | None, dict[str, Tensor]]:
+    if live.weight_codes is None:
+        return None, {"weight": weight}
+    rows, columns = weight.shape
+    spec = describe_weight(live.proxy("weight"), live.weight_codes)
+    tensors = {}
+    if spec.group_dim == 0:
+        assert spec.group_size
+        quantized = live.weight_codes.transposed().in_rows(columns, rows)
+        index = torch.arange(rows, dtype=torch.int32, device=weight.device)
+        tensors["weight_group"] = index[:, None] // spec.group_size
+    else:
+        quantized = live.weight_codes.in_rows(rows, columns)
+    shape = len(quantized.codes), quantized.shard.group_count(spec.group_size)
+
+    def upright(matrix: Tensor) -> Tensor:
+        return matrix.T if spec.group_dim == 0 else matrix
+
+    codes = upright(quantized.codes)
+    tensors["weight_packed"] = pack(to_patterns(codes, spec.element), spec.element.bits)
+    for name, values in (("scale", quantized.scale), ("zero_point", quantized.zero_point)):
+        if values is not None:
+            tensors[f"weight_{name}"] = upright(values.to(weight.dtype).expand(shape))
+    return spec, tensors
+
+
+def _read_activation(
+    live: LiveLayer, side: str, sample: Quantized | None
+) -> tuple[ActivationSpec | None, dict[str, Tensor]]:
+    if sample is None:
+        return None, {}
+    spec = describe_activation(live.proxy(side), side, sample)
+    if spec.dynamic:
+        return spec, {}
+    if sample.scale.numel() != 1:
+        raise UnsupportedError(f"its static {side} scale is not per tensor")
+    values = {f"{side}_scale": sample.scale, f"{side}_zero_point": sample.zero_point}
+    return spec, {key: value.reshape(()) for key, value in values.items() if value is not None}
+
+
+def _read(live: LiveLayer, x: Tensor) -> StoredLayer:
+    transforms, tensors = describe_wrappers(live.quant_module)
+    try:
+        call = live(x)
+    except (RuntimeError, AssertionError) as error:
+        raise UnsupportedError(f"Brevitas' own forward fails on it ({error})") from error
+    weight, weight_tensors = _read_weight(live, call.weight)
+    input_spec, input_tensors = _read_activation(live, "input", call.quantized)
+    output_spec, output_tensors = _read_activation(live, "output", call.quantized_output)
+    tensors |= weight_tensors | input_tensors | output_tensors
+    if call.bias is not None:
+        added = live.quant_module.bias == "added"
+        tensors |= {"added_bias": call.bias[:, None]} if added else {"bias": call.bias}
+    for what, tensor in {**tensors, "weight": call.weight}.items():
+        if not tensor.isfinite().all():
+            raise UnsupportedError(
+                f"its {what} is not finite, in Brevitas too",
+                "Quantize it again, or in a wider dtype.",
+            )
+    if live.quant_module.kind == "head" and output_spec and output_spec.dynamic:
+        raise UnsupportedError(
+            "vLLM pads the vocabulary, which would change a dynamic output scale",
+            "Give the head a static output quantizer, or none.",
+        )
+    low_rank = len(tensors["low_rank_down"]) if "low_rank_down" in tensors else None
+    scheme = Scheme(weight, input_spec, output_spec, transforms, low_rank)
+    return StoredLayer(scheme, live.quant_module.in_features, tensors)
+
+
+def _prove(stored: StoredLayer, live: LiveLayer, x: Tensor) -> None:
+    theirs = live(x)
+    ours = stored(x, Overrides(theirs.transformed, theirs.output))
+    differences = {}
+    for spec, *transformed in zip(
+        stored.scheme.transforms, ours.transformed, theirs.transformed, strict=True
+    ):
+        near = compare_relative(transformed[0], transformed[1], transform_bound(spec, x.dtype)).ok
+        differences[f"values that differ after the {spec}"] = (
+            0 if near else mismatches(*transformed)
+        )
+    for side, pair in (
+        ("input", (ours.quantized, theirs.quantized)),
+        ("output", (ours.quantized_output, theirs.quantized_output)),
+    ):
+        differences |= {f"{side} {what}": n for what, n in count_differences(*pair).items()}
+    differences["quantized inputs that differ"] = mismatches(ours.x.flatten(), theirs.x.flatten())
+    differences["weights that differ"] = mismatches(ours.weight, theirs.weight)
+    if ours.bias is not None and theirs.bias is not None and mismatches(ours.bias, theirs.bias):
+        raise UnsupportedError(
+            "its quantized bias changes with the input",
+            "Use a static input scale, or a bias quantizer with a scale of its own.",
+        )
+    for what, count in differences.items():
+        if count:
+            raise UnsupportedError(f"format 1 does not reproduce Brevitas here ({what}: {count})")
+
+
+@torch.no_grad()
+def export_layer(
+    name: str, quant_module: QuantModule, dtype: torch.dtype
+) -> tuple[Layer, StoredLayer]:
+    """Runs on the layer's own device. The layer is not changed."""
+    weight, columns = quant_module.core.weight, quant_module.in_features
+    try:
+        if weight.is_meta:
+            raise UnsupportedError("its weight is offloaded", "Load the whole model first.")
+        if weight.dtype != dtype:
+            raise UnsupportedError(f"it is in {weight.dtype}", "Give the model one dtype.")
+        live = LiveLayer(quant_module, weight.device)
+        x = probe(quant_module.kind, len(weight), columns, dtype).to(weight.device)
+        stored = _read(live, x)
+        # One scale for all rows would hide how the small ones are treated.
+        apart = any(spec.depends_on_batch for spec in stored.scheme.activations.values())
+        for batch in (x, *(x.split(1) if apart else x.split(1)[:1])):
+            _prove(stored, live, batch)
+        return Layer(
+            name, stored.scheme, len(weight), columns, quant_module.bias, quant_module.kind
+        ), stored
+    except UnsupportedError as error:
+        cause, way_out = (*error.args, _WAY_OUT)[:2]
+        raise RefusedError(f"{name}: cannot be served exactly, as {cause}. {way_out}") from None
+    except ValueError as error:
+        raise RefusedError(f"{name}: cannot be stored, as {error}. {_WAY_OUT}") from error

@@ -1,0 +1,112 @@
+"""Finds the layers of a live model that are more than vLLM would build from its config."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from brevitas.graph.equalize import EqualizedModule, RotatedModule
+from brevitas.nn import QuantEmbedding
+from brevitas.proxy.quant_proxy import QuantProxyFromInjector
+from brevitas_examples.common.svd_quant import ErrorCorrectedModule
+from torch import nn
+
+from ...checkpoint.schema import Bias, Kind
+from ...errors import RefusedError
+from ...lockstep.rebuild import weight_shape, without_parameters
+from ...models.architectures import architecture_of, head_of
+from ...models.names import rename
+from ...models.preparation import as_stored, replace_modules
+
+WRAPPERS = RotatedModule, EqualizedModule, ErrorCorrectedModule
+
+
+def is_enabled(module: Any) -> bool:
+    return isinstance(module, QuantProxyFromInjector) and bool(module.is_quant_enabled)
+
+
+def unwrap(module: Any) -> list[Any]:
+    """The module, what it wraps, and so on down to the layer itself."""
+    return [module, *unwrap(module.layer)] if isinstance(module, WRAPPERS) else [module]
+
+
+@dataclass(frozen=True)
+class QuantModule:
+    module: Any  # the outermost wrapper, or the layer
+    in_features: int  # before a rotation pads the input to the weight's width
+    kind: Kind = "linear"
+    bias: Bias | None = None
+    path: str = ""  # in the live model
+
+    @property
+    def core(self) -> Any:
+        return unwrap(self.module)[-1]
+
+    @property
+    def transforms(self) -> list[Any]:
+        return [m for m in unwrap(self.module) if isinstance(m, RotatedModule | EqualizedModule)]
+
+    @property
+    def correction(self) -> Any:
+        """The low-rank branch directly around the layer, or None."""
+        innermost = unwrap(self.module)[-2:][0]
+        return innermost.correction if isinstance(innermost, ErrorCorrectedModule) else None
+
+
+def _candidates(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, child in module.named_children():
+        if isinstance(unwrap(child)[-1], nn.Linear | QuantEmbedding):
+            yield prefix + name, child
+        else:
+            yield from _candidates(child, f"{prefix}{name}.")
+
+
+def _refuse_stray_quantizers(model: nn.Module, layers: dict[str, QuantModule]) -> None:
+    served = {
+        id(child) for quant_module in layers.values() for child in quant_module.core.children()
+    }
+    for name, module in model.named_modules():
+        if is_enabled(module) and id(module) not in served:
+            owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
+            raise RefusedError(
+                f"{name}: this quantizer belongs to a {owner}. Only those of linear layers and "
+                "embeddings can be served, not those of attention or the KV cache. Turn it off."
+            )
+
+
+class QuantModel:
+    """A live model beside the one that its config describes."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.head = model, head_of(model)
+        self.architecture = architecture_of(model.config.model_type)
+        self._rules = self.architecture.stored.rules(model.config.to_dict())
+        with without_parameters():
+            configured = replace_modules(type(model)(copy.deepcopy(model.config)), as_stored)
+        self.configured: dict[str, Any] = dict(configured.named_modules(remove_duplicate=False))
+        modules = dict(self._find())
+        _refuse_stray_quantizers(model, modules)
+        # By their names in the checkpoint.
+        self.layers = {name: f for path, f in modules.items() if (name := self.stored_name(path))}
+
+    def stored_name(self, path: str) -> str | None:
+        """None for what the checkpoint leaves out."""
+        return rename(path, self._rules)
+
+    def has_bias(self, path: str) -> bool:
+        return getattr(self.configured.get(path), "bias", None) is not None
+
+    def _find(self) -> Iterator[tuple[str, QuantModule]]:
+        """Brevitas' outermost wrappers keep the layers' paths."""
+        for path, module in _candidates(self.model):
+            core = unwrap(module)[-1]
+            bias: Bias | None = None
+            if getattr(core, "bias", None) is not None:
+                bias = "model" if self.has_bias(path) else "added"
+            # Bias correction gives every linear layer a bias, and leaves it at zero in float ones.
+            corrected = bias == "added" and (core.bias.is_meta or bool(core.bias.any()))
+            if module is not core or corrected or any(map(is_enabled, core.children())):
+                kind: Kind = "head" if module is self.head else "linear"
+                kind = "embedding" if isinstance(core, QuantEmbedding) else kind
+                columns = weight_shape(self.configured.get(path, core))[1]
+                yield path, QuantModule(module, columns, kind, bias, path)

@@ -1,0 +1,180 @@
+"""Reads a live quantizer's modules into a spec. `layers.py` then proves that the spec is right."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from brevitas.core import function_wrapper as wrappers
+from brevitas.core import restrict_val, stats
+from brevitas.core.function_wrapper.shape import OverOutputFeaturesView, OverTensorView
+from brevitas.core.function_wrapper.stochastic_round import StochasticRoundSte
+from brevitas.core.quant.float import FloatQuant
+from brevitas.core.scaling.float_scaling import RoundMidMaxSte
+from brevitas.core.scaling.runtime import RuntimeDynamicGroupStatsScaling
+from brevitas.core.scaling.standalone import (
+    ConstScaling,
+    ParameterFromRuntimeStatsScaling,
+    ParameterScaling,
+)
+from brevitas.function.ops import calculate_midmax_bias
+from brevitas_examples.common.generative.quant_blocks import RuntimeDynamicStatsScaling
+
+from ...numerics.specs import (
+    ActivationSpec,
+    Element,
+    FloatFormat,
+    IntFormat,
+    Rounding,
+    ScaleRule,
+    Statistic,
+    WeightSpec,
+)
+from ...numerics.tensors import Quantized
+from .live_layer import QuantizerOutput, UnsupportedError, core_of, has_zero_point
+
+T = TypeVar("T")
+
+_ROUNDINGS: dict[type, Rounding] = {
+    wrappers.RoundSte: "half_even",
+    wrappers.FloorSte: "floor",
+    wrappers.CeilSte: "ceil",
+    wrappers.RoundToZeroSte: "toward_zero",
+    wrappers.DPURoundSte: "dpu",
+}
+_STATISTICS: dict[type, Statistic] = {
+    stats.AbsMax: "absmax",
+    stats.SignedAbsMax: "signed_absmax",
+    stats.AbsMinMax: "range",
+}
+_RESTRICTIONS: dict[type, str] = {
+    restrict_val.FloatRestrictValue: "positive",
+    restrict_val.SignedFloatRestrictValue: "signed",
+    restrict_val.PowerOfTwoRestrictValue: "power_of_two",
+}
+_SCALINGS: dict[type, str] = {
+    ConstScaling: "static",
+    ParameterScaling: "static",
+    ParameterFromRuntimeStatsScaling: "static",
+    RuntimeDynamicStatsScaling: "dynamic",
+    RuntimeDynamicGroupStatsScaling: "group",
+}
+_VIEWS: dict[type, Any] = {
+    OverTensorView: "tensor",
+    OverOutputFeaturesView: "token",
+}
+
+
+def _look_up(table: Mapping[type, T], module: object, what: str) -> T:
+    """By exact type: a subclass may compute anything."""
+    if type(module) not in table:
+        raise UnsupportedError(f"its {what} is a {type(module).__name__}")
+    return table[type(module)]
+
+
+def _finite(value: torch.Tensor, what: str) -> float:
+    if not value.isfinite():
+        raise UnsupportedError(
+            f"its {what} overflows the dtype, in Brevitas too",
+            "Use fewer exponent bits, or a wider dtype.",
+        )
+    return float(value)
+
+
+def _threshold(core: Any) -> Any:
+    """What Brevitas divides a statistic by, before it restricts it."""
+    if isinstance(core, FloatQuant):
+        return core.float_scaling_impl(*_float_range(core))
+    return core.int_scaling_impl(core.msb_clamp_bit_width_impl())
+
+
+def _float_range(core: Any) -> tuple[torch.Tensor, ...]:
+    mantissa = core.compute_max_mantissa(core.mantissa_bit_width_impl())
+    return core.exponent_bit_width_impl(), mantissa, core.exponent_bias_impl()
+
+
+def _to_int(core: Any) -> Any:
+    return (core if isinstance(core, FloatQuant) else core.int_quant).float_to_int_impl
+
+
+def _element(core: Any) -> Element:
+    if not isinstance(core, FloatQuant):
+        quant = core.int_quant
+        return IntFormat(int(core.msb_clamp_bit_width_impl()), quant.signed, quant.narrow_range)
+    if not (core.signed and core.float_clamp_impl.saturating):
+        raise UnsupportedError("its minifloat is unsigned or does not saturate")
+    exponent_bits, _, bias = limits = _float_range(core)
+    largest = core.float_clamp_impl(torch.tensor(torch.inf, device=bias.device), *limits)[0]
+    mantissa_bits = int(core.mantissa_bit_width_impl())
+    return FloatFormat(
+        int(exponent_bits), mantissa_bits, int(bias), _finite(largest, "largest value")
+    )
+
+
+def _scale_rule(core: Any, grouped: bool) -> ScaleRule:
+    scaling = core.scaling_impl
+    statistic = _look_up(
+        _STATISTICS, scaling.scaling_stats_impl if grouped else scaling.stats_impl, "statistic"
+    )
+    restrict = scaling.restrict_clamp_scaling.restrict_value_impl
+    restriction = _look_up(_RESTRICTIONS, restrict, "scale restriction")
+    rounding: Rounding | None = None
+    offset = 0.0
+    if restriction == "power_of_two":
+        to_int = restrict.float_to_int_impl
+        rounding = _look_up({**_ROUNDINGS, RoundMidMaxSte: "ceil"}, to_int, "scale rounding")
+        if isinstance(to_int, RoundMidMaxSte):
+            bits = to_int.mantissa_bit_width_impl()
+            offset = float(calculate_midmax_bias(bits, to_int.midmax_mantissa_bit_bias))
+    elif restriction == "positive" and statistic == "signed_absmax":
+        statistic = "absmax"
+    divisor = scaling.restrict_clamp_threshold(scaling.restrict_threshold_pre(_threshold(core)))
+    return ScaleRule(
+        statistic,
+        _finite(divisor, "scale's divisor"),
+        minimum=getattr(scaling.restrict_clamp_scaling.clamp_ste, "min_val", None),
+        power_of_two=rounding,
+        log2_offset=offset,
+        minimum_first=grouped and rounding is not None,
+    )
+
+
+def describe_weight(proxy: Any, seen: QuantizerOutput) -> WeightSpec:
+    per: Any = "group" if seen.group_size else "tensor" if seen.scale.numel() == 1 else "channel"
+    group_dim: Any = proxy.group_dim % 2 if seen.group_size else 1
+    core = core_of(proxy)
+    # Any other rounding is already in the codes.
+    if isinstance(_to_int(core), StochasticRoundSte):
+        raise UnsupportedError("its weight rounding is a StochasticRoundSte")
+    return WeightSpec(_element(core), per, seen.group_size, seen.zero_point is not None, group_dim)
+
+
+def describe_activation(proxy: Any, side: str, sample: Quantized) -> ActivationSpec:
+    """`sample` is anything that the quantizer has quantized."""
+    core = core_of(proxy)
+    if sample.group_size and proxy.group_dim != -1:
+        raise UnsupportedError(f"its {side} groups run along dimension {proxy.group_dim}, not -1")
+    scaling = core.scaling_impl
+    kind = _look_up(_SCALINGS, scaling, f"{side} scaling")
+    if getattr(scaling, "counter", None) == 0:
+        raise UnsupportedError(
+            f"its static {side} scale has never been calibrated",
+            "Run data through the model under Brevitas' calibration_mode.",
+        )
+    is_float = isinstance(core, FloatQuant)
+    granularity: Any = "group" if kind == "group" else "tensor"
+    if kind == "dynamic":
+        granularity = _look_up(_VIEWS, scaling.scaling_stats_input_view_shape_impl, f"{side} view")
+    zero_point: Any = None
+    if has_zero_point(core):
+        shift = getattr(core.zero_point_impl, "scale_shift_zero_point", None)
+        zero_point = "integer" if getattr(shift, "quantize_zero_point", False) else "fractional"
+    return ActivationSpec(
+        _element(core),
+        granularity,
+        sample.group_size,
+        dynamic=None if kind == "static" else _scale_rule(core, kind == "group"),
+        zero_point=zero_point,
+        rounding=_look_up(_ROUNDINGS, _to_int(core), f"{side} rounding"),
+        float32_scale=sample.scale.dtype != sample.codes.dtype,
+        log2_guard=core.eps if is_float else None,
+    )

@@ -1,0 +1,1 @@
+"""What the project knows about transformers models: their types, their names and `prepare`."""

@@ -1,0 +1,148 @@
+"""The model types that need more than the general path, and what each needs.
+
+How vLLM fuses, reorders or transposes a layer is not here: the loader observes that.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import configs
+from .configs import Config
+from .names import Rules, swaps
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Another config, and other names, for the same model."""
+
+    config: Callable[[Config], Config] | None = None
+    names: Rules | Callable[[Config], Rules] = ()
+
+    def rules(self, config: Config) -> Rules:
+        return self.names(config) if callable(self.names) else self.names
+
+
+def contiguous_qkv(heads: int, kv_heads: int, head_size: int) -> list[Tensor]:
+    rows = torch.arange((heads + 2 * kv_heads) * head_size)
+    return list(rows.split([heads * head_size, kv_heads * head_size, kv_heads * head_size]))
+
+
+def qkv_by_kv_head(heads: int, kv_heads: int, head_size: int) -> list[Tensor]:
+    rows = torch.arange((heads + 2 * kv_heads) * head_size).view(kv_heads, -1, head_size)
+    return [part.flatten() for part in rows.split([heads // kv_heads, 1, 1], dim=1)]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    # From the live model to the checkpoint.
+    stored: Layout = Layout()
+    # From the checkpoint to the transformers model that rebuilds it.
+    rebuilt: Layout = Layout()
+    # The rows of q, k and v in a `qkv_proj`, where that transformers model has them apart.
+    qkv_rows: Callable[[int, int, int], list[Tensor]] = contiguous_qkv
+    # The head's name, if `get_output_embeddings` does not find it.
+    head: str | None = None
+    # Whether vLLM can load a head only as the embedding's own float weight.
+    only_tied: bool = False
+    # Whether the embedding has rows past the vocabulary, which only images use.
+    trims_embedding: bool = False
+    # Text that stands for one image, if lockstep can follow an image through the model.
+    image_prompt: str | None = None
+    # Modules, by class name, in whose place vLLM computes something else, even unquantized.
+    in_vllm: Mapping[str, Callable[[], nn.Module]] = field(default_factory=dict)
+    # What `export` and `verify` must tell the user.
+    caveat: str | None = None
+
+
+_QWEN = {
+    "transformer.wte": "model.embed_tokens",
+    "transformer.h": "model.layers",
+    "transformer.ln_f": "model.norm",
+    "ln_1": "input_layernorm",
+    "ln_2": "post_attention_layernorm",
+    "attn.c_attn": "self_attn.qkv_proj",
+    "attn.c_proj": "self_attn.o_proj",
+    "mlp.w2": "mlp.gate_proj",
+    "mlp.w1": "mlp.up_proj",
+    "mlp.c_proj": "mlp.down_proj",
+}
+_CHATGLM = {
+    "transformer.embedding.word_embeddings": "model.embed_tokens",
+    "transformer.encoder.final_layernorm": "model.norm",
+    "transformer.encoder": "model",
+    "transformer.output_layer": "lm_head",
+    "self_attention.query_key_value": "self_attn.qkv_proj",
+    "self_attention.dense": "self_attn.o_proj",
+    "dense_h_to_4h": "gate_up_proj",
+    "dense_4h_to_h": "down_proj",
+}
+_INTERNLM2 = {
+    "tok_embeddings": "embed_tokens",
+    "output": "lm_head",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attention.wqkv": "self_attn.qkv_proj",
+    "attention.wo": "self_attn.o_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "feed_forward.w2": "mlp.down_proj",
+}
+# Older code stores its rotary frequencies, which follow from the config.
+_NO_FREQUENCIES: Rules = [(r"\.inv_freq\.", None)]
+_MLLAMA = Architecture(
+    Layout(configs.mllama_as_llama, configs.mllama_text_names),
+    trims_embedding=True,
+    caveat="Only mllama's text model is served, as a llama: vLLM cannot run its images. The vision "
+    "model and the cross-attention blocks are not in the checkpoint.",
+)
+
+ARCHITECTURES: dict[str, Architecture] = {
+    "baichuan": Architecture(
+        Layout(configs.baichuan_as_llama, [*_NO_FREQUENCIES, *swaps({"W_pack": "qkv_proj"})])
+    ),
+    "bloom": Architecture(
+        only_tied=True,
+        in_vllm={"BloomGelu": nn.GELU},
+        caveat="vLLM computes bloom's GELU with erf, and transformers with tanh, so they differ a "
+        "little even unquantized. Comparisons give the reference vLLM's GELU.",
+    ),
+    "chatglm": Architecture(
+        Layout(configs.chatglm_config, _NO_FREQUENCIES),
+        Layout(configs.chatglm_as_glm, swaps(_CHATGLM)),
+        head="transformer.output_layer",
+    ),
+    "gemma3": Architecture(
+        Layout(names=swaps({"vision_tower": "vision_tower.vision_model"})),
+        Layout(names=swaps({"vision_tower.vision_model": "vision_tower"})),
+    ),
+    "internlm2": Architecture(
+        Layout(configs.internlm2_config, _NO_FREQUENCIES),
+        Layout(names=swaps(_INTERNLM2)),
+        qkv_rows=qkv_by_kv_head,
+        head="output",
+    ),
+    "mixtral": Architecture(
+        Layout(names=swaps({"mlp": "block_sparse_moe"})),
+        Layout(names=swaps({"block_sparse_moe": "mlp"})),
+    ),
+    "mllama": _MLLAMA,
+    "mllama_text_model": _MLLAMA,
+    "qwen": Architecture(
+        Layout(configs.qwen_as_qwen2, [*_NO_FREQUENCIES, *swaps(_QWEN)]), head="lm_head"
+    ),
+    "qwen2_vl": Architecture(image_prompt="<|vision_start|><|image_pad|><|vision_end|>"),
+}
+
+
+def architecture_of(model_type: str | None) -> Architecture:
+    return ARCHITECTURES.get(model_type or "", Architecture())
+
+
+def head_of(model: Any) -> nn.Module | None:
+    name = architecture_of(model.config.model_type).head
+    head: nn.Module | None = model.get_submodule(name) if name else model.get_output_embeddings()
+    return head

@@ -1,0 +1,84 @@
+"""`brevitas-vllm quantize`: loads a model, and has Brevitas quantize it."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from brevitas.graph.quantize import layerwise_quantize
+from brevitas.nn import QuantLinear
+from brevitas_examples.common.generative.quantize import generate_quantizers
+from torch import nn
+from tqdm import tqdm
+
+from ..checkpoint.pretrained import PretrainedModel
+from ..errors import RefusedError
+from ..models.architectures import head_of
+from ..models.names import expands_latents, in_tower
+from ..models.preparation import router_names
+from .corpus import Corpus
+from .perplexity import Perplexity
+from .presets import DEFAULTS, PRESETS
+
+
+def quantizers(settings: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Brevitas' weight and input quantizer, given arguments for its `generate_quantizers`."""
+    made = generate_quantizers(**{**DEFAULTS, **settings})
+    return made["weight_quant"], made["linear_input_quant"]
+
+
+def linear_names(model: Any) -> list[str]:
+    """The layers that Brevitas can quantize, but for the head, routers and any vision tower."""
+    head, routers = head_of(model), router_names(model)
+    return [
+        name
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear
+        and not (module is head or in_tower(name) or f"{name}.".startswith(routers))
+    ]
+
+
+@torch.no_grad()
+def _apply_preset(model: Any, preset: str) -> Any:
+    weight, inputs = quantizers(PRESETS[preset])
+    names = linear_names(model)
+    if inputs and any(map(expands_latents, names)):
+        print("Leaving the inputs of kv_b_proj in float, as MLA needs.", file=sys.stderr)
+    for name in tqdm(names, "Quantizing", unit="layer"):
+        arguments = {"weight_quant": weight, "dtype": model.dtype}
+        arguments["input_quant"] = None if expands_latents(name) else inputs
+        holder = nn.Sequential(model.get_submodule(name))
+        layerwise_quantize(holder, compute_layer_map={nn.Linear: (QuantLinear, arguments)})
+        # As Brevitas' own entry point does, cast the constants that it made in float32.
+        model.set_submodule(name, holder[0].to(model.dtype).eval())
+    return model
+
+
+def quantize(
+    source: PretrainedModel, how: str | Path, calibration: Corpus | None, evaluation: Corpus | None
+) -> tuple[Any, Any, Perplexity | None]:
+    """By a preset's name or a recipe's path. Also returns the processor, and what was measured."""
+    if isinstance(how, Path):
+        # Brevitas' entry point takes seconds to import, and presets do without it.
+        from .recipe import read_recipe, run_recipe
+
+        arguments = read_recipe(how, source.name)
+    processor = source.processor()
+    if processor is None and (evaluation or isinstance(how, Path)):
+        raise RefusedError(
+            f"{source.name} has no tokenizer, which a recipe or --perplexity needs to read text. "
+            "Put its files in that folder."
+        )
+    tokenizer = getattr(processor, "tokenizer", processor)
+    perplexity = Perplexity(evaluation, tokenizer) if evaluation else None
+
+    def load(dtype: Any = "auto") -> Any:
+        model = source.model(dtype)
+        if perplexity:
+            perplexity.measure(model)
+        return model
+
+    if isinstance(how, Path):
+        return run_recipe(*arguments, calibration, load, tokenizer), processor, perplexity
+    return _apply_preset(load(), how), processor, perplexity

@@ -1,0 +1,102 @@
+"""What changed between two runs of the suite."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from .schema import CheckResult, Outcome, SuiteReport
+from .summary import MAIN_PACKAGES
+
+# Of the bound. Another order of summing moves an error by less.
+_NOTABLE_GROWTH = 0.1
+_REFERENCE = "ReferencePlatform"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    lines: list[str]
+    is_regression: bool
+
+
+def _outcome(report: SuiteReport, name: str) -> str:
+    return report.tests[name].outcome if name in report.tests else "absent"
+
+
+def _with_cause(name: str, result: CheckResult) -> str:
+    return f"{name}: {(result.message or '').strip().partition(chr(10))[0]}"
+
+
+def _new_failures(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    for name, result in new.tests.items():
+        before = _outcome(old, name)
+        # A new entry in the expectations file does not make it any less new.
+        if result.outcome in ("failed", "expected") and before not in ("failed", result.outcome):
+            yield _with_cause(name, result)
+
+
+def _vanished(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    for name, result in old.tests.items():
+        now = _outcome(new, name)
+        if result.outcome != "skipped" and now in ("absent", "skipped"):
+            yield f"{name}: now {now}"
+
+
+def _went(old: SuiteReport, new: SuiteReport, before: set[str], now: Outcome) -> Iterator[str]:
+    return (name for name in new.having(now) if _outcome(old, name) in before)
+
+
+def _kernel_changes(old: SuiteReport, new: SuiteReport, *, fallen: bool) -> Iterator[str]:
+    cases: dict[str, list[str]] = {}
+    for name in sorted(old.engines.keys() & new.engines.keys()):
+        for scheme, before in old.engines[name].kernels.items():
+            after = new.engines[name].kernels.get(scheme, before)
+            if before != after and fallen == ("portable" in set(after) - set(before)):
+                change = f"{scheme}: {' + '.join(before)} -> {' + '.join(after)}"
+                cases.setdefault(change, []).append(name)
+    for change, (first, *others) in cases.items():
+        yield f"{change}, in {first}" + f" and {len(others)} more" * bool(others)
+
+
+def _shrinking_margins(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    before = old.having("passed")
+    shares = [
+        (result.share or 0.0, before[name].share or 0.0, name)
+        for name, result in new.having("passed").items()
+        if name in before
+    ]
+    for now, then, name in sorted(shares, reverse=True):
+        if now - then > _NOTABLE_GROWTH:
+            yield f"{name}: {then:.0%} -> {now:.0%} of the bound"
+
+
+def _setting_changes(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    before, after = (
+        {"platform": r.platform, "seed": r.seed} | {p: r.versions.get(p) for p in MAIN_PACKAGES}
+        for r in (old, new)
+    )
+    return (f"{key}: {was} -> {after[key]}" for key, was in before.items() if was != after[key])
+
+
+def _proves_less(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    yield from filter(None, [new.emptiness])
+    if old.platform and _REFERENCE not in old.platform and _REFERENCE in (new.platform or ""):
+        yield "it fell back to the reference platform"
+
+
+_SECTIONS: list[tuple[str, Callable[[SuiteReport, SuiteReport], Iterator[str]], bool]] = [
+    ("Changed settings", _setting_changes, False),
+    ("The new run proves less", _proves_less, True),
+    ("New failures", _new_failures, True),
+    ("Cases that vanished", _vanished, True),
+    ("Fell back to the portable kernel", lambda a, b: _kernel_changes(a, b, fallen=True), True),
+    ("Changed kernels", lambda a, b: _kernel_changes(a, b, fallen=False), False),
+    ("Shrinking margins", _shrinking_margins, False),
+    ("Fixes", lambda a, b: _went(a, b, {"failed", "expected"}, "passed"), False),
+    ("Still failing", lambda a, b: _went(a, b, {"failed"}, "failed"), False),
+]
+
+
+def compare(old: SuiteReport, new: SuiteReport) -> list[Section]:
+    """Only the sections that have something to say."""
+    found = (Section(title, list(find(old, new)), bad) for title, find, bad in _SECTIONS)
+    return [section for section in found if section.lines]

@@ -1,0 +1,129 @@
+"""Report format 1. The pages and the comparison are made from this record alone."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..errors import RefusedError
+
+FORMAT_VERSION = 1
+# Worst first. An "expected" failure is one that an expectations file allows.
+Outcome = Literal["failed", "expected", "passed", "skipped"]
+# A value out of bounds; a refusal; an engine that crashed or hung; or any other exception.
+Cause = Literal["values", "refusal", "engine", "error"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Point(_Record):
+    """The comparison that came closest to its bound, or went furthest past it, in one layer."""
+
+    layer: str
+    stage: str
+    error: float
+    bound: float
+    share: float  # of the bound; infinite if something exact was not
+
+
+class EngineSummary(_Record):
+    """One engine that was started and compared."""
+
+    kernels: dict[str, list[str]]  # by scheme
+    profile: list[Point]  # in the model's order
+    stages: dict[str, float]  # the largest share in each
+    handlers: dict[str, float] = {}  # the same
+
+
+class MatrixCell(_Record):
+    """Where an engine test stands in the matrix."""
+
+    table: str
+    architecture: str
+    dtype: str
+    layout: str
+    check: str
+    engine: str
+
+
+class CheckResult(_Record):
+    outcome: Outcome
+    place: MatrixCell | None = None
+    share: float | None = None
+    cause: Cause | None = None
+    layer: str | None = None  # the first that failed
+    message: str | None = None
+    reason: str | None = None  # why it was skipped or expected
+    repeat: str | None = None
+
+
+class SuiteReport(_Record):
+    format_version: Literal[1] = 1
+    date: str
+    seconds: float
+    seed: int
+    arguments: list[str]
+    platform: str | None = None
+    versions: dict[str, str]  # of every installed package
+    finished: bool
+    stale: list[str] = []  # what is out of date in the expectations file
+    tests: dict[str, CheckResult]
+    engines: dict[str, EngineSummary]
+
+    def having(self, outcome: Outcome) -> dict[str, CheckResult]:
+        return {name: result for name, result in self.tests.items() if result.outcome == outcome}
+
+    @property
+    def emptiness(self) -> str | None:
+        """Why this run proves nothing, whatever its failures."""
+        cases = [(r.place.table, r) for r in self.tests.values() if r.place]
+        # Neither a control nor a test that compares no values can stand in for the others.
+        deciding = [r for table, r in cases if table != "control"] or [r for _, r in cases]
+        deciding = [r for r in deciding if r.outcome != "passed" or r.share is not None]
+        if not self.finished:
+            return "the run did not finish"
+        if not any(result.outcome == "passed" for result in deciding or self.tests.values()):
+            return "no case passed, so this run proves nothing"
+        return None
+
+    @property
+    def problem(self) -> str | None:
+        """Why this run is no pass."""
+        if failed := len(self.having("failed")):
+            return f"{failed} of {len(self.tests)} tests failed"
+        return self.emptiness
+
+    @property
+    def verdict(self) -> str:
+        if self.problem:
+            return f"FAILED: {self.problem}."
+        count = Counter(result.outcome for result in self.tests.values())
+        cases = {result.place.engine for result in self.tests.values() if result.place}
+        unproven = len(cases - self.engines.keys())
+        return (
+            f"PASSED: {count['passed']} tests passed, {count['expected']} failed as expected, "
+            f"and {count['skipped']} were skipped."
+        ) + f" {unproven} of {len(cases)} engine cases were not compared." * bool(unproven)
+
+
+def load(file: Path) -> SuiteReport:
+    """`file` may also be the folder that holds a report."""
+    file = file / "report.json" if file.is_dir() else file
+    try:
+        saved = json.loads(file.read_bytes())
+        version = saved.get("format_version") if isinstance(saved, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            cause = f"its format_version is {version}. Upgrade brevitas-vllm"
+        else:
+            return SuiteReport.model_validate(saved)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the file"
+        cause = f"{where}: {first['msg']}. Give a report.json that `conformance --report` wrote"
+    except (OSError, ValueError) as error:
+        cause = f"{error}. Give a report.json that `conformance --report` wrote"
+    raise RefusedError(f"Cannot read the report {file}: {cause}.")

@@ -1,0 +1,1 @@
+"""Small helpers that know nothing about models, and need only the standard library."""

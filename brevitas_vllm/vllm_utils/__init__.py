@@ -1,0 +1,1 @@
+"""What the plugin and the recorder both need to know about vLLM. Neither imports the other."""

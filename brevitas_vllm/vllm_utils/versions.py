@@ -1,0 +1,35 @@
+"""Which releases of vLLM the plugin works with."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from packaging.version import Version
+
+from ..errors import RefusedError
+
+OLDEST_VLLM = Version("0.34")
+# What vLLM calls itself when it is built from a clone without tags.
+_UNTAGGED = Version("0.2")
+
+
+def installed(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def too_old(vllm: str) -> str | None:
+    """What to tell someone who has this release, if it cannot work."""
+    if not _UNTAGGED <= Version(Version(vllm).base_version) < OLDEST_VLLM:
+        return None
+    return (
+        f"vLLM {vllm} is too old: brevitas-vllm needs {OLDEST_VLLM} or later, whose model runner "
+        "and expert layers it builds on. Upgrade vLLM."
+    )
+
+
+def require_vllm() -> None:
+    if (vllm := installed("vllm")) is None:
+        raise RefusedError("vLLM is not installed. Install the `serve` extra, or your own build.")
+    if problem := too_old(vllm):
+        raise RefusedError(problem)
