@@ -1,1 +1,1 @@
-"""Timings beside the float layer, and their history. All but the engine's need only torch."""
+"""Timings relative to float, and their history. All but the engine benchmarks need only torch."""

@@ -38,7 +38,7 @@ SCHEMES = {
 # Llama 8B's layers, as outputs and inputs.
 SHAPES = {"o": (4096, 4096), "qkv": (6144, 4096), "up": (14336, 4096), "down": (4096, 14336)}
 TOKENS = {"cpu": (1, 16, 256), "cuda": (1, 16, 2048)}[DEVICE.type]
-# Speed over the float layer for each of `TOKENS`; on a GPU, an H100's.
+# The target speedup over the float layer, for each of `TOKENS`. GPU targets are for an H100.
 TARGETS = {
     "cpu": {
         "w8a8": (2.5, 1.5, 1.2),
@@ -54,7 +54,7 @@ TARGETS = {
     },
 }[DEVICE.type]
 DECODE_TARGETS = {"w8a8": 2, "fp8": 1.2, "w4a16": 2, "mxfp4": 1.2} if DEVICE.type == "cpu" else {}
-# One token is also fast enough at this share of the memory's bandwidth.
+# A one-token case also meets its target if it reaches this share of the memory bandwidth.
 ENOUGH_BANDWIDTH = 0.8
 
 

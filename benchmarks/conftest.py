@@ -49,7 +49,8 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(str(error)) from None
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     config.stash[_SESSION] = _Session(Run(hardware, machine.versions(), now), before)
-    # Our own table takes the place of its one, which knows nothing of the float layer.
+    # Hide pytest-benchmark's table. We print our own, which compares each case with the float
+    # layer.
     option.benchmark_quiet = True
 
 
@@ -77,14 +78,17 @@ def _rounded(values: list[float], calls: int) -> list[float]:
 
 @pytest.fixture
 def before(request) -> Timing | None:
-    """This case in the run that is being compared with."""
+    """This case's timing in the baseline run, if there is one."""
     baseline = request.config.stash[_SESSION].baseline
     return baseline and baseline.timings.get(_case(request.node))
 
 
 @pytest.fixture
 def timed(benchmark, request, before):
-    """Takes the call and the float one. `work` is the bytes and the products of one call."""
+    """A function that times a call and its float counterpart in alternating rounds.
+
+    `work` is the bytes that one call reads and the multiply-adds that it does.
+    """
     session, case = request.config.stash[_SESSION], _case(request.node)
 
     def time(
@@ -134,7 +138,8 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         state.lines += [f"REGRESSION: {line}" for line in found] or ["No regression."]
         if found and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-    # A partial or slow run as the baseline would hide what it lacks from all later ones.
+    # Do not save a partial or failed run: as the baseline, it would hide its missing or slow cases
+    # from later comparisons.
     partial = state.deselected or not all(Path(given).is_dir() for given in session.config.args)
     if option.save and (partial or session.exitstatus != pytest.ExitCode.OK):
         state.lines.append("Not saved, since the run is partial or has failed.")

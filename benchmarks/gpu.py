@@ -1,6 +1,6 @@
 """Tests, tunes and records the Triton kernels on this GPU: `python -m benchmarks.gpu`.
 
-It runs from a checkout, and needs only torch, Triton, pytest and pytest-benchmark.
+It runs from a checkout, and needs only torch, Triton, Brevitas, pytest and pytest-benchmark.
 """
 
 import json
@@ -87,7 +87,7 @@ def main() -> None:
     try:
         _pytest(
             *tests, "-k", "not compile"
-        )  # the tiles serve other formats than they were tuned on
+        )  # test again: the tiles were tuned on one format, but serve all
     except SystemExit:
         launch.TUNED.write_bytes(before)
         raise

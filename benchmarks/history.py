@@ -22,7 +22,7 @@ class Timing:
     seconds: list[float]
     float_seconds: list[float]
     float_dtype: str
-    ours: bool  # only our own kernels can regress
+    ours: bool  # whether the kernel is ours; only those count as regressions
     target: float | None = None
     bandwidth_share: float | None = None
     compute_share: float | None = None
@@ -37,7 +37,7 @@ class Timing:
 
     @property
     def best_speed(self) -> float:
-        """From the round of each that was least disturbed."""
+        """The speedup from each side's fastest round, which other load disturbed the least."""
         return min(self.float_seconds) / min(self.seconds)
 
 
@@ -49,7 +49,7 @@ class Run:
     timings: dict[str, Timing] = field(default_factory=dict)
 
     def save(self, folder: Path) -> Path:
-        """Never over an earlier run."""
+        """Writes the run to a new file, and fails rather than overwrite an earlier one."""
         name = "_".join(f"{package}-{version}" for package, version in self.versions.items())
         file = folder / self.hardware / f"{name}_{self.date.replace(':', '')}.json"
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -93,7 +93,7 @@ def baseline(hardware: str, folder: Path, file: Path | None = None) -> Run:
 
 
 def _chance(before: list[float], after: list[float]) -> float:
-    """That `after` would lie this far below `before` if nothing had changed (Mann-Whitney)."""
+    """The Mann-Whitney p-value: the chance that noise puts `after` this far below `before`."""
     pairs = len(before) * len(after)
     lower = sum((b > a) + (b == a) / 2 for b in before for a in after)
     expand_groups = math.sqrt(pairs * (len(before) + len(after) + 1) / 12)

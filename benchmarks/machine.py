@@ -15,9 +15,10 @@ from brevitas_vllm.vllm_utils.versions import installed
 
 from .cases import DEVICE, DTYPE
 
-# Several times the cache that one core of a server, or a GPU, can fill.
+# Timed calls cycle through this many bytes of weights, which is several times the cache that one
+# server core, or a GPU, can fill.
 _ROTATED_BYTES = 1 << 28
-# Launching takes longer than a small kernel does, so a GPU replays this many as a graph.
+# A launch takes longer than a small kernel, so a GPU replays this many calls as a CUDA graph.
 CALLS = 16 if DEVICE.type == "cuda" else 1
 FLOATS = {"bf16": DTYPE} if DEVICE.type != "cpu" else {"bf16": DTYPE, "fp32": torch.float32}
 
@@ -26,7 +27,7 @@ def hardware() -> str:
     if DEVICE.type != "cpu":
         name = torch.get_device_module(DEVICE).get_device_name()
     else:
-        # Virtual machines give several generations one name.
+        # Include the family and model numbers: virtual machines give several generations one name.
         text = Path("/proc/cpuinfo").read_text(encoding="utf-8").partition("\n\n")[0]
         parts = re.findall(
             r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", text, re.MULTILINE
@@ -55,12 +56,12 @@ def finished(call: Callable[[], object]) -> Callable[[], object]:
         return call
     if DEVICE.type != "cuda":
         return lambda: (call(), torch.accelerator.synchronize())
-    call()  # compiles, which a graph cannot capture
+    call()  # compile first, because a CUDA graph cannot capture compilation
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(CALLS):
             call()
-    # The default argument keeps the weights alive, whose addresses the graph has.
+    # The default argument keeps the weights alive, because the graph has only their addresses.
     return lambda _=call: (graph.replay(), torch.cuda.synchronize())
 
 

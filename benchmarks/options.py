@@ -1,10 +1,10 @@
-"""The benchmarks' options. They are apart from conftest.py so that `--help` imports no torch."""
+"""The benchmarks' options, kept out of conftest.py so that `--help` imports no torch."""
 
 from pathlib import Path
 from typing import Any
 
 _IN_CHECKOUT = Path(__file__).with_name("history")
-# A wheel has no history, and is no place to keep one.
+# A wheel ships no history and should not be written to, so it uses the working directory.
 HISTORY = _IN_CHECKOUT if _IN_CHECKOUT.is_dir() else Path("benchmark-history")
 
 OPTIONS: dict[str, dict[str, Any]] = {

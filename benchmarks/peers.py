@@ -47,7 +47,7 @@ class IntMm(_Peer):
 
     def forward(self, x, bias):
         codes = x.codes.to(torch.int8)
-        if codes.is_cuda:  # where it takes more than 16 tokens
+        if codes.is_cuda:  # on CUDA, `_int_mm` needs more than 16 tokens
             codes = torch.nn.functional.pad(codes, (0, 0, 0, max(32 - len(codes), 0)))
         sums = torch._int_mm(codes, self.codes.T)[: len(x.codes)]
         return (sums * x.scale.float() * self.scale).to(self.scale.dtype)

@@ -21,7 +21,8 @@ from .peers import PEERS
 
 # The slow alternatives are timed on this shape alone.
 _SQUARE = "o"
-# Outputs checked at each end of a layer; the bound takes float64 products on the CPU.
+# Only this many outputs at each end of a layer are checked, because computing the error bound takes
+# float64 products on the CPU.
 _CHECKED = 48
 
 
@@ -54,7 +55,8 @@ def _fastest_float(tokens):
 @pytest.fixture
 def beside_float(timed, before):
     def time(call, shape, x, size, **described):
-        # Where the two nearly tie, a change from one to the other would look like our own.
+        # Keep the baseline's float dtype. Where bf16 and fp32 nearly tie, a switch between them
+        # would look like a change in our kernel's speed.
         name = before.float_dtype if before else _fastest_float(len(x))
         calls = machine.finished(call), machine.finished(_float_call(shape, x, name))
         work = size, x.numel() * SHAPES[shape][0]
@@ -82,7 +84,7 @@ def _ends(shape):
 
 
 def checked_call(name, shape, kernel, x):
-    """A function that quantizes `x` and multiplies, once that has been seen to be right."""
+    """Checks the kernel's output for `x`, then returns the call to time and the layer's bytes."""
     scheme, (weight, layer, size) = SCHEMES[name], _layer(name, shape, kernel)
     operand, values = (lambda: x), x
     if spec := scheme.input:
@@ -153,11 +155,11 @@ def _brevitas_layer(name):
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("name", SCHEMES)
 def test_other_brevitas(timed, name, tokens):
-    """Its fake-quant layer, which also shows that `SCHEMES` has the preset's input quantizer."""
+    """Times Brevitas' fake-quant layer, and checks that `SCHEMES` quantizes inputs as it does."""
     layer, x, rows = _brevitas_layer(name), _input(_SQUARE, tokens), _ends(_SQUARE)
     values = quantize(x, spec).dequantize() if (spec := SCHEMES[name].input) else x
     _check(layer(x), values, layer.quant_weight().value[rows], rows, Scheme())
     float_dtype = _fastest_float(tokens)
-    # It reads values on the host, so no graph can capture it.
+    # Brevitas reads tensor values back to the CPU, so a CUDA graph cannot capture its layer.
     calls = partial(layer, x), _float_call(_SQUARE, x, float_dtype)
     timed(*(lambda call=call: call().cpu() for call in calls), float_dtype=float_dtype, ours=False)

@@ -1,4 +1,4 @@
-"""What the properties share: their budget, awkward values, and ranks inside one process."""
+"""Helpers for the property tests: their budget, edge-case values, and simulated TP ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -76,9 +76,10 @@ class _WaitingError(Exception):
 
 
 class Ranks:
-    """The collectives of a tensor-parallel group, without its processes.
+    """Simulates the collectives of a tensor-parallel group in one process.
 
-    Each rank runs in turn until a collective stops it. Once all have arrived, they run again.
+    Each rank runs in turn until it reaches a collective that is not complete. Once all ranks have
+    contributed to it, they run again from the start, and this time get its result.
     """
 
     def __init__(self, world_size: int) -> None:

@@ -85,13 +85,14 @@ def varied(side, settings, variant):
 
 RANKS = st.integers(2, 16)
 VARIANT = st.integers(0, len(VARIANTS) - 1)
-# The searches (mse, hqo) only choose other scales, and the engine cases have them all.
+# The scale searches (mse, hqo) are left out: they only change the scales' values, and the engine
+# cases cover them all.
 WEIGHTS = st.sampled_from([name for name in WEIGHT_QUANTIZERS if "-stats-" in name])
 INPUTS = st.sampled_from([name for name in INPUT_QUANTIZERS if "-mse-" not in name])
 
 
 def capture(layer, variant, dtype):
-    """What export makes of the layer, or None where its format does not fit in float16."""
+    """The exported layer, or None if export refuses it because its format overflows float16."""
     try:
         return export_layer("layer", QuantModule(layer, layer.in_features), dtype)[1]
     except RefusedError as error:
@@ -103,7 +104,7 @@ def capture(layer, variant, dtype):
 
 @cache
 def weight_layer(name, variant, dtype):
-    # With these, Brevitas computes the scales anew from whatever the weight holds.
+    # With "stats" scaling, Brevitas recomputes the scales from the current weight in every call.
     settings = WEIGHT_QUANTIZERS[name] | {"weight_scaling_impl_type": "stats"}
     return apply_row(
         nn.Linear(37, 9, False, dtype=dtype), varied("weight", settings, VARIANTS[variant])
@@ -187,7 +188,7 @@ def test_shards_of_an_input_make_up_the_whole(name, group_size, dtype, tokens, w
     with torch.no_grad():
         whole = live.proxy("input")(x[None]).value[0]
     assert mismatches(torch.cat(ranks.run(work), dim=1), whole) == 0
-    # No exchange unless a scale's group is cut, and then one of a few numbers for each token.
+    # Ranks communicate only if a scale's group spans them, and then gather a few numbers per token.
     cut = spec.dynamic and any(edge % (spec.group_size or width) for edge in edges[1:-1])
     assert len(ranks.gathers) == bool(cut)
     assert all(shape[1] <= 6 for shape in ranks.gathers)

@@ -1,4 +1,4 @@
-"""The format's dtypes as torch has them. The schema names them, so that it needs no torch."""
+"""Maps dtype names to torch dtypes. The schema uses only names, so that it needs no torch."""
 
 import torch
 

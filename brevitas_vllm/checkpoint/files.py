@@ -1,4 +1,4 @@
-"""Finds and reads the files of a model's folder, but for the values of tensors."""
+"""Finds the files of a model's folder, and reads its JSON and its safetensors headers."""
 
 import codecs
 import json
@@ -19,15 +19,18 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # What Brevitas' own export has in place of a quantization_config.
 QUANTIZERS = "brevitas_config.json"
-# macOS leaves hidden twins of each file on other disks.
+# Skips the hidden `._*` file that macOS writes beside each file on a non-Apple file system.
 VISIBLE = "[!.]*.safetensors"
 LARGEST_JSON = 1 << 27
-# The format's own. Any other keeps the name that safetensors has for it.
+# The dtypes that our format uses. Any other keeps its safetensors name.
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "U8": "uint8", "I32": "int32"}
 
 
 def inside(folder: Path, name: str | Path) -> Path:
-    """A file of the folder. Only Hugging Face's cache may link to others, within itself."""
+    """The path of a file in `folder`. Refuses a name or a link that leads out of the folder.
+
+    A snapshot in Hugging Face's cache is the exception: its links may lead anywhere in that cache.
+    """
     file, home = folder / name, Path(os.path.realpath(folder))
     cached = home.parent.name == "snapshots" and home.parent.parent.name.startswith("models--")
     if not Path(os.path.realpath(file)).is_relative_to(home.parents[2] if cached else home):
@@ -41,7 +44,7 @@ def read_json(path: Path, way_out: str = DAMAGED) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_JSON:
         raise RefusedError(f"{path} is larger than the limit, {LARGEST_JSON >> 20} MiB. {way_out}")
     try:
-        # transformers and vLLM read it as this, and fail without naming the file.
+        # Require plain UTF-8, as transformers and vLLM do. Their errors do not name the file.
         text = path.read_bytes()
         content = json.loads(text.decode("utf-8"))
     except (ValueError, RecursionError) as error:
@@ -54,7 +57,7 @@ def read_json(path: Path, way_out: str = DAMAGED) -> dict[str, Any]:
 
 
 def refuse_brevitas_export(folder: Path) -> None:
-    """Anything else would take its weights for those of a float model."""
+    """Refuses Brevitas' own export, whose weights would otherwise load as a float model's."""
     if (folder / QUANTIZERS).exists():
         raise RefusedError(
             f"{folder} is Brevitas' own vLLM export. Convert it first, with `brevitas-vllm "
@@ -94,7 +97,7 @@ class TensorHeader:
 
 
 def read_headers(files: Iterable[Path], way_out: str = DAMAGED) -> dict[str, TensorHeader]:
-    """safetensors also checks that each file is as long as its header says."""
+    """Reads each tensor's header. Opening a file also makes safetensors check its length."""
     headers: dict[str, TensorHeader] = {}
     for file in files:
         if not file.is_file():

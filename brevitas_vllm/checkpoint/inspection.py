@@ -21,7 +21,7 @@ def _bytes(header: TensorHeader) -> int:
 
 
 def _layer(checkpoint: CheckpointHeaders, layer: Layer) -> dict[str, Any]:
-    """Its bits count all that stands in for the weight, such as scales, but no bias."""
+    """Describes one layer. Its size includes scales and other extra tensors, but not the bias."""
     headers = dict.fromkeys(layer.extra_shapes(), checkpoint.extra_headers)
     headers |= dict.fromkeys(layer.row_shapes().keys() - {"bias", "added_bias"}, checkpoint.headers)
     size = sum(_bytes(found[f"{layer.name}.{suffix}"]) for suffix, found in headers.items())

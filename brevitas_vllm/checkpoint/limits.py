@@ -1,4 +1,4 @@
-"""The sizes that a config.json states: their limits, and which of them the weights fix."""
+"""Limits for the sizes in config.json, and which of its values are tied to the weights."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -23,12 +23,12 @@ _FIXED = {
     VOCABULARY: LARGEST_WIDTH,
     _WIDTHS: 1 << 20,
 }
-# Users may extend the context, so these are limited but not fixed.
+# Users may extend the context, so positions and the rotary factor are limited but may change.
 _LIMITS = _FIXED | {_POSITIONS: 1 << 25, "factor": 1 << 12}
 
 
 def _values(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, str, Any]]:
-    """Each value with its whole path and its own key, also in the configs of towers."""
+    """Yields each value's dotted path, key and value, also in nested configs such as a tower's."""
     for key, value in config.items():
         if not isinstance(value, Mapping):
             yield f"{path}{key}", str(key), value
@@ -37,7 +37,7 @@ def _values(config: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, st
 
 
 def check_limits(config: Mapping[str, Any]) -> None:
-    """Before anything is built from it."""
+    """Refuses a size that is out of range. Call this before building anything from the config."""
     for path, key, value in _values(config):
         limit = next((most for keys, most in _LIMITS.items() if re.fullmatch(keys, key)), None)
         for number in value if isinstance(value, list) else [value]:
@@ -49,6 +49,6 @@ def check_limits(config: Mapping[str, Any]) -> None:
 
 
 def fixed_values(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What cannot change while the weights stay the same."""
+    """The config values that must not change unless the weights do, by dotted path."""
     keys = re.compile("|".join([*_FIXED, "model_type", "tie_word_embeddings", _ARITHMETIC]))
     return {path: value for path, key, value in _values(config) if keys.fullmatch(key)}

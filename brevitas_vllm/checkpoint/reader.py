@@ -16,14 +16,17 @@ from .schema import DAMAGED, Layer
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Without a mask as large as the tensor. The extremes of anything with a NaN are NaN."""
+    """Checks only the minimum and maximum, to avoid allocating a mask. Any NaN makes both NaN."""
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def check_finite(name: str, tensor: Tensor, way_out: str = DAMAGED) -> Tensor:
-    """Only a buffer, such as a mask, may be infinite. A scale has a check of its own."""
+    """Refuses NaN in any tensor, and infinity in a weight or a bias.
+
+    A buffer such as an attention mask may be infinite. `check_values` checks the scales.
+    """
     if not is_finite(tensor) and (name.endswith(("weight", "bias")) or tensor.isnan().any()):
         raise RefusedError(f"{name} has values that are not finite. {way_out}")
     return tensor

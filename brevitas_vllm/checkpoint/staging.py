@@ -18,7 +18,10 @@ _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def check_target(folder: Path, overwrite: bool = False, *inputs: str | Path | None) -> None:
-    """Before hours of work. `inputs` are what the user gave to be read, which must survive."""
+    """Refuses an output folder that cannot be written or replaced, before hours of work go in.
+
+    `inputs` are the paths that the user gave to be read. Replacing `folder` must not delete them.
+    """
     real = folder.resolve()
     above = next(parent for parent in real.parents if parent.exists()) if real.parents else real
     if real.is_mount() or not (above.is_dir() and os.access(above, os.W_OK)):
@@ -49,7 +52,7 @@ def check_target(folder: Path, overwrite: bool = False, *inputs: str | Path | No
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """What a killed writer left. One that lives holds its lock."""
+    """Removes staging folders left by killed writers. A running writer still holds its lock."""
     for left in (path for path in folder.parent.iterdir() if path.name.startswith(prefix)):
         with contextlib.suppress(OSError), (left / "new" / INCOMPLETE).open("r+") as marker:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,14 +60,18 @@ def _remove_abandoned(folder: Path, prefix: str) -> None:
 
 
 def _flush(folder: Path) -> None:
-    """A network disk may say only now that it is full."""
+    """Syncs every file, because a network disk may report that it is full only then."""
     for file in filter(Path.is_file, folder.rglob("*")):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
 
 
 def _replace(folder: Path, new: Path, suffix: str) -> None:
-    """If this is killed between its renames, the earlier folder is whole, and in plain view."""
+    """Renames `new` to `folder`, and removes the folder that was there.
+
+    If the process is killed between the two renames, the earlier folder survives intact as
+    `<folder>.replaced-<suffix>`.
+    """
     earlier = folder.with_name(f"{folder.name}.replaced-{suffix}")
     try:
         if folder.exists():
@@ -78,13 +85,13 @@ def _replace(folder: Path, new: Path, suffix: str) -> None:
 
 @contextlib.contextmanager
 def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
-    """A place to write, which becomes `folder` if nothing goes wrong, and vanishes otherwise."""
+    """Yields a staging folder, which becomes `folder` on success and is removed on failure."""
     check_target(folder, overwrite)
     folder, prefix = folder.resolve(), f".{folder.resolve().name}.partial-"
     folder.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(folder, prefix)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as scratch:
-        # A folder of its own, because the temporary one is closed to other users.
+        # Write to a subfolder, because only its owner can read the temporary folder itself.
         new = Path(scratch, "new")
         new.mkdir()
         try:
@@ -96,7 +103,7 @@ def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
                 check_target(folder, overwrite)
                 (new / INCOMPLETE).unlink()
         except Exception as error:
-            # safetensors and tokenizers have the system's error only in their text.
+            # safetensors and tokenizers report the OS error number only in their message.
             found = re.search(r"\(os error (\d+)\)", str(error))
             number = int(found[1]) if found else getattr(error, "errno", None)
             if number is None or not (found or number in _NO_ROOM):

@@ -13,7 +13,8 @@ from torch import Tensor
 from .files import INDEX, SINGLE_FILE
 
 SHARD_BYTES = 2 << 30
-# glibc gives anything larger pages of its own. Smaller ones would be too many mappings.
+# Tensors of these sizes are moved off the heap. glibc already maps larger ones separately, and
+# smaller ones would need too many mappings.
 _ON_THE_HEAP = range(1 << 16, 1 << 25)
 
 
@@ -36,7 +37,10 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def _off_the_heap(tensor: Tensor) -> Tensor:
-    """Between the temporaries that made it, a waiting tensor would keep their memory in use too."""
+    """Copies a tensor that waits to be written into a memory mapping of its own.
+
+    On the heap it would lie between freed temporaries, and keep their memory from being released.
+    """
     if tensor.nbytes not in _ON_THE_HEAP:
         return tensor
     pages = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE), dtype=tensor.dtype)

@@ -1,1 +1,1 @@
-"""Quantizing activations and multiplying by packed weights, and the choice of how."""
+"""Kernels that quantize activations and multiply by packed weights, and how one is chosen."""

@@ -1,4 +1,4 @@
-"""What every kernel offers."""
+"""The interfaces that matmul kernels and rotation kernels implement."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -10,12 +10,12 @@ from ..numerics.tensors import PackedWeight, Quantized
 
 
 class Kernel(nn.Module, ABC):
-    """Multiplies by one weight matrix, which it keeps packed, once, in a layout of its own."""
+    """Multiplies by one weight matrix, of which it keeps one packed copy in its own layout."""
 
     name: ClassVar[str]
     # Used only if the user names it.
     opt_in: ClassVar[bool] = False
-    # Whether it multiplies the codes of an input, and so has no use for their values.
+    # Whether the kernel multiplies the input's codes, and so needs no dequantized values.
     takes_codes: ClassVar[bool] = False
 
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
@@ -28,17 +28,20 @@ class Kernel(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
-        """[tokens, columns] to [tokens, rows]. `x` is `Quantized` if there is an input spec."""
+        """Maps [tokens, in_features] to [tokens, out_features].
+
+        `x` is `Quantized` if the layer has an input spec.
+        """
 
 
 class GroupedKernel(Kernel):
-    """One that can also take its weight for several experts' matrices, one below the other."""
+    """A kernel whose weight can also be several experts' matrices, stacked along dimension 0."""
 
     @abstractmethod
     def forward(
         self, x: Tensor | Quantized, bias: Tensor | None, ends: Tensor | None = None
     ) -> Tensor:
-        """Expert `e` takes the tokens from `ends[e - 1]` to `ends[e]`. Later ones give zeros."""
+        """Expert `e` gets tokens `ends[e - 1]` to `ends[e]`. Tokens past `ends[-1]` give zeros."""
 
 
 class RotationKernel(nn.Module, ABC):

@@ -27,7 +27,7 @@ from .quantizers import PortableQuantizer, QuantizerKernel
 VARIABLE = "BREVITAS_VLLM_KERNELS"
 ENTRY_POINTS = "brevitas_vllm.kernels"
 
-# Fastest first. The last of each takes everything.
+# Each table lists the fastest kernel first, and ends with one that supports every layer.
 _BUILT_IN: tuple[type[Kernel], ...] = CpuW8A8, CpuDecode, TritonScaled, TritonDecode, Portable
 QUANTIZERS: tuple[type[QuantizerKernel], ...] = CpuQuantizer, TritonQuantizer, PortableQuantizer
 ROTATIONS: tuple[type[RotationKernel], ...] = TritonHadamard, PortableRotation
@@ -40,7 +40,7 @@ _faults: dict[Hashable, str | None] = {}
 
 @cache
 def kernels() -> tuple[type[Kernel], ...]:
-    """Those that other packages have registered come first."""
+    """All matmul kernels, starting with those that other packages have registered."""
     registered = sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name)
     return *(entry.load() for entry in registered), *_BUILT_IN
 
@@ -55,7 +55,10 @@ def forced_names() -> list[str]:
 
 
 def _is_sound(name: str, case: Hashable, what: str, probe: Callable[[], str | None]) -> bool:
-    """Probe a kernel once for each case. One that the user forced must pass."""
+    """Whether the kernel passes its probe, which runs once for each case.
+
+    Raises if the user forced a kernel that fails.
+    """
     if (name, case) not in _faults:
         try:
             fault = probe()
@@ -96,7 +99,7 @@ def choose_kernel(weight: PackedWeight, input_spec: ActivationSpec | None) -> Ke
 def choose_grouped_kernel(
     weight: PackedWeight, input_spec: ActivationSpec | None, experts: int
 ) -> Kernel | None:
-    """None if the experts are better served one at a time."""
+    """A kernel that runs all experts in one call, or None if they should run one at a time."""
     for kernel in _in_order(kernels()):
         if issubclass(kernel, GroupedKernel) and _passes(kernel, weight, input_spec, experts):
             return kernel(weight, input_spec)

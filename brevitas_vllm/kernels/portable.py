@@ -11,7 +11,8 @@ from ..numerics.tensors import PackedWeight, Quantized
 from ..numerics.transforms import rotate
 from .base import Kernel, RotationKernel, values_of
 
-# Weights decoded at a time: a CPU wants them in its cache, an accelerator wants few launches.
+# How many weights to decode at a time: few enough for a CPU's cache, and many on an accelerator, to
+# save launches.
 _CPU_TILE = 1 << 19
 _ACCELERATOR_TILE = 1 << 25
 
@@ -33,7 +34,7 @@ class PackedWeightBuffers(nn.Module):
 
 
 class Portable(Kernel):
-    """Decodes a tile of rows, multiplies in float, and lets the tile go."""
+    """Decodes one tile of rows at a time and multiplies in float. It keeps no decoded weights."""
 
     name = "portable"
 

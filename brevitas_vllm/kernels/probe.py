@@ -1,4 +1,4 @@
-"""Holds a kernel to the portable one, before it serves anything.
+"""Compares a kernel with the portable one at load time, before it serves any request.
 
 Kernels that are right on one processor have been wrong on the next, most often at extreme codes.
 """
@@ -19,7 +19,8 @@ from .base import Kernel, RotationKernel, values_of
 from .portable import Portable, PortableRotation
 from .quantizers import PortableQuantizer, QuantizerKernel
 
-# A taller weight repeats these rows. A prime, so that no kernel's tiles repeat with them.
+# The probe's weight repeats this many distinct rows. It is a prime, so that the repetition does not
+# line up with any kernel's tiles.
 _ROWS = 23
 _TALLEST = 1 << 14
 # Kernels take other paths for one token, for a few, and for many.
@@ -27,7 +28,10 @@ _TOKENS = 1, 7, 32, 70
 
 
 def _block(like: PackedWeight) -> PackedWeight:
-    """A few rows in the format of `like`: its largest code, its smallest, both, and any."""
+    """A small weight in the format of `like`.
+
+    Its first rows have the largest code, the smallest, and the two in turn. The others are random.
+    """
     spec, columns, random = like.spec, like.shard.size, torch.Generator().manual_seed(0)
     table = code_table(spec.element, torch.float64, torch.device("cpu"))
     valid = ((table >= spec.element.min_value) & (table <= spec.element.max_value)).nonzero()[:, 0]

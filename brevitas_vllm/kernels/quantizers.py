@@ -1,8 +1,8 @@
-"""Activation quantizers in one pass, which give Brevitas' codes by looking them up.
+"""Fused activation quantizers, which reproduce Brevitas' codes with lookup tables.
 
-A 16-bit number has 65,536 values. So torch takes all of them through Brevitas' own steps once, on
-the device: from a peak to its scale, and from a scaled value to its code. A fused loop then has
-only to divide, add and round as IEEE 754 says, and needs no logarithm.
+A 16-bit dtype has only 65,536 values, so torch runs Brevitas' own steps on all of them once, on the
+device. One table maps a peak (a largest magnitude) to its scale, and another maps a scaled value to
+its code. A fused loop then only divides, adds and rounds as IEEE 754 says, and needs no logarithm.
 """
 
 from abc import ABC, abstractmethod
@@ -49,7 +49,7 @@ class QuantizerKernel(ABC):
 
     def __init__(self, spec: ActivationSpec, shard: Shard, gather: Gather | None) -> None:
         self.spec, self.shard, self._gather = spec, shard, gather
-        # Whether a kernel will ask for the values of the codes.
+        # Whether a matmul kernel will need the dequantized values as well as the codes.
         self.with_values = False
 
     @staticmethod
@@ -80,11 +80,15 @@ class QuantizeArgs:
     zero_point: Tensor | None
     group_size: int
     skipped: int  # columns of the first group that belong to earlier ranks
-    scales: Tensor | None  # by a peak's bits; if given, the loop fills `scale`
+    scales: Tensor | None  # `scale_lookup`'s table; if given, the loop fills `scale` from it
 
 
 class FusedQuantizer(QuantizerKernel):
-    """Finds the scales too if they follow from a peak that this rank can see; else torch does."""
+    """Quantizes in one compiled loop.
+
+    The loop also computes dynamic scales that depend only on an absolute maximum within this rank's
+    shard. For other dynamic scales, torch computes them first.
+    """
 
     def __init__(self, spec: ActivationSpec, shard: Shard, gather: Gather | None) -> None:
         super().__init__(spec, shard, gather)
@@ -95,7 +99,7 @@ class FusedQuantizer(QuantizerKernel):
 
     @abstractmethod
     def _run(self, work: QuantizeArgs) -> tuple[Tensor, Tensor | None]:
-        """The codes, and their values if they are wanted."""
+        """Returns the codes, and their dequantized values if `with_values` is set."""
 
     def __call__(self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Quantized:
         spec, shard, scales = self.spec, self.shard, None

@@ -48,7 +48,7 @@ _STATISTIC: dict[Statistic, Callable[[Tensor, Tensor], Tensor]] = {
 def _summarize(values: Tensor, rule: ScaleRule) -> Tensor:
     """Shrink the last dimension to the few values that decide the scale and the zero-point.
 
-    The summary of joined summaries is that of the whole, so ranks need exchange nothing else.
+    Summarizing the ranks' joined summaries gives the whole row's, so ranks exchange nothing else.
     """
     if rule.statistic == "signed_absmax":
         return torch.cat([_peak(values), _extremes(values)], dim=-1)
@@ -61,7 +61,7 @@ def _in_groups(x: Tensor, group_size: int | None, shard: Shard) -> Tensor:
         return x.unsqueeze(1)
     before, after = shard.start % group_size, -shard.stop % group_size
     if before or after:
-        # Where another rank holds the rest of a group, repeating a value changes no statistic.
+        # If another rank has the rest of a group, pad with a repeat, which changes no statistic.
         last = x[:, -1:] if shard.stop < shard.width else torch.zeros_like(x[:, -1:])
         x = torch.cat([x[:, :1].expand(-1, before), x, last.expand(-1, after)], dim=1)
     return torch.unflatten(x, 1, (-1, group_size))
@@ -70,7 +70,7 @@ def _in_groups(x: Tensor, group_size: int | None, shard: Shard) -> Tensor:
 def _complete_cut_groups(
     summary: Tensor, rule: ScaleRule, group_size: int | None, shard: Shard, gather: Gather
 ) -> Tensor:
-    """Fold in what other ranks hold of this shard's first and last group."""
+    """Merges the other ranks' parts into the summaries of this shard's first and last group."""
     if group_size is None:
         return _summarize(gather(summary[:, 0]), rule).unsqueeze(1)
     pieces = gather(torch.cat([summary[:, 0], summary[:, -1]], dim=1)).split(

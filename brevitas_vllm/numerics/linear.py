@@ -17,9 +17,9 @@ from .transforms import transform
 
 @dataclass(frozen=True)
 class Overrides:
-    """An engine's values to go on from, wherever a float step stands in front of a quantizer.
+    """The engine's values, to use in place of ours wherever a float step precedes a quantizer.
 
-    Two sound float steps differ in the last bit, and that can flip a code.
+    Two correct float computations can differ in the last bit, and that can flip a code.
     """
 
     transformed: Sequence[Tensor] = ()
@@ -35,7 +35,10 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One call of a layer, step by step. Each value is its own, even where one was `Overrides`."""
+    """What one call of a layer computed at each stage.
+
+    Each field is this layer's own result, also where an override replaced it for the next stage.
+    """
 
     x: Tensor  # the fake-quantized operands
     weight: Tensor

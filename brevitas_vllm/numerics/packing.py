@@ -18,7 +18,11 @@ def _period(bits: int) -> tuple[int, int]:
 
 
 def _overlaps(bits: int) -> Iterator[tuple[int, int, int]]:
-    """Each code and byte of a period that share bits, and how far into the byte the code starts."""
+    """Yields (code, byte, offset) for each code and byte that overlap within one `_period`.
+
+    The offset is the bit of that byte at which the code starts, and is negative if it starts
+    earlier.
+    """
     for code in range(_period(bits)[0]):
         for byte in range(code * bits // 8, packed_width(code + 1, bits)):
             yield code, byte, code * bits - byte * 8

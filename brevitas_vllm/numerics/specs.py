@@ -6,7 +6,8 @@ from typing import Literal
 
 Rounding = Literal["half_even", "floor", "ceil", "toward_zero", "dpu"]
 Statistic = Literal["absmax", "signed_absmax", "range"]
-# Of a layer, a group or a rotation. Far past any model, and yet safe to allocate a row of.
+# The largest width of a layer, a group or a rotation. It is far beyond any model's, yet small
+# enough that allocating one row is safe.
 LARGEST_WIDTH = 1 << 22
 
 
@@ -118,7 +119,7 @@ class WeightSpec:
 
 @dataclass(frozen=True)
 class ScaleRule:
-    """How a dynamic scale follows from the input: a statistic, restricted, over `divisor`."""
+    """A dynamic scale is a statistic of the input, clamped and rounded, divided by `divisor`."""
 
     statistic: Statistic
     divisor: float
@@ -145,7 +146,7 @@ class ActivationSpec:
     zero_point: Literal["fractional", "integer"] | None = None
     rounding: Rounding = "half_even"
     # Brevitas builds input quantizers in float32, and they stay so unless the model is cast again.
-    # Only a per-tensor scale and zero-point show it: they are then float32 scalars.
+    # That affects only a per-tensor scale and zero-point, which are then float32 scalars.
     float32_scale: bool = False
     # What a minifloat quantizer adds to a magnitude before it takes the logarithm.
     log2_guard: float | None = None
@@ -172,7 +173,7 @@ class ActivationSpec:
 class Rotation:
     """A normalized Hadamard transform of each `size` columns, after any padding with zeros.
 
-    Its matrix is the Kronecker product of a stored one of `order` rows with Sylvester's.
+    Its matrix is the Kronecker product of a stored `order` x `order` matrix and a Sylvester matrix.
     """
 
     size: int

@@ -24,8 +24,8 @@ def expand_groups(per_group: Tensor, group_size: int | None, shard: Shard) -> Te
 class Quantized:
     """Codes [rows, columns] as numbers, with scales and zero-points [rows or 1, groups].
 
-    They cover only the columns and groups of `shard`. All three have the model's dtype, but for
-    an input's `float32_scale`, and for codes that a fused quantizer has narrowed to one byte.
+    They cover only the columns and groups of `shard`. All three have the model's dtype, except with
+    an input's `float32_scale`, and where a fused quantizer has narrowed the codes to one byte.
     """
 
     codes: Tensor
@@ -36,7 +36,7 @@ class Quantized:
     values: Tensor | None = None  # what `dequantize` gives, if that is known already
 
     def widened(self) -> "Quantized":
-        """Just the codes, in the model's dtype."""
+        """A copy with one-byte codes cast to the model's dtype, and without the cached `values`."""
         codes = self.codes.to(self.scale.dtype) if self.codes.itemsize == 1 else self.codes
         return replace(self, codes=codes, values=None)
 
@@ -73,7 +73,7 @@ class PackedWeight:
 
     @property
     def has_whole_zero_points(self) -> bool:
-        """Whether each zero-point is itself a code. True without any."""
+        """Whether each zero-point is an integer in the codes' range. True if there are none."""
         if (points := self.zero_point) is None:
             return True
         element = self.spec.element
@@ -109,7 +109,10 @@ def differing(ours: Tensor | None, theirs: Tensor | None) -> int:
 
 
 def count_differences(actual: Quantized | None, whole: Quantized | None) -> dict[str, int]:
-    """How many codes, scales and zero-points of a shard differ from its own, or the whole row's."""
+    """Counts the codes, scales and zero-points of the shard `actual` that differ from `whole`.
+
+    `whole` covers either the same shard or the whole row.
+    """
     if actual is None or whole is None:
         return {} if actual is whole else {"quantizers that are missing": 1}
     expected = whole if whole.shard == actual.shard else whole.take(actual.shard)

@@ -29,7 +29,7 @@ def quantizers(settings: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def linear_names(model: Any) -> list[str]:
-    """The layers that Brevitas can quantize, but for the head, routers and any vision tower."""
+    """The layers that Brevitas can quantize, except the head, routers and any vision tower."""
     head, routers = head_of(model), router_names(model)
     return [
         name
@@ -58,7 +58,10 @@ def _apply_preset(model: Any, preset: str) -> Any:
 def quantize(
     source: PretrainedModel, how: str | Path, calibration: Corpus | None, evaluation: Corpus | None
 ) -> tuple[Any, Any, Perplexity | None]:
-    """By a preset's name or a recipe's path. Also returns the processor, and what was measured."""
+    """Quantizes `source` by a preset's name or a recipe's path.
+
+    Returns the model, its processor, and the `Perplexity` that measured the float model, if any.
+    """
     if isinstance(how, Path):
         # Brevitas' entry point takes seconds to import, and presets do without it.
         from .recipe import read_recipe, run_recipe

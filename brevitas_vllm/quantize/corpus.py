@@ -16,7 +16,7 @@ _OTHER_SUFFIXES = ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst"
 _LIKE_JSON = re.compile(r'\s*(\{\s*"[^\n]*\}\s*(\n|$)|\[\s*\{\s*")')
 _DATA_SET = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.-]*))?(?::([\w.-]+))?")
 _FILE = re.compile(r".*\.(txt|md|json|jsonl|ndjson|csv|gz|parquet)", re.IGNORECASE)
-# Several times what a token takes, so that windows are drawn from more text than they cover.
+# Several times a token's usual length, so that samples are drawn from more text than they cover.
 _CHARACTERS_PER_TOKEN = 32
 _Records = Iterable[tuple[str, Any]]
 
@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
 
 
 def _json_records(path: Path, text: str) -> _Records:
-    """One value after another, however they are laid out. An array stands for its items."""
+    """Parses consecutive JSON values, one per line or not. An array gives a record per item."""
     decoder, start, line, end = json.JSONDecoder(), 0, 1, 0
     # Files that were joined keep their byte-order marks.
     while found := re.compile(r"[^\s\ufeff]").search(text, end):
@@ -116,7 +116,7 @@ class Corpus:
                 f"{where}, holds neither text nor messages with a role and content. Name another "
                 "field with --text-field."
             )
-        # JSON can spell half of a character, which no tokenizer takes.
+        # JSON can encode a lone surrogate, which tokenizers reject.
         return record.encode(errors="replace").decode()
 
     def _lines(self, split: str, tokenizer: Any) -> Iterator[str]:
@@ -125,9 +125,9 @@ class Corpus:
             yield from filter(None, (line.lstrip("\ufeff").rstrip() for line in lines))
 
     def text(self, tokenizer: Any, tokens: int, split: str) -> str:
-        """Its lines but for blank ones, so that the form that it came in makes no difference.
+        """The corpus' non-blank lines, so that the same text gives the same result in any format.
 
-        It is cut off far beyond `tokens`. `split` is for a data set that has several.
+        The text is cut off well after `tokens` tokens. `split` applies to a data set with several.
         """
         lines, room = [], max(tokens * _CHARACTERS_PER_TOKEN, 1 << 20)
         for line in self._lines(split, tokenizer):

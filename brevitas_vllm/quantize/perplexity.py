@@ -14,7 +14,7 @@ _WINDOW, _MOST_TOKENS = 2048, 1 << 16
 
 class Perplexity:
     def __init__(self, corpus: Corpus, tokenizer: Any) -> None:
-        """Reads the text at once, so that a mistake in it costs no work."""
+        """Reads the text now, so that bad input is refused before the model is quantized."""
         text = corpus.text(tokenizer, _MOST_TOKENS, "test")
         tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if len(tokens) < 2:
@@ -22,7 +22,7 @@ class Perplexity:
                 f"{corpus.name} has {len(tokens)} tokens; perplexity needs 2 or more."
             )
         self._name, self._tokens = corpus.name, tokens[:_MOST_TOKENS]
-        # Some models fall apart without the first token that their tokenizer adds.
+        # Start each window with the BOS token if the tokenizer adds one: some models need it.
         first = tokenizer("")["input_ids"][:1]
         self._start = first if first == [tokenizer.bos_token_id] else []
         self._values: list[float] = []

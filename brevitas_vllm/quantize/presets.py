@@ -1,4 +1,4 @@
-"""Named schemes, as arguments for Brevitas' `generate_quantizers`. Data, so `--help` is quick."""
+"""Presets, as arguments for Brevitas' `generate_quantizers`. Plain data, so `--help` is quick."""
 
 from typing import Any
 

@@ -41,7 +41,7 @@ class ReferenceBackend(AttentionBackend):
 
 class MetadataBuilder(AttentionMetadataBuilder[Any]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Abstract in the base class, though complete."""
+        """The base class implements this but marks it abstract, so it must be overridden."""
         super().__init__(*args, **kwargs)
 
     def build(

@@ -1,4 +1,4 @@
-"""Float experts, and the choice among them, in plain torch."""
+"""Unquantized MoE experts and top-k routing, in plain torch."""
 
 from functools import cache
 from typing import Any

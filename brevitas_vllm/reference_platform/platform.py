@@ -17,7 +17,7 @@ class ReferencePlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel has none for a CPU."""
+        """Imports nothing, because the CUDA wheel has no CPU kernels."""
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -54,7 +54,8 @@ class ReferencePlatform(CpuPlatform):
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         compilation.cudagraph_capture_sizes = []
         compilation.ir_enable_torch_wrap = False
-        # The default mode would need a C++ compiler and a minute. Other modes were asked for.
+        # The default mode needs a C++ compiler and takes a minute. Any other mode is the user's
+        # choice, so keep it.
         if compilation.mode == CompilationMode.VLLM_COMPILE:
             compilation.mode = CompilationMode.NONE
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"

@@ -126,7 +126,7 @@ def post_update(
         if slot < 0:
             continue
         for token in sampled[row, : num_sampled[row]].tolist():
-            # The token that reaches the length limit has no place, and is never read back.
+            # The token that reaches the length limit does not fit in `tokens`, and is never read.
             tokens[slot, total_len[slot] : total_len[slot] + 1] = token
             last_sampled[slot] = token
             total_len[slot] += 1

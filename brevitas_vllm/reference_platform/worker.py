@@ -18,11 +18,11 @@ class ReferenceWorker(CPUWorker):
         experts.install()
         super().__init__(*args, **kwargs)
         if self.compilation_config.mode == CompilationMode.NONE:
-            # Some of vLLM's small functions would compile themselves all the same.
+            # vLLM wraps some small functions in torch.compile whatever the mode, so turn that off.
             torch.compiler.set_stance("force_eager")
 
     def init_device(self) -> None:
-        # The CPU worker disables this function, and vLLM then warns at each of its own calls.
+        # The CPU worker disables `torch.set_num_threads`, and vLLM's own calls to it then warn.
         set_num_threads = torch.set_num_threads
         super().init_device()  # type: ignore[no-untyped-call]
         torch.set_num_threads = set_num_threads
@@ -34,7 +34,10 @@ class ReferenceWorker(CPUWorker):
         return False
 
     def determine_available_memory(self) -> int:
-        """Room for one request of full length, at least. vLLM's default is most of the memory."""
+        """The KV cache's size: room for at least one request of full length.
+
+        vLLM's default would take most of the machine's memory.
+        """
         model, parallel = self.model_config, self.parallel_config
         heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
         assert isinstance(model.dtype, torch.dtype)

@@ -1,4 +1,4 @@
-"""The geometry of a plot of error over bound through a model, for the page to draw as SVG."""
+"""Lays out a plot of error divided by bound along a model, for the report to draw as SVG."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ class Plot:
 
 
 def plot(profile: list[Point]) -> Plot:
-    """Logarithmic. No error at all lies on the floor; what should be exact and is not, on top."""
+    """Places the points on a logarithmic axis.
+
+    A point without error lies at the bottom. One that should be exact but is not lies at the top.
+    """
     decades = [math.log10(p.share) for p in profile if 0 < p.share < math.inf]
     low = math.floor(min([-_FEWEST_DECADES, *decades])) - 1
     high = math.ceil(max([0, *decades])) + 1

@@ -46,7 +46,7 @@ _FORMATS = _per_row_formats()
 
 
 def _per_row_element(quantizer: QuantizerRecord, context: ConvertContext) -> FloatFormat:
-    """The export keeps only the format's largest value."""
+    """Infers a per-row minifloat's format from its largest value, the only thing recorded."""
     largest, given = quantizer.values["threshold"], context.options.input_format
     fitting = [name for name, element in _FORMATS.items() if element.max_value == largest]
     if given and given in fitting:
@@ -71,7 +71,11 @@ def _per_row_element(quantizer: QuantizerRecord, context: ConvertContext) -> Flo
 def _scale_rounding(
     quantizer: QuantizerRecord, element: Element, shown: str | None, context: ConvertContext
 ) -> str:
-    """Brevitas has one setting for weights and inputs, so MX weights can show it."""
+    """How dynamic scales round to a power of two.
+
+    Brevitas has one setting for weights and inputs, so the default is `shown`: the rounding that
+    was inferred from the layer's MX weight scales.
+    """
     name = context.options.scale_rounding or shown or "floor"
     why = "as the weights' do" if shown else "Brevitas' default"
     context.ask(quantizer.layer, "scale_rounding", f"dynamic scales round by {name}, {why}")
@@ -151,7 +155,7 @@ def _static(
 def convert_activation(
     quantizer: QuantizerRecord, shown: str | None, context: ConvertContext
 ) -> tuple[ActivationSpec, dict[str, Tensor]]:
-    """`shown` is the rounding that the layer's weight scales show, if any."""
+    """`shown` is the scale rounding that was inferred from the layer's weight scales, if any."""
     layer, options, side = quantizer.layer, context.options, quantizer.key.removesuffix("_quant")
     element = quantizer.element() or _per_row_element(quantizer, context)
     context.ask(layer, "input_rounding", "activations round half to even")
@@ -164,7 +168,7 @@ def convert_activation(
             raise quantizer.refusal(f"its groups run along dimension {along}", "Quantize along -1.")
         if element.min_value == 0:
             context.ask(layer, "symmetric_unsigned", "unsigned dynamic groups are asymmetric")
-            # Brevitas itself fails on whole zero-points for dynamic groups.
+            # The zero-point is never an integer: Brevitas fails on those for dynamic groups.
             kind = None if options.symmetric_unsigned else "fractional"
         rule = _rule(quantizer, element, shown, context)
         per: Literal["group", "token"] = "group" if size else "token"

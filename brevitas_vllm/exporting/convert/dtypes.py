@@ -1,4 +1,4 @@
-"""Tells from the stored weights which dtype Brevitas ran in. Its config.json cannot."""
+"""Infers Brevitas' dtype from the stored weights, since the exported config.json says float32."""
 
 from collections import Counter
 
@@ -19,7 +19,7 @@ def holds(dtype: torch.dtype, tensor: Tensor) -> bool:
 
 
 def _survey(source: BrevitasExport) -> tuple[torch.dtype, list[torch.dtype]]:
-    """The dtype that most values are stored in, and those that hold all, narrowest first."""
+    """The dtype that most values are stored in, and those that fit all exactly, narrowest first."""
     holding = [torch.bfloat16, torch.float16, torch.float32]
     sizes: Counter[torch.dtype] = Counter()
     for name in source.left:

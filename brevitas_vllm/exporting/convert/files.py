@@ -7,7 +7,7 @@ from ...checkpoint.files import QUANTIZERS, inside, read_json
 from ...errors import RefusedError
 from .context import DAMAGED, EXPORT_DIRECTLY
 
-# The tokenizer's, the processor's and generation's. No code is among them.
+# The files of the tokenizer, the processor and the generation config. None of them is code.
 _COPIED = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -48,7 +48,7 @@ def check_folder(folder: Path) -> None:
 
 
 def copy_companions(folder: Path, target: Path) -> list[str]:
-    """Returns their names."""
+    """Copies the tokenizer, processor and generation files, and returns their names."""
     names = sorted(file.relative_to(folder) for glob in _COPIED for file in folder.glob(glob))
     names = [name for name in names if not name.name.startswith(".")]
     for name in names:

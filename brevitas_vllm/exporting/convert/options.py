@@ -1,4 +1,4 @@
-"""What Brevitas' export leaves unsaid, as options. No torch here, so that `--help` is quick."""
+"""Options for what Brevitas' export does not record. No torch import, so `--help` is quick."""
 
 import argparse
 import math
@@ -37,7 +37,7 @@ def flag(field: str) -> str:
 
 @dataclass(frozen=True)
 class ConvertOptions:
-    """None and False leave the answer to the files, or to Brevitas' default."""
+    """An option left at None or False is inferred from the files, or takes Brevitas' default."""
 
     dtype: str | None = None
     scale_rounding: str | None = None

@@ -1,7 +1,8 @@
-"""Finds the rule by which a weight's scales follow from the stored weight, if they do.
+"""Finds the rule, if there is one, that computes a weight's scales from the stored weight.
 
-That settles what multiplying back cannot: integer zero-points, the scales that Brevitas computes
-anew from the weight in every call (as after AWQ), and the rounding of power-of-two scales.
+The rule gives what scales.py cannot recover by multiplying back: integer zero-points, the scales
+that Brevitas recomputes from the weight in every call (as after AWQ), and the rounding of
+power-of-two scales.
 """
 
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ class WeightScaleRule:
         return power_of_two(threshold.log2(), rounding, element)
 
     def scale(self, low: Tensor, high: Tensor, kept: torch.dtype, dtype: torch.dtype) -> Tensor:
-        """Its magnitude, if the statistic was taken in `kept` and all else is done in `dtype`."""
+        """The scale's magnitude, with the statistic taken in `kept` and the rest in `dtype`."""
         low, high, minimum = low.to(kept), high.to(kept), self.minimum or 0.0
         value = (high - low.clamp(max=0)).abs() if self.of_range else torch.maximum(-low, high)
         value = value.clamp_min(minimum)
@@ -47,8 +48,9 @@ class WeightScaleRule:
 @dataclass(frozen=True)
 class Match:
     rule: WeightScaleRule
-    scale: Tensor  # as evaluated
-    # Whether only statistics that were taken in the written dtype give the written scales.
+    scale: Tensor  # as Brevitas computed it when it ran the model
+    # Whether the exported scales match only with statistics taken in the export's dtype. Brevitas
+    # then recomputes the scales from the weight in every call.
     recomputed: bool
 
 
@@ -80,7 +82,11 @@ def recover_whole_zero_point(
     spec: WeightSpec,
     rounding: Rounding,
 ) -> Recovered:
-    """Given the written scale and zero-point, which float32 may have rounded the other way."""
+    """Recovers the integer zero-point that Brevitas used in the model's dtype.
+
+    `written` is the exported scale and zero-point. The export computed that zero-point in float32,
+    and so may have rounded it the other way.
+    """
     element, (written_scale, zero_point) = spec.element, written
     offset = -groups.amin(-1).clamp(max=0)
 
@@ -89,8 +95,9 @@ def recover_whole_zero_point(
 
     if torch.equal(of(written_scale), zero_point):
         return Recovered(of(scale))
-    # GPTQ and its kin leave a weight at its quantized value, which any zero-point reproduces that
-    # leaves room for the group's codes. Wider codes come too near the dtype's precision for that.
+    # GPTQ and similar algorithms store each weight at its quantized value. Any zero-point that
+    # keeps the group's codes in range then reproduces it. This works only for narrow codes, because
+    # the steps of wide ones come too near the dtype's precision.
     steps = groups.float() / scale.float()[..., None]
     whole = steps.round()
     least, most = element.min_value - whole.amin(-1), element.max_value - whole.amax(-1)

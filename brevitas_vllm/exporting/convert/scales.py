@@ -19,11 +19,14 @@ from .records import ROUNDINGS
 @dataclass(frozen=True)
 class Recovered:
     values: Tensor
-    proven: bool = True  # if not, they are merely the nearest
+    proven: bool = True  # if False, some are only the exported values, cast to the dtype
 
 
 def rounded(values: Tensor, rounding: Rounding, element: Element | None = None) -> Tensor:
-    """To an element's codes, or to whole numbers. A weight quantizer guards by its own dtype."""
+    """Rounds to the codes of `element`, or to integers without one.
+
+    The guard added before the logarithm comes from the values' dtype, as in a weight quantizer.
+    """
     guard = torch.finfo(values.dtype).tiny
     spec = ActivationSpec(element or IntFormat(16), "tensor", rounding=rounding, log2_guard=guard)
     return to_codes(values, spec)
@@ -35,7 +38,7 @@ def threshold_of(element: Element) -> float:
 
 
 def exponent_rounding(name: str, element: Element, dtype: torch.dtype) -> tuple[Rounding, float]:
-    """One of Brevitas' roundings of a scale's logarithm, and what it first takes off."""
+    """Maps Brevitas' name for a scale rounding to a rounding of log2 and an offset to subtract."""
     if name != "midmax":
         return ROUNDINGS[name], 0.0
     assert not isinstance(element, IntFormat), "only minifloats have midmax"
@@ -53,7 +56,8 @@ def recover_scale(
 ) -> Recovered:
     threshold = torch.tensor(threshold_of(element), dtype=torch.float32)
     statistic = (scale * threshold).to(dtype)
-    # At its floor, a scale is the floor over a power of two, and the floor was rounded first.
+    # A scale clamped by `scaling_min_val` is that floor divided by a power of two. Brevitas rounded
+    # the floor to the dtype before it divided.
     floor = torch.tensor(minimum or 1.0)
     mantissa = scale.abs().frexp().mantissa
     at_floor, is_power = mantissa == floor.frexp().mantissa, mantissa == 0.5
@@ -66,7 +70,7 @@ def recover_scale(
 def recover_zero_point(
     zero_point: Tensor, written_scale: Tensor, scale: Tensor, element: Element
 ) -> Recovered:
-    """Only a fractional one can be proven, as rounding it to an integer loses the offset."""
+    """Only a fractional zero-point can be proven, as rounding to an integer loses the offset."""
     lowest = element.min_value
     offset = ((zero_point - lowest) * written_scale).to(scale.dtype)
     if torch.equal(offset.float() / written_scale + lowest, zero_point):

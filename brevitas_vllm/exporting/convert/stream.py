@@ -18,7 +18,10 @@ _Events = Iterator[tuple[str, Any]]
 
 
 def _tensor(events: _Events) -> Tensor:
-    """Nested arrays, after their first bracket. As Python lists they would be 30 times as large."""
+    """Reads nested arrays into a tensor. The caller has consumed the opening bracket.
+
+    As Python lists, the values would take 30 times the memory.
+    """
     values, lengths = array("f"), [0]
     shape: dict[int, int] = {}
     for event, value in events:

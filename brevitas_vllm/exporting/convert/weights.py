@@ -23,7 +23,7 @@ from .scales import Recovered, is_whole, recover_scale, recover_zero_point, roun
 # A block of rows has about this many weights, so that the temporaries stay small.
 _BLOCK = 1 << 20
 _SAMPLED_ROWS = 16
-# Each takes values in steps of their format, and their learned offsets.
+# Brevitas' learned roundings. Each takes values in units of one step, and the learned offsets.
 _LEARNED: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "learned_identity": lambda x, p: (x + p.clamp(-0.5, 0.5)).round(),
     "learned_sigmoid": lambda x, p: x.floor() + (p > 0),
@@ -47,9 +47,9 @@ _DOUBTS = {
 class ConvertedWeight:
     spec: WeightSpec
     tensors: dict[str, Tensor]
-    scale: Tensor  # as evaluated, before it is repeated for each row
-    rule: WeightScaleRule | None  # by which its scales follow from the stored weight, if they do
-    scale_rounding: str | None  # the one that its MX scales show
+    scale: Tensor  # as Brevitas computed it, before it is repeated for each row
+    rule: WeightScaleRule | None  # the rule that gives its scales from the stored weight, if any
+    scale_rounding: str | None  # the power-of-two rounding inferred from its MX scales
 
 
 def _describe(
@@ -86,7 +86,7 @@ def _describe(
 
 
 def _in_groups(weight: Tensor, spec: WeightSpec) -> Tensor:
-    """The weights of each scale, along a further dimension. Zeros pad, as in Brevitas."""
+    """Reshapes the weight so that the last dimension shares a scale. Zeros pad, as in Brevitas."""
     if spec.group_size is None:
         return weight.reshape(1 if spec.granularity == "tensor" else len(weight), 1, -1)
     rows = weight if spec.group_dim else weight.T
@@ -101,7 +101,8 @@ def _rounding(quantizer: QuantizerRecord, context: ConvertContext) -> str:
     if given and (given in LEARNED) == (offsets is not None):
         context.use("weight_rounding")
         return given
-    # Identity offsets start at 0 and count up to 0.5. Most others start beyond 0.5, as logits.
+    # Identity offsets start at 0, and have no further effect beyond 0.5. The other kinds are
+    # logits, most of which start beyond 0.5.
     if offsets is not None and (offsets.abs() > 1).float().mean() > 0.25:
         raise quantizer.refusal(
             "the kind of its learned offsets is not recorded, and the default's are smaller",
@@ -121,7 +122,7 @@ def _as_evaluated(
     rounding: Rounding,
     context: ConvertContext,
 ) -> tuple[Tensor, Tensor, list[str]]:
-    """The scale and zero-point, and the keys of any doubts about them."""
+    """The scale and zero-point that Brevitas evaluated, and the keys of `_DOUBTS` that apply."""
     element, dtype, options = spec.element, context.dtypes.evaluated, context.options
     doubts = [] if match else ["unrelated"]
     if not context.dtypes.upcast:
@@ -213,7 +214,8 @@ def convert_weight(
     for doubt in doubts:
         context.note(quantizer.layer, _DOUBTS[doubt].format(dtype=dtype_name(weight.dtype)))
     tensors = _stored(weight, spec, (scale, zero_point), rounding, quantizer)
-    # GPTQ and its kin store a weight quantized, and so clipped to where another rounding fits.
+    # GPTQ and similar algorithms store the weight already quantized. Its extremes are then clipped
+    # and can match the wrong scale rounding, so infer none from such a weight.
     sample = packed_weight(spec, tensors, Shard(columns)).decode(slice(_SAMPLED_ROWS))
     on_grid = bool((sample == weight[:_SAMPLED_ROWS]).float().mean() > 0.5)
     shown = match.rule.rounding if match and spec.group_size and not on_grid else None
@@ -226,7 +228,7 @@ def convert_weight(
 def quantize_like(
     like: ConvertedWeight, quantizer: QuantizerRecord, weight: Tensor, context: ConvertContext
 ) -> ConvertedWeight:
-    """A weight of which the export has no record, by the quantizer and the rule of another."""
+    """Quantizes a weight that the export has no record of, with the spec and rule of `like`."""
     if like.rule is None:
         raise quantizer.refusal(
             "its scales follow no rule that the embedding's could be found by", EXPORT_DIRECTLY
@@ -255,13 +257,13 @@ def quantize_like(
 def convert_bias(
     quantizer: QuantizerRecord, bias: Tensor, product: tuple[Tensor, Tensor] | None
 ) -> Tensor:
-    """`product` is that of the input's and the weight's scale, as written and as evaluated."""
+    """Quantizes a bias. `product` is input scale times weight scale: (exported, evaluated)."""
     values, shapes = quantizer.values, [tuple(bias.shape), (), (1,)]
     written = quantizer.shaped("scale", *shapes).flatten()
     zero_point = quantizer.shaped("zero_point", *shapes).to(bias.dtype)
     scale = product[1] if product and torch.equal(product[0], written) else written.to(bias.dtype)
     scaled = bias / scale + zero_point
-    if "bit_width" in values:  # up to 32 bits, which no element has
+    if "bit_width" in values:  # a bias has up to 32 bits, but `IntFormat` at most 16
         low, high = torch.tensor([values["min_clamp"], values["max_clamp"]]).to(bias.dtype)
         codes = scaled.round().clamp(low, high)
     else:

@@ -18,7 +18,7 @@ from .quant_model import QuantModel
 
 
 def is_tied(quant_model: QuantModel) -> bool:
-    """Quantization can untie the head and leave the config saying otherwise."""
+    """Whether the head is still tied. Quantization can untie it without updating the config."""
     model, head = quant_model.model, quant_model.head
     if head is None or not getattr(model.config, "tie_word_embeddings", False):
         return False
@@ -43,13 +43,16 @@ def stored_config(quant_model: QuantModel) -> Config:
 
 
 def _float_modules(module: nn.Module, path: str, skipped: set[str]) -> Iterator[tuple[str, Any]]:
-    """Not by `state_dict`, which Brevitas overrides and which would visit every quantizer."""
+    """Yields the modules outside `skipped`, with their paths.
+
+    This avoids `state_dict`, which Brevitas overrides and which would visit every quantizer.
+    """
     if path in skipped:
         return
     stored = as_stored(module)
     module = module if stored is None else stored
     yield path, module
-    # The quantizers of such a layer are off, and their state is no weight.
+    # A Brevitas layer that gets here has its quantizers off, and their state is not exported.
     if not isinstance(module, QuantWeightMixin):
         for name, child in module._modules.items():
             if child is not None:

@@ -15,17 +15,18 @@ from .panels import LANES, MatmulArgs, Narrowing, Quantization
 from .threads import Loop
 from .vectors import add_float_products, add_integer_products, store_weights, widen
 
-# Tokens that pass over all the weights together, so that their values stay in cache.
+# How many tokens go through all the weights together, so that their values stay in cache.
 _TOKENS = 64
 # Room for the totals of the largest block of tokens.
 _TOTALS = 8 * LANES
-# Terms in a float32 sum, for each of `DTYPES`: few, as roundings of equal products do not cancel.
+# How many products one float32 partial sum takes, for each of `DTYPES`. The sums are short because
+# the rounding errors of equal products add up instead of cancelling.
 _FLOAT_SPANS = (32, 64, 64)
 _ALL_TOTALS, _SPAN_WEIGHTS = _TOKENS * LANES, max(_FLOAT_SPANS) * LANES
 _IN_REGISTERS = 2
 # Int32 sums are this short because 255 * 255 * 2**15 < 2**31.
 _INTEGER_SPAN = 1 << 15
-# Several, so that the others make up for a thread that falls behind.
+# The work is split into this many chunks per thread, so that others make up for a slow thread.
 _SHARES_PER_THREAD = 4
 
 _inline: Decorator = numba.njit(inline="always", error_model="numpy")
@@ -45,7 +46,7 @@ def _from_bfloat16(bits: Any) -> Any:
 
 @_inline
 def _to_bfloat16(value: Any) -> Any:
-    """To nearest, and ties to even."""
+    """The bits of the nearest bfloat16, with ties rounded to even."""
     bits = reinterpret(np.float32(value), np.uint32)
     nearest = np.uint32(bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1)))
     return np.uint16(nearest >> np.uint32(16)) if value == value else np.uint16(0x7FFF)
@@ -53,7 +54,11 @@ def _to_bfloat16(value: Any) -> Any:
 
 @_inline
 def _nearest_code(zero_point: float, lowest: int, highest: int) -> float:
-    """No code is nearer. So splitting it off cancels no digits, however the codes lie."""
+    """The code that is nearest to the zero-point.
+
+    The loops subtract this integer exactly, and apply the rest of the zero-point separately. No
+    code is nearer to the zero-point, so the two parts cannot cancel and lose digits.
+    """
     return min(max(float(np.rint(zero_point)), float(lowest)), float(highest))
 
 
@@ -74,7 +79,11 @@ def _float_tile(
     variant: str,
     decoded: str,
 ) -> None:
-    """A token or two decode in registers. More share each span, decoded into the cache."""
+    """Multiplies tokens `first` to `last` by one panel, a span of columns at a time.
+
+    For one or two tokens, the weights are decoded in registers. For more, each span is decoded once
+    into a buffer that stays in cache, and all the tokens read it from there.
+    """
     height, out = min(LANES, job.rows - top), pointer(job.out, np.float32)
     scale, zero_point = zeros(LANES, np.float32), zeros(LANES, np.float32)
     totals, span = zeros(_ALL_TOTALS, np.float32), zeros(_SPAN_WEIGHTS, np.float32)
@@ -197,7 +206,7 @@ def _widest_block() -> int:
 
 @cache
 def matmul(kind: str, bits: int, integer: bool) -> Loop:
-    """The matmul loop for such weights, on int16 codes or else on float32 values."""
+    """The matmul loop for a weight format. It takes int16 codes if `integer`, else float32."""
     widest, lowest = _widest_block(), -128 if kind == "int" else 0
     variant, decoded = (
         f"{kind}_{bits}_{widest if integer else _IN_REGISTERS}",
@@ -245,7 +254,7 @@ def narrowing() -> Loop:
                 narrowed[i] = whole
                 total += int(whole)
                 nans += code != code
-            # No integer stands for NaN, so the scale carries it to the token's outputs.
+            # An int16 cannot be NaN, so a NaN scale passes it on to the token's outputs.
             terms[3 * token] = np.nan if nans else pointer(job.scale, np.float32)[at]
             terms[3 * token + 1] = zero_point - nearest
             terms[3 * token + 2] = total
@@ -260,14 +269,14 @@ def _quantize_group(job: Quantization, first: int, count: int, own: int) -> None
     x, codes = pointer(job.x + 2 * first, np.uint16), pointer(job.codes + 2 * first, np.uint16)
     scales, lookup = pointer(job.scale, np.uint16), pointer(job.lookup, np.uint16)
     if job.scales:
-        # Magnitudes are in the order of their bits, with NaN last.
+        # Without the sign, floats sort like their bit patterns, with NaN as the largest.
         peak = np.uint16(0)
         for i in range(count):
             peak = max(peak, np.uint16(x[i] & np.uint16(0x7FFF)))
         scales[own] = pointer(job.scales, np.uint16)[peak]
     scale = _from_bfloat16(scales[own])
     zero_point = _from_bfloat16(pointer(job.zero_point, np.uint16)[own] if job.zero_point else 0)
-    # Each step has a loop of its own, so that the lookup does not keep the others from vectors.
+    # Each step has its own loop, so that the lookup does not stop the others from being vectorized.
     for i in range(count):
         codes[i] = _to_bfloat16(_from_bfloat16(x[i]) / scale)
     for i in range(count if job.zero_point else 0):

@@ -40,13 +40,16 @@ def _floats(tensor: Tensor) -> Tensor:
 
 
 def fastest_dtype(dtype: torch.dtype) -> torch.dtype:
-    """For torch's matmul on values of `dtype`. Without its own instructions, bfloat16 is slow."""
+    """The dtype in which torch's matmul is fastest for values of `dtype`.
+
+    bfloat16 is slower than float32 unless the CPU has instructions for it.
+    """
     native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
     return dtype if native else torch.float32
 
 
 class _Panels(Kernel):
-    """Holds weights as panels, and runs a loop over them."""
+    """Stores the weight as panels (see panels.py), and runs a compiled loop over them."""
 
     packed: Tensor
     scale: Tensor
@@ -75,8 +78,8 @@ class _Panels(Kernel):
         self._format = size, groups, shard.start % size, *minifloat
         self._row_bytes = shard.size * element.bits // 8
 
-        # The loops check no bounds, so `view` and `expand` hold the tensors to their shapes here.
-        # A copy is aligned for wider words, which a slice of another tensor need not be.
+        # The loops check no bounds, so `view` and `expand` check the tensors' shapes here. The
+        # weight is copied because a slice of another tensor may not be aligned for wider words.
         packed = weight.packed.clone(memory_format=torch.contiguous_format)
         words = packed.view(rows, self._row_bytes).view(
             torch.int16 if self.takes_codes or kind == "half" else torch.int32
@@ -136,7 +139,7 @@ class CpuDecode(_Panels):
         height = (
             min(-(-self._rows // LANES), max(_TILE_WEIGHTS // self._columns // LANES, 16)) * LANES
         )
-        # A pitch that is a power of two would put a panel's columns in one set of the cache.
+        # Pad the stride: a power of two would map all of a panel's columns to one cache set.
         tile = x.new_empty((self._columns, height + LANES), dtype=torch.float32)
         out, x = x.new_empty(len(x), self._rows), x.to(fastest_dtype(x.dtype))
         for top in range(0, self._rows, height):

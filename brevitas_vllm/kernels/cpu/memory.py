@@ -1,4 +1,4 @@
-"""Raw memory for numba. Its arrays would cost more to compile, and to pass, than the loops do."""
+"""Raw pointers for numba, whose arrays would cost more to compile and pass than the loops do."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ intrinsic: Decorator = extending.intrinsic(prefer_literal=True)
 
 @intrinsic
 def pointer(typing: Any, address: Any, kind: Any) -> Any:
-    """An address, as something to index."""
+    """Casts an integer address to a pointer to `kind`, which can be indexed."""
 
     def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
         return b.inttoptr(arguments[0], context.get_value_type(signature.return_type))

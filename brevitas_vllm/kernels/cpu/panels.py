@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 LANES = 16
-# A loop finds a tensor's dtype at run time, by its index here, to save compiling three times.
+# Loops get a dtype at run time, as an index into this tuple, so that one compilation serves all.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -25,7 +25,7 @@ def step(bits: int) -> int:
 
 @cache
 def loops() -> ModuleType:
-    # Not at the top: the portable kernel must run where numba is missing.
+    # Imported lazily, because the portable kernel must run where numba is missing.
     return import_module(f"{__package__}.loops")
 
 
@@ -37,7 +37,8 @@ def to_panels(matrix: Tensor) -> Tensor:
     """[rows, words] to a flat [panels, words, rows of the panel]."""
     rows, words = matrix.shape
     whole, left = rows - rows % LANES, rows % LANES
-    # A short last panel is not padded. Its spare lanes read what follows, and are thrown away.
+    # A last panel with fewer rows is not padded to 16. Its unused lanes read the words that follow,
+    # and their results are discarded.
     flat = matrix.new_zeros(rows * words + -rows % LANES)
     panels = matrix[:whole].unflatten(0, (whole // LANES, LANES)).transpose(1, 2)
     flat[: whole * words].view(panels.shape).copy_(panels)
@@ -59,7 +60,7 @@ class MatmulArgs(NamedTuple):
     packed: int
     scale: int
     zero_point: int
-    tokens: int  # 0 asks for the decoded weights instead.
+    tokens: int  # With 0, the loop writes the decoded weights to `out` instead.
     x: int  # [tokens, columns]: float32 values, or int16 codes.
     terms: int  # With codes: see `Narrowing`.
     out: int  # [tokens, rows] float32; or for weights, [columns, `pitch`].
@@ -67,7 +68,7 @@ class MatmulArgs(NamedTuple):
 
 
 class Narrowing(NamedTuple):
-    """Activation codes, to be rewritten as int16 less the code nearest the zero-point."""
+    """Arguments of the loop that turns codes into int16, minus the code nearest the zero-point."""
 
     tokens: int
     columns: int
@@ -78,12 +79,12 @@ class Narrowing(NamedTuple):
     codes: int
     scale: int
     zero_point: int
-    narrowed: int  # [tokens + 1, columns]. The last row gets ones, to sum the weights with.
+    narrowed: int  # [tokens + 1, columns]. A last row of ones gives the weight's row sums.
     terms: int  # [tokens, 3] float64: scale, rest of the zero-point, sum of the narrowed codes.
 
 
 class Quantization(NamedTuple):
-    """A `QuantizeArgs` over bfloat16 tensors."""
+    """A `QuantizeArgs` for the compiled loop, with the addresses of its bfloat16 tensors."""
 
     tokens: int
     columns: int

@@ -16,7 +16,7 @@ _pool_owner: int | None = None
 
 
 class Loop(Protocol):
-    """A C function of one address. Threads that call it together share the work between them."""
+    """A C function that takes one address. Threads that call it at once share the work."""
 
     @property
     def address(self) -> int: ...
@@ -30,7 +30,7 @@ def _parallel() -> Callable[[int, int, int, int], None] | None:
     """The call behind `#pragma omp parallel`, which LLVM's and Intel's runtimes also export."""
     if os.name != "posix" or not torch.backends.openmp.is_available():
         return None
-    # In the linker's order, so that a preloaded runtime wins here as it does for torch.
+    # Search in the dynamic linker's order, so that a preloaded OpenMP runtime wins, as for torch.
     for library in (None, torch._C.__file__):
         if entry := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
             address, number = ctypes.c_void_p, ctypes.c_uint
@@ -40,14 +40,21 @@ def _parallel() -> Callable[[int, int, int, int], None] | None:
 
 
 def _claim_pool() -> bool:
-    """False in a fork of a process that used the pool: it would wait for threads it lacks."""
+    """Whether this process may use the OpenMP pool.
+
+    A fork of a process that used the pool may not: it would wait for threads that it does not have.
+    """
     global _pool_owner
     _pool_owner = _pool_owner or os.getpid()
     return _pool_owner == os.getpid()
 
 
 def run(loop: Loop, fields: Iterable[int], threads: int = 1) -> None:
-    """Call `loop` on int64s: a counter of the work taken, the number of threads, and `fields`."""
+    """Calls `loop` with the address of an int64 array.
+
+    The array has a counter of the work that threads have taken, the number of threads, and
+    `fields`.
+    """
     record = array("q", (0, threads, *fields))
     address = record.buffer_info()[0]
     if threads > 1 and (parallel := _parallel()) and _claim_pool():

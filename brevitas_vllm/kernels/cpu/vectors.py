@@ -17,7 +17,7 @@ from .panels import LANES, step
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
-# Hardware prefetchers stop at each page's end.
+# The loops prefetch this far ahead, because hardware prefetchers stop at each page's end.
 _PREFETCH_BYTES = 2048
 
 
@@ -64,7 +64,7 @@ def _prefetch(b: Any, address: Any) -> None:
 
 
 def _cases(b: Any, value: Any, cases: list[int]) -> Iterator[int]:
-    """A switch: the body of a loop over this emits the code of each case."""
+    """Emits a switch on `value`. The caller loops over this, and emits the code of each case."""
     end = b.append_basic_block()
     switch = b.switch(value, end)
     for case in cases:
@@ -85,7 +85,10 @@ def _zeroed(b: Any, kind: Any, count: int) -> list[Any]:
 
 
 def _from_half(b: Any, halves: Any) -> Any:
-    """Float16 bits to float32, by hand: without F16C, LLVM calls a library that numba lacks."""
+    """Converts float16 bits to float32 bits with basic operations.
+
+    Without F16C, LLVM's own conversion calls a library function that numba lacks.
+    """
     size = b.and_(halves, _like(halves, 0x7FFF))
     special = b.icmp_signed(">=", size, _like(size, 0x7C00))
     rebias = b.select(special, _like(size, 224 << 23), _like(size, 112 << 23))
@@ -97,7 +100,7 @@ def _from_half(b: Any, halves: Any) -> Any:
 
 @intrinsic
 def widen(typing: Any, target: Any, source: Any, index: Any, dtype: Any) -> Any:
-    """Copy a panel's worth of numbers, from `source[index]` on, as float32. Address 0 has zeros."""
+    """Copies `LANES` numbers from `source[index]` on, as float32. A null `source` gives zeros."""
 
     def emit(context: Any, b: Any, signature: Any, arguments: Any) -> None:
         target, source, index, dtype = arguments
@@ -116,15 +119,18 @@ def widen(typing: Any, target: Any, source: Any, index: Any, dtype: Any) -> Any:
 
 
 def _parse(variant: Any) -> tuple[str, int, int]:
-    """Kind, bits and the most tokens at a time, from such as "uint_4_8". Tuples lose constness."""
+    """Splits a variant such as "uint_4_8" into kind, bits and the most tokens at a time.
+
+    The variant is a string because numba would not keep a tuple's items as compile-time constants.
+    """
     kind, bits, widest = variant.literal_value.split("_")
     return kind, int(bits), int(widest)
 
 
 class _Decoder:
-    """Emits the decoding of a panel's codes, less their zero-points, with at most one rounding.
+    """Emits code that decodes a panel's codes minus their zero-points, with at most one rounding.
 
-    Taking the zero-point out of the sum would save a subtraction, but cancel digits.
+    Applying the zero-point after the sum would save a subtraction, but lose digits to cancellation.
     """
 
     def __init__(self, b: Any, variant: Any, zero_point: Any, source: Any) -> None:
@@ -150,7 +156,7 @@ class _Decoder:
             self._minus_smallest_normal = b.fneg(b.bitcast(smallest, FLOATS))
 
     def scale(self, address: Any) -> Any:
-        """A minifloat read as a float16 is off by a power of two, which the scale takes on."""
+        """Loads the scales. They also undo the power of two that decoding as float16 is off by."""
         scale = self._b.load(self._b.bitcast(address, FLOATS.as_pointer()), align=4)
         return self._b.fmul(scale, self._factor) if self._kind == "half" else scale
 
@@ -174,7 +180,7 @@ class _Decoder:
         if self._kind == "decoded":
             return b.bitcast(word, FLOATS)
         if self._kind == "uint" and above > 0:
-            # It needs no shift of its own: a power of two does that in the subtraction.
+            # No shift is needed: the multiply-add scales the masked code by a power of two.
             codes = b.sitofp(b.and_(word, _like(word, (1 << bits) - 1 << below)), FLOATS)
             return _multiply_add(b, codes, _like(codes, 2.0**-below), b.fneg(self._zero))
         if above >= 0:
@@ -192,12 +198,12 @@ class _Decoder:
         return b.fsub(b.sitofp(shift(top, _like(top, 32 - bits)), FLOATS), self._zero)
 
     def _minifloat(self, top: Any) -> Any:
-        """By way of normal numbers only, since some processors are slow on subnormal ones."""
+        """Decodes without float32 subnormals, because some processors are slow on them."""
         b = self._b
         normal = b.bitcast(
             b.add(b.and_(b.lshr(top, self._shift), self._mask), self._rebias), FLOATS
         )
-        # Read as a normal number, a subnormal has a leading one too many.
+        # A subnormal code was decoded with an implicit leading one, so subtract that.
         subnormal = _multiply_add(b, normal, _like(normal, 2.0), self._minus_smallest_normal)
         size = b.select(b.fcmp_ordered("<", subnormal, normal), subnormal, normal)
         return b.bitcast(b.or_(b.bitcast(size, top.type), b.and_(top, _like(top, 1 << 31))), FLOATS)
@@ -289,7 +295,7 @@ def add_integer_products(typing: Any, totals: Any, span: Any, variant: Any) -> A
                     for token, slot in enumerate(sums):
                         address = _at(b, b.add(x_at, I64(2 * column)), token, pitch)
                         pair = b.bitcast(_broadcast(b, address, I32), _vector(I16, 2 * LANES))
-                        # LLVM knows this shape as pmaddwd, or with VNNI as vpdpwssd.
+                        # LLVM compiles this pattern to pmaddwd, or with VNNI to vpdpwssd.
                         products = b.mul(codes, b.sext(pair, pairs))
                         both = b.add(_pick(b, products, evens), _pick(b, products, odds))
                         b.store(b.add(b.load(slot), both), slot)

@@ -1,1 +1,1 @@
-"""Kernels for a GPU, in Triton. It is imported only when one of them runs."""
+"""Kernels for a GPU, in Triton. Triton is imported only when one of them runs."""

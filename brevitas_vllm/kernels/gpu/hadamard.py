@@ -10,7 +10,7 @@ from ...numerics.specs import Rotation
 from ..base import RotationKernel
 from . import launch as gpu
 
-# The sides of a piece that one program can hold.
+# A program reshapes one block of the rotation to a matrix, of at most this width and height.
 _WIDEST, _TALLEST = 128, 256
 
 
@@ -27,7 +27,7 @@ def _padded(matrix: Tensor) -> Tensor:
 
 
 def _width(spec: Rotation) -> int:
-    """A small block is one row. A larger one becomes a piece that is about square."""
+    """The width to reshape a block to. A small block stays one row; others become near square."""
     if spec.size <= _WIDEST:
         return spec.size
     return min(spec.size // spec.order, gpu.power_of_two(int(spec.size**0.5)), _WIDEST)

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-# The most tokens of each range that has tiles of its own. The last range has no end.
+# Tiles are chosen by the number of tokens. These are the ranges' upper ends; the last range also
+# covers any larger batch.
 RANGES = 16, 64, 2048
 FIELDS = "block_tokens", "block_rows", "block_columns", "num_warps", "num_stages"
-# For a GPU that nobody has tuned. They fit the 64 KiB of shared memory of the smallest target.
+# For GPUs that are not in tuned.json. These fit the smallest target's 64 KiB of shared memory.
 DEFAULT_TILES = {
     "scaled_matmul": [(16, 32, 256, 4, 3), (64, 64, 128, 4, 3), (128, 128, 128, 8, 2)],
     "decode_matmul": [(16, 32, 128, 4, 3), (64, 64, 64, 4, 3), (128, 128, 64, 8, 2)],

@@ -19,14 +19,14 @@ _CHUNK = 1 << 24
 
 
 def _multiplies(dtype: torch.dtype, device: torch.device) -> bool:
-    """OCP FP8 came with NVIDIA's Ada and AMD's gfx950."""
+    """Whether the device can multiply `dtype`. OCP FP8 needs Ada, gfx950 or later."""
     if dtype == torch.int8 or device.type != "cuda":
         return True
     return torch.cuda.get_device_capability(device) >= ((9, 5) if torch.version.hip else (8, 9))
 
 
 def multiplies_bytes(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
-    """Whether the product is one of symmetric one-byte codes, times a scale for each side."""
+    """Whether both sides are symmetric one-byte codes without groups, so scales can apply last."""
     spec = weight.spec
     return (
         input_spec is not None
@@ -35,7 +35,7 @@ def multiplies_bytes(weight: PackedWeight, input_spec: ActivationSpec | None) ->
         and not (
             spec.group_size or spec.zero_point or input_spec.group_size or input_spec.zero_point
         )
-        # Sums of FP8 products may have fewer bits than a float32 model needs.
+        # The GPU may sum FP8 products with less precision than a float32 model needs.
         and (spec.element.kind == "int" or weight.scale.itemsize == 2)
         and weight.scale.dtype in _DTYPES
         # No int32 sum of this many products can overflow.
@@ -87,7 +87,10 @@ class TritonScaled(Kernel):
 
 
 def _planes(packed: Tensor, bits: int, columns: int) -> Tensor:
-    """Each row as planes of 1, 2, 4 or 8 bits for each code, so that no field straddles a word."""
+    """Repacks each row as bit planes, so that no field crosses a 32-bit word.
+
+    A plane has 1, 2, 4 or 8 bits of every code. For example, 5-bit codes become planes of 1 and 4.
+    """
     pieces = []
     for rows in packed.split(_CHUNK // columns + 1):
         patterns = pad(unpack(rows, bits, columns), (0, -columns % 32))
@@ -137,9 +140,10 @@ class TritonDecode(GroupedKernel):
         tokens, rows = len(values), len(self.packed) // experts
         out = (values.new_empty if ends is None else values.new_zeros)(tokens, rows)
         tile = gpu.tile("decode_matmul", gpu.ceil_div(tokens, experts), out.device)
-        if values.itemsize == 4:  # twice the bytes must fit the same shared memory
+        if values.itemsize == 4:  # float32 tiles must fit the same shared memory
             tile["block_columns"] = max(tile["block_columns"] // 2, 32)
-        # Each expert can leave one tile part empty. The grid must not depend on the choice.
+        # Each expert's last tile may be partly empty. Launch enough tiles for the worst case,
+        # because the grid must not depend on the routing.
         token_tiles = gpu.ceil_div(tokens, tile["block_tokens"]) + min(experts - 1, tokens)
         arguments = {
             "x_at": values.view(tokens, self._columns),

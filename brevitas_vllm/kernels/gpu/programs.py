@@ -1,15 +1,16 @@
 """The Triton programs. Importing this imports Triton.
 
-The interpreter has no arithmetic on bfloat16. There, numbers are rounded to it but stay float32.
+Triton's interpreter has no bfloat16 arithmetic, so under it values are rounded to bfloat16 but kept
+in float32.
 """
 
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# The interpreter can call plain functions, and takes milliseconds for each call of any other.
+# Under the interpreter, helpers stay plain functions: each call of a jitted one takes milliseconds.
 _helper = (lambda function: function) if INTERPRETED else triton.jit
-# One binary for any number of tokens, so that what was probed is what serves.
+# Compile one binary for any number of tokens, so that the binary that serves is the probed one.
 _program = triton.jit(do_not_specialize=["tokens"])
 
 
@@ -57,11 +58,11 @@ def quantize(
     block_groups: tl.constexpr,
     block: tl.constexpr,
 ):
-    """Some groups, `block` columns of each at a time. Numbers come as their bits."""
+    """Quantizes `block_groups` groups, `block` columns at a time. Floats are passed as bits."""
     unit = tl.program_id(0) * block_groups + tl.arange(0, block_groups)[:, None]
     token, group, exists = (unit // groups).to(tl.int64), unit % groups, unit < tokens * groups
     first, within = group * group_size - skipped, tl.arange(0, block)[None, :]
-    # A rank may have only a part of the one group of a row.
+    # If the whole row is one group, this rank may have only a part of it.
     begin = tl.where(groups == 1, skipped, 0)
     end = tl.minimum(group_size, skipped + columns)
     own = token * scale_pitch + group
@@ -71,7 +72,7 @@ def quantize(
             column = first + start + within
             inside = exists & (start + within < group_size) & (column >= 0) & (column < columns)
             bits = tl.load(x_at + token * columns + column, inside, 0).to(tl.int32)
-            # Magnitudes are in the order of their bits, with NaN last.
+            # Without the sign, floats sort like their bit patterns, with NaN as the largest.
             peaks = tl.maximum(peaks, bits & 0x7FFF)
         scale_bits = tl.load(scales_at + tl.max(peaks, 1, keep_dims=True))
         tl.store(scale_at + own, scale_bits, exists)
@@ -114,7 +115,10 @@ def _finish(total, bias_at, out_at, token, row, rows, is_token):
 
 @_helper
 def _tile(tokens, rows, block_tokens: tl.constexpr, block_rows: tl.constexpr):
-    """Eight tiles of tokens go over the rows together, so that both operands stay in cache."""
+    """The token tile and the row tile of this program.
+
+    Eight token tiles go through the rows together, so that both operands stay in cache.
+    """
     token_tiles, row_tiles = tl.cdiv(tokens, block_tokens), tl.cdiv(rows, block_rows)
     band, within = tl.program_id(0) // (8 * row_tiles), tl.program_id(0) % (8 * row_tiles)
     height = tl.minimum(token_tiles - 8 * band, 8)
@@ -141,7 +145,7 @@ def scaled_matmul(
     token_tile, row_tile = _tile(tokens, rows, block_tokens, block_rows)
     token = token_tile * block_tokens + tl.arange(0, block_tokens)
     row, column = row_tile * block_rows + tl.arange(0, block_rows), tl.arange(0, block_columns)
-    # Past the edge a tile wraps around, which spares the loop two masks.
+    # Indices past the last token or row wrap around, so that the loop needs no masks for them.
     x_at += (token % tokens)[:, None].to(tl.int64) * columns + column[None, :]
     weight_at += (row % rows)[None, :].to(tl.int64) * columns + column[:, None]
     integer: tl.constexpr = x_at.dtype.element_ty == tl.int8
@@ -152,7 +156,8 @@ def scaled_matmul(
         if integer:
             total = tl.dot(x, weight, total, out_dtype=tl.int32)
         else:
-            # Hopper sums FP8 products in fewer bits than float32, so only a block at a time.
+            # Hopper sums FP8 products in fewer bits than float32, so limit each such sum to a
+            # block.
             total = tl.dot(x, weight, total, max_num_imprecise_acc=min(block_columns, 128))
     x_scale = tl.load(x_scale_at + (token % tokens) * x_scale_pitch).to(tl.float32)
     scale = tl.load(scale_at + row % rows).to(tl.float32)
@@ -162,7 +167,7 @@ def scaled_matmul(
 
 @_helper
 def _plane(row_at, start, width, before: tl.constexpr, bits: tl.constexpr, block: tl.constexpr):
-    """`bits` bits of each code in a block of columns, from the plane after `before` such bits."""
+    """Reads a block of columns from the plane that has each code's `bits` bits from `before` up."""
     word = start // 32 * bits + tl.arange(0, block * bits // 32)[None, :]
     words = tl.load(row_at[:, None] + width // 32 * before + word, word < width // 32 * bits, 0)
     fields = words[:, :, None] >> (tl.arange(0, 32 // bits) * bits)[None, None, :]
@@ -180,11 +185,11 @@ def _codes(
     if mantissa_bits is not None:
         magnitude = (patterns & ((1 << (bits - 1)) - 1)) << (23 - mantissa_bits)
         normal = (magnitude + ((127 - exponent_bias) << 23)).to(tl.float32, bitcast=True)
-        # Read as a normal number, a subnormal has a leading one too many.
+        # A subnormal code was decoded with an implicit leading one, so subtract that.
         size = tl.minimum(normal, 2 * normal - 2.0 ** (1 - exponent_bias))
         sign = (patterns >> (bits - 1)) << 31
         return (size.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
-    # As the low bits of 2**23, which is quicker than converting.
+    # Put the code in the mantissa of 2**23 and subtract that, which is faster than a conversion.
     middle: tl.constexpr = 1 << (bits - 1) if signed else 0
     shifted = ((patterns ^ middle) | 0x4B000000).to(tl.float32, bitcast=True)
     return shifted - (8388608.0 + middle)
@@ -218,7 +223,8 @@ def decode_matmul(
 ):
     """Decodes a tile of weights to Brevitas' own values, and multiplies in the model's dtype.
 
-    No group begins inside a `run` of columns. With `ends_at`, each expert has `rows` rows.
+    Each `run` consecutive columns lie in one group, and so share a scale. With `ends_at`, the
+    weight is several experts' matrices of `rows` rows each.
     """
     if ends_at is not None:
         row_tiles = tl.cdiv(rows, block_rows)
@@ -280,9 +286,10 @@ def hadamard(
     block_height: tl.constexpr,
     block_width: tl.constexpr,
 ):
-    """`left @ X @ right` for a [height, width] piece X of the `count` rows, on matrix units.
+    """Computes `left @ X @ right` on the matrix units, for one [height, width] piece X of `x`.
 
-    A Kronecker product splits so. The two matrices are padded with zeros to the blocks' sizes.
+    `x` has `count` rows in all. The result equals the flattened piece times a Kronecker product of
+    the two matrices, which are padded with zeros to the block sizes.
     """
     dtype: tl.constexpr = out_at.dtype.element_ty
     top = tl.program_id(0).to(tl.int64) * height
