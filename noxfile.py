@@ -2,9 +2,12 @@
 
 import argparse
 import hashlib
+import os
 import random
 import re
+import shutil
 from pathlib import Path
+from platform import freedesktop_os_release
 
 import nox
 from packaging.requirements import Requirement
@@ -24,13 +27,14 @@ VLLM_DECIDES = "vllm", "torch", "transformers", "numba", "pydantic", "safetensor
 
 
 def install(session: nox.Session, extras: str, *packages: str) -> None:
-    # Without bytecode, each import of vLLM takes most of a minute. Most of it is never imported.
+    # Without cached bytecode, each import of vLLM takes most of a minute. Let Python cache what it
+    # imports, which is far less than compiling the whole environment.
     session.env["PYTHONDONTWRITEBYTECODE"] = ""
     session.install("-c", "constraints.txt", "-e", f".[{extras}]", *packages)
 
 
 def newest_vllm(session: nox.Session) -> str:
-    """Alone, because with all else the resolver could fall back to an older one."""
+    """vLLM is resolved alone, because other requirements could force an older release."""
     request = Path(session.create_tmp(), "vllm.in")
     request.write_text("vllm\n", encoding="utf-8")
     resolved = session.run(
@@ -63,7 +67,7 @@ def environment(session: nox.Session) -> tuple[Path, list[str]]:
     parser.add_argument("--vllm")
     options, others = parser.parse_known_args(session.posargs)
     if not options.vllm:
-        # So that the contracts answer within a minute.
+        # With the bytecode compiled beforehand, the contracts answer within a minute.
         install(session, "conformance,serve", "--compile-bytecode")
         return Path(session.bin), others
     vllm = vllm_requirement(session, options.vllm)
@@ -83,7 +87,7 @@ def environment(session: nox.Session) -> tuple[Path, list[str]]:
 
 
 def command(session: nox.Session, programs: Path, *words: str) -> None:
-    """Paths among the arguments mean what they meant where nox was called."""
+    """Runs where nox was called, so that relative paths among the arguments still work."""
     with session.chdir(session.invoked_from):
         session.run(programs / "brevitas-vllm", *words, external=True)
 
@@ -119,10 +123,23 @@ def fuzz(session: nox.Session) -> None:
     session.run("brevitas-vllm", "conformance", *tests, *budget, *session.posargs)
 
 
+def install_browser(session: nox.Session) -> None:
+    """One test opens the report's page. Only root can install the system's own Chromium."""
+    if shutil.which("chromium") or shutil.which("google-chrome"):
+        return
+    if shutil.which("apt-get") and os.geteuid() == 0 and freedesktop_os_release()["ID"] == "debian":
+        session.run_install("apt-get", "update", "-qq", external=True)
+        apt_options = "-y", "-qq", "--no-install-recommends"
+        session.run_install("apt-get", "install", *apt_options, "chromium", external=True)
+    else:
+        session.run_install("playwright", "install", "chromium")
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the unit tests, and the tests of the suite itself. Takes pytest's arguments."""
     install(session, "conformance,serve", *GROUPS["tests"])
+    install_browser(session)
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
     if not session.posargs:
         session.run("pytest", "--numprocesses=2", *TRITON_TESTS)

@@ -96,8 +96,8 @@ def _chance(before: list[float], after: list[float]) -> float:
     """The Mann-Whitney p-value: the chance that noise puts `after` this far below `before`."""
     pairs = len(before) * len(after)
     lower = sum((b > a) + (b == a) / 2 for b in before for a in after)
-    expand_groups = math.sqrt(pairs * (len(before) + len(after) + 1) / 12)
-    return NormalDist(pairs / 2, expand_groups).cdf(pairs - lower + 0.5)
+    deviation = math.sqrt(pairs * (len(before) + len(after) + 1) / 12)
+    return NormalDist(pairs / 2, deviation).cdf(pairs - lower + 0.5)
 
 
 def slowdown(before: Timing, after: Timing) -> float:

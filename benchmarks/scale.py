@@ -21,10 +21,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from brevitas_vllm import export, verify
 from brevitas_vllm.checkpoint.pretrained import PretrainedModel
+from brevitas_vllm.engines.job import Job
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.exporting.convert.convert import convert
 from brevitas_vllm.exporting.convert.options import ConvertOptions
-from brevitas_vllm.lockstep.requests import Job, Request
+from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.quantize.apply import quantize
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 

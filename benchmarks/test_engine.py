@@ -60,7 +60,7 @@ def _write_model(folder, scheme):
 
 
 def _check(model, stored):
-    from brevitas_vllm.engines.recorder import bytes_held
+    from brevitas_vllm.engines.recorder.quantized import bytes_held
     from brevitas_vllm.plugin.method import served_layers
 
     packed = sum(t.nbytes for layer in stored.values() for t in layer.tensors.values())

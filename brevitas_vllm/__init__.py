@@ -12,16 +12,18 @@ if TYPE_CHECKING:
     from .exporting.live.export import export
     from .kernels.base import Kernel
     from .models.preparation import prepare
-    from .verification.verify import Report, verify
+    from .verification.report import Report
+    from .verification.verify import verify
 
 __all__ = ["Kernel", "RefusedError", "Report", "export", "prepare", "verify"]
 
-# Lazy, because vLLM imports this package in every process, and serving needs no Brevitas.
+# These are imported on first use, because vLLM imports
+# this package in every process, and serving needs no Brevitas.
 _MODULES = {
     "Kernel": ".kernels.base",
     "export": ".exporting.live.export",
     "prepare": ".models.preparation",
-    "Report": ".verification.verify",
+    "Report": ".verification.report",
     "verify": ".verification.verify",
 }
 

@@ -5,5 +5,9 @@ class RefusedError(ValueError):
     """Something cannot be served exactly. The message has the place, cause and way out."""
 
 
+class FormatError(ValueError):
+    """A quantizer or a layer that the checkpoint format cannot describe."""
+
+
 class EngineError(RuntimeError):
     """The engine crashed or hung."""

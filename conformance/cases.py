@@ -1,6 +1,6 @@
-"""What the suite runs: the engines that it starts, and the handler types that it judges."""
+"""What the suite runs: the engines that it starts, and the handler types that it checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
 _LISTED = {name for names in KERNELS.values() for name in names}
 KERNELS |= {kernel.name: (kernel.name,) for kernel in kernels() if kernel.name not in _LISTED}
 
-# In place of a table: a model that is not quantized, and a checkpoint of the user's.
+# These two take the place of a table's name, for a float model and for a user's checkpoint.
 CONTROL, OWN = "control", "checkpoint"
 
 
@@ -51,12 +51,16 @@ class Case:
     expert_parallel: bool = False
     kernels: str | None = None  # a key of `KERNELS`
     compiled: bool = False
-    seed: int = 0  # added to the run's
+    seed: int = 0  # added to the run's seed
     folder: Path | None = None
 
     @property
     def model(self) -> tuple[str, str, str, int]:
         return self.table, self.architecture, self.dtype, self.seed
+
+    @property
+    def control(self) -> "Case":
+        return replace(self, table=CONTROL, kernels=None, compiled=False)
 
     @property
     def layout(self) -> str:
@@ -75,7 +79,8 @@ def case_of(item: Any) -> Case | None:
 
 
 _WITH_EXPERTS = [name for name, row in MODEL_TYPES.items() if row.kind == EXPERTS]
-# Their loaders reorder, transpose or stack what the algorithms leave behind.
+# vLLM's loaders for these types reorder, transpose or stack tensors, and must do the same to those
+# that SmoothQuant, SVDQuant and rotations add.
 _REARRANGING = "bloom", "falcon_new", "mixtral", "gpt2"
 
 _FOR_OTHER_DEVICES = (

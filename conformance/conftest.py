@@ -16,6 +16,7 @@ from brevitas_vllm_fixtures.models import DTYPES
 
 from . import expectations
 from .cases import CONTROL, HANDLERS, OWN, Case, case_of
+from .controls import Controls
 from .fuzzing import BUDGET
 from .results import Results
 from .selection import select
@@ -35,9 +36,10 @@ _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_handler": lambda case: case.table == "schemes",
     "test_routing": lambda case: MODEL_TYPES[case.architecture].kind == EXPERTS,
     "test_kernels": lambda case: bool(case.kernels),
-    # Sixteen bits would hide it.
+    # The declared differences are too small to show in 16 bits.
     "test_declared_difference": lambda case: (
-        bool(architecture_of(case.architecture).in_vllm) and (case.dtype, case.tp) == ("fp32", 2)
+        bool(architecture_of(case.architecture).vllm_modules)
+        and (case.dtype, case.tp) == ("fp32", 2)
     ),
 }
 
@@ -69,6 +71,7 @@ def pytest_configure(config: pytest.Config) -> None:
     except (RefusedError, OSError) as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(config.stash[_RESULTS])
+    config.pluginmanager.register(Controls(config.option))
     BUDGET.seed = config.option.seed
     BUDGET.examples = config.option.examples or BUDGET.examples
     # xdist would otherwise begin with the largest group, and not with the contracts.
@@ -99,13 +102,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("case", cases, ids=str)
 
 
+def _process_group(case: Case) -> str:
+    """These share a process, so that each model is built once and a control sees its cases fail."""
+    return f"{case.architecture}-{case.dtype}-{case.seed}"
+
+
 def _order(item: pytest.Item) -> tuple[bool, bool, str]:
     """Contracts, then engine cases model by model, then the short tests that fill any gaps."""
     case = case_of(item)
     return (
         not item.name.startswith("test_contract"),
         not case,
-        str(case and (case.model, str(case))),
+        str(case and (_process_group(case), case.table == CONTROL, case.table, str(case))),
     )
 
 
@@ -115,9 +123,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     items[:] = [i for i in items if case_of(i) or "case" not in getattr(i, "fixturenames", ())]
     items.sort(key=_order)
     for item in items:
-        # The tests of one model stay in one process, which builds it once.
         if case := case_of(item):
-            item.add_marker(pytest.mark.xdist_group("-".join(map(str, case.model))))
+            item.add_marker(pytest.mark.xdist_group(_process_group(case)))
         elif item.name.startswith("test_contract"):
             item.add_marker(pytest.mark.xdist_group("contracts"))
 
@@ -144,9 +151,9 @@ def engine_cache(
 
 @pytest.fixture(autouse=True)
 def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
-    # A user who names a checkpoint wants an answer, so that one fails instead.
+    # A user who names a checkpoint wants an answer, so that case fails instead of being skipped.
     if (case := case_of(request.node)) and case.table != OWN:
-        engines = request.getfixturevalue("lab").engines
+        engines = request.getfixturevalue("engine_cache").engines
         platform = engines.platform
         if DTYPES[case.dtype] not in platform.dtypes:
             pytest.skip(f"{platform.name} has no {case.dtype}; --dtype moves a case to another")

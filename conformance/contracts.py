@@ -13,8 +13,11 @@ _BUILT = "params_dtype= quant_config= prefix="
 # The arguments that we pass, by position, or as `keyword=`.
 CALLS = {
     "vllm:LLM": "model=",
-    "vllm:LLM.collective_rpc": "self method",
+    "vllm:LLM.collective_rpc": "self method args=",
     "vllm:LLM.generate": "self prompts sampling_params use_tqdm=",
+    "vllm:LLM.enqueue": "self prompts sampling_params use_tqdm=",
+    "vllm:LLM.wait_for_completion": "self use_tqdm=",
+    "vllm.v1.worker.worker_base:WorkerBase.execute_model": "self scheduler_output",
     "vllm:EngineArgs": (
         "model= dtype= tensor_parallel_size= pipeline_parallel_size= enable_expert_parallel= "
         "distributed_executor_backend= worker_extension_cls= enforce_eager= compilation_config= "
@@ -49,7 +52,7 @@ CALLS = {
     "vllm._custom_ops:cutlass_scaled_mm": "a b scale_a scale_b out_dtype bias",
 }
 
-# We stand in for these, so they must have just these parameters.
+# We replace or wrap these, or depend on each argument, so they must have just these parameters.
 REPLACED = {
     f"{_LOADER}:DefaultModelLoader.load_model": "self vllm_config model_config prefix",
     f"{_LOADER}:DefaultModelLoader.load_weights": "self model model_config",
@@ -162,7 +165,7 @@ OVERRIDES = [
     ),
 ]
 
-# What we read or set on instances. Some have a default with us, so their loss would be silent.
+# What we read or set on instances. We read some with a default, so their loss would be silent.
 ATTRIBUTES = {
     "vllm.config:VllmConfig": "quant_config load_config compilation_config additional_config",
     "vllm.config:CompilationConfig": "static_forward_context cudagraph_mode",
@@ -172,19 +175,29 @@ ATTRIBUTES = {
     "vllm.v1.engine.core_client:EngineCoreClient": "shutdown",
     "vllm.platforms.interface:Platform": "device_type supported_dtypes",
     "vllm.config:ParallelConfig": "tensor_parallel_size enable_expert_parallel",
-    "vllm.v1.worker.worker_base:WorkerBase": "get_model",
-    f"{_LOADER}:DefaultModelLoader": "get_all_weights enable_weights_track",
+    "vllm.v1.worker.worker_base:WorkerBase": (
+        "get_model model_runner model_config load_model sample_tokens compile_or_warm_up_model"
+    ),
+    "vllm.v1.core.sched.output:SchedulerOutput": (
+        "num_scheduled_tokens total_num_scheduled_tokens scheduled_new_reqs scheduled_cached_reqs"
+    ),
+    "vllm.v1.core.sched.output:NewRequestData": "req_id num_computed_tokens",
+    "vllm.v1.core.sched.output:CachedRequestData": "req_ids num_computed_tokens",
+    f"{_LAYERS}.attention.attention:Attention": (
+        "impl layer_name attn_type sliding_window use_mm_prefix dtype kv_cache_torch_dtype"
+    ),
+    f"{_LOADER}:DefaultModelLoader": "get_all_weights enable_weights_track track_weights_loading",
     f"{_LAYERS}.quantization.base_config:QuantizationConfig": "packed_modules_mapping",
     f"{_LINEAR}:LinearBase": (
         "prefix input_size output_size has_bias skip_bias_add return_bias params_dtype tp_rank "
         "tp_size quant_method"
     ),
-    f"{_LINEAR}:ColumnParallelLinear": "output_partition_sizes bias",
+    f"{_LINEAR}:ColumnParallelLinear": "output_partition_sizes bias gather_output",
     f"{_LINEAR}:QKVParallelLinear": "num_kv_head_replicas",
-    f"{_LINEAR}:RowParallelLinear": "output_partition_sizes reduce_results",
+    f"{_LINEAR}:RowParallelLinear": "output_partition_sizes reduce_results input_is_parallel",
     f"{_VOCABULARY}:VocabParallelEmbedding": (
         "prefix org_vocab_size num_org_embeddings_per_partition num_embeddings embedding_dim "
-        "input_size output_partition_sizes params_dtype"
+        "input_size output_partition_sizes params_dtype shard_indices"
     ),
     f"{_LAYERS}.attention.mla_attention:MLAAttention": (
         "kv_b_proj is_amx_bmm_enabled is_aiter_triton_fp8_bmm_enabled "
@@ -194,6 +207,10 @@ ATTRIBUTES = {
         "layer_name moe_config activation swiglu_limit apply_router_weight_on_input "
         "expert_map_manager ckpt_gate_proj_name ckpt_up_proj_name ckpt_down_proj_name"
     ),
-    f"{_MOE}.config:FusedMoEConfig": "num_logical_experts has_bias tp_size tp_rank",
-    f"{_MOE}.runner.moe_runner:MoERunner": "routed_experts layer_name routed_scaling_factor",
+    f"{_MOE}.config:FusedMoEConfig": (
+        "num_logical_experts has_bias tp_size tp_rank is_sequence_parallel"
+    ),
+    f"{_MOE}.runner.moe_runner:MoERunner": (
+        "routed_experts layer_name routed_scaling_factor moe_config _fused_output_is_reduced"
+    ),
 }

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from brevitas_vllm.checkpoint.schema import Layer
-from brevitas_vllm.lockstep.findings import LOGITS, Finding
+from brevitas_vllm.lockstep.findings import Finding
 from brevitas_vllm.reports.schema import EngineSummary, Point
-from brevitas_vllm.verification.verify import LockstepRun
+from brevitas_vllm.verification.run import LockstepRun
 
 
 def _closest(findings: Iterable[Finding], key: Callable[[Finding], str]) -> dict[str, Finding]:
@@ -18,20 +17,19 @@ def _closest(findings: Iterable[Finding], key: Callable[[Finding], str]) -> dict
 
 
 def _stage(finding: Finding) -> str:
-    if finding.layer == LOGITS:
-        return LOGITS
+    if finding.kind in ("attention", "experts", "logits"):
+        return finding.kind
     return f"output, {finding.measure}" if finding.stage == "output" else finding.stage
 
 
-def describe(
-    outcome: LockstepRun, layers: Mapping[str, Layer], handlers: Mapping[str, Iterable[str]]
-) -> EngineSummary:
-    """`handlers` has those of each layer, if Brevitas is at hand to say."""
+def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> EngineSummary:
+    """`handlers` has each layer's handler types. It is empty without a live Brevitas model."""
+    layers = outcome.reference.layers
     kernels: dict[str, set[str]] = defaultdict(set)
-    for step in (step for recording in outcome.recordings for step in recording.steps):
+    for step in (step for recording in outcome.run.recordings for step in recording.steps):
         for name in step.calls.keys() & layers.keys():
-            kernels[str(layers[name].scheme)].update(step.calls[name].kernels)
-    by_layer = _closest(outcome.findings, lambda finding: finding.layer)
+            kernels[str(layers[name].scheme)].update(getattr(step.calls[name], "kernels", ()))
+    by_layer = _closest(outcome.findings, lambda finding: finding.site)
     shares: dict[str, float] = {}
     for name, finding in by_layer.items():
         for handler in handlers.get(name, ()):

@@ -1,4 +1,4 @@
-"""Holds the installed vLLM to the contracts. Each check raises with what has changed."""
+"""Checks the installed vLLM against the contracts. Each check raises with what has changed."""
 
 import ast
 import dis

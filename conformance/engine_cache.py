@@ -4,15 +4,16 @@ import json
 import shutil
 import warnings
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from brevitas.export.inference.manager import InferenceManager
 
 from brevitas_vllm import export
+from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.writer import write_weights
 from brevitas_vllm.engines.pool import Engines
@@ -20,10 +21,10 @@ from brevitas_vllm.exporting.live.float_tensors import float_tensors, stored_con
 from brevitas_vllm.exporting.live.quant_model import QuantModel, is_enabled
 from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.kernels.choice import VARIABLE
-from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.lockstep.float_reference import float_reference
 from brevitas_vllm.lockstep.reference import Reference
 from brevitas_vllm.models.architectures import Layout
-from brevitas_vllm.verification.verify import LockstepRun, run_lockstep
+from brevitas_vllm.verification.run import LockstepRun, default_reference, run_lockstep
 from brevitas_vllm_fixtures.case_models import CaseModel, build
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
@@ -46,12 +47,8 @@ class CaseRun:
     handlers: dict[str, set[str]]  # of each layer
 
     def layers_of(self, row: str) -> set[str]:
-        """By their names in the checkpoint."""
+        """The checkpoint's names for the layers that have this row of the table."""
         return set(filter(None, map(self.quant_model.stored_name, self.case_model.layers[row])))
-
-
-def _no_layer(name: str, device: object) -> NoReturn:
-    raise KeyError(name)
 
 
 def _handlers(layer: Any) -> set[str]:
@@ -75,9 +72,10 @@ class EngineCache(ExitStack):
         self._numbers = count()
         self.exported = lru_cache(1)(self._export)
         self._attempted = lru_cache(1)(self._attempt)
+        self.control = lru_cache(1)(self._control)
 
     def _empty_folder(self, name: str) -> Path:
-        """With a new name each time, because vLLM remembers a tokenizer by its path."""
+        """It has a new name each time, because vLLM remembers a tokenizer by its path."""
         shutil.rmtree(self._scratch / name, ignore_errors=True)
         (self._scratch / name).mkdir()
         return self._scratch / name / str(next(self._numbers))
@@ -122,10 +120,10 @@ class EngineCache(ExitStack):
             outcome = self._lockstep(
                 case, checkpoint.folder, live_reference(quant_model, checkpoint)
             )
-        except Exception as error:  # each of the case's tests raises it
+        except Exception as error:  # It is cached, and each of the case's tests raises it.
             return error
         handlers = {name: _handlers(found.core) for name, found in quant_model.layers.items()}
-        self._results.new_engines[str(case)] = describe(outcome, checkpoint.layers, handlers)
+        self._results.new_engines[str(case)] = describe(outcome, handlers)
         return CaseRun(case_model, checkpoint, outcome, quant_model, handlers)
 
     def run(self, case: Case) -> CaseRun:
@@ -134,14 +132,13 @@ class EngineCache(ExitStack):
             raise run
         return run
 
-    def control(self, case: Case, *, vllm_modules: bool = True) -> LockstepRun:
+    def _control(self, case: Case) -> LockstepRun:
         """The same engine on a model that neither Brevitas nor the plugin has touched."""
-        model = tiny_model(
-            case.architecture, DTYPES[case.dtype], seed=self._option.seed + case.seed
-        )
+        seed = self._option.seed + case.seed
+        model = tiny_model(case.architecture, DTYPES[case.dtype], seed=seed)
         folder, quant_model = self._empty_folder("float"), QuantModel(model)
-        known = quant_model.architecture
-        if known.stored != Layout():  # vLLM may not load what its own class would save
+        # vLLM cannot load some types as they save themselves, so they are stored as `export` would.
+        if is_translated := quant_model.architecture.stored != Layout():
             folder.mkdir()
             write_weights(float_tensors(quant_model), folder)
             (folder / "config.json").write_text(json.dumps(stored_config(quant_model)))
@@ -149,16 +146,13 @@ class EngineCache(ExitStack):
             model.save_pretrained(folder)
         if processor := tiny_processor(model):
             processor.save_pretrained(folder)
-        known = known if vllm_modules else replace(known, in_vllm={})
-        reference = Reference("the float model", model, known, {}, {}, _no_layer)
+        reference = float_reference(model, quant_model.stored_name if is_translated else None)
         outcome = self._lockstep(case, folder, reference)
-        if vllm_modules:
-            self._results.new_engines[str(case)] = describe(outcome, {}, {})
+        self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome
 
     def verify(self, case: Case) -> LockstepRun:
-        """A user's checkpoint, against the reference that is rebuilt from it."""
-        checkpoint = Checkpoint(case.folder)
-        outcome = self._lockstep(case, case.folder, rebuild(checkpoint))
-        self._results.new_engines[str(case)] = describe(outcome, checkpoint.layers, {})
+        """A user's checkpoint, against the reference that is built from it."""
+        outcome = self._lockstep(case, case.folder, default_reference(open_checkpoint(case.folder)))
+        self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome

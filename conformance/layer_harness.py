@@ -17,12 +17,11 @@ from brevitas_vllm.checkpoint.dtypes import dtype_name
 from brevitas_vllm.checkpoint.schema import EXTRAS, make_manifest
 from brevitas_vllm.checkpoint.writer import save_tensors, write_weights
 from brevitas_vllm.engines.engine_server import find_platform
+from brevitas_vllm.engines.job import Platform
 from brevitas_vllm.exporting.live.layers import export_layer
 from brevitas_vllm.exporting.live.live_layer import LiveLayer
 from brevitas_vllm.exporting.live.quant_model import QuantModule
-from brevitas_vllm.lockstep.layers import judge_calls
-from brevitas_vllm.lockstep.recording import Recording, Step
-from brevitas_vllm.lockstep.requests import Platform
+from brevitas_vllm.lockstep.sites.linear_calls import compare_calls
 from brevitas_vllm.numerics.specs import Scheme
 from brevitas_vllm.utils.patching import temporary_environment
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_row, calibrate
@@ -151,7 +150,7 @@ class LayerHarness(ExitStack):
 
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         layers = list(self.layers.values())
-        # As in a real checkpoint, a plain float member is not listed.
+        # As in a real checkpoint, a plain float logical layer is not listed.
         listed = [layer for layer in layers if layer.scheme != Scheme()] or layers
         manifest = make_manifest(listed, dtype_name(self.dtype)).to_json()
         (folder / "config.json").write_text(json.dumps({"quantization_config": manifest}))
@@ -173,7 +172,7 @@ class LayerHarness(ExitStack):
         self.engine = [self.shape.build(**common) for _ in self.ranks.each()]
 
     def send(self, rank: int, name: str, suffix: str, tensor: Tensor) -> None:
-        """Through vLLM's own loader. `name` is a member's, or "fused" for all of them at once."""
+        """Load with vLLM's own loader. `name` is a logical layer's, or "fused" for all at once."""
         from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
         ids = "qkv" if self.shape.kind == "qkv" else range(3)
@@ -195,21 +194,22 @@ class LayerHarness(ExitStack):
 
     @torch.no_grad()
     def check(self) -> None:
-        from brevitas_vllm.engines.recorder import watch_layer
-
-        recordings = [Recording([Step([], [])]) for _ in self.engine]
-        for layer, recording in zip(self.engine, recordings, strict=True):
-            watch_layer(layer, recording)
+        calls: list[dict[str, Any]] = [{} for _ in self.engine]
+        for layer, by_name in zip(self.engine, calls, strict=True):
+            layer.quant_method.trace(layer, by_name.__setitem__)
         outputs = self.ranks.run(lambda rank: self._forward(rank, self.x))
-        calls = [recording.steps[0].calls for recording in recordings]
         for name, layer in self.layers.items():
-            live, own = self.live[name], dict(enumerate(c[name] for c in calls))
-            assert [str(f) for f in judge_calls(layer, 0, own, live, _CPU) if not f.ok] == []
+            by_rank = dict(enumerate(by_name[name] for by_name in calls))
+            comparisons = compare_calls(layer, by_rank, self.live[name], _CPU)
+            assert [(name, *each) for each in comparisons if not each[-1].ok] == []
         starts = dict(zip(self.names, accumulate(self.shape.rows, initial=0), strict=False))
-        for rank, (output, own) in enumerate(zip(outputs, calls, strict=True)):
-            rows = torch.cat([own[name].rows + starts[name] for name in self.names])
+        for rank, (output, by_name) in enumerate(zip(outputs, calls, strict=True)):
+            own = [by_name[name] for name in self.names]
+            rows = torch.cat([by_name[name].out_indices + starts[name] for name in self.names])
             assert rows.tolist() == self.shape.rows_of_rank(rank)
-            # What was compared is what the layer returns, but for a row-parallel one's all-reduce.
-            compared = [c.output if c.result is None else c.result for c in own.values()]
-            if self.shape.kind != "row" or own["fused"].result is not None:
+            # The layer must return what was compared, unless it all-reduces that afterwards.
+            compared = [
+                q.result if (q := call.output_quantization) else call.output for call in own
+            ]
+            if self.shape.kind != "row" or own[0].output_quantization:
                 assert torch.equal(output[:, : len(rows)], torch.cat(compared, dim=1))

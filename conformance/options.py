@@ -1,4 +1,4 @@
-"""The suite's options. They are known before pytest takes a word for a path, or imports torch.
+"""The suite's options. This module loads before torch, and before pytest parses its arguments.
 
 PYTEST_DONT_REWRITE, since the command has imported this module already.
 """
@@ -49,8 +49,10 @@ _LIST = {"action": "extend", "default": []}
 OPTIONS: dict[str, dict[str, Any]] = {
     "--report": _value(Path, "DIR", "write report.json, report.html, summary.md and junit.xml"),
     "--expect": _value(Path, "TOML", "the failures that are known, each with its reason"),
-    "--checkpoint": _value(Path, "DIR", "also verify these", nargs="+", **_LIST),
-    "--full": {"action": "store_true", "help": "run the whole cross product of cases"},
+    "--checkpoint": _value(
+        str, "DIR", "also verify these folders or hub names, float or Brevitas", nargs="+", **_LIST
+    ),
+    "--full": {"action": "store_true", "help": "run the whole cross product, and every control"},
     "--dtype": _value(_dtypes, "LIST", "move every case to these, as in bf16,fp16", **_LIST),
     "--tp": _value(_sizes, "LIST", "move every case to these TP sizes, as in 1,2,8", **_LIST),
     "--device": _value(str, "DEVICE", "where Brevitas computes; by default, where vLLM does"),

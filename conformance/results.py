@@ -23,7 +23,7 @@ class MismatchError(AssertionError):
     """A value is out of its bounds, or vLLM is not as the plugin needs it."""
 
 
-# The message of these says all. Any other exception keeps its traceback.
+# For these exceptions the message is enough. Any other keeps its traceback.
 _CAUSES: dict[type[Exception], Cause] = {
     MismatchError: "values",
     RefusedError: "refusal",
@@ -58,7 +58,7 @@ def _failure(item: pytest.Item, report: Any, error: BaseException | None) -> dic
 
 
 class Results:
-    """What it needs travels on pytest's reports, so that it also works under xdist."""
+    """It attaches its data to pytest's reports, so that it also works under xdist."""
 
     def __init__(self, config: pytest.Config, expectations: Expectations) -> None:
         self._config, self._expectations = config, expectations

@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.checkpoint.tp_sizes import check_tp, tp_sizes
 from brevitas_vllm.errors import RefusedError
 from brevitas_vllm_fixtures.models import DTYPES
 
-from .cases import CONTROL, DEFAULT, FULL, OWN, Case
+from .cases import DEFAULT, FULL, OWN, Case
 
-# Every tiny model fits these TP sizes, and these two the larger ones.
+# Every tiny model fits these TP sizes. For each larger size, the table names a model that fits.
 _SMALL = 1, 2
 _FITTING = {3: "llama", 4: "llama", 6: "llama", 8: "llama_wide", 12: "llama", 16: "llama_wide"}
 
@@ -22,7 +22,7 @@ def _moved(case: Case, dtypes: Sequence[str], sizes: Sequence[int]) -> Iterator[
     """Rather than lose a case, run it in a dtype and at a size that the user has."""
     dtype = case.dtype if case.dtype in dtypes or not dtypes else dtypes[0]
     tp = case.tp if case.tp in sizes or not sizes else max(set(sizes) & set(_SMALL))
-    # Kernels and recipes each have their dtype.
+    # A kernel case or a recipe is tied to its dtype, so it cannot move to another.
     if dtype == case.dtype or not (case.kernels or case.table == "recipes"):
         yield replace(case, dtype=dtype, tp=tp, expert_parallel=case.expert_parallel and tp > 1)
 
@@ -37,14 +37,15 @@ def _at_size(tp: int, dtypes: Sequence[str]) -> Iterator[Case]:
             yield Case("features", _FITTING[tp], dtype, tp)
 
 
-def _own(folders: Sequence[Path], sizes: Sequence[int]) -> Iterator[Case]:
-    # Not by path, so that a case keeps its name on another machine.
+def _own(paths: Sequence[str], sizes: Sequence[int]) -> Iterator[Case]:
+    """A case is named after the last part of its path, so it has that name on any machine."""
     names: dict[str, Path] = {}
-    for folder in (folder.resolve() for folder in folders):
-        name = re.sub(r"\W", "_", folder.name, flags=re.ASCII)
+    for path in paths:
+        checkpoint = open_checkpoint(path)
+        folder = checkpoint.folder.resolve()
+        name = re.sub(r"\W", "_", Path(path).resolve().name, flags=re.ASCII)
         if names.setdefault(name, folder) != folder:
             raise RefusedError(f"{names[name]} and {folder} would be one case. Rename one.")
-        checkpoint = Checkpoint(folder)
         dtype = next(short for short, dtype in DTYPES.items() if dtype == checkpoint.dtype)
         # The sizes are for the whole run, and need not all fit each checkpoint.
         fitting = [tp for tp in sizes or (1,) if tp in tp_sizes(checkpoint)]
@@ -61,6 +62,6 @@ def select(option: Any) -> list[Case]:
         new for case in (FULL if option.full else DEFAULT) for new in _moved(case, dtypes, sizes)
     ]
     cases += [case for tp in sizes for case in _at_size(tp, dtypes)]
-    cases += [replace(case, table=CONTROL) for case in cases if not (case.kernels or case.compiled)]
+    cases += [case.control for case in cases if not (case.kernels or case.compiled)]
     cases += _own(option.checkpoint, sizes)
     return [replace(c, seed=seed) for c in dict.fromkeys(cases) for seed in range(option.seeds)]

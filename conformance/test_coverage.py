@@ -8,6 +8,7 @@ from brevitas.export.inference.manager import InferenceManager
 from brevitas.inject.enum import FloatToIntImplType
 
 from brevitas_vllm import RefusedError, export
+from brevitas_vllm.refusals import REFUSALS
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.recipes import RECIPES
 from brevitas_vllm_fixtures.refusals import REFUSED_MODELS
@@ -40,7 +41,9 @@ def test_a_new_release_of_brevitas_adds_nothing_unknown():
 @pytest.mark.parametrize("name", REFUSED_MODELS)
 def test_refusal(name, tmp_path):
     model = tiny_model("llama", torch.float32, blocks=1)
-    model = REFUSED_MODELS[name].change(model) or model
-    with pytest.raises(RefusedError, match=REFUSED_MODELS[name].message):
+    example = REFUSED_MODELS[name]
+    model = example.change(model) or model
+    with pytest.raises(RefusedError, match=example.message) as refused:
         export(model, tmp_path / "out")
+    assert REFUSALS[example.refusal].way_out in str(refused.value)
     assert list(tmp_path.iterdir()) == []

@@ -73,7 +73,7 @@ class Loading(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.harness = None
-        self.arrived = {}  # for each member and suffix, whether its latest values were right
+        self.arrived = {}  # for each logical layer and suffix, whether its latest values were right
 
     @initialize(data=st.data(), dtype=DTYPES, complete=st.sampled_from([True, True, True, False]))
     def build(self, data, dtype, complete):

@@ -1,13 +1,18 @@
 """The engine against the live Brevitas forward, through prefill and decode."""
 
-import pytest
+from dataclasses import replace
 
-from brevitas_vllm.lockstep.findings import LOGITS
-from brevitas_vllm.models.names import block_of
+import pytest
+import torch
+
+from brevitas_vllm.lockstep.compare import lockstep
+from brevitas_vllm.lockstep.sites.logits import LOGITS
+from brevitas_vllm.lockstep.sites.router import router_site
+from brevitas_vllm.models.names import block_of, expert_of, in_tower
 from brevitas_vllm.models.preparation import expert_blocks
 
+from .assertions import check_findings, findings_for
 from .cases import KERNELS
-from .results import MEASURED, MismatchError
 
 # Layers that vLLM does not split, or whose KV heads it may copy.
 ON_EVERY_RANK = (
@@ -21,41 +26,50 @@ def assert_within_bounds(request):
     """Fails unless each of these layers was compared, and stayed within its bounds."""
 
     def assert_within_bounds(outcome, layers):
-        # A broken recording leaves nothing to compare, and a router belongs to no row.
-        judged = layers | {f.layer for f in outcome.findings if f.stage == "routing"}
-        findings = [f for f in outcome.findings if f.layer in judged or f.stage == "call"]
-        failures = [finding for finding in findings if not finding.ok]
-        request.node.stash[MEASURED] = {
-            "share": max((finding.distance.share for finding in findings), default=None),
-            "layer": failures[0].layer if failures else None,
-        }
-        if failures:
-            more = [f"and {len(failures) - 8} more"] if len(failures) > 8 else []
-            raise MismatchError("\n".join([*map(str, failures[:8]), *more]))
-        assert layers
-        assert {f.layer for f in findings if f.stage in ("output", "result")} == set(layers)
+        check_findings(request.node, list(findings_for(outcome.findings, layers)), layers)
 
     return assert_within_bounds
 
 
-def test_control(engine_cache, case, assert_within_bounds):
+def layers_that_ran(outcome):
+    """The reference's layers, but for experts that no token chose and a tower with no image."""
+    run = outcome.run
+
+    def ran(name):
+        if (expert := expert_of(name)) is not None:
+            steps = run.calls(router_site(block_of(name))).values()
+            return any(expert in call.topk_ids for ranks in steps for call in ranks.values())
+        return not in_tower(name) or any(request.image for request in run.requests.values())
+
+    return {*filter(ran, outcome.reference.layers), LOGITS}
+
+
+def test_control(request, engine_cache, case):
     """The same architecture with no quantization, so a failure here is not the plugin's."""
-    assert_within_bounds(engine_cache.control(case), {LOGITS})
+    outcome = engine_cache.control(case)
+    # Another platform may fuse a float layer into a kernel, where it cannot be recorded.
+    shows_all = engine_cache.engines.platform.name == "ReferencePlatform"
+    needed = layers_that_ran(outcome) if shows_all else {LOGITS}
+    check_findings(request.node, outcome.findings, needed)
 
 
-def test_declared_difference(engine_cache, case):
-    """Once vLLM computes what transformers does, the table must stop saying otherwise."""
-    assert not all(
-        finding.ok for finding in engine_cache.control(case, vllm_modules=False).findings
-    )
+def test_declared_difference(request, engine_cache, case):
+    """The architecture table says that vLLM computes a module differently. That must stay true."""
+    outcome = engine_cache.control(case)
+    check_findings(request.node, outcome.findings, {LOGITS})
+
+    # With transformers' own module, the same recording must fail, and only just after that module.
+    model, architecture = outcome.reference.model, outcome.reference.architecture
+    unchanged = replace(outcome.reference, architecture=replace(architecture, vllm_modules={}))
+    findings = lockstep(unchanged, outcome.run, model.dtype, torch.device("cpu"))
+    modules = (n for n, m in model.named_modules() if type(m).__name__ in architecture.vllm_modules)
+    failures = {(f.site.rpartition(".")[0], f.stage) for f in findings if not f.ok}
+    assert failures == {(name.rpartition(".")[0], "input") for name in modules} != set()
 
 
-def test_checkpoint(engine_cache, case, assert_within_bounds):
-    """Lockstep itself fails a layer that never ran, but not an expert that no token chose."""
+def test_checkpoint(request, engine_cache, case):
     outcome = engine_cache.verify(case)
-    assert_within_bounds(
-        outcome, {f.layer for f in outcome.findings if f.stage in ("output", "result")}
-    )
+    check_findings(request.node, outcome.findings, layers_that_ran(outcome))
 
 
 def test_handler(engine_cache, case, handler, assert_within_bounds):
@@ -69,7 +83,7 @@ def test_rows(engine_cache, case, row, assert_within_bounds):
     run = engine_cache.run(case)
     layers = run.layers_of(row)
     if row == "float":
-        # These are part of the stretches between the others.
+        # These layers are not in the manifest. They are part of the segments between the others.
         assert layers
         assert not layers & run.checkpoint.layers.keys()
         layers = {*run.checkpoint.layers, LOGITS}
@@ -84,16 +98,15 @@ def test_routing(engine_cache, case):
     """Each block's choice of experts was compared, on every rank."""
     run = engine_cache.run(case)
     blocks = {block_of(name) for name, _ in expert_blocks(run.case_model.model)}
-    judged = {(f.layer, *f.ranks) for f in run.outcome.findings if f.stage == "routing" and f.ok}
-    assert len(judged) == len(blocks) * case.tp > 0
+    compared = {(f.site, *f.ranks) for f in run.outcome.findings if f.stage == "routing" and f.ok}
+    assert len(compared) == len(blocks) * case.tp > 0
 
 
 def test_kernels(engine_cache, case):
     """The kernels that were forced are among those that ran."""
-    steps = (
-        step for recording in engine_cache.run(case).outcome.recordings for step in recording.steps
-    )
-    ran = {name for step in steps for call in step.calls.values() for name in call.kernels}
+    steps = (step for rank in engine_cache.run(case).outcome.run.recordings for step in rank.steps)
+    calls = (call for step in steps for call in step.calls.values())
+    ran = {name for call in calls for name in getattr(call, "kernels", ())}
     assert ran >= set(KERNELS[case.kernels])
     assert ("grouped triton_decode" in ran) == (case.kernels == "grouped")
     assert (ran == {"portable"}) == (case.kernels == "portable")
@@ -101,20 +114,13 @@ def test_kernels(engine_cache, case):
 
 def test_mixed_batches(engine_cache, case):
     """The comparisons covered every rank, and batches that mix requests, prefill and decode."""
-    recordings = engine_cache.run(case).outcome.recordings
+    recordings = engine_cache.run(case).outcome.run.recordings
     assert len(recordings) == case.tp * case.pp
-    batches = [step.positions for step in recordings[0].steps]
-    assert any(positions.count(0) > 1 for positions in batches)
-    decoding = [
-        [
-            p
-            for before, p, after in zip([-9, *batch], batch, [*batch[1:], -9], strict=False)
-            if before + 1 != p != after - 1
-        ]
-        for batch in batches
-    ]
-    assert any(len(positions) > 1 for positions in decoding)
-    assert any(0 < len(some) < len(batch) for some, batch in zip(decoding, batches, strict=True))
+    batches = [step.scheduled for step in recordings[0].steps]
+    decoding = [sum(tokens.count == 1 < tokens.start for tokens in batch) for batch in batches]
+    assert any(sum(tokens.start == 0 for tokens in batch) > 1 for batch in batches)
+    assert max(decoding) > 1
+    assert any(0 < count < len(batch) for count, batch in zip(decoding, batches, strict=True))
 
 
 def test_packed_weights(engine_cache, case):
@@ -122,15 +128,15 @@ def test_packed_weights(engine_cache, case):
     run = engine_cache.run(case)
     stored = shared = 0
     # Some of vLLM's models build the embedding and the head in every stage of a pipeline.
-    ranks = enumerate(run.outcome.recordings)
+    ranks = enumerate(run.outcome.run.recordings)
     for _, name in {(rank // case.tp, name) for rank, own in ranks for name in own.kernels}:
         on_every_rank = name.endswith(ON_EVERY_RANK)
         if name in run.checkpoint.layers:
             tensors = run.checkpoint.load(name).tensors
-        else:  # a float member of a fused layer
+        else:  # a float logical layer in a fused one
             tensors = {"weight": run.checkpoint.weights.read(f"{name}.weight")}
         for suffix, tensor in tensors.items():
             stored += tensor.nbytes
             shared += tensor.nbytes * (on_every_rank or suffix not in ("weight", "weight_packed"))
-    held = sum(recording.weight_bytes for recording in run.outcome.recordings)
+    held = sum(recording.weight_bytes for recording in run.outcome.run.recordings)
     assert stored - shared <= held <= 1.05 * (stored + (case.tp - 1) * shared)

@@ -18,7 +18,7 @@ from brevitas_vllm.numerics.linear import packed_weight
 from brevitas_vllm.numerics.packing import pack, slice_packed, unpack
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.tensors import count_differences, mismatches
-from brevitas_vllm.plugin.shard_loader import own_part
+from brevitas_vllm.plugin.logical_layer import shard_columns
 from brevitas_vllm.quantize.presets import both
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_row, calibrate
 from brevitas_vllm_fixtures.schemes import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
@@ -205,7 +205,9 @@ def test_shards_of_a_weight_make_up_the_whole(name, variant, group_size, width, 
     layer, stored = export_layer("layer", QuantModule(module, width), torch.float32)
     pieces = []
     for shard in Shard(width, 0, size).of_all_ranks():
-        own = {key: own_part(layer, key, stored.tensors[key], shard) for key in layer.row_widths()}
+        own = {
+            key: shard_columns(layer, key, stored.tensors[key], shard) for key in layer.row_widths()
+        }
         assert {key: tensor.shape[1] for key, tensor in own.items()} == layer.row_widths(shard)
         pieces.append(packed_weight(layer.scheme.weight, own, shard).decode())
     assert torch.equal(torch.cat(pieces, dim=1), module.quant_weight().value)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,16 +30,20 @@ _TOP_N = {None: "passes", "values": "fails", "refusal": "(refused)"}
 class Verdict:
     failures: list[CheckResult]
     top_n: str
+    at: str
 
     @property
     def catch(self) -> CheckResult | None:
-        """A crash is no catch: on other hardware, the same fault might not crash."""
-        return next((result for result in self.failures if result.cause in _CATCHES), None)
+        """A crash does not count, because on other hardware the same fault might not crash."""
+        caught = (result for result in self.failures if result.cause in _CATCHES)
+        return next((result for result in caught if re.match(self.at, result.message)), None)
 
     @property
     def ours(self) -> str:
         if self.catch:
             return f"caught by {self.catch.cause}"
+        if any(result.cause in _CATCHES for result in self.failures):
+            return "FAILS ELSEWHERE"
         return "CRASHED" if self.failures else "passes"
 
 
@@ -54,7 +59,7 @@ def _plant(mutant: Mutant, package: Path) -> None:
         file.write_text(mutated(mutant, file.read_text(encoding="utf-8")), encoding="utf-8")
 
 
-def _judge(mutant: Mutant) -> Verdict:
+def _run_suite(mutant: Mutant) -> Verdict:
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
         for source, installed in _PACKAGES.items():
@@ -82,7 +87,7 @@ def _judge(mutant: Mutant) -> Verdict:
     if not top_n or all(result.outcome == "skipped" for result in results.values()):
         sys.exit(f"No test of {mutant.case} ran:\n{run.stdout}{run.stderr}")
     failures = [result for result in results.values() if result.outcome == "failed"]
-    return Verdict(failures, _TOP_N.get(top_n.cause, "(crashed)"))
+    return Verdict(failures, _TOP_N.get(top_n.cause, "(crashed)"), mutant.at)
 
 
 def _control(mutant: Mutant) -> str:
@@ -95,11 +100,11 @@ def main() -> int:
     names = parser.parse_args().names or list(MUTANTS)
     if unknown := set(names) - MUTANTS.keys():
         parser.error(f"no mutant is called {unknown.pop()}; --help lists them")
-    # What fails without a fault catches nothing.
+    # Each case also runs without a fault, since a case that always fails would catch nothing.
     sound = {_control(MUTANTS[n]): replace(MUTANTS[n], file=None) for n in names}
     runs, verdicts = sound | {name: MUTANTS[name] for name in names}, {}
     with ThreadPoolExecutor(2) as pool:
-        for name, verdict in zip(runs, pool.map(_judge, runs.values()), strict=True):
+        for name, verdict in zip(runs, pool.map(_run_suite, runs.values()), strict=True):
             verdicts[name] = verdict
             first = verdict.catch or next(iter(verdict.failures), None)
             why = f": {first.message.splitlines()[0][:160]}" if first else ""

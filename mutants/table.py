@@ -14,7 +14,8 @@ class Mutant:
     file: str | None  # inside the package
     old: str
     new: str
-    tests: str | None = None  # if not the case's own
+    tests: str | None = None  # the tests to run, if they are not the case's own
+    at: str = ""  # A regular expression for the site and stage that a failure must begin with.
 
 
 QWEN2, OPT, NEOX, DEEPSEEK = (
@@ -23,16 +24,17 @@ QWEN2, OPT, NEOX, DEEPSEEK = (
 BLOOM, MX = "algorithms-bloom-fp32-tp2", "schemes-qwen2-bf16-tp2"
 KERNELS = "kernels-llama-bf16-tp1_cpu"
 
-_LOADING, _FUSED, _STEPS = (
+_LOADING, _FUSED, _OPS = (
     "plugin/shard_loader.py",
     "plugin/fused_linear.py",
     "plugin/activation_ops.py",
 )
+_NAMES, _MODEL_LOADER = "plugin/served_checkpoint.py", "plugin/model_loader.py"
 _ATTENTION, _WORKER = "reference_platform/attention.py", "reference_platform/worker.py"
-_APPLY = 'output = self._run(layer, "brevitas", self._outputs, x, bias)'
+_APPLY = 'output = self._run(layer, "brevitas", self._output_size, x, bias)'
 _ATTENDED = "output[start:stop] = attended[0].transpose(0, 1)"
-_QUANTIZER = "spec, like = member.layer.scheme.activations[side], member.like"
-_TENSORS = "tensors |= first.sliced_extras(self.shard, tensors)"
+_QUANTIZER = "spec, sample = logical.layer.scheme.activations[side], logical.float_tensor"
+_TENSORS = "tensors |= first.sharded_extras(self.shard, tensors)"
 _INSTALL = "experts.install()"
 
 
@@ -60,13 +62,11 @@ def _spec(change: str) -> tuple[str, str]:
 
 
 MUTANTS: dict[str, Mutant] = {
-    "names_not_mapped": Mutant(
-        "Name", NEOX, "plugin/config.py", "in list(self._checkpoint_names.items()):", "in ():"
-    ),
+    "names_not_mapped": Mutant("Name", NEOX, _NAMES, "in list(self._names.items()):", "in ():"),
     "gate_named_as_up": Mutant(
         "Name",
         QWEN2,
-        "plugin/config.py",
+        _NAMES,
         "for part in parts])",
         "for part in parts[:: -1 if len(parts) == 2 else 1]])",
     ),
@@ -87,16 +87,17 @@ MUTANTS: dict[str, Mutant] = {
     "scales_of_rank_0": Mutant(
         "Slice",
         MX,
-        _LOADING,
-        "return rows[:, shard.groups(spec.group_size)]",
-        "return rows[:, : shard.group_count(spec.group_size)]",
+        "plugin/logical_layer.py",
+        "return tensor[:, shard.groups(spec.group_size)]",
+        "return tensor[:, : shard.group_count(spec.group_size)]",
     ),
     "multiplier_of_rank_0": Mutant(
         "Slice",
         BLOOM,
-        _STEPS,
+        _OPS,
         "shard.resized(sizes[index]).columns",
         ": shard.resized(sizes[index]).size",
+        at=r".*\.dense(_4h_to_h)?, rank 1, .*: transform",
     ),
     "scales_merged_by_max": Mutant(
         "Fused",
@@ -113,40 +114,46 @@ MUTANTS: dict[str, Mutant] = {
         BLOOM,
         _LOADING,
         *_then(
-            "own_rows = rows[targets] - first_row",
-            "own_rows = member.orders[suffix].argsort()[own_rows]",
+            "rows = sources[outputs] - first_row",
+            "rows = self._row_orders[logical.layer.name][suffix].argsort()[rows]",
             indent=12,
         ),
+        at=r".*self_attention\.dense, .*: input",
     ),
     "kv_head_not_copied": Mutant(
         "QKV", QWEN2, "plugin/method.py", 'getattr(layer, "num_kv_head_replicas", 1)', "1"
     ),
     "mx_scale_rounded_up": Mutant(
-        "Format", MX, _STEPS, *_spec('power_of_two=rule.power_of_two and "ceil"')
+        "Format", MX, _OPS, *_spec('power_of_two=rule.power_of_two and "ceil"')
     ),
-    "int8_scale_from_127": Mutant("Format", QWEN2, _STEPS, *_spec("divisor=rule.divisor - 1")),
+    "int8_scale_from_127": Mutant("Format", QWEN2, _OPS, *_spec("divisor=rule.divisor - 1")),
     "k_loaded_as_v": Mutant(
         "Loader",
         QWEN2,
         _LOADING,
-        "self._loader(probe, numbers, *shard_id)",
-        'self._loader(probe, numbers, *({"k": "v", "v": "k"}.get(s, s) for s in shard_id))',
+        "self._output_size, *shard_id)",
+        'self._output_size, *({"k": "v", "v": "k"}.get(s, s) for s in shard_id))',
     ),
     "one_wrong_vocabulary_row": Mutant(
         "Head",
         OPT,
         _LOADING,
         *_then(
-            "members = self._open_members()",
-            'if members[0].layer.kind == "head" and members[0].place.rows[0]:',
-            '    members[0].tensors["weight_scale"][100] *= 1.01',
+            "layers, self._layers = self._layers, []",
+            'if layers[0].layer.kind == "head" and layers[0].output_slice.out_indices[0]:',
+            '    layers[0].tensors["weight_scale"][100] *= 1.01',
         ),
     ),
     "embedding_row_off_by_one": Mutant(
         "Head", OPT, "plugin/embedding.py", "ids[:, 0])", "ids[:, 0] - ids[:, 0].gt(150).long())"
     ),
     "bias_on_every_rank": Mutant(
-        "Bias", OPT, "plugin/linear.py", _APPLY, _APPLY.replace("bias", "layer.bias")
+        "Bias",
+        OPT,
+        "plugin/linear.py",
+        _APPLY,
+        _APPLY.replace("bias", "layer.bias"),
+        at=r".*\.(out_proj|fc2), rank 0\+1, .*: output",
     ),
     "bias_dropped": Mutant(
         "Bias", QWEN2, "plugin/linear.py", _APPLY, _APPLY.replace("bias", "None")
@@ -154,26 +161,34 @@ MUTANTS: dict[str, Mutant] = {
     "norm_never_loaded": Mutant(
         "Unloaded",
         QWEN2,
-        "vllm_utils/row_order_probe.py",
+        _MODEL_LOADER,
         "        yield name, tensor",
         '        if name != "model.norm.weight":\n            yield name, tensor',
     ),
     "norm_never_loaded_nor_tracked": Mutant(
         "Unloaded",
         QWEN2,
-        "plugin/model_loader.py",
-        *_then(
-            "loader.enable_weights_track = True",
-            "loader.enable_weights_track, marked = False, loader.get_all_weights",
-            'loader.get_all_weights = lambda *a: (w for w in marked(*a) if "l.norm" not in w[0])',
-        ),
+        _MODEL_LOADER,
+        "        enable_weights_track=True,\n    )",
+        "        enable_weights_track=False,\n    )\n"
+        '    read = lambda *a, read=read: (w for w in read(*a) if "l.norm" not in w[0])',
     ),
     "token_scale_from_one_rank": Mutant(
-        "Local", QWEN2, "numerics/activations.py", "gather(summary[:, 0])", "summary[:, 0]"
+        "Local",
+        QWEN2,
+        "numerics/activations.py",
+        "gather(summary[:, 0])",
+        "summary[:, 0]",
+        at=r".*\.o_proj, .*: codes",
     ),
-    "rotation_dropped": Mutant("Rotation", BLOOM, _STEPS, "self.kernel(x) if", "x if"),
+    "rotation_dropped": Mutant("Rotation", BLOOM, _OPS, "self.kernel(x) if", "x if"),
     "rotation_without_other_ranks": Mutant(
-        "Rotation", BLOOM, _STEPS, "self._gather(x.contiguous())", "x.repeat(1, 2)"
+        "Rotation",
+        BLOOM,
+        _OPS,
+        "self._gather(x.contiguous())",
+        "x.repeat(1, 2)",
+        at=r".*\.dense(_4h_to_h)?, .*: transform",
     ),
     "latents_read_another_weight": Mutant(
         "MLA",
@@ -213,7 +228,7 @@ MUTANTS: dict[str, Mutant] = {
     "quantizer_in_float32": Mutant(
         "Kernel",
         MX,
-        _STEPS,
+        _OPS,
         *_then(
             "quantized = self.kernel(x, self.scale, self.zero_point)",
             "if self.scale is not None and self.zero_point is None and x.dtype != torch.float32:",
@@ -222,6 +237,7 @@ MUTANTS: dict[str, Mutant] = {
             "    codes = to_codes(x.float() / self.scale, self.kernel.spec).to(x.dtype)",
             "    quantized = replace(quantized, codes=codes, values=None)",
         ),
+        at=r".*\.q_proj, .*: codes",
     ),
     "argument_renamed": Mutant(
         "Drift",
@@ -232,7 +248,12 @@ MUTANTS: dict[str, Mutant] = {
         tests="test_contract_override",
     ),
     "attention_in_bfloat16": Mutant(
-        "Upgrade", QWEN2, _ATTENTION, _ATTENDED, f"{_ATTENDED}.bfloat16()"
+        "Upgrade",
+        QWEN2,
+        _ATTENTION,
+        _ATTENDED,
+        f"{_ATTENDED}.bfloat16()",
+        at=r".*\.attn, .*: output",
     ),
     "all_reduce_in_bfloat16": Mutant(
         "Upgrade", QWEN2, _WORKER, *_all_reduce("total(group, x.bfloat16()).to(x.dtype)")
@@ -245,7 +266,11 @@ MUTANTS: dict[str, Mutant] = {
         "(behind >= (self._window or length - (queries == 1 < length)))",
     ),
     "one_rank_sums_wrongly": Mutant(
-        "Platform", QWEN2, _WORKER, *_all_reduce("total(group, x) * (1 + group.rank / 1000)")
+        "Platform",
+        QWEN2,
+        _WORKER,
+        *_all_reduce("total(group, x) * (1 + group.rank / 1000)"),
+        at=r".*, rank 1, .*: input",
     ),
     "routing_weights_in_float16": Mutant(
         "Experts",
@@ -253,6 +278,7 @@ MUTANTS: dict[str, Mutant] = {
         "plugin/experts.py",
         "weights[tokens, slots, None]",
         "weights[tokens, slots, None].half()",
+        at=r"the experts of block \d, .*: output",
     ),
     "export_drops_a_rounding": Mutant(
         "Export",

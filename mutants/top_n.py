@@ -6,7 +6,8 @@ five likeliest. Nothing after that counts, and no value is compared.
 
 import torch
 
-from brevitas_vllm.lockstep.requests import Job, random_requests
+from brevitas_vllm.engines.job import Job
+from brevitas_vllm.lockstep.requests import random_requests
 from brevitas_vllm_conformance.results import MismatchError
 
 # As in vLLM's tests of its models, which have eight prompts.

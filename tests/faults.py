@@ -1,13 +1,14 @@
-"""Worker extensions that each plant one fault in a live engine, then record as usual."""
+"""Worker extensions that each plant one fault in a live engine, then record as usual.
+
+Only faults that no mutant has are here. See mutants/table.py for the others.
+"""
 
 import os
 import signal
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from brevitas_vllm.engines.recorder import Recorder
-from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.sharding import Shard
 
 
@@ -19,50 +20,13 @@ class Planted(Recorder):
         Recorder.brevitas_start_recording(self)
 
 
-def take_for_whole_row(step):
-    kernel = step.kernel
-    step.kernel = type(kernel)(kernel.spec, Shard(kernel.shard.size), None)
-
-
-class PerShardScale(Planted):
-    def brevitas_plant(self, block):
-        quantizer = block.mlp.down_proj.brevitas.parts[0].steps[0]
-        take_for_whole_row(quantizer)
-        quantizer.register_forward_hook(
-            lambda _, args, codes: replace(codes, shard=block.mlp.down_proj.brevitas.shard)
-        )
-
-
-class BiasOnBothRanks(Planted):
-    def brevitas_plant(self, block):
-        method = block.self_attn.o_proj.quant_method
-        apply = method.apply
-        method.apply = lambda layer, x, bias=None: apply(layer, x, layer.bias)
-
-
 class ScalesOfKForV(Planted):
     def brevitas_plant(self, block):
-        (part,) = block.self_attn.qkv_proj.brevitas.parts
-        _, k, v = part.places
+        (group,) = block.self_attn.qkv_proj.brevitas.groups
+        _, k, v = group.output_slices
         # These rows are whole panels, so they are where they would be in any kernel's layout.
-        scale = part.kernel.scale.view(-1)
-        scale[v.outputs] = scale[k.outputs]
-
-
-class QuantizedInFloat32(Planted):
-    def brevitas_plant(self, block):
-        quantizer = block.mlp.gate_up_proj.brevitas.parts[0].steps[0]
-
-        def in_float32(x):
-            wide = quantize(x.float(), quantizer.kernel.spec)
-            return replace(wide, codes=wide.codes.to(x.dtype), scale=wide.scale.to(x.dtype))
-
-        quantizer.forward = in_float32
-
-
-class NoAllReduce(Planted):
-    def brevitas_plant(self, block):
-        block.self_attn.o_proj.reduce_results = False
+        scale = group.kernel.scale.view(-1)
+        scale[v.columns] = scale[k.columns]
 
 
 class WrongNormOnOneRank(Planted):
@@ -76,38 +40,23 @@ class LayerBypassed(Planted):
         block.mlp.down_proj.forward = lambda x: x.new_zeros(*x.shape[:-1], 192)
 
 
-class RotationScaledPerShard(Planted):
-    brevitas_block = 3
-
-    def brevitas_plant(self, block):
-        rotation = block.mlp.down_proj.brevitas.parts[0].steps[1]
-        rotation.register_forward_hook(lambda _, args, rotated: rotated * 2**0.5)
-
-
-class MultiplierOfQForK(Planted):
-    brevitas_block = 3
-
-    def brevitas_plant(self, block):
-        q, k, _ = block.self_attn.qkv_proj.brevitas.parts
-        k.steps[1].tensor = q.steps[1].tensor
-
-
 class OutputScalePerShard(Planted):
     brevitas_block = 3
 
     def brevitas_plant(self, block):
         _, quantizer = block.mlp.gate_up_proj.brevitas_output.quantizers[1]
-        take_for_whole_row(quantizer)
+        kernel = quantizer.kernel
+        quantizer.kernel = type(kernel)(kernel.spec, Shard(kernel.shard.size), None)
 
 
 def down_projections(block):
     experts = block.block_sparse_moe.experts.routed_experts.brevitas
-    return (experts[number][1].parts[0] for number in "12")
+    return (experts[number][1].groups[0] for number in "12")
 
 
 class ExpertsWeightScalesSwapped(Planted):
     def brevitas_plant(self, block):
-        a, b = (part.kernel for part in down_projections(block))
+        a, b = (group.kernel for group in down_projections(block))
         first = a.scale.clone()
         a.scale.copy_(b.scale)
         b.scale.copy_(first)
@@ -115,7 +64,7 @@ class ExpertsWeightScalesSwapped(Planted):
 
 class ExpertsInputScalesSwapped(Planted):
     def brevitas_plant(self, block):
-        a, b = (part.steps[0] for part in down_projections(block))
+        a, b = (group.ops[0] for group in down_projections(block))
         a.scale, b.scale = b.scale, a.scale
 
 
@@ -133,6 +82,57 @@ class RoutingNotNormalized(Planted):
 class ExpertSkipped(Planted):
     def brevitas_plant(self, block):
         del block.block_sparse_moe.experts.routed_experts.brevitas["3"]
+
+
+class ExpertsSumScaled(Planted):
+    def brevitas_plant(self, block):
+        method = block.block_sparse_moe.experts.routed_experts.quant_method
+        apply = method.apply
+        method.apply = lambda *args, **kwargs: apply(*args, **kwargs) * 1.01
+
+
+class KvCacheLosesAToken(Planted):
+    def brevitas_plant(self, block):
+        impl = block.self_attn.attn.impl
+        forward = impl.forward
+
+        def forget(layer, query, key, value, kv_cache, *args, **kwargs):
+            kv_cache[:, :, 0] = 0
+            return forward(layer, query, key, value, kv_cache, *args, **kwargs)
+
+        impl.forward = forget
+
+
+class FloatWeightChanged(Planted):
+    """The last output of the fused `qkv_proj` belongs to `v_proj`."""
+
+    brevitas_block = 1
+
+    def brevitas_plant(self, block):
+        block.self_attn.qkv_proj.weight.data[-1] *= 1.5
+
+
+class FloatLayerFused(Planted):
+    """No fault: it computes the same without calling the layer, as a fused kernel would."""
+
+    def brevitas_plant(self, block):
+        mlp = block.mlp
+        mlp.forward = lambda x: mlp.down_proj(mlp.act_fn(x @ mlp.gate_up_proj.weight.T))[0]
+
+
+class RowsInAnotherOrder(Recorder):
+    """The model runner reports another order of requests than the batch really has."""
+
+    def brevitas_take_recording(self):
+        for step in self._brevitas_recorder.recording.steps:
+            step.scheduled.reverse()
+        return Recorder.brevitas_take_recording(self)
+
+
+class CrashesLikeARefusal(Recorder):
+    def brevitas_start_recording(self):
+        print("RefusedError: only in the log")
+        raise RuntimeError("Value error, the device is gone")
 
 
 class TroubledByType(ScalesOfKForV):
@@ -157,7 +157,6 @@ class SaysWhereItIs(Recorder):
 
 # What bloom's loader does to each tensor, given what it would rightly do.
 LOADER_FAULTS = {
-    "QkvReadAsContiguous": lambda name, tensor, right: tensor,
     "OnlyWeightReordered": lambda name, tensor, right: right if name.endswith("weight") else tensor,
     "ScalesNotReordered": lambda name, tensor, right: tensor if name.endswith("scale") else right,
     "WeightRescaled": lambda name, _, right: right * 2 if name.endswith("value.weight") else right,

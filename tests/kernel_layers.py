@@ -28,9 +28,9 @@ A8 = ActivationSpec(INT8, "token", dynamic=ScaleRule("absmax", 128.0, 1e-4))
 UA8 = ActivationSpec(
     UINT8, "token", dynamic=ScaleRule("range", 255.0, 1e-4), zero_point="fractional"
 )
-MXFP4 = ActivationSpec(
-    E2M1, "group", 32, ScaleRule("absmax", 4.0, 1e-4, "floor", minimum_first=True), log2_guard=1e-38
-)
+LOG2_GUARD = torch.finfo(torch.float32).tiny
+_MX_RULE = ScaleRule("absmax", 4.0, 1e-4, "floor", minimum_first=True)
+MXFP4 = ActivationSpec(E2M1, "group", 32, _MX_RULE, log2_guard=LOG2_GUARD)
 STATIC = ActivationSpec(INT8, "tensor")
 
 
@@ -117,7 +117,7 @@ class Layer:
         self.case, self.dtype = case, dtype
         patterns = torch.randint(1 << element.bits, (rows, shard.size))
         if code is not None:
-            patterns[:] = code % (1 << element.bits)
+            patterns[:] = codes_of(torch.arange(1 << element.bits), element).tolist().index(code)
         if element == E4M3:
             patterns[patterns % 128 == 127] = 0  # NaN
         bits = (patterns[..., None] >> torch.arange(element.bits) & 1).flatten(1)
@@ -155,6 +155,7 @@ class Layer:
         return self.input(torch.randn(tokens, self.case.shard.size))
 
     def check(self, x: Tensor | Quantized, bias: Tensor | None = None) -> None:
+        assert self.kernels, "no kernel supports this layer"
         floats = x
         if isinstance(x, Quantized):
             floats = values(x.codes, x.scale, x.zero_point, x.group_size, x.shard)

@@ -9,14 +9,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, MllamaForCausalLM
 
-from brevitas_vllm import RefusedError, export, prepare
+from brevitas_vllm import RefusedError, Report, export, prepare
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.lockstep.reference import rebuilt_reference
 from brevitas_vllm.models.configs import internlm2_config
 from brevitas_vllm.numerics.bounds import compare_relative, segment_bound
 from brevitas_vllm.quantize.apply import linear_names
-from brevitas_vllm.verification.verify import Report, run_lockstep
+from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm_fixtures import remote
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
 from brevitas_vllm_fixtures.model_types import SHAPE
@@ -27,7 +27,7 @@ from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 def verified(engines, folder, tp=2):
     """As `verify` does it, on the tests' shared engines."""
     arguments = {"kv_cache_memory_bytes": 1 << 26}
-    reference = rebuild(Checkpoint(folder))
+    reference = rebuilt_reference(Checkpoint(folder))
     return Report(run_lockstep(engines, folder, reference, tp=tp, engine_args=arguments))
 
 

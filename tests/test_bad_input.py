@@ -11,7 +11,7 @@ from brevitas_vllm.checkpoint.files import INDEX
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.cli import main
-from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.lockstep.reference import rebuilt_reference
 
 from .damage import config_of, cut, in_json, in_weights, tensors_of
 
@@ -130,5 +130,5 @@ def test_code_that_a_folder_names_is_not_run(source, folder, tmp_path):
             config["attn_implementation"] = "nobody/nothing"
     assert main(["quantize", str(floats), "--scheme=w8a16", "-o", str(tmp_path / "out")]) == 0
     assert not list((tmp_path / "out").glob("*.py"))
-    rebuild(Checkpoint(folder))
+    rebuilt_reference(Checkpoint(folder))
     assert not (tmp_path / "ran").exists()

@@ -8,8 +8,8 @@ import torch
 
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.lockstep.compare import record
-from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.lockstep.reference import rebuilt_reference
+from brevitas_vllm.lockstep.reference_run import run_reference
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm_fixtures.models import tiny_model
 
@@ -53,7 +53,8 @@ def test_verify_needs_no_tokenizer_and_names_its_reference(tmp_path, capsys):
 
 def test_bad_input_exits_with_2(source, exported, tmp_path, capsys):
     for arguments, cause in [
-        (["verify", str(source)], "is not a brevitas-vllm checkpoint"),
+        (["inspect", str(source)], "is not a brevitas-vllm checkpoint"),
+        (["verify", str(source), "--tp", "5"], "divisible"),
         (["verify", str(tmp_path / "none")], "config.json"),
         (["verify", str(exported), "--tp", "0"], "TP size is 0"),
         (["verify", str(exported), "--tp", "5"], "divisible"),
@@ -94,10 +95,8 @@ def complete(served):
 def test_the_server_gives_the_tokens_of_the_checkpoint(complete, served):
     tokens = complete()["token_ids"]
     # Served in vLLM's default dtype, so only the first token's lead is safe from rounding.
-    logits = (
-        record(rebuild(Checkpoint(served)), Request(PROMPT), torch.device("cpu")).steps[0].logits
-    )
-    assert tokens[0] == logits.argmax()
+    run = run_reference(rebuilt_reference(Checkpoint(served)), Request(PROMPT), torch.device("cpu"))
+    assert tokens[0] == run.calls("logits")[0][0].output.argmax()
     assert len(tokens) == 6
 
 

@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file
 
 from brevitas_vllm import prepare
-from brevitas_vllm.checkpoint.pretrained import BrevitasExport
+from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.models.names import block_of
@@ -22,6 +22,7 @@ from brevitas_vllm_fixtures.algorithms import correct_bias, gptq, learn_rounding
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_plan
 from brevitas_vllm_fixtures.models import tiny_model
+from brevitas_vllm_fixtures.refusals import REFUSED_MODELS
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES, STATIC
 
 from .damage import cut, in_json, in_weights
@@ -181,7 +182,7 @@ def test_what_brevitas_own_pipeline_leaves(check, source, tmp_path, recipe):
     (tmp_path / "recipe.yml").write_text(yaml.safe_dump(recipe))
     (tmp_path / "text").write_text(TEXT)
     floats, arguments = (
-        BrevitasExport(str(source)),
+        PretrainedModel(str(source)),
         read_recipe(tmp_path / "recipe.yml", str(source)),
     )
     tokenizer = floats.processor()
@@ -235,6 +236,28 @@ def in_quantizer(**values):
     )
 
 
+def experts_with(row):
+    model = prepare(tiny_model("mixtral", torch.float32, 1, **SMALL))
+    return apply_plan(model, {name: row for name in linear_names(model) if ".experts." in name})
+
+
+def test_an_expert_with_an_output_quantizer_is_refused(convert, tmp_path):
+    export = brevitas_export(experts_with(FEATURES["output-static"]), tmp_path / "export")
+    assert "an expert's output quantizer needs the finished sum" in convert(export, status=2)
+
+
+def test_experts_with_another_activation_are_refused(convert, tmp_path):
+    export = brevitas_export(experts_with(SCHEMES["w8a16"]), tmp_path / "export")
+    in_json("config.json", lambda config: config.update(hidden_act="gelu"))(export)
+    assert "its expert's activation is GELU" in convert(export, status=2)
+
+
+def test_an_expert_that_calibration_never_reached_is_refused(convert, tmp_path):
+    model = REFUSED_MODELS["unreached-expert"].change(None)
+    message = convert(brevitas_export(model, tmp_path / "export"), status=2)
+    assert "gate_proj: calibration never reached this layer (6 in all)" in message
+
+
 ATTENTION = {"model.layers.0.self_attn.attn.v_quant": {"act_quant": {}}}
 DAMAGES = {
     "model.safetensors is cut short": cut("model.safetensors"),
@@ -255,7 +278,7 @@ DAMAGES = {
     "lm_head.bias has shape [3]": in_weights(lambda t: t.update({"lm_head.bias": torch.zeros(3)})),
     "the unknown key colour": in_quantizer(colour=1),
     "scale has shape [1, 1]": in_quantizer(scale=[[1.0]]),
-    "attention and the KV cache": in_json("brevitas_config.json", lambda m: m.update(ATTENTION)),
+    "attention or the KV cache": in_json("brevitas_config.json", lambda m: m.update(ATTENTION)),
     "no safetensors file": lambda folder: (folder / "model.safetensors").unlink(),
     "tokenizer.json leads outside": lambda folder: (folder / "tokenizer.json").symlink_to(__file__),
 }

@@ -12,13 +12,14 @@ import psutil
 import pytest
 
 from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.engines.job import Job
 from brevitas_vllm.engines.node import Node, answers
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.errors import EngineError
 from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
-from brevitas_vllm.lockstep.requests import Job, Request
-from brevitas_vllm.verification.verify import run_lockstep
+from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.verification.run import run_lockstep
 
 ARGUMENTS = {"worker_extension_cls": "tests.faults.SaysWhereItIs", "kv_cache_memory_bytes": 1 << 26}
 
@@ -73,7 +74,7 @@ def test_ctrl_c_stops_every_worker(exported):
     command = [Path(sys.executable).with_name("brevitas-vllm"), "verify", exported, "--tp=2"]
     run = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
     parent = psutil.Process(run.pid)
-    # Its keeper, the host and the workers.
+    # These are the supervisor, the engine server and the workers.
     wait_for(lambda: run.poll() is not None or len(parent.children(recursive=True)) >= 5)
     started = parent.children(recursive=True)
     os.killpg(run.pid, signal.SIGINT)

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.writer import write_weights
-from brevitas_vllm.lockstep.rebuild import rebuild
+from brevitas_vllm.lockstep.reference import rebuilt_reference
 from brevitas_vllm.quantize.apply import linear_names
 from brevitas_vllm_fixtures.building import apply_row, quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
@@ -55,6 +55,24 @@ def test_the_model_is_left_as_it_was(tmp_path):
     assert state(model) == before
 
 
+def test_torch_keeps_its_flags(tmp_path):
+    matmul = torch.backends.cuda.matmul
+    flags = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
+    for flag in flags:
+        setattr(matmul, flag, True)
+    export(one_block(), tmp_path)
+    assert [getattr(matmul, flag) for flag in flags] == [True, True]
+
+
+def test_a_fault_of_our_own_is_not_reported_as_the_users(tmp_path, monkeypatch):
+    def fail(*_):
+        raise ValueError("a bug")
+
+    monkeypatch.setattr("brevitas_vllm.exporting.live.layers.pack", fail)
+    with pytest.raises(ValueError, match=r"^a bug$"):
+        export(one_block(), tmp_path)
+
+
 def test_weights_take_their_true_width(tmp_path):
     export(one_block("w3a6-odd-groups"), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
@@ -83,7 +101,7 @@ def test_a_head_is_stored_only_once_it_is_untied(tmp_path):
     for name, tied in (("tied", True), ("untied", False)):
         checkpoint = Checkpoint(tmp_path / name)
         assert ("lm_head.weight" not in checkpoint.weights.names()) == tied
-        assert rebuild(checkpoint).model.config.tie_word_embeddings == tied
+        assert rebuilt_reference(checkpoint).model.config.tie_word_embeddings == tied
 
 
 def test_sharded_weights_read_back(folder):
@@ -156,7 +174,7 @@ def of_another_type(model_type, **shape):
 
 
 def test_a_model_that_reads_a_weight_itself_is_refused(tmp_path):
-    with pytest.raises(RefusedError, match="MambaForCausalLM cannot be compared"):
+    with pytest.raises(RefusedError, match="dt_proj: the model reads this layer's weight"):
         export(of_another_type("mamba"), tmp_path)
 
 

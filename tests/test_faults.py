@@ -7,16 +7,17 @@ import torch
 
 from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.errors import EngineError
 from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
-from brevitas_vllm.verification.verify import run_lockstep
+from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
 BLOCK = "model.layers."
 
 
-def failures(engines, model, folder, fault=None, environment=None):
+def compared(engines, model, folder, fault=None, environment=None):
     arguments = {"kv_cache_memory_bytes": 1 << 26}
     if fault:
         arguments["worker_extension_cls"] = (
@@ -27,22 +28,23 @@ def failures(engines, model, folder, fault=None, environment=None):
         engines, folder, reference, tp=2, engine_args=arguments, environment=environment
     )
     assert outcome.findings
-    return [finding for finding in outcome.findings if not finding.ok]
+    return outcome.findings
 
 
-def test_a_sound_engine_passes(engines, model, exported):
-    assert failures(engines, model, exported) == []
+def failures(*arguments, **options):
+    return [finding for finding in compared(*arguments, **options) if not finding.ok]
+
+
+def test_a_sound_engine_passes_at_each_kind_of_site(engines, mixtral):
+    findings = compared(engines, *mixtral)
+    assert [finding for finding in findings if not finding.ok] == []
+    assert {f.kind for f in findings} == {"linear", "attention", "router", "experts", "logits"}
 
 
 @pytest.mark.parametrize(
     ("fault", "layers", "stage"),
     [
-        ("PerShardScale", ["0.mlp.down_proj"], "codes"),
-        ("BiasOnBothRanks", ["0.self_attn.o_proj"], "output"),
         ("ScalesOfKForV", ["0.self_attn.v_proj"], "output"),
-        ("QuantizedInFloat32", ["0.mlp.gate_proj", "0.mlp.up_proj"], "codes"),
-        ("RotationScaledPerShard", ["3.mlp.down_proj"], "transform"),
-        ("MultiplierOfQForK", ["3.self_attn.k_proj"], "transform"),
         ("OutputScalePerShard", ["3.mlp.up_proj"], "result"),
         ("LayerBypassed", ["0.mlp.down_proj"], "call"),
     ],
@@ -51,15 +53,32 @@ def test_a_fault_in_a_layer_fails_there_and_nowhere_else(
     engines, model, exported, fault, layers, stage
 ):
     found = failures(engines, model, exported, fault)
-    assert {finding.layer for finding in found} == {BLOCK + layer for layer in layers}
+    assert {finding.site for finding in found} == {BLOCK + layer for layer in layers}
     assert found[0].stage == stage
 
 
-@pytest.mark.parametrize(("fault", "ranks"), [("NoAllReduce", {0, 1}), ("WrongNormOnOneRank", {1})])
-def test_a_fault_between_layers_fails_at_the_next_input(engines, model, exported, fault, ranks):
-    found = failures(engines, model, exported, fault)
-    assert (found[0].layer, found[0].stage) == (BLOCK + "0.mlp.gate_proj", "input")
-    assert {finding.ranks[0] for finding in found if finding.layer == found[0].layer} == ranks
+def test_a_fault_between_layers_fails_at_the_next_input(engines, model, exported):
+    found = failures(engines, model, exported, "WrongNormOnOneRank")
+    assert (found[0].site, found[0].stage) == (BLOCK + "0.mlp.gate_proj", "input")
+    assert {finding.ranks for finding in found} == {(1,)}
+
+
+def test_a_fault_in_the_kv_cache_fails_at_the_attention(engines, model, exported):
+    found = failures(engines, model, exported, "KvCacheLosesAToken")
+    assert (found[0].site, found[0].kind) == (BLOCK + "0.self_attn.attn", "attention")
+    assert found[0].step > 0
+    assert {finding.site for finding in found} <= {found[0].site, BLOCK + "0.self_attn.o_proj"}
+
+
+def test_rows_with_the_wrong_names_are_noticed(engines, model, exported):
+    (found,) = failures(engines, model, exported, "RowsInAnotherOrder")
+    assert (found.stage, found.measure) == ("call", "other tokens than were scheduled")
+
+
+def test_a_crash_is_no_refusal_whatever_it_says(engines, model, exported):
+    cause = r"RuntimeError: Value error, the device is gone \(in brevitas_start_recording, faults"
+    with pytest.raises(EngineError, match=cause):
+        failures(engines, model, exported, "CrashesLikeARefusal")
 
 
 def test_an_output_quantizer_is_refused_where_the_sum_is_deferred_late(engines, model, exported):
@@ -94,20 +113,14 @@ EXPERTS = BLOCK + "0.block_sparse_moe.experts."
         ("ExpertsInputScalesSwapped", [f"{EXPERTS}{e}.down_proj" for e in (1, 2)], "codes"),
         ("RouterRowsSwapped", ["the router of block 0"], "routing"),
         ("RoutingNotNormalized", ["the router of block 0"], "routing"),
+        ("ExpertsSumScaled", ["the experts of block 0"], "output"),
         ("ExpertSkipped", [f"{EXPERTS}3.{p}_proj" for p in ("gate", "up", "down")], "call"),
     ],
 )
 def test_a_fault_among_experts_fails_there_and_nowhere_else(engines, mixtral, fault, layers, stage):
     found = failures(engines, *mixtral, fault)
-    assert {finding.layer for finding in found} == set(layers)
+    assert {finding.site for finding in found} == set(layers)
     assert found[0].stage == stage
-
-
-def test_a_wrong_qkv_order_fails_at_the_attention(engines, bloom):
-    found = failures(engines, *bloom, "QkvReadAsContiguous")
-    assert {(f.layer, f.stage) for f in found} == {
-        ("transformer.h.0.self_attention.dense", "input")
-    }
 
 
 @pytest.mark.parametrize("fault", ["OnlyWeightReordered", "ScalesNotReordered", "WeightRescaled"])

@@ -8,11 +8,12 @@ import torch
 from safetensors.torch import load_file
 
 from brevitas_vllm.checkpoint.reader import Checkpoint
-from brevitas_vllm.lockstep.rebuild import rebuild
-from brevitas_vllm.lockstep.requests import Job, Request
+from brevitas_vllm.engines.job import Job
+from brevitas_vllm.lockstep.reference import rebuilt_reference
+from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.numerics.bounds import compare_relative, layer_bound, transform_bound
 from brevitas_vllm.numerics.linear import Overrides
-from brevitas_vllm.verification.verify import run_lockstep
+from brevitas_vllm.verification.run import run_lockstep
 
 FROZEN = Path(__file__).parents[1] / "fixtures/frozen"
 ARGUMENTS = {"kv_cache_memory_bytes": 1 << 26}
@@ -48,7 +49,7 @@ def test_each_layer_computes_what_brevitas_did(name):
 def test_the_engine_serves_it(engines, name):
     checkpoint, expected = opened(name)
     outcome = run_lockstep(
-        engines, checkpoint.folder, rebuild(checkpoint), tp=2, engine_args=ARGUMENTS
+        engines, checkpoint.folder, rebuilt_reference(checkpoint), tp=2, engine_args=ARGUMENTS
     )
     assert outcome.findings
     assert [finding for finding in outcome.findings if not finding.ok] == []

@@ -6,11 +6,12 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import history, machine
+from benchmarks import conftest, history, machine
 from benchmarks.gpu import descend
 from benchmarks.history import HistoryError, Run, Timing
 from benchmarks.options import HISTORY
@@ -94,7 +95,7 @@ def test_the_committed_history_opens_and_is_drawn(tmp_path):
         assert all(word in words for word in ("w8a8", "mxfp4", "float", "Engine, decode"))
 
 
-def test_compare_fails_on_a_missing_case_and_saves_nothing(tmp_path):
+def test_compare_fails_on_a_missing_case(tmp_path):
     replace(run(machine.hardware()), timings={"kernel[gone]": timing()}).save(tmp_path)
     options = "--compare", "--save", f"--history={tmp_path}", "-k", "kernel and w4a16-o and not 6]"
     # As on a machine that has only torch.
@@ -108,6 +109,25 @@ def test_compare_fails_on_a_missing_case_and_saves_nothing(tmp_path):
     assert "REGRESSION: kernel[gone] has gone missing" in done.stdout
     assert done.returncode == 1
     assert len(list(tmp_path.rglob("*.json"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("slower", "deselected", "status", "saved"),
+    [
+        (1.0, set(), pytest.ExitCode.OK, True),
+        (1.3, set(), pytest.ExitCode.OK, False),
+        (1.0, {"kernel[other]"}, pytest.ExitCode.OK, False),
+        (1.0, set(), pytest.ExitCode.TESTS_FAILED, False),
+    ],
+    ids=["passed", "regressed", "partial", "failed"],
+)
+def test_only_a_whole_run_that_passed_is_saved(tmp_path, slower, deselected, status, saved):
+    # A real run of every benchmark takes minutes, so this calls the hook that ends one.
+    state = conftest._Session(run(seed=1, slower=slower), run(), deselected)
+    option = SimpleNamespace(save=True, history=tmp_path, collectonly=False)
+    config = SimpleNamespace(stash={conftest._SESSION: state}, option=option, args=[ROOT])
+    conftest.pytest_sessionfinish(SimpleNamespace(config=config, exitstatus=status))
+    assert history.runs_on("zen", tmp_path) == ([state.run] if saved else [])
 
 
 def test_tuning_descends_to_the_cheapest_tile():

@@ -8,8 +8,9 @@ from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.headers import CheckpointHeaders
 from brevitas_vllm.checkpoint.tp_sizes import tp_sizes
 from brevitas_vllm.cli import main
+from brevitas_vllm.engines.job import Job
 from brevitas_vllm.errors import EngineError
-from brevitas_vllm.lockstep.requests import Job, Request
+from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from brevitas_vllm.kernels.choice import choose_kernel
-from brevitas_vllm.kernels.cpu.matmul import CpuDecode, CpuW8A8
+from brevitas_vllm.kernels.cpu.matmul import _PARALLEL_PRODUCTS, CpuDecode, CpuW8A8
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
 from brevitas_vllm.kernels.portable import Portable
 from brevitas_vllm.numerics.sharding import Shard
@@ -22,7 +22,7 @@ from brevitas_vllm.numerics.specs import WeightSpec
 from brevitas_vllm.numerics.tensors import PackedWeight, Quantized
 
 from . import kernel_layers
-from .fused_quantizers import SPECS, check_quantizer
+from .fused_quantizers import QUANTIZER_CASES, check_quantizer
 from .kernel_layers import A8, CASES, INT8, UINT8, Case
 
 KERNELS = CpuW8A8, CpuDecode, Portable
@@ -188,11 +188,12 @@ def test_an_input_of_the_wrong_width_is_refused(name):
 @pytest.mark.parametrize("rows", [64, 333])
 def test_weights_are_kept_packed_and_once(name, rows):
     layer = Layer(CASES[name], torch.bfloat16, rows)
-    given = (layer.packed.packed, layer.packed.scale, layer.packed.zero_point)
+    stored = layer.packed.packed, layer.packed.scale, layer.packed.zero_point
+    packed_bytes = sum(tensor.nbytes for tensor in stored if tensor is not None)
     for kernel in layer.kernels:
         kernel(layer.random_input(3), None)
         held = sum(buffer.untyped_storage().nbytes() for buffer in kernel.buffers())
-        assert held <= 1.05 * sum(tensor.nbytes for tensor in given if tensor is not None)
+        assert packed_bytes <= held <= 1.05 * packed_bytes
         assert not kernel.state_dict()
         assert not [v for v in vars(kernel).values() if isinstance(v, Tensor | PackedWeight)]
 
@@ -209,7 +210,9 @@ def test_a_copy_uses_its_own_buffers(name):
 @tuned_cases
 @pytest.mark.parametrize("threads", [2, 3])
 def test_threads_do_not_change_the_result(name, threads):
-    layer = Layer(CASES[name], torch.float32, 1001)
+    # Small products stay on one thread, and would only be compared with themselves.
+    out_features = _PARALLEL_PRODUCTS // CASES[name].shard.size + 1001
+    layer = Layer(CASES[name], torch.float32, out_features)
     for x in (layer.random_input(1), layer.random_input(131)):
         torch.set_num_threads(1)
         alone = layer.kernels[0](x, None)
@@ -278,8 +281,8 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert "saved" not in warm
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", QUANTIZER_CASES)
 @pytest.mark.parametrize("threads", [1, 2])
-def test_the_fused_quantizer_gives_the_same_codes(name, threads):
+def test_the_fused_quantizer_gives_the_codes_of_brevitas(name, threads):
     torch.set_num_threads(threads)
     check_quantizer(CpuQuantizer, name, torch.bfloat16)

@@ -7,8 +7,9 @@ from brevitas_vllm import RefusedError, verify
 from brevitas_vllm.checkpoint.headers import INVENTORY
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.schema import EXTRAS
-from brevitas_vllm.lockstep.rebuild import rebuild
-from brevitas_vllm.lockstep.requests import Job, Request
+from brevitas_vllm.engines.job import Job
+from brevitas_vllm.lockstep.reference import rebuilt_reference
+from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
@@ -83,7 +84,7 @@ def test_a_changed_scheme_contradicts_its_witness(folder):
     with config_of(folder) as config:
         config["quantization_config"]["schemes"]["s0"]["input"]["dynamic"]["divisor"] = 127
     with pytest.raises(RefusedError, match=r"witness\.input_codes: the checkpoint no longer gives"):
-        rebuild(Checkpoint(folder))
+        rebuilt_reference(Checkpoint(folder))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from brevitas_vllm import RefusedError
 from brevitas_vllm.cli import main
 from brevitas_vllm.reports import pages
-from brevitas_vllm.reports.schema import SuiteReport, load
+from brevitas_vllm.reports.schema import CONTROL_NOT_NEEDED, SuiteReport, load
 from brevitas_vllm.vllm_utils.versions import too_old
 from brevitas_vllm_conformance import expectations
 from brevitas_vllm_conformance.cases import DEFAULT
@@ -56,6 +56,7 @@ FAILING = with_result(outcome="failed", message="at o_proj\nand more")
         (FAILING, FAILING, 0, "Still failing (1)"),
         (unchanged, lambda r: r["tests"].pop(TEST), 1, f"vanished (1):\n  {TEST}: now absent"),
         (unchanged, with_result(outcome="skipped"), 1, f"{TEST}: now skipped"),
+        (unchanged, with_result(outcome="skipped", reason=CONTROL_NOT_NEEDED), 0, "No regression."),
         (with_result(outcome="expected"), FAILING, 1, "New failures (1)"),
         (with_result(outcome="skipped"), with_result(outcome="expected"), 1, "New failures (1)"),
         (lambda r: r.update(platform="Acme"), unchanged, 1, "fell back to the reference platform"),

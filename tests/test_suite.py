@@ -1,5 +1,6 @@
 """`brevitas-vllm conformance` as its users run it: from a wheel, outside the checkout."""
 
+import gzip
 import os
 import re
 import shlex
@@ -89,7 +90,9 @@ def troubled(site, exported, tmp_path_factory):
     # As Notepad saves it.
     (folder / "known.toml").write_text(EXPECTATIONS, encoding="utf-8-sig", newline="\r\n")
     shutil.copytree(exported, folder / "my model")
-    tests = " or ".join([WRONG, CRASHED, EXPECTED, SOUND, OWN])
+    # A control is selected by its layout alone, because its name in -k would force it to run.
+    controls = [f"l-{name}-fp32-tp2]" for name in ("qwen3", "mistral")]
+    tests = " or ".join([WRONG, CRASHED, EXPECTED, SOUND, OWN, *controls])
     options = "--seed=3", FAULT, "--expect", "known.toml", "--checkpoint", "my model"
     return conformance([site], folder, "-k", tests, *options)
 
@@ -118,6 +121,13 @@ def test_a_crash_fails_its_own_cases_and_the_run_goes_on(troubled):
     assert [tests[name].outcome for name in (SOUND, OWN)] == ["passed"] * 2
 
 
+def test_a_control_runs_only_after_its_quantized_case_has_failed(troubled):
+    tests = troubled.report.tests
+    assert tests["test_control[control-mistral-fp32-tp2]"].cause == "engine"
+    assert not tests["test_control[control-qwen3-fp32-tp2]"].was_needed
+    assert "suspect the platform" in troubled.stdout
+
+
 def test_an_expected_failure_is_no_pass_and_stale_entries_are_named(troubled):
     assert troubled.report.tests[EXPECTED].outcome == "expected"
     passes, gone = troubled.report.stale
@@ -125,24 +135,24 @@ def test_an_expected_failure_is_no_pass_and_stale_entries_are_named(troubled):
     assert "test_gone* matches no test" in gone
     assert gone in troubled.stdout
     suite = ElementTree.parse(troubled.folder / "junit.xml").find("testsuite")
-    assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["5", "2", "1"]
+    assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["7", "3", "2"]
 
 
 def test_the_summary_keeps_a_reason_as_text(troubled):
     summary = (troubled.folder / "summary.md").read_text(encoding="utf-8")
-    assert "FAILED: 2 of 5 tests failed" in summary
+    assert "FAILED: 3 of 7 tests failed" in summary
     assert f"`` {MARKUP} ``" in summary
 
 
 def test_the_page_in_a_browser(troubled):
     url, requests = (troubled.folder / "report.html").as_uri(), []
     with sync_playwright() as playwright:
+        # Without either, Playwright takes the browser that `nox -s tests` had it install.
         chromium = shutil.which("chromium") or shutil.which("google-chrome")
-        assert chromium, "this test needs chromium on PATH"
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.goto(url)
-        assert page.inner_text("#verdict") == "FAILED: 2 of 5 tests failed."
+        assert page.inner_text("#verdict") == "FAILED: 3 of 7 tests failed."
         about = page.inner_text("dl")
         assert all(word in about for word in (troubled.report.platform, "torch 2", "Seed\n3"))
 
@@ -174,8 +184,10 @@ def test_the_page_in_a_browser(troubled):
 def vendor(site, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vendor")
     plugin = install(ROOT / "examples/vendor", folder)
-    # A tied head, a quantized one, and the vendor's kernel.
-    cases = "types-qwen2-fp32-tp2 or schemes-qwen2-bf16-tp2 or example_int8"
+    # These have a tied head, a quantized one, the vendor's kernel, and float layers.
+    cases = (
+        "types-qwen2-fp32-tp2 or schemes-qwen2-bf16-tp2 or example_int8 or control-qwen2-fp32-tp2"
+    )
     check = '--engine-arg=worker_extension_cls="tests.vendor.ExpectsExampleVendor"'
     return conformance([site, plugin], folder, "-k", cases, check)
 
@@ -208,6 +220,17 @@ def apply(self, layer, x, residual, bias=None): ...
 
 LinearMethodBase.apply = apply
 """
+
+
+def test_every_test_of_an_earlier_release_keeps_its_name(site, tmp_path):
+    """Expectations files and `compare` match on these names."""
+    command = [site / "bin/brevitas-vllm", "conformance", "--full", "--collect-only", "-q"]
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    names = set(re.findall(r"::(test_.*)$", printed, re.MULTILINE))
+    released = gzip.decompress((ROOT / "tests/released_test_names.txt.gz").read_bytes()).decode()
+    assert len(released) > 1000
+    assert sorted(set(released.splitlines()) - names) == []
 
 
 def test_a_contract_names_a_changed_signature(site, tmp_path):

@@ -1,6 +1,6 @@
-"""The float model that `brevitas-vllm quantize` starts from."""
+"""Loads a float model with transformers, for `quantize` and for `verify`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +13,15 @@ from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 from transformers.utils.hub import cached_file
 
 from ..errors import RefusedError
-from ..lockstep.rebuild import auto_class
 from ..models.architectures import architecture_of
+from ..models.building import auto_class, use_default_implementations
 from ..models.preparation import prepare
 from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
 from .limits import check_limits
 from .reader import check_finite
 
-_DAMAGED = "The model is damaged, or its config.json is that of other weights; fetch it again."
-# The first class that finds one of its files loads them.
+DAMAGED_MODEL = "The model is damaged, or its config.json is that of other weights; fetch it again."
+# The first of these classes that finds one of its files is used.
 _PROCESSORS: dict[Any, tuple[str, ...]] = {
     AutoProcessor: (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME),
     AutoTokenizer: ("tokenizer_config.json", "tokenizer.json"),
@@ -37,9 +37,9 @@ class PretrainedModel:
         """transformers would fail on these without naming the file."""
         if (folder := Path(self.name)).is_dir():
             refuse_brevitas_export(folder)
-            check_limits(read_json(folder / "config.json", _DAMAGED))
+            check_limits(read_json(folder / "config.json", DAMAGED_MODEL))
             for file in sorted(folder.glob(VISIBLE)):
-                read_headers([file], _DAMAGED)
+                read_headers([file], DAMAGED_MODEL)
         elif folder.exists() or self.name.startswith((".", "/", "~")):
             raise RefusedError("it is no folder. Name the one that has config.json.")
 
@@ -51,10 +51,9 @@ class PretrainedModel:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
             if getattr(config, "quantization_config", None):
                 raise ValueError("it is quantized already. Start from the float model.")
-            # A config can name a repository here, whose code transformers would fetch and run.
-            config._attn_implementation = config._experts_implementation = None
+            use_default_implementations(config)
             if translate := architecture_of(config.model_type).stored.config:
-                translate(config.to_dict())  # refuses a variant before any work is done
+                translate(config.to_dict())  # This refuses a variant before any work is done.
             yield config
         except (AttributeError, ImportError, TypeError) as error:
             if not self.trust_remote_code:
@@ -82,9 +81,10 @@ class PretrainedModel:
                     )
         return None
 
-    def model(self, dtype: Any = "auto") -> Any:
+    def load(self, dtype: Any = "auto", *, allow_unused: bool = False) -> Any:
+        """With `allow_unused`, the files may have tensors that the model does not need."""
         with self._loading() as config:
-            model, found = auto_class(config).from_pretrained(
+            model, info = auto_class(config).from_pretrained(
                 self.name,
                 config=config,
                 dtype=dtype,
@@ -92,21 +92,27 @@ class PretrainedModel:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
-            if problem := next(_problems(model, found), None):
+            unused = () if allow_unused else info["unexpected_keys"]
+            if problem := next(_problems(model, info, unused), None):
                 raise RefusedError(problem)
-        return prepare(model)
+        return model
+
+    def model(self, dtype: Any = "auto") -> Any:
+        """Ready for Brevitas to quantize."""
+        return prepare(self.load(dtype))
 
 
-def _problems(model: Any, found: dict[str, Any]) -> Iterator[str]:
+def _problems(model: Any, info: dict[str, Any], unused: Iterable[str]) -> Iterator[str]:
     """transformers only warns of these, and fills the gaps with random numbers."""
-    for name in sorted(found["missing_keys"]):
-        yield f"{name} is missing. {_DAMAGED}"
-    for name, stored, needed in sorted(found["mismatched_keys"]):
-        yield f"{name} has shape {list(stored)}, but config.json needs {list(needed)}. {_DAMAGED}"
-    for name in sorted(found["unexpected_keys"]):
+    for name in sorted(info["missing_keys"]):
+        yield f"{name} is missing. {DAMAGED_MODEL}"
+    for name, stored, needed in sorted(info["mismatched_keys"]):
+        shapes = f"{list(stored)}, but config.json needs {list(needed)}"
+        yield f"{name} has shape {shapes}. {DAMAGED_MODEL}"
+    for name in sorted(unused):
         yield (
             f"{name} has no place in the model of config.json. If the model does without it, load "
             "the model with transformers and save it again, which drops it."
         )
     for name, parameter in model.named_parameters():
-        check_finite(name, parameter.detach(), _DAMAGED)
+        check_finite(name, parameter.detach(), DAMAGED_MODEL)

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ..errors import RefusedError
+from ..errors import FormatError, RefusedError
 from ..numerics.sharding import Shard
 from ..numerics.specs import LARGEST_WIDTH, Rotation, Scheme, packed_width, widths
+from ..refusals import LayerFacts
 
 METHOD = "brevitas"
 FORMAT_VERSION = 1
@@ -20,7 +21,7 @@ BATCH_WARNING = (
     "other tokens in its batch, and on any padding of it. --enforce-eager avoids the padding."
 )
 
-# An "added" bias is one that the model's config does not know, such as bias correction leaves.
+# An "added" bias is one that the model's config does not call for. Bias correction adds these.
 Bias = Literal["model", "added"]
 Kind = Literal["linear", "head", "embedding"]
 _FIXED_DTYPES = {"weight_packed": "uint8", "weight_group": "int32"}
@@ -33,21 +34,21 @@ class _Strict(BaseModel):
 
 class LayerEntry(_Strict):
     scheme: str
-    rows: _Width
-    columns: _Width
+    rows: _Width  # out_features
+    columns: _Width  # in_features
     bias: Bias | None = None
     kind: Kind = "linear"
 
 
 class Manifest(_Strict):
-    """Which layers are quantized, and how. Layers have the names of their tensors."""
+    """Which layers are quantized, and how. A layer's name is the prefix of its tensors' names."""
 
     quant_method: Literal["brevitas"] = "brevitas"
     format_version: Literal[1] = 1
     dtype: Literal["float32", "bfloat16", "float16"]
-    # The type that was exported, which config.json's own need not be.
+    # The type of the live model. config.json may name another, equivalent type that vLLM has.
     model_type: str | None = None
-    # A converted checkpoint was never held to the live model, and so has no witnesses.
+    # A converted checkpoint was never compared with the live model, and so has no witnesses.
     origin: Literal["converted"] | None = None
     schemes: dict[str, Scheme]
     layers: dict[str, LayerEntry]
@@ -59,7 +60,8 @@ class Manifest(_Strict):
                 raise ValueError(f"the layer {name!r} has a control character in its name")
             if entry.scheme not in self.schemes:
                 raise ValueError(f"{name} has the undefined scheme {entry.scheme!r}")
-            self.layer(name)
+            if not self.layer(name).scheme.weight and entry.kind == "embedding":
+                raise ValueError(f"{name} is an embedding, and must have a weight quantizer")
         return self
 
     @property
@@ -91,14 +93,17 @@ class Layer:
         edges = pairwise(widths(self.in_features, self.scheme.transforms))
         for spec, (before, after) in zip(self.scheme.transforms, edges, strict=True):
             if isinstance(spec, Rotation) and (after < before or after % spec.size):
-                raise ValueError(f"{self.name} has {before} inputs, which do not fit its {spec}")
-        weight_only = self.scheme.weight and self.scheme == Scheme(self.scheme.weight)
-        if self.kind == "embedding" and (self.bias or not weight_only):
-            raise ValueError(f"{self.name} is an embedding, and can have only a weight quantizer")
+                raise FormatError(f"{self.name} has {before} inputs, which do not fit its {spec}")
+        if self.kind == "embedding" and (self.bias or self.scheme != Scheme(self.scheme.weight)):
+            raise FormatError(f"{self.name} is an embedding, and can have only a weight quantizer")
 
     @property
     def padded_in_features(self) -> int:
         return widths(self.in_features, self.scheme.transforms)[-1]
+
+    def facts(self, **more: Any) -> LayerFacts:
+        """For the table of refusals. `more` has what the caller knows about the model."""
+        return LayerFacts(self.name, self.scheme, self.kind == "head", bool(self.bias), **more)
 
     def _parameters(self) -> list[str]:
         spec = self.scheme.weight
@@ -202,14 +207,3 @@ def parse_manifest(config: Mapping[str, Any]) -> Manifest:
             f"config.json: {where}: {first['msg']}. If a newer brevitas-vllm wrote it, upgrade; "
             "otherwise export the model again."
         ) from None
-
-
-def mla_refusal(layer: Layer) -> str | None:
-    """Why MLA cannot fold this layer into attention, as it does when it decodes."""
-    if layer.scheme == Scheme(layer.scheme.weight) and not layer.bias:
-        return None
-    return (
-        f"{layer.name}: with MLA, vLLM decodes from this layer's weight alone, but it has "
-        f"{layer.scheme}{' and a bias' if layer.bias else ''}. Quantize only its weight; or serve "
-        "with VLLM_MLA_DISABLE=1, which is exact but needs a far larger KV cache."
-    )

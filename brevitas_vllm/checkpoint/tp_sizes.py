@@ -2,15 +2,28 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from ..errors import RefusedError
 from ..models.names import expert_of, in_tower
-from .headers import CheckpointHeaders
+from .files import TensorHeader
 from .limits import HEADS, KV_HEADS, VOCABULARY
+from .schema import Layer
 
 _MLP_OUTPUT = re.compile(r".*\.(down_proj|w2|c_proj|fc2|dense_4h_to_h)")
 _VOCABULARY_PADDING, _MOST_RANKS = 64, 64
+
+
+class _AnyCheckpoint(Protocol):
+    """A Brevitas checkpoint or a float one."""
+
+    folder: Path
+    config: dict[str, Any]
+    layers: dict[str, Layer]
+    headers: dict[str, TensorHeader]
+
+    def float_names(self) -> list[str]: ...
 
 
 def _size(config: Mapping[str, Any], keys: str) -> int | None:
@@ -25,7 +38,7 @@ def _kv_heads(text: Mapping[str, Any]) -> int | None:
     return None if unused or text.get("kv_lora_rank") else _size(text, KV_HEADS)
 
 
-def _mlp_widths(checkpoint: CheckpointHeaders) -> Iterator[tuple[str, int]]:
+def _mlp_widths(checkpoint: _AnyCheckpoint) -> Iterator[tuple[str, int]]:
     yield from ((name, layer.in_features) for name, layer in checkpoint.layers.items())
     for name in checkpoint.float_names():
         owner, shape = name.removesuffix(".weight"), checkpoint.headers[name].shape
@@ -34,8 +47,8 @@ def _mlp_widths(checkpoint: CheckpointHeaders) -> Iterator[tuple[str, int]]:
             yield owner, shape[not owner.endswith("c_proj")]
 
 
-def _parts(checkpoint: CheckpointHeaders, split_experts: bool) -> Iterator[tuple[int, str, bool]]:
-    """Each size that vLLM splits, its name, and whether it is copied to more ranks than that."""
+def _parts(checkpoint: _AnyCheckpoint, split_experts: bool) -> Iterator[tuple[int, str, bool]]:
+    """Each size that vLLM splits, what it counts, and whether vLLM replicates it if it must."""
     config = checkpoint.config
     text = config["text_config"] if isinstance(config.get("text_config"), Mapping) else config
     if heads := _size(text, HEADS):
@@ -56,12 +69,12 @@ def _obstacle(parts: list[tuple[int, str, bool]], tp: int) -> str | None:
     return next(misfits, None)
 
 
-def tp_sizes(checkpoint: CheckpointHeaders, *, split_experts: bool = True) -> list[int]:
+def tp_sizes(checkpoint: _AnyCheckpoint, *, split_experts: bool = True) -> list[int]:
     parts = list(_parts(checkpoint, split_experts))
     return [tp for tp in range(1, _MOST_RANKS + 1) if not _obstacle(parts, tp)]
 
 
-def check_tp(checkpoint: CheckpointHeaders, tp: int, *, split_experts: bool = True) -> None:
+def check_tp(checkpoint: _AnyCheckpoint, tp: int, *, split_experts: bool = True) -> None:
     if tp < 1:
         raise RefusedError(f"The TP size is {tp}; it must be 1 or more.")
     if cause := _obstacle(list(_parts(checkpoint, split_experts)), tp):

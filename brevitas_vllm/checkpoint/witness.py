@@ -1,4 +1,7 @@
-"""Small samples of what Brevitas computed, stored so that our arithmetic can be held to them."""
+"""Witnesses: small samples of what Brevitas computed at export, which the checkpoint keeps.
+
+With them, our arithmetic can be checked against Brevitas on a machine that does not have it.
+"""
 
 import torch
 from torch import Tensor
@@ -6,6 +9,8 @@ from torch import Tensor
 from ..errors import RefusedError
 from ..numerics.bounds import compare_relative, transform_bound
 from ..numerics.linear import Evaluation, Overrides
+from ..numerics.probes import probe
+from ..numerics.specs import widths
 from ..numerics.tensors import mismatches
 from .reader import Checkpoint
 from .schema import DAMAGED, Layer, Manifest
@@ -32,7 +37,20 @@ def witness(x: Tensor, call: Evaluation) -> dict[str, Tensor]:
     return {key: tensor.clone() for key, tensor in tensors.items() if tensor is not None}
 
 
+def _inputs_fit(layer: Layer, x: Tensor, overrides: Overrides, dtype: torch.dtype) -> bool:
+    usual = probe(layer.kind, layer.out_features, layer.in_features, dtype)
+    if x.ndim != 2 or (x.shape[1], x.dtype) != (usual.shape[1], usual.dtype) or not len(x):
+        return False
+    if layer.kind == "embedding":
+        return bool(((x >= 0) & (x < layer.out_features)).all())
+    needed = [*widths(layer.in_features, layer.scheme.transforms)[1:], layer.out_features]
+    stored = zip([*overrides.transformed, overrides.output], needed, strict=True)
+    return all(t is None or (t.shape, t.dtype) == ((len(x), n), dtype) for t, n in stored)
+
+
 def _contradiction(checkpoint: Checkpoint, layer: Layer) -> str | None:
+    """The first of the layer's witnesses that our arithmetic does not reproduce."""
+
     def read(key: str) -> Tensor:
         return checkpoint.extras.read(f"{layer.name}.witness.{key}")
 
@@ -40,12 +58,11 @@ def _contradiction(checkpoint: Checkpoint, layer: Layer) -> str | None:
     overrides = Overrides(
         [read(key) for key in transforms], read("output") if layer.scheme.output else None
     )
-    x, stored = read("input"), checkpoint.load(layer.name)
-    try:
-        ours = witness(x, stored(x, overrides))
-    except (RuntimeError, IndexError):
-        raise RefusedError(f"{layer.name}: its witness does not fit the layer. {DAMAGED}") from None
-    # The sum was only there to be quantized; another machine may round it differently.
+    x = read("input")
+    if not _inputs_fit(layer, x, overrides, checkpoint.dtype):
+        raise RefusedError(f"{layer.name}: its witness does not fit the layer. {DAMAGED}")
+    ours = witness(x, checkpoint.load(layer.name)(x, overrides))
+    # The output is only there as the output quantizer's input. Machines may sum it differently.
     ours.pop("output", None)
     for key, tensor in ours.items():
         theirs = read(key)

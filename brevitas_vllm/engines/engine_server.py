@@ -1,10 +1,13 @@
-"""The process that starts engines for `engine.pool.Engines`. It holds no model; its workers do."""
+"""The process that starts engines for `pool.Engines`. It holds no model; vLLM's workers do."""
 
 import gc
+import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -12,9 +15,11 @@ from typing import Any
 
 from ..checkpoint.files import read_json
 from ..lockstep.images import has_processor
-from ..lockstep.requests import Job, JobResult, Platform, Request
+from ..lockstep.requests import Request
 from ..reference_platform import VARIABLE
 from ..utils.patching import temporary_environment
+from .failures import FOLDER_VARIABLE, engine_failure, failure_of
+from .job import Job, JobResult, Platform
 
 
 def find_platform() -> Platform:
@@ -36,15 +41,16 @@ def find_platform() -> Platform:
 
 
 def _import_before_forking() -> None:
-    """With no device to keep untouched, what every engine needs is imported once, and here."""
+    """On a CPU, workers are forked from this process, so importing here saves time in each."""
     from vllm.model_executor.models import registry
 
-    from ..plugin import coverage, experts, linear  # noqa: F401
+    from ..plugin import embedding, experts, linear, model_loader  # noqa: F401
     from . import recorder  # noqa: F401
 
-    # vLLM would import itself again in another process, for each new class of model.
+    # To inspect a class of model, vLLM would otherwise import itself again in a new process.
     registry._run_in_subprocess = lambda fn: fn()
-    # And it would walk all that for garbage, in each process, whenever an engine starts or ends.
+    # vLLM unfreezes the garbage collector when an engine starts or ends, which makes every process
+    # walk all imported objects again.
     gc.unfreeze = lambda: None
 
 
@@ -56,7 +62,8 @@ def _prompt(request: Request) -> Any:
 
 def _arguments(job: Job) -> dict[str, Any]:
     longest = max(len(request.tokens) for request in job.requests) + job.new_tokens
-    # With a processor, `vllm serve` would load the vision tower too. mllama's has none left.
+    # Like `vllm serve`, load the vision tower if there is a processor. An exported mllama has a
+    # processor but no tower.
     takes_images = has_processor(Path(job.folder)) and "vision_config" in read_json(
         Path(job.folder, "config.json")
     )
@@ -64,7 +71,7 @@ def _arguments(job: Job) -> dict[str, Any]:
         "model": job.folder,
         "dtype": job.dtype,
         "tensor_parallel_size": job.tp,
-        # Worker processes even for one rank, so that no engine leaves state in this process.
+        # Even one rank gets a worker process, so that no engine leaves state in this process.
         "distributed_executor_backend": "mp",
         "worker_extension_cls": f"{__package__}.recorder.Recorder",
         "enforce_eager": True,
@@ -75,43 +82,49 @@ def _arguments(job: Job) -> dict[str, Any]:
         "enable_prefix_caching": False,
         "max_model_len": longest,
         "max_num_seqs": len(job.requests),
-        # Prefill takes three steps, so it meets decode even with two batches in a pipeline.
+        # Prefill then takes three steps, so some batches mix it with decode, even in a pipeline.
         "max_num_batched_tokens": 16,
-        # A few short requests. By default vLLM would claim the device, where the reference may be.
+        # By default vLLM takes most of the device's memory, but the reference may need some too.
         "kv_cache_memory_bytes": 1 << 29,
         "gpu_memory_utilization": 0.05,
         **job.engine_args,
     }
 
 
-def _run(job: Job) -> JobResult | None:
-    """None if the engine does not start. The log says why."""
+def _generate(llm: Any, job: Job) -> JobResult:
+    from vllm import SamplingParams
+
+    llm.collective_rpc("brevitas_expect_float_layers", args=(job.float_layers,))
+    llm.collective_rpc("brevitas_start_recording")
+    sampling = SamplingParams(
+        temperature=0,
+        max_tokens=job.new_tokens,
+        ignore_eos=True,
+        detokenize=False,
+        logprobs=job.top_tokens,
+        logit_bias=dict.fromkeys(job.banned_tokens, -100.0),
+    )
+    # Unlike `generate`, this returns the ids by which the scheduler names the requests.
+    request_ids = llm.enqueue(list(map(_prompt, job.requests)), sampling, use_tqdm=False)
+    answers = [output.outputs[0] for output in llm.wait_for_completion(use_tqdm=False)]
+    return JobResult(
+        request_ids,
+        [list(answer.token_ids) for answer in answers],
+        llm.collective_rpc("brevitas_take_recording"),
+        [[set(top or ()) for top in answer.logprobs or ()] for answer in answers],
+    )
+
+
+def _run(job: Job, workers: list[Any]) -> JobResult:
+    """Adds vLLM's worker processes to `workers`, so that the caller can see how they ended."""
     import vllm
 
+    llm = vllm.LLM(**_arguments(job))
+    workers += multiprocessing.active_children()
     try:
-        llm = vllm.LLM(**_arguments(job))
-    except Exception:
-        if job.engine_args.get("nnodes"):  # the other nodes would wait for ever
-            raise
-        traceback.print_exc()
-        return None
-    try:
-        llm.collective_rpc("brevitas_start_recording")
-        sampling = vllm.SamplingParams(
-            temperature=0,
-            max_tokens=job.new_tokens,
-            ignore_eos=True,
-            detokenize=False,
-            logprobs=job.top_tokens,
-            logit_bias=dict.fromkeys(job.banned_tokens, -100.0),
-        )
-        outputs = llm.generate(list(map(_prompt, job.requests)), sampling, use_tqdm=False)
-        recordings: list[bytes] = llm.collective_rpc("brevitas_take_recording")
+        return _generate(llm, job)
     finally:
         llm.llm_engine.engine_core.shutdown()
-    answers = [output.outputs[0] for output in outputs]
-    top_tokens = [[set(top or ()) for top in answer.logprobs or ()] for answer in answers]
-    return JobResult([list(answer.token_ids) for answer in answers], recordings, top_tokens)
 
 
 def _follow(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
@@ -131,21 +144,43 @@ def _follow(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any
         executor.shutdown()
 
 
+def _deaths(workers: Sequence[Any]) -> Iterator[str]:
+    for worker in workers:
+        # Once one worker has died, vLLM ends the others with SIGTERM.
+        if worker.exitcode not in (None, 0, -signal.SIGTERM):
+            yield f"Worker proc {worker.name} died unexpectedly (exit code: {worker.exitcode})"
+
+
+def _answer(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
+    workers: list[Any] = []
+    with (
+        tempfile.TemporaryDirectory() as failures,
+        temporary_environment({**job.environment, FOLDER_VARIABLE: failures}),
+    ):
+        try:
+            if job.engine_args.get("node_rank"):
+                _follow(job, requests, answers)
+            else:
+                answers.send(_run(job, workers))
+        except Exception as error:
+            answers.send(engine_failure(error, Path(failures), list(_deaths(workers))))
+
+
 def main(requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
-    """Any exception ends this process. The caller then reads the cause from the log."""
-    platform = find_platform()
-    if platform.devices is None:
-        _import_before_forking()
+    """Answers with the platform, and then with a result or a failure for each job."""
+    try:
+        platform = find_platform()
+        if platform.devices is None:
+            _import_before_forking()
+    except Exception as error:
+        answers.send(failure_of(error, needs_log=True))
+        return
     answers.send(platform)
     while True:
         job: Job = requests.recv()
         # vLLM collects garbage at each start, which takes seconds over all that has been imported.
         gc.freeze()
-        with temporary_environment(job.environment):
-            if job.engine_args.get("node_rank"):
-                _follow(job, requests, answers)
-            else:
-                answers.send(_run(job))
+        _answer(job, requests, answers)
 
 
 if __name__ == "__main__":

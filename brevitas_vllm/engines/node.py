@@ -1,9 +1,8 @@
-"""The caller's end of the host on one machine."""
+"""The caller's connection to the engine server on one machine."""
 
 import contextlib
 import math
 import os
-import re
 import shlex
 import socket
 import struct
@@ -15,12 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from ..errors import EngineError, RefusedError
+from ..errors import EngineError
+from .failures import EngineFailure
 
-_LOG_LINES = 30
-_CAUSE = re.compile(
-    r"\b\w*(?:Error|Exception)(?:: .*|$)|Worker proc .* died.*|Fatal Python error.*", re.MULTILINE
-)
 _SECONDS_TO_END = 30
 
 
@@ -31,7 +27,7 @@ class Node:
         """`python` is the command that starts Python on that machine."""
         self._command = shlex.join(python)
         ours, theirs = socket.socketpair()
-        # A node can also stall in the middle of a message.
+        # These timeouts are for a node that stalls in the middle of a message.
         for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
             ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout), 0))
         self.connection: Connection[Any, Any] = Connection(ours.detach())
@@ -49,17 +45,20 @@ class Node:
         self.send(dict(environment))
 
     def send(self, message: object) -> None:
-        # If it has died, the answer will say why.
+        # If the server has died, `receive` will say why.
         with self._not_stalling(), contextlib.suppress(ConnectionError):
             self.connection.send(message)
 
     def receive(self) -> Any:
         try:
             with self._not_stalling():
-                return self.connection.recv()
+                answer = self.connection.recv()
         except (EOFError, OSError):
+            answer = EngineFailure("Its process has ended.", needs_log=True)
+        if isinstance(answer, EngineFailure):
             where = "" if self._command == shlex.quote(sys.executable) else f" on `{self._command}`"
-            raise explain(self.new_log(), f"failed{where}") from None
+            raise answer.error(self.new_log(), f"failed{where}")
+        return answer
 
     @contextlib.contextmanager
     def _not_stalling(self) -> Iterator[None]:
@@ -88,25 +87,15 @@ class Node:
 
 
 def answers(nodes: Sequence[Node], timeout: float) -> list[Any]:
-    """One from each node. Raises as soon as any of them fails, since the others would wait."""
+    """One answer from each node. Raises as soon as one fails, since the others would wait."""
     deadline = time.monotonic() + timeout
     received: dict[Any, Any] = {}
     while waiting := {node.connection: node for node in nodes if node.connection not in received}:
         ready = wait(list(waiting), max(0, deadline - time.monotonic()))
         if not ready:
             logs = "".join(node.new_log() for node in nodes)
-            raise explain(logs, f"gave no answer in {timeout:g} seconds")
+            raise EngineFailure("", needs_log=True).error(
+                logs, f"gave no answer in {timeout:g} seconds"
+            )
         received |= {own: node.receive() for own, node in waiting.items() if own in ready}
     return [received[node.connection] for node in nodes]
-
-
-def explain(log: str, problem: str) -> Exception:
-    """vLLM does not pass a worker's exception on, so the cause is read from the log."""
-    refusal = re.search(r"(?:RefusedError:|Value error,) (.*?)(?: \[type=.*)?$", log, re.MULTILINE)
-    if refusal:
-        return RefusedError(refusal[1])
-    # vLLM also logs exceptions that it has dealt with.
-    errors = re.sub(r".*\b(INFO|WARNING) \d\d-.*", "", log)
-    causes = dict.fromkeys(_CAUSE.findall(errors))
-    lines = list(causes) or log.splitlines()
-    return EngineError("\n".join([f"The engine {problem}:", *lines[-_LOG_LINES:]]))

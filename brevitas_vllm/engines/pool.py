@@ -13,15 +13,15 @@ from typing import Any, Self
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ..errors import RefusedError
-from ..lockstep.requests import Job, JobResult, Platform
 from ..vllm_utils.versions import require_vllm
 from . import LOCAL_ONLY
-from .node import Node, answers, explain
+from .job import Job, JobResult, Platform
+from .node import Node, answers
 
 
 @contextmanager
 def _rendezvous() -> Iterator[tuple[str, int]]:
-    """Where the ranks meet. Left to itself, torch would listen on every interface."""
+    """A store for the ranks to meet at. torch's own would listen on every interface."""
     address = (LOCAL_ONLY | dict(os.environ))["VLLM_HOST_IP"]
     family = socket.getaddrinfo(address, 0)[0][0]
     with socket.create_server((address, 0), family=family) as listener:
@@ -31,7 +31,7 @@ def _rendezvous() -> Iterator[tuple[str, int]]:
 
 
 class Engines:
-    """Importing vLLM is slow, so jobs share a host process on each machine."""
+    """Importing vLLM is slow, so jobs share an engine server on each machine."""
 
     def __init__(
         self,
@@ -55,10 +55,14 @@ class Engines:
         self.close()
 
     @contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
-        """A failure can leave vLLM in any state."""
+    def _closing_on_failure(self, *, keep_after_refusal: bool = False) -> Iterator[None]:
+        """A failure can leave vLLM in any state, so the next job gets new engine servers."""
         try:
             yield
+        except RefusedError:
+            if not keep_after_refusal:
+                self.close()
+            raise
         except BaseException:
             self.close()
             raise
@@ -84,7 +88,7 @@ class Engines:
         return self._start()
 
     def nodes_for(self, ranks: int) -> int:
-        """vLLM wants as many ranks on each node, so other sizes stay on this one."""
+        """vLLM needs the same number of ranks on each node. Other sizes run on this node alone."""
         return 1 if ranks % len(self._pythons) else len(self._pythons)
 
     def lack_of_devices(self, ranks: int) -> str | None:
@@ -118,17 +122,13 @@ class Engines:
             raise RefusedError(f"{lack}.")
         if not self._nodes:
             self._start()
-        with self._closing_on_failure():
-            if self.nodes_for(ranks) > 1:
+        if self.nodes_for(ranks) > 1:
+            with self._closing_on_failure():
                 return self._run_across(job)
+        # After a refusal on one node, vLLM has ended its workers in good order.
+        with self._closing_on_failure(keep_after_refusal=True):
             self._nodes[0].send(job)
-            result: JobResult | None = self._answers(self._nodes[:1])[0]
-        if result is None:
-            error = explain(self.log, "failed")
-            # After a refusal vLLM has ended its workers in good order, so the host can go on.
-            if not isinstance(error, RefusedError):
-                self.close()
-            raise error
+            result: JobResult = self._answers(self._nodes[:1])[0]
         return result
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Runs a host on this machine, and ends all its processes once the caller hangs up or dies.
+"""Runs an engine server, and ends all its processes once the caller hangs up or dies.
 
 The caller speaks through standard input and output, so it can be at the other end of ssh.
 """
@@ -16,25 +16,25 @@ from multiprocessing.connection import Connection
 from . import LOCAL_ONLY
 
 
-def _end(host: "subprocess.Popen[bytes]") -> None:
-    """Python's resource tracker outlives SIGTERM, and then frees vLLM's shared memory."""
+def _end(server: "subprocess.Popen[bytes]") -> None:
+    """Sends SIGTERM first, which Python's resource tracker survives to free shared memory."""
     with contextlib.suppress(ProcessLookupError):
-        os.killpg(host.pid, signal.SIGTERM)
+        os.killpg(server.pid, signal.SIGTERM)
         for _ in range(20):
             time.sleep(0.05)
-            host.poll()
-            os.killpg(host.pid, 0)
-        os.killpg(host.pid, signal.SIGKILL)
-    host.wait()
+            server.poll()
+            os.killpg(server.pid, 0)
+        os.killpg(server.pid, signal.SIGKILL)
+    server.wait()
 
 
-def _keep(scratch: str) -> None:
+def _supervise(scratch: str) -> None:
     requests, answers = Connection(os.dup(0)), os.dup(1)
     environment = {**LOCAL_ONLY, **os.environ, **requests.recv(), "TMPDIR": scratch}
     environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "PYTHONUNBUFFERED": "1"}
     environment["PYTHONFAULTHANDLER"] = "1"  # so that the log tells of a kernel's segfault
     pipes = requests.fileno(), answers
-    host = subprocess.Popen(
+    server = subprocess.Popen(
         [sys.executable, "-P", "-m", "brevitas_vllm.engines.engine_server", *map(str, pipes)],
         env=environment,
         stdin=subprocess.DEVNULL,
@@ -45,10 +45,10 @@ def _keep(scratch: str) -> None:
     hang_up = select.poll()
     hang_up.register(0, select.POLLRDHUP)
     try:
-        while host.poll() is None and not hang_up.poll(200):
+        while server.poll() is None and not hang_up.poll(200):
             pass
     finally:
-        _end(host)
+        _end(server)
 
 
 if __name__ == "__main__":
@@ -56,4 +56,4 @@ if __name__ == "__main__":
         signal.signal(number, lambda *_: sys.exit(1))
     # vLLM leaves sockets and files behind for each engine.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        _keep(folder)
+        _supervise(folder)

@@ -1,1 +1,4 @@
-"""Compares what an engine computed with a reference, one layer at a time."""
+"""Compares what an engine recorded with a reference, one site at a time.
+
+Start at `compare.lockstep`. Nothing here imports vLLM or the plugin.
+"""

@@ -1,120 +1,84 @@
-"""Lockstep: the whole comparison of an engine's recordings with a reference."""
+"""Lockstep: compares an engine's recordings with a reference, at every site."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..models.names import block_of, expert_of, in_tower
-from ..numerics.bounds import Distance, sum_in_float32
-from ..numerics.sharding import Shard
-from .findings import LOGITS, STAGES, Finding, router_of
+from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative, summing_in_float32
+from .engine_run import EngineRun
+from .findings import STAGES, WRONG, Finding
 from .float_model import FloatModel
-from .layers import judge_calls
-from .recording import Call, Recording, Route, Step, kept
 from .reference import Reference
-from .replay import Replay
-from .requests import Request
-from .stretches import judge_stretches
-from .timeline import TimelineError, trace
+from .replay import Expected, Replay
+from .sites import SITE_KINDS
+from .sites.base import Site
 
 
-def _wrong_calls(names: Sequence[str], ranks: Sequence[Step]) -> Iterator[tuple[str, str]]:
-    """Every layer must run in a step, but an expert on just the tokens that chose it."""
-    routes: dict[int, Route] = {}
-    for block, route in (item for step in ranks for item in step.routes.items()):
-        if not torch.equal(routes.setdefault(block, route).experts, route.experts):
-            yield router_of(block), "ranks that chose other experts"
-    for name in names:
-        sizes = {len(step.calls[name].x) for step in ranks if name in step.calls}
-        expert = expert_of(name)
-        if expert is None or block_of(name) not in routes:
-            if not sizes or expert is not None:
-                yield name, "calls missing"
-        elif sizes != {int(routes[block_of(name)].tokens_of(expert).sum())} - {0}:
-            yield name, "calls on other tokens than were routed to it"
-    if all(step.logits is None for step in ranks):
-        yield LOGITS, "calls missing"
+def _find_sites(reference: Reference, run: EngineRun, device: torch.device) -> list[Site]:
+    """In the engine's order. Sites that it never called come last."""
+    order = {name: index for index, name in enumerate(run.site_order())}
+    sites = [site for kind in SITE_KINDS for site in kind.find(reference, run, device)]
+    return sorted(sites, key=lambda site: order.get(site.name, len(order)))
 
 
-def _gaps(names: Sequence[str], recordings: Sequence[Recording]) -> Iterator[Finding]:
-    """What no rank recorded. Without this, an engine that recorded nothing would pass."""
-    everyone = tuple(range(len(recordings)))
-    # A vision tower runs once for an image, and an absorbed layer only in prefill.
-    sometimes = {*filter(in_tower, names), *(name for r in recordings for name in r.absorbed)}
-    always = [name for name in names if name not in sometimes]
-    for number, ranks in enumerate(zip(*(r.steps for r in recordings), strict=True)):
-        for name, measure in _wrong_calls(always, ranks):
-            yield Finding(name, "call", measure, number, everyone, Distance(1, 0))
-        sometimes -= {name for step in ranks for name in step.calls}
-    for name in sorted(sometimes):
-        yield Finding(name, "call", "calls missing", 0, everyone, Distance(1, 0))
+def _recorded(sites: Sequence[Site]) -> list[Site]:
+    """An optional site that was not recorded in full stays part of the segment around it."""
+    return [site for site in sites if site.required or not any(site.check_calls())]
+
+
+def _replay(
+    reference: Reference, run: EngineRun, sites: Sequence[Site], dtype: torch.dtype
+) -> tuple[dict[str, Tensor], FloatModel]:
+    replay = Replay(reference, {site.name for site in sites if site.replaces_layer}, dtype)
+    for site in sites:
+        site.attach(replay)
+    return replay.run(run), replay.model
 
 
 @torch.no_grad()
+@summing_in_float32()
 def lockstep(
-    reference: Reference,
-    recordings: Sequence[Recording],
-    requests: Sequence[Request],
-    dtype: torch.dtype,
-    device: torch.device,
+    reference: Reference, run: EngineRun, dtype: torch.dtype, device: torch.device
 ) -> list[Finding]:
-    """Every comparison, in the model's order, so that the first failure is the cause.
+    """Every comparison, in the order of the forward pass, so that the first failure is the cause.
 
-    `requests` have all the tokens that were fed to the model. `device` is the engine's.
+    The reference's compared layers run on `device`, and its segments on the CPU.
     """
-    sum_in_float32()
-    try:
-        timeline = trace(recordings[0].steps, requests)
-    except TimelineError as error:
-        return [Finding("tokens", "call", str(error), error.step, (0,), Distance(1, 0))]
-    if gaps := list(_gaps(list(reference.layers), recordings)):
-        return gaps
+    for step, rank, problem in run.schedule_problems():
+        return [Finding("tokens", "schedule", "call", problem, step, (rank,), WRONG)]
 
-    calls: dict[str, dict[int, dict[int, Call]]] = defaultdict(lambda: defaultdict(dict))
-    sampled = {name for recording in recordings for name in recording.absorbed}
-    for rank, recording in enumerate(recordings):
-        for number, step in enumerate(recording.steps):
-            for name, call in step.calls.items():
-                calls[name][number][rank] = call
-                sampled |= {name} if call.bias_deferred else set()
+    sites = _find_sites(reference, run, device)
+    # Without this check, an engine that recorded nothing would pass.
+    if wrong_calls := [f for site in sites if site.required for f in site.check_calls()]:
+        return wrong_calls
+    sites = _recorded(sites)
 
-    found: dict[str, list[Finding]] = defaultdict(list)
-    samples = {}
-    for name in calls.keys() & reference.layers.keys():
-        layer, evaluate = reference.layers[name], reference.evaluator(name, device)
-        for number, ranks in sorted(calls[name].items()):
-            found[name] += judge_calls(layer, number, ranks, evaluate, device)
-        if name in sampled:
-            samples[name] = evaluate(
-                torch.ones(1, layer.in_features, dtype=dtype, device=device), None
-            )
-
-    replay = Replay(reference.layers, recordings, timeline, samples)
-    ordered = [b + found.pop(name, []) for name, b in judge_stretches(reference, replay, dtype)]
-    unused = [Finding(name, "call", "calls too many", 0, (0,), Distance(1, 0)) for name in found]
-    return unused + [f for own in ordered for f in sorted(own, key=lambda f: STAGES.index(f.stage))]
+    served, _ = _replay(reference, run, sites, dtype)
+    precise, model = _replay(reference, run, sites, torch.float64)
+    expected = Expected(served, precise, dtype, model)
+    return [
+        finding
+        for site in sites
+        for finding in sorted(site.compare(expected), key=lambda f: STAGES.index(f.stage))
+    ]
 
 
 @torch.no_grad()
-def record(reference: Reference, request: Request, device: torch.device) -> Recording:
-    """Run a reference as if it were an engine with one rank, in one step."""
-    step = Step(request.tokens, list(range(len(request.tokens))))
+def first_float_difference(a: Reference, b: Reference, run: EngineRun) -> str | None:
+    """The first site at which the segments of two models of one class differ.
 
-    def answer(name: str, x: Tensor) -> Tensor:
-        layer, tokens = reference.layers[name], len(x)
-        x = x[-1:] if layer.kind == "head" else x
-        done = reference.evaluator(name, device)(x.to(device), None)
-        rows = torch.arange(done.output.shape[1])
-        stages = tuple(map(kept, done.transformed))
-        call = Call(kept(x), Shard(x.shape[1]), kept(done.output), rows, stages, done.quantized)
-        if done.quantized_output:
-            call.reduced, call.output_codes = call.output, done.quantized_output.codes
-        if done.quantized_output or layer.kind == "embedding":
-            call.result = kept(done.result)
-        step.calls[name] = call
-        return done.result.expand(tokens, -1)
-
-    step.logits = FloatModel(reference).logits(request, answer, step.routes.setdefault)[-1:]
-    return Recording([step])
+    Both run the same code in float64, so they must agree far more closely than an engine can.
+    """
+    sites = [_recorded(_find_sites(each, run, torch.device("cpu"))) for each in (a, b)]
+    first, _ = _replay(a, run, sites[0], torch.float64)
+    second, _ = _replay(b, run, sites[1], torch.float64)
+    for name, expected in second.items():
+        if not compare_relative(first[name].double(), expected, SAME_IN_FLOAT64).ok:
+            return name
+    # A short request says little about far positions, so also compare the rotary frequencies.
+    buffers = dict(a.model.named_buffers())
+    for name, buffer in (dict(b.model.named_buffers()) | dict(b.buffers)).items():
+        if name in buffers and not torch.equal(buffers[name].to(buffer), buffer):
+            return name
+    return None

@@ -1,29 +1,27 @@
-"""The outcome of each comparison."""
+"""The result of one comparison."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from ..numerics.bounds import Distance
 
-LOGITS = "logits"
-# In the order in which they happen.
+# What is compared at a site, in the order in which the engine computes it.
 Stage = Literal["call", "input", "routing", "transform", "codes", "output", "result"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
-
-
-def router_of(block: int) -> str:
-    return f"the router of block {block}"
+# For something that is simply wrong, such as a missing call, and has no size.
+WRONG = Distance(1, 0)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One comparison. `ranks` has several entries where their partial sums were added up."""
+    """One comparison, whether it passed or failed."""
 
-    layer: str
+    site: str
+    kind: str
     stage: Stage
     measure: str
     step: int
-    ranks: tuple[int, ...]
+    ranks: tuple[int, ...]  # There are several where their partial sums were added up.
     distance: Distance
 
     @property
@@ -32,6 +30,6 @@ class Finding:
 
     def __str__(self) -> str:
         return (
-            f"{self.layer}, rank {'+'.join(map(str, self.ranks))}, step {self.step}: {self.stage}, "
+            f"{self.site}, rank {'+'.join(map(str, self.ranks))}, step {self.step}: {self.stage}, "
             f"{self.measure}: error {self.distance}"
         )

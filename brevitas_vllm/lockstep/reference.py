@@ -1,35 +1,60 @@
-"""The model that an engine is held to."""
+"""The model that an engine is compared with."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..checkpoint.schema import Layer
-from ..models.architectures import Architecture
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.rebuild import LayerRef, rebuild_model
+from ..checkpoint.schema import DAMAGED, Layer
+from ..checkpoint.witness import check_witnesses
+from ..models.architectures import Architecture, architecture_of
 from ..numerics.linear import Evaluation, Overrides
 
+# Runs one whole layer of the reference on an input.
 Evaluate = Callable[[Tensor, Overrides | None], Evaluation]
 
-
-@dataclass(frozen=True)
-class Site:
-    """What a module of the model is in the checkpoint: a layer, or some rows of one."""
-
-    layer: str
-    rows: Tensor | None = None
+# By the manifest's `origin`.
+_DESCRIPTIONS = {
+    None: "rebuilt from the checkpoint, and checked against Brevitas' witnesses",
+    "converted": "rebuilt from a converted checkpoint, which has no witnesses: neither its "
+    "arithmetic nor what `convert` assumed was checked against Brevitas",
+}
 
 
 @dataclass(frozen=True)
 class Reference:
-    """`evaluator(name, device)` gives the function that evaluates one of the `layers`."""
-
     description: str
-    model: nn.Module
+    model: Any  # a transformers model
     architecture: Architecture
+    # The layers that are compared one by one, by their names in the checkpoint.
     layers: Mapping[str, Layer]
-    sites: Mapping[str, Site]  # by the module's name
+    # For the path of each of their modules in `model`, the layer that it is.
+    modules: Mapping[str, LayerRef]
+    # Given a layer's name and a device, the function that runs the layer there.
     evaluator: Callable[[str, torch.device], Evaluate]
+    # An engine must show every quantized layer. It need not show every float one: it may fuse one
+    # into another kernel, and the reference then computes that layer as part of a segment.
+    quantized: bool = True
     # Buffers, by name, to use in place of the model's own. The description says why.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+def rebuilt_reference(checkpoint: Checkpoint, way_out: str = DAMAGED) -> Reference:
+    """A reference that needs no Brevitas, made from the checkpoint's own tensors.
+
+    Its quantizers are our code, so they must first reproduce the witnesses that Brevitas left.
+    """
+    check_witnesses(checkpoint)
+    model, modules = rebuild_model(checkpoint, checkpoint.read_float, way_out)
+    return Reference(
+        _DESCRIPTIONS[checkpoint.manifest.origin],
+        model,
+        architecture_of(checkpoint.manifest.model_type),
+        checkpoint.layers,
+        modules,
+        lambda name, device: checkpoint.load(name).to(device),
+    )

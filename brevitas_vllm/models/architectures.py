@@ -1,6 +1,7 @@
 """The model types that need more than the general path, and what each needs.
 
-How vLLM fuses, reorders or transposes a layer is not here: the loader observes that.
+This table does not say how vLLM fuses, reorders or transposes a layer. The plugin finds that out
+as it loads the model, with `row_order_probe`.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from .names import Rules, swaps
 
 @dataclass(frozen=True)
 class Layout:
-    """Another config, and other names, for the same model."""
+    """Translates a model's config and tensor names to those of an equivalent model type."""
 
     config: Callable[[Config], Config] | None = None
     names: Rules | Callable[[Config], Rules] = ()
@@ -42,7 +43,7 @@ class Architecture:
     stored: Layout = Layout()
     # From the checkpoint to the transformers model that rebuilds it.
     rebuilt: Layout = Layout()
-    # The rows of q, k and v in a `qkv_proj`, where that transformers model has them apart.
+    # The rows of q, k and v in a `qkv_proj`, if the rebuilt model has them as separate layers.
     qkv_rows: Callable[[int, int, int], list[Tensor]] = contiguous_qkv
     # The head's name, if `get_output_embeddings` does not find it.
     head: str | None = None
@@ -52,8 +53,9 @@ class Architecture:
     trims_embedding: bool = False
     # Text that stands for one image, if lockstep can follow an image through the model.
     image_prompt: str | None = None
-    # Modules, by class name, in whose place vLLM computes something else, even unquantized.
-    in_vllm: Mapping[str, Callable[[], nn.Module]] = field(default_factory=dict)
+    # By class name, the modules that vLLM computes differently even in a float model. Each maps to
+    # a module that computes what vLLM does, which the reference then uses.
+    vllm_modules: Mapping[str, Callable[[], nn.Module]] = field(default_factory=dict)
     # What `export` and `verify` must tell the user.
     caveat: str | None = None
 
@@ -91,7 +93,7 @@ _INTERNLM2 = {
     "feed_forward.w3": "mlp.up_proj",
     "feed_forward.w2": "mlp.down_proj",
 }
-# Older code stores its rotary frequencies, which follow from the config.
+# Older models save their rotary frequencies. vLLM computes them from the config instead.
 _NO_FREQUENCIES: Rules = [(r"\.inv_freq\.", None)]
 _MLLAMA = Architecture(
     Layout(configs.mllama_as_llama, configs.mllama_text_names),
@@ -106,7 +108,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     "bloom": Architecture(
         only_tied=True,
-        in_vllm={"BloomGelu": nn.GELU},
+        vllm_modules={"BloomGelu": nn.GELU},
         caveat="vLLM computes bloom's GELU with erf, and transformers with tanh, so they differ a "
         "little even unquantized. Comparisons give the reference vLLM's GELU.",
     ),

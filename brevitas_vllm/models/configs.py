@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..errors import RefusedError
+from ..refusals import REFUSALS
 from .names import Rules
 
 Config = dict[str, Any]
@@ -29,10 +29,9 @@ def _take(config: Config, *keys: str, **renamed: str) -> Config:
 def _require(config: Config, **values: Any) -> None:
     for key, value in values.items():
         if config.get(key, value) != value:
-            raise RefusedError(
-                f"This {config['model_type']} model has {key} = {config[key]!r}, and no type that "
-                f"both vLLM and transformers have computes that. Only {value!r} can be served."
-            )
+            details = {"key": key, "value": config[key], "needed": value}
+            refusal = REFUSALS["no-equivalent"]
+            raise refusal.error("config.json", model_type=config["model_type"], **details)
 
 
 def _rope(theta: float, **more: Any) -> Config:
@@ -61,21 +60,19 @@ def qwen_as_qwen2(config: Config) -> Config:
 
 
 def baichuan_as_llama(config: Config) -> Config:
-    # The 13B models have no positions to bound, and state only a model_max_length.
+    # The 13B models use ALiBi, so their configs have no maximum of position embeddings.
     if "max_position_embeddings" not in config:
-        raise RefusedError(
-            "This Baichuan model uses ALiBi. vLLM no longer has Baichuan, and llama has no ALiBi, "
-            "so only the 7B models, which have rotary embeddings, can be served."
-        )
+        raise REFUSALS["baichuan-alibi"].error("config.json")
     return _as("llama", "LlamaForCausalLM") | _take(config, *_LLAMA) | _rope(10000)
 
 
 def internlm2_config(config: Config) -> Config:
-    """A llama config, so that vLLM needs no remote code, which names vLLM's own class."""
+    """A llama config that names vLLM's InternLM2 class, so that it loads without remote code."""
     _require(config, bias=False)
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = rope.get("rope_type", rope.get("type", "default"))
-    # Dynamic scaling begins only beyond max_position_embeddings, but in vLLM at once.
+    # Dynamic scaling is dropped: the model applies it only beyond max_position_embeddings, but
+    # vLLM would apply it at every position.
     scaling = {"rope_type": kind, "factor": rope["factor"]} if kind == "linear" else {}
     theta = config.get("rope_theta") or rope.get("rope_theta", 10000)
     return _as("llama", "InternLM2ForCausalLM") | _take(config, *_LLAMA) | _rope(theta, **scaling)
@@ -83,10 +80,7 @@ def internlm2_config(config: Config) -> Config:
 
 def chatglm_config(config: Config) -> Config:
     if "position_encoding_2d" in config:
-        raise RefusedError(
-            "This is a first-generation ChatGLM, whose prompts attend in both directions. vLLM has "
-            "no such model; only ChatGLM2 and later can be served."
-        )
+        raise REFUSALS["first-chatglm"].error("config.json")
     _require(
         config,
         rmsnorm=True,

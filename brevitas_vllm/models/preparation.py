@@ -15,7 +15,7 @@ from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# What transformers says of experts that compute `down(act(gate(x)) * up(x))`.
+# The attributes that transformers sets on experts that compute `down(act(gate(x)) * up(x))`.
 _PLAIN_EXPERTS = {
     "has_gate": True,
     "is_concatenated": True,
@@ -39,7 +39,7 @@ class Expert(nn.Module):
         super().__init__()
         self.gate_proj, self.up_proj = map(_linear, gate_up.chunk(2))
         self.down_proj, self.act_fn = _linear(down), act_fn
-        # After calibrating, Brevitas cannot say which of its scales saw any data.
+        # We keep this flag because Brevitas marks every scale as calibrated, even without data.
         self.was_calibrated = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class Experts(nn.ModuleList):
         total = torch.zeros_like(x)
         for expert in chosen.unique().tolist():
             tokens, slots = torch.where(chosen == expert)
-            # As a batch of one, since Brevitas' algorithms take the first dimension for the batch.
+            # Brevitas' algorithms take the first dimension for the batch, so add one of size 1.
             output = self[expert](x[None, tokens])[0] * weights[tokens, slots, None]
             total = total.index_add(0, tokens, output.to(total.dtype))
         return total
@@ -82,18 +82,18 @@ def expert_blocks(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """The modules that route tokens to their `experts`, fused or not."""
     for name, module in model.named_modules():
         experts: Any = getattr(module, "experts", None)
-        # The tokens, the experts that each has chosen, and their weights.
+        # Experts take three arguments: the tokens, their chosen experts and the routing weights.
         if hasattr(experts, "num_experts") and len(signature(experts.forward).parameters) == 3:
             yield name, module
 
 
 def router_names(model: nn.Module) -> tuple[str, ...]:
-    """The beginnings of the names of all that is inside a router."""
+    """The prefixes of the paths of all modules that are part of a router."""
     return tuple(f"{name}.{own}." for name, _ in expert_blocks(model) for own in ("gate", "router"))
 
 
 def as_stored(module: Any) -> nn.Module | None:
-    """Plain layers for a module whose own tensors vLLM cannot load, if this is one."""
+    """Plain layers for fused experts or a normalizing head, as a checkpoint stores them."""
     plain = all(getattr(module, key, None) == value for key, value in _PLAIN_EXPERTS.items())
     if plain and type(module)._apply_gate is _default_apply_gate:
         pairs = zip(module.gate_up_proj, module.down_proj, strict=True)
@@ -105,7 +105,7 @@ def as_stored(module: Any) -> nn.Module | None:
 
 @torch.no_grad()
 def _is_merely_linear(module: nn.Module) -> bool:
-    """A subclass may compute anything, as Brevitas' own does."""
+    """Tries a subclass of `nn.Linear` on random values, because it may compute anything."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     if next(module.children(), None) is not None or tensors.keys() - {"weight", "bias"}:
         return False
@@ -118,16 +118,19 @@ def _is_merely_linear(module: nn.Module) -> bool:
     return same_shape and compare_relative(output, expected, SAME_IN_FLOAT64).ok
 
 
-def _plain(module: nn.Module) -> nn.Module | None:
+def as_plain_linear(module: nn.Module) -> nn.Linear | None:
+    """An `nn.Linear` that computes the same from the same memory, if the module is linear."""
+    if type(module) is nn.Linear:
+        return module
     if type(module) is Conv1D:
         return _linear(module.weight.T, module.bias)
-    if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
-        return _linear(module.weight, module.bias) if _is_merely_linear(module) else None
-    return as_stored(module)
+    if isinstance(module, nn.Linear) and _is_merely_linear(module):
+        return _linear(module.weight, module.bias)
+    return None
 
 
 def replace_modules(model: Model, replacement: Callable[[Any], nn.Module | None]) -> Model:
-    # By name, so that each old module is freed as soon as it is replaced.
+    # This goes by name, so that each old module is freed as soon as it is replaced.
     for name in [name for name, _ in model.named_modules()][:0:-1]:
         module = model.get_submodule(name)
         if (new := replacement(module)) is not None:
@@ -136,7 +139,9 @@ def replace_modules(model: Model, replacement: Callable[[Any], nn.Module | None]
 
 
 def _with_own_memory(module: nn.Module) -> nn.Module | None:
-    plain = _plain(module)
+    if type(module) is nn.Linear:
+        return None
+    plain = as_plain_linear(module) or as_stored(module)
     for parameter in plain.parameters() if plain is not None else ():
         if parameter.untyped_storage().nbytes() > parameter.nbytes or not parameter.is_contiguous():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)

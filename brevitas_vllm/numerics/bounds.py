@@ -1,7 +1,8 @@
 """How far a sound engine may be from Brevitas. Every tolerance in the project comes from here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -12,19 +13,27 @@ from .linear import Evaluation
 from .sharding import Shard
 from .specs import Rotation, Scheme, Transform
 
-# The RMS bound counts each rounding at its largest and adds them in squares. When one product
-# dominates, its four roundings add up plainly instead, which is at most twice that.
+# The RMS bound takes each rounding at its largest, and adds their squares. Where one product
+# dominates an output, its four roundings can add up linearly instead, which is at most twice that.
 _RMS_FACTOR = 2.0
-# Between layers: twice the largest ratio seen between two sound attention routines, about 3.
+# A segment may have this many times the reference's own error. The errors of two sound attention
+# routines have been seen to differ by a factor of about 3, and this allows twice that.
 _SEGMENT_FACTOR = 6.0
 _SEGMENT_FLOOR_ROUNDINGS = 4.0
-# Two float64 runs of one model: far above their own rounding, and below what float32 could show.
+# The bound between two float64 runs of one model. It is far above their own rounding errors, and
+# below anything that float32 could show.
 SAME_IN_FLOAT64 = 2.0**-30
+# A bound needs several float64 copies of the weight, so a large head is done in tiles.
+_WEIGHTS_PER_TILE = 1 << 21
+_REDUCED_PRECISION = (
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_reduced_precision_reduction",
+)
 
 
 @dataclass(frozen=True)
 class Distance:
-    """An error and its bound, at the place where the one came closest to the other."""
+    """An error and its bound, for the element whose error used most of its bound."""
 
     error: float
     bound: float
@@ -49,9 +58,23 @@ def unit_roundoff(dtype: torch.dtype) -> float:
 
 
 def sum_in_float32() -> None:
-    """The bounds assume it. By default, cuBLAS may finish a 16-bit matrix product in 16 bits."""
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    """Stop cuBLAS from finishing a 16-bit matmul in 16 bits, which the bounds do not allow for."""
+    for flag in _REDUCED_PRECISION:
+        setattr(torch.backends.cuda.matmul, flag, False)
+
+
+@contextmanager
+def summing_in_float32() -> Iterator[None]:
+    """Like `sum_in_float32`, but puts the flags back afterwards. Use this in a user's process."""
+    matmul = torch.backends.cuda.matmul
+    # Setting a flag to a single value would also reset its second part, which is about split-k.
+    earlier = {f: (getattr(matmul, f), getattr(matmul, f"{f}_split_k")) for f in _REDUCED_PRECISION}
+    sum_in_float32()
+    try:
+        yield
+    finally:
+        for flag, value in earlier.items():
+            setattr(matmul, flag, value)
 
 
 def _closest(error: Tensor, bound: Tensor) -> Distance:
@@ -98,15 +121,9 @@ def _split(matrix: Tensor, ranks: int) -> list[Tensor]:
     return [matrix[:, shard.columns] for shard in Shard(matrix.shape[1], 0, ranks).of_all_ranks()]
 
 
-def output_bound(
-    x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, ranks: int = 1
+def _tile_bound(
+    x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, ranks: int, all_reduced: bool
 ) -> OutputBound:
-    """The bound on `x @ weight.T + bias`, from Brevitas' fake-quantized operands.
-
-    A kernel may skip the roundings that Brevitas makes in decoding each operand. Both sum in
-    float32, in any order. Brevitas rounds its result, and each of `ranks` its partial sum; with a
-    low-rank branch in the scheme, each rounds again on adding it.
-    """
     u, tiny = unit_roundoff(x.dtype), torch.finfo(x.dtype).tiny
     u_sum = unit_roundoff(torch.float32)
     roundings = sum(1 + bool(spec.zero_point) for spec in (scheme.weight, scheme.input) if spec)
@@ -119,6 +136,8 @@ def output_bound(
     results = [sum(partials, offset), *partials]
     if bias is not None:
         results.append(partials[0] + offset)
+    if all_reduced:
+        results += [sum(map(torch.abs, partials), offset.abs())] * (ranks - 1)
     # Below the smallest normal number, a rounding error stops shrinking with the value.
     rounded = torch.stack(results * (2 if scheme.low_rank else 1)).abs().clamp_min(tiny)
     x_size, weight_size = x.abs().clamp_min(tiny), weight.abs().clamp_min(tiny)
@@ -129,7 +148,8 @@ def output_bound(
         + 2 * terms * u_sum * (total + offset.abs())
         + u * rounded.sum(0)
     )
-    # Equal codes round alike, so against the other operand's mean their errors do not cancel.
+    # Equal codes have equal rounding errors. If the other operand's mean is not zero, those errors
+    # add up instead of cancelling.
     aligned = torch.outer(x.mean(1), weight_size.sum(1)).square()
     aligned += torch.outer(x_size.sum(1), weight.mean(1)).square()
     products = x_size.square() @ weight_size.square().T + aligned
@@ -138,9 +158,38 @@ def output_bound(
     return OutputBound(worst_case * (1 + u), variance.sqrt())
 
 
-def layer_bound(call: Evaluation, scheme: Scheme, ranks: int = 1) -> OutputBound:
+def output_bound(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scheme: Scheme,
+    ranks: int = 1,
+    *,
+    all_reduced: bool = False,
+) -> OutputBound:
+    """The bound on `x @ weight.T + bias`, from Brevitas' fake-quantized operands.
+
+    A kernel may skip the roundings that Brevitas makes in decoding each operand. Both sum in
+    float32, in any order. Brevitas rounds its result, and each of `ranks` rounds its partial sum.
+    A low-rank branch adds one more rounding to each of those. If the output is `all_reduced`, the
+    all-reduce may also have rounded after each of its additions.
+    """
+    rows = _WEIGHTS_PER_TILE // weight.shape[1] + 1
+    weights = weight.split(rows)
+    biases = [None] * len(weights) if bias is None else bias.split(rows)
+    pairs = zip(weights, biases, strict=True)
+    tiles = [_tile_bound(x, *pair, scheme, ranks, all_reduced) for pair in pairs]
+    return OutputBound(
+        torch.cat([tile.worst_case for tile in tiles], dim=1),
+        torch.cat([tile.typical for tile in tiles], dim=1),
+    )
+
+
+def layer_bound(
+    call: Evaluation, scheme: Scheme, ranks: int = 1, *, all_reduced: bool = False
+) -> OutputBound:
     """The bound on a layer's output before any output quantizer, with its low-rank branch."""
-    main = output_bound(call.x, call.weight, call.bias, scheme, ranks)
+    main = output_bound(call.x, call.weight, call.bias, scheme, ranks, all_reduced=all_reduced)
     if (branch := call.low_rank) is None:
         return main
     down = output_bound(branch.x, branch.down, None, Scheme(), ranks)
@@ -173,19 +222,19 @@ def router_bound(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def compare_routing_weights(
-    actual: Tensor, expected: Tensor, apart: Tensor, dtype: torch.dtype
+    actual: Tensor, expected: Tensor, logit_error: Tensor, dtype: torch.dtype
 ) -> Distance:
-    """Compare experts' weights that come from logits up to `apart` from each other.
+    """Compare routing weights whose logits may differ by up to `logit_error`.
 
-    That changes a weight, and the sum that normalizes it, by at most a factor of exp(apart) each.
+    A weight and the sum that normalizes it can each change by a factor of exp(logit_error).
     """
-    relative = (2 * apart).expm1() + _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(dtype)
+    relative = (2 * logit_error).expm1() + _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(dtype)
     size = expected.abs().clamp_min(torch.finfo(dtype).tiny)
     return _closest((actual - expected).abs() / size, relative)
 
 
 def transform_bound(spec: Transform, dtype: torch.dtype) -> float:
-    """The relative error allowed for each token. A multiplier rounds once, and so has none.
+    """The relative error allowed for each token. A multiplier rounds only once, so it is exact.
 
     Brevitas' two Hadamard routines round differently. Each may round at every butterfly, after
     the stored matrix and after normalizing; all these steps preserve the norm of an error.
@@ -208,7 +257,7 @@ def _relative_error(actual: Tensor, precise: Tensor, columns: slice) -> Tensor:
 
 
 def segment_bound(served: Tensor, precise: Tensor) -> float:
-    """The relative error allowed for each token, for what is computed between quantized layers.
+    """The relative error allowed for each token, for a segment between two sites.
 
     No constant works here: attention's error grows with its logits. So the bound is measured,
     from the reference's own result in the serving dtype and in float64.

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ..errors import FormatError
+
 Rounding = Literal["half_even", "floor", "ceil", "toward_zero", "dpu"]
 Statistic = Literal["absmax", "signed_absmax", "range"]
 # The largest width of a layer, a group or a rotation. It is far beyond any model's, yet small
@@ -13,7 +15,7 @@ LARGEST_WIDTH = 1 << 22
 
 def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise ValueError(message)
+        raise FormatError(message)
 
 
 def _check_width(name: str, width: int | None) -> None:

@@ -1,4 +1,4 @@
-"""The steps that a rank takes before and after a kernel."""
+"""What a rank does to a layer's input before the matmul: gather it, transform it, quantize it."""
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +9,10 @@ from ..numerics.sharding import Shard
 from ..numerics.specs import Rotation, Transform, widths
 from ..numerics.tensors import Quantized
 from ..numerics.transforms import needs_whole_row
-from .shard_loader import LogicalLayer
+from .logical_layer import LogicalLayer
 
 
 class ActivationOp(nn.Module):
-    """Members of a fused layer share a step if `equals` says that it computes the same."""
-
     def __init__(self, spec: object, **tensors: Tensor | None) -> None:
         super().__init__()
         self._identity = type(self), spec
@@ -22,12 +20,15 @@ class ActivationOp(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     def equals(self, other: "ActivationOp") -> bool:
+        """Whether both compute the same, so that the layers in a fused one can share a result."""
         return self._identity == other._identity and all(
             map(torch.equal, self.buffers(), other.buffers())
         )
 
 
 class AllGatherOp(ActivationOp):
+    """Gives a row-parallel layer its whole input, for a rotation that mixes the ranks' parts."""
+
     def __init__(self, gather: Gather) -> None:
         super().__init__(None)
         self._gather = gather
@@ -37,11 +38,13 @@ class AllGatherOp(ActivationOp):
 
 
 class TransformOp(ActivationOp):
+    """A rotation or a multiplier. `output_shard` is this rank's part of its result."""
+
     tensor: Tensor
 
-    def __init__(self, spec: Transform, tensor: Tensor, result: Shard) -> None:
+    def __init__(self, spec: Transform, tensor: Tensor, output_shard: Shard) -> None:
         super().__init__(spec, tensor=tensor)
-        self.result = result
+        self.output_shard = output_shard
         self.kernel = choose_rotation(spec, tensor) if isinstance(spec, Rotation) else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,43 +53,51 @@ class TransformOp(ActivationOp):
 
 
 class QuantizeOp(ActivationOp):
-    """Takes this rank's columns, or with `whole` a row that the rank has gathered already."""
+    """The layer's "input" or "output" quantizer. It returns the codes of this rank's features."""
 
     scale: Tensor | None
     zero_point: Tensor | None
 
     def __init__(
-        self, member: LogicalLayer, side: str, shard: Shard, gather: Gather, *, whole: bool = False
+        self,
+        logical: LogicalLayer,
+        side: str,
+        shard: Shard,
+        gather: Gather,
+        *,
+        gathered: bool = False,
     ) -> None:
-        spec, like = member.layer.scheme.activations[side], member.like
-        scale, zero_point = (
-            member.extras.get(f"{side}_{part}") for part in ("scale", "zero_point")
-        )
+        """With `gathered`, it is given all features, because an `AllGatherOp` came before it."""
+        spec, sample = logical.layer.scheme.activations[side], logical.float_tensor
+        scale, zero_point = (logical.extras.get(f"{side}_{n}") for n in ("scale", "zero_point"))
         super().__init__(spec, scale=scale, zero_point=zero_point)
-        self._kept = shard if whole else None
-        given = Shard(shard.width) if whole else shard
-        self.kernel = choose_quantizer(spec, given, like.dtype, like.device)(spec, given, gather)
+        self._output_shard = shard if gathered else None
+        input_shard = Shard(shard.width) if gathered else shard
+        kernel = choose_quantizer(spec, input_shard, sample.dtype, sample.device)
+        self.kernel = kernel(spec, input_shard, gather)
 
     def forward(self, x: Tensor) -> Quantized:
         quantized = self.kernel(x, self.scale, self.zero_point)
-        return quantized.take(self._kept) if self._kept else quantized
+        return quantized.take(self._output_shard) if self._output_shard else quantized
 
 
-def own_columns(x: Tensor, shard: Shard) -> Tensor:
+def local_features(x: Tensor, shard: Shard) -> Tensor:
+    """This rank's features of `x`, whether or not `x` has been gathered."""
     return x if x.shape[1] == shard.size else x[:, shard.columns]
 
 
-def input_steps(member: LogicalLayer, shard: Shard, gather: Gather) -> list[ActivationOp]:
-    """From the engine's input to the kernel's. At most one of these steps communicates."""
-    scheme = member.layer.scheme
-    whole = needs_whole_row(scheme.transforms, shard)
-    steps: list[ActivationOp] = [AllGatherOp(gather)] if whole else []
+def input_ops(logical: LogicalLayer, shard: Shard, gather: Gather) -> list[ActivationOp]:
+    """The ops from vLLM's input to the kernel's. At most one of them runs a collective."""
+    scheme = logical.layer.scheme
+    gathered = needs_whole_row(scheme.transforms, shard)
+    ops: list[ActivationOp] = [AllGatherOp(gather)] if gathered else []
     sizes = widths(shard.width, scheme.transforms)
     for index, spec in enumerate(scheme.transforms):
-        tensor = member.extras[f"transform_{index}"]
-        if not whole and not isinstance(spec, Rotation):
+        tensor = logical.extras[f"transform_{index}"]
+        if not gathered and not isinstance(spec, Rotation):
             tensor = tensor[shard.resized(sizes[index]).columns].clone()
-        steps.append(TransformOp(spec, tensor, shard.resized(sizes[index + 1])))
+        ops.append(TransformOp(spec, tensor, shard.resized(sizes[index + 1])))
     if scheme.input:
-        steps.append(QuantizeOp(member, "input", shard.resized(sizes[-1]), gather, whole=whole))
-    return steps
+        last = shard.resized(sizes[-1])
+        ops.append(QuantizeOp(logical, "input", last, gather, gathered=gathered))
+    return ops

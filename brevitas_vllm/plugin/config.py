@@ -1,11 +1,10 @@
-"""The `brevitas` quantization method: which of the checkpoint's layers an engine layer serves."""
+"""vLLM's `QuantizationConfig` for Brevitas checkpoints. It gives each layer its method."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from transformers.utils.hub import cached_file
+from torch import nn
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
@@ -13,29 +12,24 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 
 from ..checkpoint.dtypes import DTYPES
-from ..checkpoint.files import read_headers
-from ..checkpoint.headers import INVENTORY, CheckpointHeaders
+from ..checkpoint.headers import CheckpointHeaders
 from ..checkpoint.limits import check_limits
-from ..checkpoint.reader import TensorFiles
-from ..checkpoint.schema import BATCH_WARNING, EXTRAS, METHOD, Layer, Manifest, parse_manifest
+from ..checkpoint.schema import BATCH_WARNING, METHOD, Manifest, parse_manifest
 from ..vllm_utils.versions import require_vllm
+from .served_checkpoint import ServedCheckpoint
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.utils import WeightsMapper
 
-# vLLM prints only loggers under its own name.
-logger = init_logger("vllm.brevitas")
-# Some models fuse these without listing them.
-_USUAL_FUSIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
+# vLLM prints only the loggers that are under its own name.
+_logger = init_logger("vllm.brevitas")
 
 
 class BrevitasConfig(QuantizationConfig):
     def __init__(self, manifest: Manifest) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.manifest = manifest
-        self._checkpoint_names = {name: name for name in manifest.layers}
-        self._source: tuple[str, str | None] | None = None
-        self._extras: TensorFiles | None = None
+        self.checkpoint = ServedCheckpoint(manifest)
+        self._building = False
 
     def get_name(self) -> Any:
         return METHOD
@@ -59,57 +53,29 @@ class BrevitasConfig(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        self._source = model_name, revision
+        self.checkpoint.model, self.checkpoint.revision = model_name, revision
         if hf_config is not None:
             check_limits(hf_config.to_dict())
         if Path(model_name).is_dir():
-            # Refuses a damaged folder before any worker starts.
+            # This refuses a damaged folder before any worker starts.
             CheckpointHeaders(Path(model_name))
-        if self.manifest.depends_on_batch:
-            logger.warning_once(BATCH_WARNING)
+        if self.checkpoint.manifest.depends_on_batch:
+            _logger.warning_once(BATCH_WARNING)
+
+    def _begin_building(self) -> None:
+        """vLLM has no hook for the start of a model, so this runs at the first sign of one."""
+        if not self._building:
+            from .model_loader import prepare_to_load
+
+            self._building = True
+            prepare_to_load(self.checkpoint)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: "WeightsMapper") -> None:
-        # Nested models each call this, so earlier names stay valid.
-        for name, original in list(self._checkpoint_names.items()):
-            for renamed in hf_to_vllm_mapper.apply_list([f"{name}.weight"]):
-                self._checkpoint_names[renamed.removesuffix(".weight")] = original
-
-    def _file(self, name: str, **options: Any) -> Any:
-        assert self._source is not None, "vLLM names the model before it builds a layer"
-        model, revision = self._source
-        return cached_file(model, name, revision=revision, **options)
-
-    def listing(self, cache: str | None) -> CheckpointHeaders:
-        """For a model on a hub, only once vLLM has fetched the weights into `cache`."""
-        for name in EXTRAS, INVENTORY:
-            self._file(name, cache_dir=cache, _raise_exceptions_for_missing_entries=False)
-        return CheckpointHeaders(Path(self._file("config.json", cache_dir=cache)).parent)
-
-    def read_extras(self, layer: Layer) -> dict[str, Tensor]:
-        shapes = layer.extra_shapes()
-        if not shapes:
-            return {}
-        if self._extras is None:
-            self._extras = TensorFiles(read_headers([Path(self._file(EXTRAS))]))
-        return self._extras.read_layer(layer, shapes, DTYPES[self.manifest.dtype])
-
-    def members(self, prefix: str) -> list[str]:
-        """The layers of the checkpoint that make up this one; none if it is all float."""
-        parent, dot, own = prefix.rpartition(".")
-        # A layer's own name comes first, because it may be fused on disk already.
-        parts = [own]
-        if prefix not in self._checkpoint_names:
-            parts = (_USUAL_FUSIONS | self.packed_modules_mapping).get(own, parts)
-        return self.listed([parent + dot + part for part in parts])
-
-    def listed(self, names: list[str]) -> list[str]:
-        """What the checkpoint calls these layers of the engine; nothing if all are in float."""
-        if not any(name in self._checkpoint_names for name in names):
-            return []
-        return [self._checkpoint_names.get(name, name) for name in names]
+        self._begin_building()
+        self.checkpoint.add_renamed(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
-        # Every vLLM process loads this module; only some need the layers and the kernels.
+        # Every vLLM process imports this module, but only workers need the layers and kernels.
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
         from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -121,14 +87,16 @@ class BrevitasConfig(QuantizationConfig):
         from .experts import BrevitasExpertsMethod, expert_names
         from .linear import BrevitasLinearMethod
 
+        self._begin_building()
+        checkpoint = self.checkpoint
         if isinstance(layer, RoutedExperts):
-            names = self.listed(expert_names(layer, prefix))
-            return BrevitasExpertsMethod(self, names, layer.moe_config) if names else None
-        names = self.members(prefix)
+            names = checkpoint.checkpoint_names(expert_names(layer, prefix))
+            return BrevitasExpertsMethod(checkpoint, names, layer.moe_config) if names else None
+        names = checkpoint.layers_in(prefix, self.packed_modules_mapping)
         if isinstance(layer, LinearBase):
-            return BrevitasLinearMethod(self, names) if names else UnquantizedLinearMethod()
+            return BrevitasLinearMethod(checkpoint, names) if names else UnquantizedLinearMethod()
         if isinstance(layer, ParallelLMHead):
-            return BrevitasLinearMethod(self, names) if names else None
+            return BrevitasLinearMethod(checkpoint, names) if names else None
         if isinstance(layer, VocabParallelEmbedding):
-            return BrevitasEmbeddingMethod(self, names) if names else None
+            return BrevitasEmbeddingMethod(checkpoint, names) if names else None
         return None

@@ -1,4 +1,4 @@
-"""Every quantized layer of a checkpoint must be claimed by a layer of the engine."""
+"""Fails the load if the checkpoint has a quantized layer that vLLM would not run through us."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.models.utils import StageMissingLayer
 
-from ..checkpoint.schema import mla_refusal
-from ..errors import RefusedError
+from ..checkpoint.schema import Manifest
 from ..models.names import in_tower
-from .config import BrevitasConfig
+from ..refusals import REFUSALS, check_layer
 from .method import BrevitasMethod, served_layers
 
-# By exact class, since a subclass may read its weight itself.
+# The arguments that build a layer again. Only these exact classes are safe to rebuild, because a
+# subclass may read its own weight.
 _ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
     ReplicatedLinear: lambda old: {
         "input_size": old.input_size,
@@ -39,53 +39,55 @@ _ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
         "bias": old.bias is not None,
     },
 }
-# Backends that take the weight of `kv_b_proj` as a float tensor, or quantize it their own way.
-_OWN_MLA = (
+# With one of these flags, MLA reads `kv_b_proj.weight` as a float tensor, or quantizes it again.
+_MLA_BYPASS_FLAGS = (
     "is_amx_bmm_enabled",
     "is_aiter_triton_fp8_bmm_enabled",
     "is_aiter_triton_fp4_bmm_enabled",
 )
 
 
-def adopt_unoffered(model: nn.Module, config: BrevitasConfig) -> None:
-    """Build again, with our method, the quantized layers that vLLM built without asking for it."""
+def rebuild_bypassed_layers(model: nn.Module, quant_config: Any) -> None:
+    """Some models build a layer without `quant_config`. If it is quantized, build it again."""
     modules: list[tuple[str, Any]] = list(model.named_modules(remove_duplicate=False))
     rebuilt = {}
     for path, old in modules:
         arguments = _ARGUMENTS.get(type(old))
-        if arguments and config.members(path) and not isinstance(old.quant_method, BrevitasMethod):
-            common = {"params_dtype": old.params_dtype, "quant_config": config, "prefix": path}
+        if not arguments or isinstance(old.quant_method, BrevitasMethod):
+            continue
+        if quant_config.checkpoint.layers_in(path, quant_config.packed_modules_mapping):
             with old.weight.device:
-                rebuilt[old] = type(old)(**arguments(old), **common)
+                rebuilt[old] = type(old)(
+                    **arguments(old),
+                    params_dtype=old.params_dtype,
+                    quant_config=quant_config,
+                    prefix=path,
+                )
     for path, old in modules:
         if old in rebuilt:
             model.set_submodule(path, rebuilt[old])
 
 
-def refuse_unclaimed(model: nn.Module, config: BrevitasConfig) -> None:
-    claimed = {name for layer in served_layers(model) for name in layer.quant_method.names}
+def check_all_layers_are_served(model: nn.Module, manifest: Manifest) -> None:
+    served = {name for layer in served_layers(model) for name in layer.quant_method.names}
+    # vLLM leaves the vision tower out if the user asked for the language model only.
     if any(isinstance(module, StageMissingLayer) for module in model.modules()):
-        claimed |= set(filter(in_tower, config.manifest.layers))  # the user asked for text alone
+        served |= set(filter(in_tower, manifest.layers))
     if (pipeline := get_pp_group()).world_size > 1:
-        stages: list[set[str]] = [set()] * pipeline.world_size
-        torch.distributed.all_gather_object(stages, claimed, group=pipeline.cpu_group)
-        claimed = claimed.union(*stages)
-    if unclaimed := [name for name in config.manifest.layers if name not in claimed]:
-        raise RefusedError(
-            f"{unclaimed[0]} is quantized, but vLLM's {type(model).__name__} offers no such "
-            f"layer to the plugin ({len(unclaimed)} in all). Leave it in float and export again."
-        )
+        by_stage: list[set[str]] = [set()] * pipeline.world_size
+        torch.distributed.all_gather_object(by_stage, served, group=pipeline.cpu_group)
+        served = served.union(*by_stage)
+    if unserved := [name for name in manifest.layers if name not in served]:
+        refusal = REFUSALS["unserved-layer"]
+        raise refusal.error(unserved[0], model=type(model).__name__, count=len(unserved))
 
 
-def refuse_inexact_mla(model: nn.Module, config: BrevitasConfig) -> None:
+def check_mla(model: nn.Module, manifest: Manifest) -> None:
+    """When it decodes, MLA uses the weight of `kv_b_proj` and does not call the layer."""
     for attention in model.modules():
         if not isinstance(attention, MLAAttention):
             continue
         for name in getattr(attention.kv_b_proj.quant_method, "names", ()):
-            if refusal := mla_refusal(config.manifest.layer(name)):
-                raise RefusedError(refusal)
-            if any(getattr(attention, flag, False) for flag in _OWN_MLA):
-                raise RefusedError(
-                    f"{name}: this platform's MLA would not use Brevitas' values of this weight. "
-                    "Leave the layer in float, or serve with VLLM_MLA_DISABLE=1."
-                )
+            check_layer(manifest.layer(name).facts(absorbed_by_mla=True))
+            if any(getattr(attention, flag, False) for flag in _MLA_BYPASS_FLAGS):
+                raise REFUSALS["mla-back-end"].error(name)

@@ -1,12 +1,14 @@
-"""vLLM's method for a quantized embedding, which decodes only the rows that are looked up."""
+"""The method for a quantized embedding. It decodes only the rows that are looked up."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ..errors import RefusedError
 from ..kernels.portable import PackedWeightBuffers
 from ..numerics.linear import packed_weight
+from ..refusals import REFUSALS
+from ..vllm_utils.tracing import OnCall
 from .method import DenseMethod
 
 
@@ -17,17 +19,18 @@ class PackedEmbedding(PackedWeightBuffers):
 
 class BrevitasEmbeddingMethod(DenseMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
-        (member,) = self._take_members(self._receiver)
-        assert member.layer.scheme.weight
-        tensors = member.tensors | member.sliced_extras(self._shard, member.tensors)
-        weight = packed_weight(member.layer.scheme.weight, tensors, self._shard)
+        (logical,) = self._finish_loading(self._loader)
+        assert logical.layer.scheme.weight
+        tensors = logical.tensors | logical.sharded_extras(self._shard, logical.tensors)
+        weight = packed_weight(logical.layer.scheme.weight, tensors, self._shard)
         layer.brevitas = PackedEmbedding(weight)
 
     def embedding(self, layer: Any, input_: Tensor) -> Tensor:
         return self._run(layer, "brevitas", self._shard.width, input_[..., None])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        raise RefusedError(
-            f"{self.names[0]}: vLLM's model also uses this embedding as its head. Leave the "
-            "embedding in float, and export again."
-        )
+        raise REFUSALS["embedding-as-head"].error(self.names[0])
+
+    def trace(self, layer: Any, on_call: OnCall) -> Mapping[str, str]:
+        """A lookup has no intermediate values, so there are no calls to report."""
+        return {self.names[0]: "lookup"}

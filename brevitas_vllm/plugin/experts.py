@@ -1,4 +1,4 @@
-"""vLLM's method for routed experts. Each is three packed layers, with quantizers of their own."""
+"""The method for routed experts. Each is three packed layers, with quantizers of their own."""
 
 from collections.abc import Collection
 from functools import partial
@@ -11,14 +11,16 @@ from vllm.config import CUDAGraphMode
 from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from ..errors import RefusedError
 from ..numerics.sharding import Shard
-from .config import BrevitasConfig
+from ..refusals import REFUSALS, ExpertFacts, check_layer
 from .fused_linear import FusedLinear
 from .grouped_experts import group_experts
+from .logical_layer import LogicalLayer
 from .method import BrevitasMethod, empty_parameter
-from .shard_loader import LogicalLayer, ShardLoader
+from .served_checkpoint import ServedCheckpoint
+from .shard_loader import ShardLoader
 
+# vLLM's shard ids for gate, up and down, and the fused parameter that each belongs to.
 _PARAMETER_OF = {"w1": "w13", "w3": "w13", "w2": "w2"}
 
 
@@ -29,47 +31,50 @@ def expert_names(layer: Any, prefix: str) -> list[str]:
     return [f"{prefix}.{expert}.{part}" for expert in experts for part in parts]
 
 
-class PackedExperts(nn.ModuleDict):
-    """This rank's experts, by number. Each is a pair of layers."""
+class SequentialExperts(nn.ModuleDict):
+    """Runs this rank's experts one at a time. It maps each one's id to its w13 and w2."""
 
-    def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
-        # Ranks that share an expert must meet in its collectives, hence the fixed order.
-        for expert in chosen.unique().tolist():
+        # `unique` sorts, so all ranks that share an expert reach its collectives in the same order.
+        for expert in topk_ids.unique().tolist():
             if str(expert) in self:
                 gate_up, down = self[str(expert)].children()
-                tokens, slots = torch.where(chosen == expert)
+                tokens, slots = torch.where(topk_ids == expert)
                 gate, up = gate_up(x[tokens], None).chunk(2, dim=1)
                 output = down(silu(gate) * up, None)
-                total.index_add_(0, tokens, output.float() * weights[tokens, slots, None])
+                total.index_add_(0, tokens, output.float() * topk_weights[tokens, slots, None])
         return total.to(x.dtype)
 
 
-def _whole_rows(parameter: nn.Parameter, rows: Tensor, shard_id: str) -> None:
-    parameter.data.copy_(rows)
+def _load_w13_rows(
+    layer: Any, expert: int, num_experts: int, param: nn.Parameter, rows: Tensor, shard_id: str
+) -> None:
+    """vLLM's loader expects all experts stacked, so `param` is shown to it as each of them."""
+    stacked = nn.Parameter(param.data.expand(num_experts, -1, -1), requires_grad=False)
+    layer.weight_loader(stacked, rows, "w13_weight", shard_id, expert)
+
+
+def _load_w2_rows(param: nn.Parameter, rows: Tensor, shard_id: str) -> None:
+    """`down_proj` is row-parallel, so every rank has all of its outputs."""
+    param.data.copy_(rows)
 
 
 class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
-    def __init__(self, config: BrevitasConfig, names: list[str], moe: Any) -> None:
+    def __init__(self, checkpoint: ServedCheckpoint, names: list[str], moe: Any) -> None:
         FusedMoEMethodBase.__init__(self, moe)
-        BrevitasMethod.__init__(self, config, names)
-        self._receivers: dict[tuple[int, str], ShardLoader] = {}
+        BrevitasMethod.__init__(self, checkpoint, names)
+        self._loaders: dict[tuple[int, str], ShardLoader] = {}
 
-    def _refuse_other_experts(self, layer: Any) -> None:
-        layers = self._config.manifest.layers.keys() & self.names
-        schemes = [self._config.manifest.layer(name).scheme for name in layers]
-        others = {
-            f"the activation {layer.activation.value}": layer.activation.value != "silu",
-            "a limit on the activation": layer.swiglu_limit is not None,
-            "biases": self.moe.has_bias,
-            "routing weights on their inputs": layer.apply_router_weight_on_input,
-            "output quantizers": any(scheme.output for scheme in schemes),
-        }
-        if cause := next((what for what, found in others.items() if found), None):
-            raise RefusedError(
-                f"{layer.layer_name}: quantized experts with {cause} cannot be served. Leave the "
-                "experts in float, and export again."
-            )
+    def _check_supported(self, layer: Any) -> None:
+        limit = "" if layer.swiglu_limit is None else " with a limit"
+        expert = ExpertFacts(
+            layer.activation.value + limit, self.moe.has_bias, layer.apply_router_weight_on_input
+        )
+        manifest = self._checkpoint.manifest
+        for name in self.names:
+            if name in manifest.layers:
+                check_layer(manifest.layer(name).facts(expert=expert))
 
     def create_weights(
         self,
@@ -80,38 +85,30 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self._refuse_other_experts(layer)
-        self._begin(layer, layer.layer_name, params_dtype)
-        own, ranks = intermediate_size_per_partition, self.moe.tp_size
+        self._check_supported(layer)
+        self._set_up(layer, layer.layer_name, params_dtype)
+        local_size, ranks = intermediate_size_per_partition, self.moe.tp_size
         self._shards = {
             "w13": Shard(hidden_size),
-            "w2": Shard(own * ranks, self.moe.tp_rank, ranks),
+            "w2": Shard(local_size * ranks, self.moe.tp_rank, ranks),
         }
-        members = []
+        all_layers = []
         for expert in range(len(self.names) // 3):
-            *names, last = self.names[3 * expert : 3 * expert + 3]
-            gate_up = [self._member(name, own * ranks, hidden_size) for name in names]
-            down = self._member(last, hidden_size, own * ranks)
-            members += [*gate_up, down]
+            *names, down_name = self.names[3 * expert : 3 * expert + 3]
+            gate_up = [self._checkpoint_layer(n, local_size * ranks, hidden_size) for n in names]
+            down = self._checkpoint_layer(down_name, hidden_size, local_size * ranks)
+            all_layers += [*gate_up, down]
             if layer.expert_map_manager.map_global_to_local(expert) >= 0:
-                loader = partial(self._own_rows, layer.weight_loader, expert, num_experts)
-                self._receivers[expert, "w13"] = ShardLoader(
-                    gate_up, [own, own], 0, self._shards["w13"], self._dtypes, loader
+                load_rows = partial(_load_w13_rows, layer, expert, num_experts)
+                self._loaders[expert, "w13"] = self._shard_loader(
+                    gate_up, [local_size, local_size], self._shards["w13"], load_rows
                 )
-                self._receivers[expert, "w2"] = ShardLoader(
-                    [down], [hidden_size], 0, self._shards["w2"], self._dtypes, _whole_rows
+                self._loaders[expert, "w2"] = self._shard_loader(
+                    [down], [hidden_size], self._shards["w2"], _load_w2_rows
                 )
-        self._register(layer, members)
+        self._register_parameters(layer, all_layers)
 
-    @staticmethod
-    def _own_rows(
-        loader: Any, expert: int, experts: int, parameter: nn.Parameter, rows: Tensor, shard_id: str
-    ) -> None:
-        """vLLM's loader for one expert's gate and up, on a parameter that holds just that one."""
-        stacked = nn.Parameter(parameter.data.expand(experts, -1, -1), requires_grad=False)
-        loader(stacked, rows, "w13_weight", shard_id, expert)
-
-    def _load(
+    def _weight_loader(
         self,
         param: nn.Parameter,
         loaded_weight: Tensor,
@@ -120,43 +117,40 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         expert_id: int,
         return_success: bool = False,
     ) -> bool:
-        receiver = self._receivers.get((expert_id, _PARAMETER_OF[shard_id]))
-        if receiver:
-            receiver.load(vars(param)["suffix"], loaded_weight, (shard_id,))
-        return receiver is not None
+        """Returns False for an expert that another rank has, as vLLM's own loader does."""
+        loader = self._loaders.get((expert_id, _PARAMETER_OF[shard_id]))
+        if loader:
+            loader.load(vars(param)["suffix"], loaded_weight, (shard_id,))
+        return loader is not None
 
     def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
         return {
-            f"{half}_{suffix}": empty_parameter(suffix, self._load, self._dtype)
-            for half in self._shards
+            f"{fused}_{suffix}": empty_parameter(suffix, self._weight_loader, self._dtype)
+            for fused in self._shards
             for suffix in suffixes
         }
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        # Under data parallelism an expert is split over more ranks than the TP group has.
+        # Under data parallelism, an expert is split over more ranks than the TP group has.
         gather = partial(get_ep_group().all_gather, dim=-1)
         experts: dict[int, list[list[LogicalLayer]]] = {}
-        for (expert, _), receiver in self._receivers.items():
-            experts.setdefault(expert, []).append(self._take_members(receiver))
+        for (expert, _), loader in self._loaders.items():
+            experts.setdefault(expert, []).append(self._finish_loading(loader))
         shards = list(self._shards.values())
         if grouped := group_experts(experts, len(self.names) // 3, shards, gather):
             layer.brevitas = grouped
-            products = grouped.gate_up, grouped.down
-            for half, members in zip(products, next(iter(experts.values())), strict=True):
-                self._announce("experts", members[0].layer.scheme, half.kernel_names)
+            matmuls = grouped.gate_up, grouped.down
+            for matmul, layers in zip(matmuls, next(iter(experts.values())), strict=True):
+                self._log_kernels("experts", layers[0].layer.scheme, matmul.kernel_names)
             return
-        if self._engine.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE):
-            raise RefusedError(
-                f"{layer.layer_name}: these experts must run one at a time, which a CUDA graph "
-                "cannot capture. Pass -cc.cudagraph_mode=NONE; or give them all one scheme, with "
-                "no transform, branch, bias or dynamic per-tensor scale."
-            )
-        layer.brevitas = PackedExperts()
-        for expert, halves in experts.items():
-            pair = [FusedLinear(*half, gather) for half in zip(halves, shards, strict=True)]
+        if self._vllm_config.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+            raise REFUSALS["experts-in-cuda-graph"].error(layer.layer_name)
+        layer.brevitas = SequentialExperts()
+        for expert, w13_and_w2 in experts.items():
+            pair = [FusedLinear(*each, gather) for each in zip(w13_and_w2, shards, strict=True)]
             layer.brevitas[str(expert)] = nn.ModuleList(pair)
-            for part in (part for fused in pair for part in fused.parts):
-                self._announce("experts", part.scheme, part.kernel_names)
+            for group in (group for fused in pair for group in fused.groups):
+                self._log_kernels("experts", group.scheme, group.kernel_names)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None

@@ -1,4 +1,4 @@
-"""An engine layer at run time: each member with its own transforms, quantizer and scales."""
+"""The forward pass of one vLLM layer, in which each logical layer has its own scheme and scales."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +13,12 @@ from ..numerics.activations import Gather
 from ..numerics.linear import packed_weight
 from ..numerics.sharding import Shard
 from ..numerics.tensors import Quantized
-from .activation_ops import ActivationOp, QuantizeOp, input_steps, own_columns
-from .shard_loader import LogicalLayer
+from .activation_ops import ActivationOp, QuantizeOp, input_ops, local_features
+from .logical_layer import LogicalLayer
 
 
 class FloatWeight(nn.Module):
-    """Stands where a kernel would, for a member whose weight is not quantized."""
+    """Takes the place of a kernel, for a logical layer whose weight is not quantized."""
 
     name = "float"
     takes_codes = False
@@ -33,31 +33,30 @@ class FloatWeight(nn.Module):
 
 
 class KernelGroup(nn.Module):
-    """Neighbouring members that one kernel call serves."""
+    """Adjacent logical layers that are alike enough for one kernel call to serve them all."""
 
     added_bias: Tensor | None
     low_rank_down: Tensor | None
     low_rank_up: Tensor
 
     def __init__(
-        self, members: Sequence[LogicalLayer], steps: Sequence[ActivationOp], shard: Shard
+        self, layers: Sequence[LogicalLayer], ops: Sequence[ActivationOp], shard: Shard
     ) -> None:
         super().__init__()
-        first = members[0]
+        first = layers[0]
         self.scheme, self.shard = first.layer.scheme, shard.resized(first.layer.padded_in_features)
-        self.outputs = slice(first.place.outputs.start, members[-1].place.outputs.stop)
-        self.places = [member.place for member in members]
-        self.steps = nn.ModuleList(steps)
-        tensors = {key: torch.cat([m.tensors[key] for m in members]) for key in first.tensors}
-        tensors |= first.sliced_extras(self.shard, tensors)
+        self.output_slices = [logical.output_slice for logical in layers]
+        self.columns = slice(first.output_slice.columns.start, layers[-1].output_slice.columns.stop)
+        self.ops = nn.ModuleList(ops)
+        tensors = {key: torch.cat([x.tensors[key] for x in layers]) for key in first.tensors}
+        tensors |= first.sharded_extras(self.shard, tensors)
         if spec := self.scheme.weight:
-            self.kernel: Any = choose_kernel(
-                packed_weight(spec, tensors, self.shard), self.scheme.input
-            )
+            weight = packed_weight(spec, tensors, self.shard)
+            self.kernel: Any = choose_kernel(weight, self.scheme.input)
         else:
             self.kernel = FloatWeight(tensors["weight"])
-        if steps and isinstance(steps[-1], QuantizeOp):
-            steps[-1].kernel.with_values |= not self.kernel.takes_codes
+        if ops and isinstance(ops[-1], QuantizeOp):
+            ops[-1].kernel.with_values |= not self.kernel.takes_codes
         # The ranks' partial sums are added up, so only one of them may have the bias.
         added = tensors.get("added_bias") if shard.rank == 0 else None
         self.register_buffer("added_bias", None if added is None else added[:, 0], False)
@@ -66,52 +65,56 @@ class KernelGroup(nn.Module):
 
     @property
     def kernel_names(self) -> tuple[str, ...]:
-        """Of any rotations, the quantizer and the product."""
-        kernels = (getattr(module, "kernel", None) for module in (*self.steps, self))
+        """The kernels of any rotations, of the quantizer and of the matmul, in that order."""
+        kernels = (getattr(module, "kernel", None) for module in (*self.ops, self))
         return tuple(kernel.name for kernel in kernels if kernel is not None)
 
     def forward(self, x: Tensor, results: dict[nn.Module, Any], bias: Tensor | None) -> Tensor:
-        """`results` holds what steps shared with earlier parts have computed."""
+        """`results` caches each op's output, because groups can share their first ops."""
         operand: Tensor | Quantized = x
-        for step in self.steps:
-            if step not in results:
-                results[step] = step(x)
-            operand = results[step]
+        for op in self.ops:
+            if op not in results:
+                results[op] = op(x)
+            operand = results[op]
             x = operand if isinstance(operand, Tensor) else x
-        x = own_columns(x, self.shard)
-        bias = self.added_bias if bias is None else bias[self.outputs]
+        # From here on, `x` is the input after all transforms but before the quantizer.
+        x = local_features(x, self.shard)
+        bias = self.added_bias if bias is None else bias[self.columns]
         output: Tensor = self.kernel(operand if isinstance(operand, Quantized) else x, bias)
         if self.low_rank_down is not None:
             output = output + linear(linear(x, self.low_rank_down), self.low_rank_up)
         return output
 
 
-def _can_merge(a: LogicalLayer, b: LogicalLayer) -> bool:
-    own_extras = {"low_rank_down", "weight_scale"} & a.extras.keys()
-    return (a.layer.scheme, a.layer.bias) == (b.layer.scheme, b.layer.bias) and not own_extras
+def _can_share_a_kernel(a: LogicalLayer, b: LogicalLayer) -> bool:
+    # These extras have no row for each output, so two layers' cannot be stacked.
+    unstackable = {"low_rank_down", "weight_scale"} & a.extras.keys()
+    return (a.layer.scheme, a.layer.bias) == (b.layer.scheme, b.layer.bias) and not unstackable
 
 
 class FusedLinear(nn.Module):
-    def __init__(self, members: Sequence[LogicalLayer], shard: Shard, gather: Gather) -> None:
+    def __init__(self, layers: Sequence[LogicalLayer], shard: Shard, gather: Gather) -> None:
         super().__init__()
         self.shard = shard
-        runs: list[tuple[list[LogicalLayer], list[ActivationOp]]] = []
-        for member in members:
-            steps = input_steps(member, shard, gather)
-            earlier = runs[-1][1] if runs else []
-            for index, (new, old) in enumerate(zip(steps, earlier, strict=False)):
+        groups: list[tuple[list[LogicalLayer], list[ActivationOp]]] = []
+        for logical in layers:
+            ops = input_ops(logical, shard, gather)
+            previous_ops = groups[-1][1] if groups else []
+            # Reuse the previous layer's ops for as long as they compute the same.
+            for index, (new, old) in enumerate(zip(ops, previous_ops, strict=False)):
                 if not new.equals(old):
                     break
-                steps[index] = old
-            if runs and steps == earlier and _can_merge(runs[-1][0][-1], member):
-                runs[-1][0].append(member)
+                ops[index] = old
+            if groups and ops == previous_ops and _can_share_a_kernel(groups[-1][0][-1], logical):
+                groups[-1][0].append(logical)
             else:
-                runs.append(([member], steps))
-        self.parts = [KernelGroup(run, steps, shard) for run, steps in runs]
-        self._registered = nn.ModuleList(self.parts)
+                groups.append(([logical], ops))
+        # A plain list is quicker to loop over, and the ModuleList makes them submodules.
+        self.groups = [KernelGroup(group, ops, shard) for group, ops in groups]
+        self._registered = nn.ModuleList(self.groups)
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """[tokens, this rank's columns] to [tokens, this rank's outputs]."""
+        """From [tokens, this rank's input features] to [tokens, this rank's outputs]."""
         results: dict[nn.Module, Any] = {}
-        outputs: list[Tensor] = [part(x, results, bias) for part in self.parts]
+        outputs: list[Tensor] = [group(x, results, bias) for group in self.groups]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)

@@ -1,6 +1,6 @@
-"""A rank's experts as two grouped products, with no step that depends on the routing.
+"""A rank's experts as two grouped matmuls, which a CUDA graph can capture.
 
-That is what a CUDA graph can capture. It takes experts that share one plain scheme.
+The same kernels launch whatever the routing is. That needs all experts to share one plain scheme.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,38 +16,41 @@ from ..numerics.linear import packed_weight
 from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
 from ..numerics.tensors import Quantized
-from .shard_loader import LogicalLayer
+from .logical_layer import LogicalLayer
 
-# For each expert, its layers in one of the two products.
-Half = Sequence[Sequence[LogicalLayer]]
-_STATIC = "input_scale", "input_zero_point"
+# For each expert, its layers in one of the two matmuls: gate and up, or down.
+LayersByExpert = Sequence[Sequence[LogicalLayer]]
 
 
 class GroupedLinear(nn.Module):
     input_scale: Tensor | None
     input_zero_point: Tensor | None
 
-    def __init__(self, half: Half, kernel: Kernel, shard: Shard, gather: Gather) -> None:
+    def __init__(
+        self, experts: LayersByExpert, kernel: Kernel, shard: Shard, gather: Gather
+    ) -> None:
         super().__init__()
-        first = half[0][0]
+        first = experts[0][0]
         self.kernel, self.shard = kernel, shard
-        self.places = [[member.place for member in members] for members in half]
+        self.output_slices = [[logical.output_slice for logical in layers] for layers in experts]
         self.quantizer = None
         if spec := first.layer.scheme.input:
-            kind = choose_quantizer(spec, shard, first.like.dtype, first.like.device)
-            self.quantizer = kind(spec, shard, gather)
+            sample = first.float_tensor
+            quantizer = choose_quantizer(spec, shard, sample.dtype, sample.device)
+            self.quantizer = quantizer(spec, shard, gather)
             self.quantizer.with_values = not kernel.takes_codes
-        for name in _STATIC:
-            # One more, for the tokens of other ranks' experts.
-            each = [own[0].extras[name] for own in (*half, half[0]) if name in first.extras]
-            self.register_buffer(name, torch.stack(each)[:, None] if each else None, False)
+        for name in "input_scale", "input_zero_point":
+            # Tokens for other ranks' experts get one more entry, whose value does not matter.
+            padded = [*experts, experts[0]] if name in first.extras else []
+            values = [layers[0].extras[name] for layers in padded]
+            self.register_buffer(name, torch.stack(values)[:, None] if values else None, False)
 
     @property
     def kernel_names(self) -> tuple[str, ...]:
         return *([self.quantizer.name] if self.quantizer else []), f"grouped {self.kernel.name}"
 
     def forward(self, x: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
-        """`x` is sorted by its rows' `experts`."""
+        """The rows of `x` are sorted by their `experts`, and `ends` is where each expert's end."""
         operand: Tensor | Quantized = x
         if self.quantizer is not None:
             static = self.input_scale, self.input_zero_point
@@ -57,57 +60,62 @@ class GroupedLinear(nn.Module):
 
 
 class GroupedExperts(nn.Module):
-    own_number: Tensor
+    expert_map: Tensor
 
-    def __init__(self, gate_up: GroupedLinear, down: GroupedLinear, own_number: Tensor) -> None:
+    def __init__(self, gate_up: GroupedLinear, down: GroupedLinear, expert_map: Tensor) -> None:
+        """`expert_map` takes global ids to local ones. Other ranks' experts map past the last."""
         super().__init__()
         self.gate_up, self.down = gate_up, down
-        self.register_buffer("own_number", own_number, persistent=False)
+        self.register_buffer("expert_map", expert_map, persistent=False)
 
-    def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        experts, order = self.own_number[chosen.flatten()].sort(stable=True)
-        each = torch.arange(len(self.down.places), device=x.device)
-        ends = torch.searchsorted(experts, each, right=True)
-        gate, up = self.gate_up(x[order // chosen.shape[1]], experts, ends).chunk(2, dim=1)
+    def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        experts, order = self.expert_map[topk_ids.flatten()].sort(stable=True)
+        local_ids = torch.arange(len(self.down.output_slices), device=x.device)
+        ends = torch.searchsorted(experts, local_ids, right=True)
+        gate, up = self.gate_up(x[order // topk_ids.shape[1]], experts, ends).chunk(2, dim=1)
         outputs = self.down(silu(gate) * up, experts, ends)
         by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
-        weighted = by_token.view(*chosen.shape, x.shape[1]).float() * weights[..., None]
+        weighted = by_token.view(*topk_ids.shape, x.shape[1]).float() * topk_weights[..., None]
         return weighted.sum(1).to(x.dtype)
 
 
-def _grouped(half: Half, shard: Shard, gather: Gather) -> GroupedLinear | None:
-    members, first = [member for own in half for member in own], half[0][0]
-    weight, inputs = first.layer.scheme.weight, first.layer.scheme.input
-    plain = Scheme(weight, inputs)
+def _grouped_linear(experts: LayersByExpert, shard: Shard, gather: Gather) -> GroupedLinear | None:
+    layers, first = [logical for own in experts for logical in own], experts[0][0]
+    weight_spec, input_spec = first.layer.scheme.weight, first.layer.scheme.input
+    plain = Scheme(weight_spec, input_spec)
     if (
-        weight is None
-        or weight.group_dim == 0
-        or (inputs and (inputs.depends_on_batch or inputs.float32_scale))
-        or any(member.layer.scheme != plain or member.layer.bias for member in members)
+        weight_spec is None
+        or weight_spec.group_dim == 0
+        or (input_spec and (input_spec.depends_on_batch or input_spec.float32_scale))
+        or any(logical.layer.scheme != plain or logical.layer.bias for logical in layers)
+        # An expert's gate and up share one quantized input, so their static scales must be equal.
         or not all(
-            torch.equal(own[0].extras[k], own[-1].extras[k]) for own in half for k in first.extras
+            torch.equal(own[0].extras[name], own[-1].extras[name])
+            for own in experts
+            for name in first.extras
         )
     ):
         return None
-    tensors = {key: torch.cat([member.tensors[key] for member in members]) for key in first.tensors}
-    kernel = choose_grouped_kernel(packed_weight(weight, tensors, shard), inputs, len(half))
-    return None if kernel is None else GroupedLinear(half, kernel, shard, gather)
+    tensors = {key: torch.cat([x.tensors[key] for x in layers]) for key in first.tensors}
+    weight = packed_weight(weight_spec, tensors, shard)
+    kernel = choose_grouped_kernel(weight, input_spec, len(experts))
+    return None if kernel is None else GroupedLinear(experts, kernel, shard, gather)
 
 
 def group_experts(
     experts: Mapping[int, Sequence[Sequence[LogicalLayer]]],
-    count: int,
+    num_experts: int,
     shards: Sequence[Shard],
     gather: Gather,
 ) -> GroupedExperts | None:
-    """None unless a kernel can group this rank's `experts`, which are some of `count`."""
-    halves = []
-    for half, shard in zip(zip(*experts.values(), strict=True), shards, strict=True):
-        if (grouped := _grouped(half, shard, gather)) is None:
+    """None if no kernel can group them. `experts` has this rank's w13 and w2, by global id."""
+    matmuls = []
+    for layers, shard in zip(zip(*experts.values(), strict=True), shards, strict=True):
+        if (grouped := _grouped_linear(layers, shard, gather)) is None:
             return None
-        halves.append(grouped)
-    # The last entry is for the number -1, which vLLM gives to the padding of a batch.
-    own_number = torch.full((count + 1,), len(experts), device="cpu")
-    own_number[list(experts)] = torch.arange(len(experts), device="cpu")
-    device = next(halves[0].buffers()).device
-    return GroupedExperts(halves[0], halves[1], own_number.to(device))
+        matmuls.append(grouped)
+    # The last entry is for the id -1, which vLLM gives to the padding of a batch.
+    expert_map = torch.full((num_experts + 1,), len(experts), device="cpu")
+    expert_map[list(experts)] = torch.arange(len(experts), device="cpu")
+    device = next(matmuls[0].buffers()).device
+    return GroupedExperts(matmuls[0], matmuls[1], expert_map.to(device))

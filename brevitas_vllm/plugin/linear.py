@@ -1,4 +1,4 @@
-"""vLLM's method for Brevitas layers, for every class of linear layer and for the head."""
+"""The method for every class of linear layer, and for the head."""
 
 from typing import Any
 
@@ -6,61 +6,61 @@ from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from ..errors import RefusedError
+from ..checkpoint.schema import Layer
+from ..refusals import REFUSALS, check_layer
 from .fused_linear import FusedLinear
+from .logical_layer import LogicalLayer
 from .method import DenseMethod
-from .output_quantizers import OutputQuantizers, check_output_order, output_shard
+from .output_quantizers import OutputQuantizers, output_shard
+
+
+def _check_bias(layer: Layer, vllm_has_bias: bool) -> None:
+    if layer.bias and vllm_has_bias != (layer.bias == "model"):
+        word = "with" if vllm_has_bias else "without"
+        raise REFUSALS["other-bias"].error(layer.name, with_or_without=word)
 
 
 class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
-    def _fit_members(self, layer: Any) -> None:
-        super()._fit_members(layer)
+    def _match_partitions(self, layer: Any) -> None:
+        super()._match_partitions(layer)
         self._output_shards = {}
-        for member, partitions in zip(self._layers, self._partitions, strict=True):
-            # The Transformers backend gives the head its bias only on finding it in the file.
-            if member.bias and member.kind != "head" and layer.has_bias != (member.bias == "model"):
-                raise RefusedError(
-                    f"{member.name}: vLLM builds this layer with{'' if layer.has_bias else 'out'} "
-                    "a bias, unlike transformers. Remove its bias or correct the config, and "
-                    "export again."
-                )
-            if member.scheme.output:
-                self._output_shards[member.name] = output_shard(
-                    member, partitions, layer.tp_rank, layer.tp_size
-                )
+        for each, sizes in zip(self._layers, self._partition_sizes, strict=True):
+            # vLLM's Transformers backend adds the head's bias only on finding it in the file.
+            if each.kind != "head":
+                _check_bias(each, layer.has_bias)
+            if each.scheme.output:
+                shard = output_shard(each, sizes, layer.tp_rank, layer.tp_size)
+                self._output_shards[each.name] = shard
 
-    def _check_output_is_finished(self, layer: Any, name: str) -> None:
+    def _check_loaded(self, layer: Any, logical: LogicalLayer) -> None:
+        """This waits until after loading, because a model may change a layer that it has built."""
+        if logical.layer.bias == "model":
+            _check_bias(logical.layer, layer.bias is not None)
         unreduced = self._shard.ranks > 1 and not layer.reduce_results
-        if unreduced or (layer.has_bias and getattr(layer, "skip_bias_add", False)):
-            raise RefusedError(
-                f"{name}: its output quantizer needs the finished sum, but vLLM's model adds the "
-                "bias or the other ranks' parts later. Turn that quantizer off, and export again."
+        bias_deferred = getattr(layer, "skip_bias_add", False) and layer.has_bias
+        reordered = bool((logical.output_slice.out_indices.diff() <= 0).any())
+        check_layer(
+            logical.layer.facts(
+                sum_is_deferred=unreduced or bias_deferred, outputs_reordered=reordered
             )
+        )
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        members, gather = self._take_members(self._receiver), tensor_model_parallel_all_gather
-        for member in members:
-            if member.layer.bias == "model" and layer.bias is None:
-                raise RefusedError(
-                    f"{member.layer.name}: vLLM builds this layer without its bias, and would "
-                    "drop it. Remove the bias, and export again."
-                )
-            if member.layer.scheme.output:
-                # Only now, because a model may defer the sum after it has built the layer.
-                self._check_output_is_finished(layer, member.layer.name)
-                check_output_order(member)
-        layer.brevitas = FusedLinear(members, self._shard, gather)
+        logical_layers = self._finish_loading(self._loader)
+        for logical in logical_layers:
+            self._check_loaded(layer, logical)
+        gather = tensor_model_parallel_all_gather
+        layer.brevitas = FusedLinear(logical_layers, self._shard, gather)
         if self._output_shards:
-            layer.brevitas_output = OutputQuantizers(members, self._output_shards, gather)
+            layer.brevitas_output = OutputQuantizers(logical_layers, self._output_shards, gather)
             if self._shard.ranks > 1:
-                # After the layer's own all-reduce, which vendors replace.
+                # A hook runs after the layer's all-reduce, also where a vendor has replaced that.
                 layer.register_forward_hook(self._after_all_reduce)
-        kind = layer.prefix.rpartition(".")[2]
-        for part in layer.brevitas.parts:
-            self._announce(kind, part.scheme, part.kernel_names)
+        for group in layer.brevitas.groups:
+            self._log_kernels(layer.prefix.rpartition(".")[2], group.scheme, group.kernel_names)
 
-    def _quantize_output(self, layer: Any, sums: Tensor) -> Tensor:
-        return self._run(layer, "brevitas_output", self._outputs, sums)
+    def _quantize_output(self, layer: Any, output: Tensor) -> Tensor:
+        return self._run(layer, "brevitas_output", self._output_size, output)
 
     def _after_all_reduce(self, layer: Any, args: Any, output: Any) -> Any:
         if isinstance(output, tuple):
@@ -68,7 +68,7 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
         return self._quantize_output(layer, output)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = self._run(layer, "brevitas", self._outputs, x, bias)
+        output = self._run(layer, "brevitas", self._output_size, x, bias)
         if self._output_shards and self._shard.ranks == 1:
             return self._quantize_output(layer, output)
         return output

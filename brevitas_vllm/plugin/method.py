@@ -1,15 +1,21 @@
-"""What our methods share: loading, and compiling."""
+"""What our quantization methods share: loading, compiling and tracing.
+
+vLLM calls `create_weights` as it builds a layer, then loads tensors into the parameters that this
+registered, then calls `process_weights_after_loading`, and at last `apply` in each forward pass.
+"""
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import get_current_vllm_config
+from vllm.config import LoadConfig, get_current_vllm_config
 from vllm.forward_context import get_forward_context
+from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, get_model_loader
 
 from ..checkpoint.dtypes import DTYPES, dtype_name, dtype_of
 from ..checkpoint.schema import DAMAGED, METHOD, Layer
@@ -17,9 +23,14 @@ from ..errors import RefusedError
 from ..numerics.bounds import sum_in_float32
 from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
-from .config import BrevitasConfig, logger
-from .model_loader import check_loader
-from .shard_loader import LogicalLayer, ShardLoader
+from ..refusals import REFUSALS
+from ..vllm_utils.tracing import OnCall
+from .logical_layer import LogicalLayer
+from .served_checkpoint import ServedCheckpoint
+from .shard_loader import ShardLoader
+from .tracing import trace_layer
+
+_logger = init_logger("vllm.brevitas")
 
 
 # Opaque to torch.compile, which would otherwise drop the roundings that decide the codes.
@@ -38,115 +49,155 @@ def _(
     return x.new_empty(x.shape[0], outputs, dtype=dtype)
 
 
-def whole_rows(layer: Any) -> list[int]:
-    """The rows of each of a vLLM layer's partitions over all ranks, without copies or padding."""
+def _loads_dummy_weights(load_config: LoadConfig) -> bool:
+    """Refuses any loader but that one and the default, which `model_loader` checks."""
+    loader = get_model_loader(load_config)
+    if not isinstance(loader, DefaultModelLoader | DummyModelLoader):
+        raise REFUSALS["load-format"].error("--load-format", load_format=load_config.load_format)
+    return isinstance(loader, DummyModelLoader)
+
+
+def _unsharded_partition_sizes(layer: Any) -> list[int]:
+    """The size of each of a layer's partitions over all ranks, without replicas or padding."""
     if hasattr(layer, "org_vocab_size"):
         return [layer.org_vocab_size]
-    partitions = layer.output_partition_sizes
-    ranks = layer.output_size // sum(partitions)
-    copies = getattr(layer, "num_kv_head_replicas", 1)
-    return [size * ranks // (copies if at else 1) for at, size in enumerate(partitions)]
+    first, *others = layer.output_partition_sizes
+    ranks = layer.output_size // sum(layer.output_partition_sizes)
+    replicas = getattr(layer, "num_kv_head_replicas", 1)
+    return [first * ranks, *(size * ranks // replicas for size in others)]
 
 
-def empty_parameter(suffix: str, loader: Callable[..., Any], dtype: torch.dtype) -> nn.Parameter:
+def empty_parameter(
+    suffix: str, weight_loader: Callable[..., Any], dtype: torch.dtype
+) -> nn.Parameter:
+    """A parameter that holds nothing. It is there so that vLLM calls its `weight_loader`."""
     parameter = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
-    vars(parameter).update(output_dim=0, weight_loader=loader, suffix=suffix)
+    vars(parameter).update(output_dim=0, weight_loader=weight_loader, suffix=suffix)
     return parameter
 
 
 class BrevitasMethod(QuantizeMethodBase):
-    """Serves the checkpoint's layers `names` as one engine layer. Some of them may be in float."""
+    """Serves the checkpoint's layers `names` as one vLLM layer. Some of them may be in float.
 
-    def __init__(self, config: BrevitasConfig, names: list[str]) -> None:
-        self._config, self.names = config, names
+    Once loaded, the layer has a module `brevitas` that holds the weights and does the work.
+    """
+
+    def __init__(self, checkpoint: ServedCheckpoint, names: list[str]) -> None:
+        self._checkpoint, self.names = checkpoint, names
 
     @abstractmethod
     def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
-        """Empty parameters, by which vLLM's loader brings tensors with these suffixes to us."""
+        """Empty parameters, through which vLLM's loader brings us tensors with these suffixes."""
 
-    def _begin(self, layer: nn.Module, prefix: str, dtype: torch.dtype) -> None:
-        exported = self._config.manifest.dtype
-        if dtype != DTYPES[exported]:
-            logger.warning_once(
+    def trace(self, layer: Any, on_call: OnCall) -> Mapping[str, str]:
+        """Implements `Traceable`, for lockstep."""
+        return trace_layer(layer, on_call)
+
+    def _set_up(self, layer: nn.Module, prefix: str, params_dtype: torch.dtype) -> None:
+        """The first part of each `create_weights`."""
+        exported = self._checkpoint.manifest.dtype
+        if params_dtype != DTYPES[exported]:
+            _logger.warning_once(
                 "Serving in %s what Brevitas evaluated in %s, so values will differ from its. "
                 "To get its values, pass --dtype %s.",
-                dtype_name(dtype),
+                dtype_name(params_dtype),
                 exported,
                 exported,
             )
-        self._dtype, self._dtypes = dtype, (DTYPES[exported], dtype)
-        self._engine: Any = get_current_vllm_config()
-        self._dummy = check_loader(self._engine.load_config)
+        self._dtype = params_dtype
+        self._vllm_config: Any = get_current_vllm_config()
+        self._dummy = _loads_dummy_weights(self._vllm_config.load_config)
+        # The custom operator finds the layer under this key, as vLLM's own attention does.
         self._key = f"{prefix}.brevitas"
-        self._engine.compilation_config.static_forward_context[self._key] = layer
+        self._vllm_config.compilation_config.static_forward_context[self._key] = layer
         sum_in_float32()
 
-    def _announce(self, kind: str, scheme: Scheme, kernels: Sequence[str]) -> None:
-        """Log a choice, and make it part of the key of vLLM's compile cache."""
-        logger.info_once("%s (%s): %s", kind, str(scheme), " + ".join(kernels))
-        key = self._engine.additional_config
-        choices = key.get(METHOD), self._key, scheme, kernels
-        key[METHOD] = hashlib.sha256(repr(choices).encode()).hexdigest()
-
-    def _run(
-        self, layer: Any, module: str, outputs: int, x: Tensor, *rest: Tensor | None
-    ) -> Tensor:
-        """Call one of our modules on the layer, with the leading dimensions of `x` flattened."""
-        tokens = x.reshape(-1, x.shape[-1])
-        output: Tensor
-        if torch.compiler.is_compiling():
-            output = _opaque(tokens, list(rest), self._key, module, outputs, self._dtype)
-        else:
-            output = getattr(layer, module)(tokens, *rest)
-        return output.view(*x.shape[:-1], outputs)
-
-    def _member(self, name: str, rows: int, columns: int) -> Layer:
-        if name not in self._config.manifest.layers:
-            return Layer(name, Scheme(), rows, columns)
-        member = self._config.manifest.layer(name)
-        if (member.out_features, member.in_features) != (rows, columns):
+    def _checkpoint_layer(self, name: str, out_features: int, in_features: int) -> Layer:
+        """The manifest's entry, if it has the shape that vLLM expects. Float layers have none."""
+        if name not in self._checkpoint.manifest.layers:
+            return Layer(name, Scheme(), out_features, in_features)
+        layer = self._checkpoint.manifest.layer(name)
+        if (layer.out_features, layer.in_features) != (out_features, in_features):
             raise RefusedError(
-                f"{name}: the checkpoint has {member.out_features} outputs and "
-                f"{member.in_features} inputs, but vLLM's layer has {rows} and {columns}. {DAMAGED}"
+                f"{name}: the checkpoint has {layer.out_features} outputs and {layer.in_features} "
+                f"inputs, but vLLM's layer has {out_features} and {in_features}. {DAMAGED}"
             )
-        return member
+        return layer
 
-    def _register(self, layer: nn.Module, members: Iterable[Layer]) -> None:
-        suffixes = {suffix for member in members for suffix in member.row_widths()}
+    def _shard_loader(
+        self,
+        layers: Sequence[Layer],
+        output_sizes: Sequence[int],
+        shard: Shard,
+        weight_loader: Callable[..., None],
+        padding: int = 0,
+    ) -> ShardLoader:
+        return ShardLoader(
+            layers,
+            output_sizes,
+            shard,
+            weight_loader,
+            stored_dtype=DTYPES[self._checkpoint.manifest.dtype],
+            params_dtype=self._dtype,
+            padding=padding,
+        )
+
+    def _register_parameters(self, layer: nn.Module, layers: Iterable[Layer]) -> None:
+        suffixes = {suffix for each in layers for suffix in each.row_widths()}
         for name, parameter in self.parameters(sorted(suffixes)).items():
             layer.register_parameter(name, parameter)
 
-    def _take_members(self, receiver: ShardLoader) -> list[LogicalLayer]:
-        members = receiver.finish(must_be_full=not self._dummy)
-        device = next(iter(members[0].tensors.values())).device
-        for member in members:
-            for suffix, tensor in self._config.read_extras(member.layer).items():
-                dtype = dtype_of(member.layer, suffix, self._dtype)
-                member.extras[suffix] = tensor.to(device, dtype)
-        return members
+    def _finish_loading(self, loader: ShardLoader) -> list[LogicalLayer]:
+        logical_layers = loader.finish(must_be_full=not self._dummy)
+        device = next(iter(logical_layers[0].tensors.values())).device
+        for logical in logical_layers:
+            for suffix, tensor in self._checkpoint.read_extras(logical.layer).items():
+                dtype = dtype_of(logical.layer, suffix, self._dtype)
+                logical.extras[suffix] = tensor.to(device, dtype)
+        return logical_layers
+
+    def _log_kernels(self, label: str, scheme: Scheme, kernels: Sequence[str]) -> None:
+        """Log the choice of kernels, and make it part of the key of vLLM's compile cache."""
+        _logger.info_once("%s (%s): %s", label, str(scheme), " + ".join(kernels))
+        additional_config = self._vllm_config.additional_config
+        choices = additional_config.get(METHOD), self._key, scheme, kernels
+        additional_config[METHOD] = hashlib.sha256(repr(choices).encode()).hexdigest()
+
+    def _run(
+        self, layer: Any, module: str, output_size: int, x: Tensor, *rest: Tensor | None
+    ) -> Tensor:
+        """Call the layer's attribute `module`, with the leading dimensions of `x` flattened."""
+        tokens = x.reshape(-1, x.shape[-1])
+        output: Tensor
+        if torch.compiler.is_compiling():
+            output = _opaque(tokens, list(rest), self._key, module, output_size, self._dtype)
+        else:
+            output = getattr(layer, module)(tokens, *rest)
+        return output.view(*x.shape[:-1], output_size)
 
 
 class DenseMethod(BrevitasMethod):
-    """For a layer that every token goes through: a linear one, the head or an embedding."""
+    """For every layer but routed experts: a linear layer, the head or an embedding."""
 
     def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
-        def load(parameter: nn.Parameter, whole: Tensor, *shard_id: Any, **named: Any) -> None:
-            self._receiver.load(vars(parameter)["suffix"], whole, (*shard_id, *named.values()))
+        def weight_loader(param: nn.Parameter, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+            self._loader.load(vars(param)["suffix"], tensor, (*args, *kwargs.values()))
 
-        return {suffix: empty_parameter(suffix, load, self._dtype) for suffix in suffixes}
+        return {suffix: empty_parameter(suffix, weight_loader, self._dtype) for suffix in suffixes}
 
-    def _fit_members(self, layer: Any) -> None:
-        """Set the members, and the sizes of each one's partitions on this rank."""
-        rows, sizes = whole_rows(layer), list(layer.output_partition_sizes)
+    def _match_partitions(self, layer: Any) -> None:
+        """Set `_layers`, and for each of them the sizes of its partitions on this rank.
+
+        A layer usually is one of vLLM's partitions. One that is fused on disk has all of them.
+        """
+        unsharded, sizes = _unsharded_partition_sizes(layer), list(layer.output_partition_sizes)
         if len(self.names) not in (1, len(sizes)):
-            raise RefusedError(
-                f"{layer.prefix}: vLLM splits this layer in {len(sizes)}, but the checkpoint in "
-                f"{len(self.names)}. Leave {', '.join(self.names)} in float."
-            )
-        whole = len(self.names) == 1
-        self._partitions = [sizes] if whole else [[size] for size in sizes]
-        pairs = zip(self.names, [sum(rows)] if whole else rows, strict=True)
-        self._layers = [self._member(name, needed, layer.input_size) for name, needed in pairs]
+            layers = ", ".join(self.names)
+            raise REFUSALS["other-split"].error(layer.prefix, partitions=len(sizes), layers=layers)
+        is_single = len(self.names) == 1
+        self._partition_sizes = [sizes] if is_single else [[size] for size in sizes]
+        pairs = zip(self.names, [sum(unsharded)] if is_single else unsharded, strict=True)
+        self._layers = [self._checkpoint_layer(name, n, layer.input_size) for name, n in pairs]
 
     def create_weights(
         self,
@@ -158,23 +209,24 @@ class DenseMethod(BrevitasMethod):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self._begin(layer, layer.prefix, params_dtype)
+        self._set_up(layer, layer.prefix, params_dtype)
         ranks = input_size // input_size_per_partition
         self._shard = Shard(input_size, layer.tp_rank if ranks > 1 else 0, ranks)
-        self._outputs = sum(output_partition_sizes)
-        self._fit_members(layer)
-        self._receiver = ShardLoader(
+        self._output_size = sum(output_partition_sizes)
+        self._match_partitions(layer)
+        unpadded = getattr(layer, "num_org_embeddings_per_partition", self._output_size)
+        self._loader = self._shard_loader(
             self._layers,
-            list(map(sum, self._partitions)),
-            self._outputs - getattr(layer, "num_org_embeddings_per_partition", self._outputs),
+            list(map(sum, self._partition_sizes)),
             self._shard,
-            self._dtypes,
             extra_weight_attrs["weight_loader"],
+            padding=self._output_size - unpadded,
         )
-        self._register(layer, self._layers)
+        self._register_parameters(layer, self._layers)
 
 
 def served_layers(model: nn.Module) -> Iterator[Any]:
+    """The layers of a vLLM model that have one of our methods."""
     for layer in model.modules():
         if isinstance(getattr(layer, "quant_method", None), BrevitasMethod):
             yield layer

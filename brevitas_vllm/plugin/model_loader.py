@@ -1,96 +1,126 @@
-"""Refuses a load of damaged tensors, or one that leaves a parameter or a layer unserved.
+"""Checks a whole load: that no tensor is damaged, and no layer or parameter is left out.
 
-vLLM turns its own check off for quantized models, and shows a quantization method only single
-layers. So its default loader is wrapped; other models pass straight through.
+vLLM turns its own check off for quantized models, and shows a quantization method only one layer
+at a time. So `DefaultModelLoader.load_weights` is wrapped. That happens only in a worker that is
+building a Brevitas model, and any other model that it loads passes straight through.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config
-from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, get_model_loader
+from vllm.config import ModelConfig, get_current_vllm_config
+from vllm.model_executor.model_loader import DefaultModelLoader
 
 from ..checkpoint.headers import CheckpointHeaders
 from ..checkpoint.reader import check_finite
-from ..checkpoint.schema import DAMAGED, METHOD
+from ..checkpoint.schema import METHOD, Manifest
 from ..checkpoint.tp_sizes import check_tp
 from ..errors import RefusedError
-from ..vllm_utils.row_order_probe import with_marks
+from ..utils.patching import replaced_attributes
+from ..vllm_utils.row_order_probe import row_order_probe
+from .coverage import check_all_layers_are_served, check_mla, rebuild_bypassed_layers
+from .method import served_layers
+from .served_checkpoint import ServedCheckpoint
 
 
-def check_loader(load_config: LoadConfig) -> bool:
-    """Refuse a loader that the guard cannot see. Returns whether the weights are mere dummies."""
-    loader = get_model_loader(load_config)
-    if not isinstance(loader, DefaultModelLoader | DummyModelLoader):
-        raise RefusedError(
-            f"The load format {load_config.load_format!r} would not notice a missing tensor in a "
-            "Brevitas checkpoint. Use the default one."
-        )
-    return isinstance(loader, DummyModelLoader)
+def _with_probes(
+    tensors: Iterable[tuple[str, Tensor]], manifest: Manifest
+) -> Iterator[tuple[str, Tensor]]:
+    """Send row-order probes through the model ahead of each quantized layer's tensors.
+
+    A model may reorder only the tensors whose names it knows. So one probe is named `weight`, to
+    see what the model means to do, and one is named for each of our tensors. `ShardLoader` refuses
+    the layer unless all of them arrive in the same order.
+    """
+    waiting = set(manifest.layers)
+    for name, tensor in tensors:
+        if (owner := name.rpartition(".")[0]) in waiting:
+            waiting.remove(owner)
+            layer = manifest.layer(owner)
+            for suffix, width in (layer.row_widths() | {"weight": layer.in_features}).items():
+                yield f"{owner}.{suffix}", row_order_probe(layer.out_features, width)
+        yield name, tensor
 
 
-def _checked(tensors: Iterable[tuple[str, Tensor]], config: Any) -> Iterator[tuple[str, Tensor]]:
-    for number, (name, tensor) in enumerate(with_marks(tensors, config.manifest)):
-        if not number:
-            config.listing(get_current_vllm_config().load_config.download_dir)
+def _checked(
+    tensors: Iterable[tuple[str, Tensor]], checkpoint: ServedCheckpoint
+) -> Iterator[tuple[str, Tensor]]:
+    # The config has checked a local folder. A hub's files are here once the first tensor is.
+    unchecked = not Path(checkpoint.model).is_dir()
+    for name, tensor in tensors:
+        if unchecked:
+            checkpoint.headers(get_current_vllm_config().load_config.download_dir)
+            unchecked = False
         yield name, check_finite(name, tensor)
 
 
 @contextmanager
-def _guarded(loader: Any, model: nn.Module) -> Iterator[None]:
-    from .coverage import adopt_unoffered, refuse_inexact_mla, refuse_unclaimed
-    from .method import served_layers
+def _with_weight_parameters(model: nn.Module) -> Iterator[None]:
+    """Give each quantized layer a `weight` for its probe to arrive at, but only while loading.
 
-    config: Any = get_current_vllm_config().quant_config
-    adopt_unoffered(model, config)
-    refuse_unclaimed(model, config)
-    refuse_inexact_mla(model, config)
+    Afterwards it must go, because vLLM takes any `weight` that a layer has for the real one.
+    """
     with ExitStack() as undo:
-        # Only for the marks: wherever a layer has a `weight`, vLLM takes it for the real one.
         for layer in served_layers(model):
             for name, parameter in layer.quant_method.parameters(["weight"]).items():
                 if not hasattr(layer, name):
                     layer.register_parameter(name, parameter)
                     undo.callback(delattr, layer, name)
-        read = loader.get_all_weights
-        loader.get_all_weights = lambda *args: _checked(read(*args), config)
-        undo.callback(delattr, loader, "get_all_weights")
-        loader.enable_weights_track = True
+        yield
+
+
+@contextmanager
+def _checking(loader: Any, model: nn.Module) -> Iterator[None]:
+    config: Any = get_current_vllm_config().quant_config
+    checkpoint: ServedCheckpoint = config.checkpoint
+    rebuild_bypassed_layers(model, config)
+    check_all_layers_are_served(model, checkpoint.manifest)
+    check_mla(model, checkpoint.manifest)
+    read, track = loader.get_all_weights, loader.track_weights_loading
+
+    def get_all_weights(*args: Any) -> Iterator[tuple[str, Tensor]]:
+        return _with_probes(_checked(read(*args), checkpoint), checkpoint.manifest)
+
+    def track_weights_loading(*args: Any, **kwargs: Any) -> None:
+        """This check of vLLM's has one way to fail: it names the parameters that got no tensor."""
         try:
-            yield
-        except RefusedError:
-            raise
+            track(*args, **kwargs)
         except ValueError as error:
-            # vLLM's word for a tensor that is missing, or that has no place.
-            raise RefusedError(f"{error}. {DAMAGED}") from error
+            raise RefusedError(f"{checkpoint.model} cannot be served: {error}") from error
+
+    replacements = replaced_attributes(
+        loader,
+        get_all_weights=get_all_weights,
+        track_weights_loading=track_weights_loading,
+        enable_weights_track=True,
+    )
+    with _with_weight_parameters(model), replacements:
+        yield
 
 
-def _check_tp(parallel: Any, folder: Path) -> None:
-    """Before vLLM builds the model, where it would fail with two bare numbers."""
-    if folder.is_dir():
+@cache
+def _wrap_default_loader() -> None:
+    unwrapped = DefaultModelLoader.load_weights
+
+    @wraps(unwrapped)
+    def load_weights(self: DefaultModelLoader, model: nn.Module, model_config: ModelConfig) -> None:
+        with _checking(self, model) if model_config.quantization == METHOD else ExitStack():
+            unwrapped(self, model, model_config)
+
+    DefaultModelLoader.load_weights = load_weights  # type: ignore[method-assign]
+
+
+def prepare_to_load(checkpoint: ServedCheckpoint) -> None:
+    """Call this as vLLM begins to build the model."""
+    _wrap_default_loader()
+    # For a TP size that does not fit, vLLM's layers would only assert on two bare numbers.
+    parallel, folder = get_current_vllm_config().parallel_config, Path(checkpoint.model)
+    if parallel.tensor_parallel_size > 1 and folder.is_dir():
         split_experts = not parallel.enable_expert_parallel
         check_tp(
             CheckpointHeaders(folder), parallel.tensor_parallel_size, split_experts=split_experts
         )
-
-
-def guard_default_loader() -> None:
-    load_model, load_weights = DefaultModelLoader.load_model, DefaultModelLoader.load_weights
-
-    @wraps(load_model)
-    def fitted(self: Any, vllm_config: Any, model_config: ModelConfig, prefix: str = "") -> Any:
-        if model_config.quantization == METHOD:
-            _check_tp(vllm_config.parallel_config, Path(model_config.model))
-        return load_model(self, vllm_config, model_config, prefix)
-
-    @wraps(load_weights)
-    def guarded(self: DefaultModelLoader, model: nn.Module, model_config: ModelConfig) -> None:
-        with _guarded(self, model) if model_config.quantization == METHOD else ExitStack():
-            load_weights(self, model, model_config)
-
-    DefaultModelLoader.load_model = fitted  # type: ignore[method-assign]
-    DefaultModelLoader.load_weights = guarded  # type: ignore[method-assign]

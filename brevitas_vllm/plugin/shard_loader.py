@@ -1,190 +1,144 @@
 """Receives a layer's tensors from vLLM's loader, and keeps this rank's part of each.
 
-vLLM's loaders assume that the members of a fused layer have one format, and cannot cut a group
-or a byte. So they are given a column of row numbers to shard, and the rows they pick are copied
-here. That leaves fusion, replicated KV heads and each subclass's own layout to vLLM.
+vLLM's `weight_loader` assumes that all layers in a fused one have the same format, and it cannot
+cut a group or a byte. So it never gets our tensors. It gets a column of row numbers to shard, and
+we copy the rows that it picks. That leaves fusion, replicated KV heads and each subclass's own
+layout to vLLM. We then cut the columns ourselves, which matters for a row-parallel layer.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..checkpoint.dtypes import dtype_of
 from ..checkpoint.reader import check_values
 from ..checkpoint.schema import DAMAGED, Layer
 from ..errors import RefusedError
-from ..numerics.packing import slice_packed
 from ..numerics.sharding import Shard
-from ..vllm_utils.row_order_probe import MARKS, REARRANGED, is_transposed, row_order
+from ..refusals import REFUSALS
+from ..vllm_utils.row_order_probe import PROBE_DTYPE, row_order, rows_loaded
+from .logical_layer import LogicalLayer, OutputSlice, shard_columns
 
-
-@dataclass(frozen=True)
-class OutputSlice:
-    """Where a layer of the checkpoint lies among this rank's outputs."""
-
-    name: str
-    outputs: slice
-    rows: Tensor  # the checkpoint row of each output; a padded vocabulary has fewer than outputs
-
-
-@dataclass
-class LogicalLayer:
-    """This rank's part of one layer of the checkpoint."""
-
-    layer: Layer
-    place: OutputSlice
-    tensors: dict[str, Tensor]
-    filled: dict[str, Tensor]
-    extras: dict[str, Tensor] = field(default_factory=dict)
-    orders: dict[str, Tensor] = field(default_factory=dict)  # in which each tensor's rows arrive
-
-    @property
-    def like(self) -> Tensor:
-        """A tensor in the engine's dtype, on its device."""
-        tensors = self.tensors | self.extras
-        return tensors["weight_scale" if self.layer.scheme.weight else "weight"]
-
-    def sliced_extras(self, shard: Shard, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """This rank's part of the extras that have a column for each of the weight's."""
-        sliced = {}
-        if "low_rank_down" in self.extras:
-            sliced["low_rank_down"] = self.extras["low_rank_down"][:, shard.columns].clone()
-        if "weight_group" in tensors:
-            used, index = tensors["weight_group"].unique(return_inverse=True)
-            sliced["weight_group"] = index.int()
-            for suffix in {"weight_scale", "weight_zero_point"} & self.extras.keys():
-                sliced[suffix] = self.extras[suffix][used, shard.columns]
-        return sliced
-
-
-def own_part(layer: Layer, suffix: str, rows: Tensor, shard: Shard) -> Tensor:
-    """This rank's columns of some rows of a tensor."""
-    spec, shard = layer.scheme.weight, shard.resized(layer.padded_in_features)
-    if suffix == "weight":
-        return rows[:, shard.columns]
-    if spec and suffix == "weight_packed":
-        return slice_packed(rows, spec.element.bits, shard.start, shard.stop)
-    if spec and suffix in ("weight_scale", "weight_zero_point"):
-        return rows[:, shard.groups(spec.group_size)]
-    return rows
+_REARRANGED = REFUSALS["rearranged-weight"]
 
 
 class ShardLoader:
     def __init__(
         self,
         layers: Sequence[Layer],
-        heights: Sequence[int],
-        padding: int,
+        output_sizes: Sequence[int],
         shard: Shard,
-        dtypes: tuple[torch.dtype, torch.dtype],
-        loader: Callable[..., None],
+        weight_loader: Callable[..., None],
+        *,
+        stored_dtype: torch.dtype,
+        params_dtype: torch.dtype,
+        padding: int = 0,
     ) -> None:
-        """This rank has `heights` outputs of the `layers`, of which the last `padding` stay zero.
+        """`output_sizes` says how many outputs of each layer this rank has.
 
-        `dtypes` are the checkpoint's and the engine's. `loader` is the vLLM layer's own.
+        The last `padding` of them pad a vocabulary, and stay zero. `weight_loader` is vLLM's.
         """
-        self._names = " + ".join(layer.name for layer in layers)
-        self._shard, self._loader = shard, loader
-        self._outputs = sum(heights)
-        self._stored_dtype, serving_dtype = dtypes
-        self._members: list[LogicalLayer] | None = []
+        self._name = " + ".join(layer.name for layer in layers)
+        self._shard, self._weight_loader, self._stored_dtype = shard, weight_loader, stored_dtype
+        self._output_size = sum(output_sizes)
+        self._layers: list[LogicalLayer] = []
+        # By the layer's name and the tensor's suffix: which of this rank's rows have arrived, and
+        # the order in which the model passes the checkpoint's rows on.
+        self._filled: dict[str, dict[str, Tensor]] = {}
+        self._row_orders: dict[str, dict[str, Tensor]] = {layer.name: {} for layer in layers}
         self._transposed = False
         start = 0
-        for layer, height in zip(layers, heights, strict=True):
+        for layer, size in zip(layers, output_sizes, strict=True):
             tensors = {
-                suffix: torch.zeros(height, width, dtype=dtype_of(layer, suffix, serving_dtype))
+                suffix: torch.zeros(size, width, dtype=dtype_of(layer, suffix, params_dtype))
                 for suffix, width in layer.row_widths(shard).items()
             }
-            rows = torch.zeros(height - padding, dtype=torch.int32, device="cpu")
-            place = OutputSlice(layer.name, slice(start, start + height), rows)
-            filled = {suffix: rows.bool() for suffix in tensors}
-            self._members.append(LogicalLayer(layer, place, tensors, filled))
-            start += height
+            out_indices = torch.zeros(size - padding, dtype=torch.int32, device="cpu")
+            output_slice = OutputSlice(layer.name, slice(start, start + size), out_indices)
+            self._layers.append(LogicalLayer(layer, output_slice, tensors))
+            self._filled[layer.name] = {suffix: out_indices.bool() for suffix in tensors}
+            start += size
 
-    def _open_members(self) -> list[LogicalLayer]:
-        if self._members is None:
-            raise RefusedError(
-                f"{self._names}: Brevitas weights cannot be replaced in a running engine. "
-                "Start a new one."
-            )
-        return self._members
+    def _route(self, shard_id: tuple[Any, ...]) -> tuple[list[LogicalLayer], Tensor]:
+        """The layers that a tensor with this `shard_id` is for, and its row for each output."""
+        # A tensor's own height may be wrong, and vLLM's loader would then fail or shift the rows.
+        # It ignores spare rows at the end, so ask it with the most that this tensor could have.
+        heights = [logical.layer.out_features for logical in self._layers]
+        for_one_layer = bool(shard_id) and isinstance(shard_id[0], str | int)
+        numbers = torch.arange(max(heights) if for_one_layer else sum(heights), device="cpu")
+        rows = rows_loaded(self._weight_loader, numbers, self._output_size, *shard_id)
+        return [x for x in self._layers if (rows[x.output_slice.columns] >= 0).any()], rows
 
-    def _source_rows(self, height: int, shard_id: tuple[Any, ...]) -> Tensor:
-        """For each of this rank's outputs, the row that vLLM would load into it, or -1."""
-        # Counted from one, because vLLM fills a vocabulary's padding with zeros.
-        numbers = torch.arange(1, height + 1, device="cpu")[:, None]
-        probe = nn.Parameter(numbers.new_zeros(self._outputs, 1), requires_grad=False)
-        vars(probe).update(output_dim=0)
-        self._loader(probe, numbers, *shard_id)
-        return probe.data[:, 0] - 1
-
-    def _reached(self, sources: Tensor) -> list[LogicalLayer]:
-        return [m for m in self._open_members() if (sources[m.place.outputs] >= 0).any()]
-
-    def _note_order(self, suffix: str, marks: Tensor, shard_id: tuple[Any, ...]) -> None:
+    def _note_row_order(self, suffix: str, probe: Tensor, shard_id: tuple[Any, ...]) -> None:
         if suffix == "weight":
-            self._transposed = is_transposed(marks)
-            marks = marks.T if self._transposed else marks
-        order = row_order(marks)
-        if order is None or len(order) not in [m.layer.out_features for m in self._open_members()]:
-            raise RefusedError(f"{self._names}: {REARRANGED}")
-        for member in self._reached(self._source_rows(len(order), shard_id)):
-            member.orders[suffix] = order
+            # vLLM transposes the weights of a model with `Conv1D` layers. Ours are upright already.
+            self._transposed = probe.ndim == 2 and row_order(probe) is None
+            probe = probe.T if self._transposed else probe
+        order = row_order(probe)
+        if order is None or len(order) not in [x.layer.out_features for x in self._layers]:
+            raise _REARRANGED.error(self._name)
+        for logical in self._route(shard_id)[0]:
+            self._row_orders[logical.layer.name][suffix] = order
 
-    def load(self, suffix: str, whole: Tensor, shard_id: tuple[Any, ...]) -> None:
-        self._open_members()
-        if whole.dtype == MARKS:
-            self._note_order(suffix, whole, shard_id)
-            return
-        whole = whole.T if suffix == "weight" and self._transposed else whole
-        misfit = RefusedError(
-            f"{self._names}: {suffix} of shape {list(whole.shape)} does not fit. {DAMAGED}"
-        )
-        try:
-            sources = self._source_rows(len(whole), shard_id)
-        except (AssertionError, RuntimeError, TypeError) as error:
-            raise misfit from error
-        reached = self._reached(sources)
-        # vLLM would drop spare rows without a word, and shift the others.
-        if reached and len(whole) != sum(member.layer.out_features for member in reached):
-            raise (
-                reached[0].layer.misshapen(suffix, tuple(whole.shape))
-                if len(reached) == 1
-                else misfit
-            )
-        pieces = whole.split([member.layer.out_features for member in reached]) if reached else ()
-        for member, piece in zip(reached, pieces, strict=True):
-            layer = member.layer
-            if suffix not in member.tensors:
+    def _split(self, suffix: str, tensor: Tensor, layers: Sequence[Layer]) -> Sequence[Tensor]:
+        """One checked piece for each layer. There are several if the tensor arrives fused."""
+        heights = [layer.out_features for layer in layers]
+        if tensor.shape[:1] != (sum(heights),):
+            if len(layers) == 1 and suffix in layers[0].row_widths():
+                raise layers[0].misshapen(suffix, tuple(tensor.shape))
+            shape = list(tensor.shape)
+            raise RefusedError(f"{self._name}: {suffix} of shape {shape} does not fit. {DAMAGED}")
+        pieces: Sequence[Tensor] = tensor.split(heights)
+        for layer, piece in zip(layers, pieces, strict=True):
+            if suffix not in layer.row_widths():
                 raise RefusedError(f"{layer.name}: {suffix} is no part of its scheme. {DAMAGED}")
             if piece.shape[1:] != (layer.row_widths()[suffix],):
-                raise layer.misshapen(suffix, tuple(whole.shape))
+                raise layer.misshapen(suffix, tuple(tensor.shape))
             check_values(layer, suffix, piece, self._stored_dtype)
+        return pieces
+
+    def load(self, suffix: str, tensor: Tensor, shard_id: tuple[Any, ...]) -> None:
+        """`tensor` is whole, as in the checkpoint. `shard_id` has vLLM's one argument, or none."""
+        if not self._layers:
+            raise REFUSALS["reload"].error(self._name)
+        if tensor.dtype == PROBE_DTYPE:
+            self._note_row_order(suffix, tensor, shard_id)
+            return
+        tensor = tensor.T if suffix == "weight" and self._transposed else tensor
+        targets, source_rows = self._route(shard_id)
+        if not targets:  # This rank has only the padding of a small vocabulary.
+            return
+        pieces = self._split(suffix, tensor, [logical.layer for logical in targets])
         first_row = 0
-        for member, piece in zip(reached, pieces, strict=True):
-            rows = sources[member.place.outputs]
-            targets = (rows >= 0).nonzero().flatten()
-            own_rows = rows[targets] - first_row
-            part = own_part(member.layer, suffix, piece[own_rows], self._shard)
-            member.tensors[suffix][targets] = part.to(member.tensors[suffix])
-            member.filled[suffix][targets] = True
-            member.place.rows[targets] = own_rows.int()
+        for logical, piece in zip(targets, pieces, strict=True):
+            sources = source_rows[logical.output_slice.columns]
+            outputs = (sources >= 0).nonzero().flatten()
+            rows = sources[outputs] - first_row
+            part = shard_columns(logical.layer, suffix, piece[rows], self._shard)
+            logical.tensors[suffix][outputs] = part.to(logical.tensors[suffix])
+            logical.output_slice.out_indices[outputs] = rows.int()
+            self._filled[logical.layer.name][suffix][outputs] = True
             first_row += len(piece)
 
     def finish(self, *, must_be_full: bool = True) -> list[LogicalLayer]:
         """Hand the tensors over. Nothing can be loaded afterwards."""
-        members = self._open_members()
-        for member in members:
-            for suffix, filled in member.filled.items():
+        if not self._layers:
+            raise REFUSALS["reload"].error(self._name)
+        for logical in self._layers:
+            layer, out_indices = logical.layer, logical.output_slice.out_indices
+            for suffix, filled in self._filled[layer.name].items():
                 if must_be_full and not filled.all():
-                    raise member.layer.missing(suffix)
-            if order := list(member.orders.values()):
-                alike = all(torch.equal(order[0], other) for other in order)
-                if not alike or member.orders.keys() != {"weight", *member.tensors}:
-                    raise RefusedError(f"{member.layer.name}: {REARRANGED}")
-                member.place.rows.copy_(order[0][member.place.rows])
-        self._members = None
-        return members
+                    raise layer.missing(suffix)
+            if orders := self._row_orders[layer.name]:
+                first = next(iter(orders.values()))
+                all_equal = all(torch.equal(first, order) for order in orders.values())
+                if not all_equal or orders.keys() != {"weight", *logical.tensors}:
+                    raise _REARRANGED.error(layer.name)
+                # So far these count rows as the model passed them on, not as the file has them.
+                out_indices.copy_(first[out_indices])
+        layers, self._layers = self._layers, []
+        self._filled.clear()
+        self._row_orders.clear()
+        return layers

@@ -23,10 +23,11 @@ from datasets import Dataset
 
 from ..errors import RefusedError
 from ..models.names import in_tower
+from ..refusals import REFUSALS
 from ..utils.patching import replaced_attributes
 from .corpus import Corpus, read_text
 
-# What these do comes after quantizing, and is no part of the model.
+# These settings only evaluate or export the quantized model, so they are turned off.
 _NOT_RUN: dict[str, Any] = {"eval": False, "few_shot_eval": None, "export_target": None}
 # Brevitas' published recipes still use a name that its entry point has dropped.
 _RENAMED = {("learned_round", "linear_round"): "identity"}
@@ -34,7 +35,7 @@ _RENAMED = {("learned_round", "linear_round"): "identity"}
 _HOPELESS: list[tuple[Callable[[Any], bool], str]] = [
     (
         lambda recipe: recipe.quant_sdpa,
-        "quant_sdpa quantizes attention, which cannot be served. Remove it.",
+        REFUSALS["attention"].message("quant_sdpa"),
     ),
     (
         lambda recipe: recipe.learned_round and not recipe.gpxq_block_name,

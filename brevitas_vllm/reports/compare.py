@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .schema import CheckResult, Outcome, SuiteReport
 from .summary import MAIN_PACKAGES
 
-# Of the bound. Another order of summing moves an error by less.
+# As a share of the bound. Summing in another order changes an error by less than this.
 _NOTABLE_GROWTH = 0.1
 _REFERENCE = "ReferencePlatform"
 
@@ -29,7 +29,7 @@ def _with_cause(name: str, result: CheckResult) -> str:
 def _new_failures(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     for name, result in new.tests.items():
         before = _outcome(old, name)
-        # A new entry in the expectations file does not make it any less new.
+        # A new failure is a regression even if the expectations file now lists it.
         if result.outcome in ("failed", "expected") and before not in ("failed", result.outcome):
             yield _with_cause(name, result)
 
@@ -37,7 +37,8 @@ def _new_failures(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
 def _vanished(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     for name, result in old.tests.items():
         now = _outcome(new, name)
-        if result.outcome != "skipped" and now in ("absent", "skipped"):
+        lost = now == "absent" or (now == "skipped" and new.tests[name].was_needed)
+        if result.outcome != "skipped" and lost:
             yield f"{name}: now {now}"
 
 

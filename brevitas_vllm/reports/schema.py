@@ -12,8 +12,11 @@ from ..errors import RefusedError
 FORMAT_VERSION = 1
 # Worst first. An "expected" failure is one that an expectations file allows.
 Outcome = Literal["failed", "expected", "passed", "skipped"]
-# A value out of bounds; a refusal; an engine that crashed or hung; or any other exception.
+# In this order: a value out of bounds, a refusal, a crashed or hung engine, any other exception.
 Cause = Literal["values", "refusal", "engine", "error"]
+
+# The reason of a skipped control whose quantized cases all passed. Such a skip hides nothing.
+CONTROL_NOT_NEEDED = "no quantized case of this control failed; -k control runs it"
 
 
 class _Record(BaseModel):
@@ -27,7 +30,7 @@ class Point(_Record):
     stage: str
     error: float
     bound: float
-    share: float  # of the bound; infinite if something exact was not
+    share: float  # error / bound, which is infinite where an exact comparison failed
 
 
 class EngineSummary(_Record):
@@ -35,8 +38,8 @@ class EngineSummary(_Record):
 
     kernels: dict[str, list[str]]  # by scheme
     profile: list[Point]  # in the model's order
-    stages: dict[str, float]  # the largest share in each
-    handlers: dict[str, float] = {}  # the same
+    stages: dict[str, float]  # the largest share of a bound that was used, by stage
+    handlers: dict[str, float] = {}  # and by handler type
 
 
 class MatrixCell(_Record):
@@ -59,6 +62,10 @@ class CheckResult(_Record):
     message: str | None = None
     reason: str | None = None  # why it was skipped or expected
     repeat: str | None = None
+
+    @property
+    def was_needed(self) -> bool:
+        return (self.outcome, self.reason) != ("skipped", CONTROL_NOT_NEEDED)
 
 
 class SuiteReport(_Record):
@@ -92,7 +99,7 @@ class SuiteReport(_Record):
 
     @property
     def problem(self) -> str | None:
-        """Why this run is no pass."""
+        """Why this run does not pass."""
         if failed := len(self.having("failed")):
             return f"{failed} of {len(self.tests)} tests failed"
         return self.emptiness
@@ -101,13 +108,17 @@ class SuiteReport(_Record):
     def verdict(self) -> str:
         if self.problem:
             return f"FAILED: {self.problem}."
-        count = Counter(result.outcome for result in self.tests.values())
-        cases = {result.place.engine for result in self.tests.values() if result.place}
+        needed = [result for result in self.tests.values() if result.was_needed]
+        count = Counter(result.outcome for result in needed)
+        cases = {result.place.engine for result in needed if result.place}
         unproven = len(cases - self.engines.keys())
+        unneeded = len(self.tests) - len(needed)
         return (
             f"PASSED: {count['passed']} tests passed, {count['expected']} failed as expected, "
             f"and {count['skipped']} were skipped."
-        ) + f" {unproven} of {len(cases)} engine cases were not compared." * bool(unproven)
+            + f" {unproven} of {len(cases)} engine cases were not compared." * bool(unproven)
+            + f" {unneeded} controls were not needed." * bool(unneeded)
+        )
 
 
 def load(file: Path) -> SuiteReport:

@@ -38,7 +38,7 @@ class MatrixRow:
 def rows(report: SuiteReport) -> list[MatrixRow]:
     found: dict[str, MatrixRow] = {}
     for name, result in report.tests.items():
-        if place := result.place:
+        if (place := result.place) and result.was_needed:
             row = found.setdefault(place.engine, MatrixRow(place, report.engines.get(place.engine)))
             row.results[name] = result
     return sorted(found.values(), key=lambda row: (row.place.table == "control", row.place.engine))
@@ -55,7 +55,7 @@ def margins(report: SuiteReport) -> dict[str, dict[str, float]]:
 
 
 def kernels(report: SuiteReport) -> dict[str, int]:
-    """In how many engines each ran."""
+    """For each kernel, the number of engines in which it ran."""
     ran = [{k for own in e.kernels.values() for k in own} for e in report.engines.values()]
     return {name: sum(name in own for own in ran) for name in sorted(set().union(*ran))}
 

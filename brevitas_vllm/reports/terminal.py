@@ -31,7 +31,7 @@ def _table(title: str, cells: _Cells) -> Iterator[str]:
 def lines(report: SuiteReport) -> Iterator[str]:
     tables: dict[str, _Cells] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for result in report.tests.values():
-        if at := result.place:
+        if (at := result.place) and result.was_needed:
             tables[at.table][at.check][at.architecture, at.dtype, at.layout].append(result)
     for title, cells in sorted(tables.items()):
         yield from _table(title, cells)

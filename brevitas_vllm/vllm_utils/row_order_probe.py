@@ -1,51 +1,52 @@
-"""Shows what a vLLM model does to a layer's tensors on their way from the file to the layer.
+"""Finds out where vLLM's loader puts each row of a weight, by loading row numbers in its place.
 
-Some models reorder the rows of a fused QKV, or transpose a weight, and choose the tensors by name.
-So marks go ahead of each layer: under the name `weight`, and under each of our own. All must arrive
-with their rows in one order, or the layer is refused. That holds for a model in no table too.
+A model's `load_weights` may reorder the rows of a fused QKV or transpose a weight, and the layer's
+`weight_loader` then picks this rank's rows. Probing both needs no table of what each model does.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..checkpoint.schema import Manifest
-
-MARKS = torch.int64  # no stored tensor has it
-REARRANGED = (
-    "vLLM's model rearranges this layer's weight as it loads it, in a way that packed tensors "
-    "cannot follow. Leave the layer in float, and export again."
-)
+# No stored weight has this dtype, so a loader can tell a probe from a real tensor.
+PROBE_DTYPE = torch.int64
 
 
-def _marks(rows: int, columns: int) -> Tensor:
-    """Twice the row plus the column, in a view that takes almost no memory."""
-    numbers = torch.arange(2 * rows + columns, dtype=MARKS, device="cpu")
+def row_order_probe(rows: int, columns: int, first_row: int = 0) -> Tensor:
+    """A matrix that holds `2 * row + column`, as a view that takes almost no memory."""
+    numbers = torch.arange(2 * rows + columns, dtype=PROBE_DTYPE, device="cpu") + 2 * first_row
     return numbers.as_strided((rows, columns), (2, 1))
 
 
-def is_transposed(marks: Tensor) -> bool:
-    return row_order(marks) is None and marks.ndim == 2
-
-
-def row_order(marks: Tensor) -> Tensor | None:
-    """The row that each row was in the file, or None if more has happened to them than that."""
-    if marks.ndim != 2 or not marks.numel():
+def row_numbers(probe: Tensor) -> Tensor | None:
+    """The original number of each row, or None if the probe's columns have moved too."""
+    if probe.ndim != 2 or probe.dtype != PROBE_DTYPE or not probe.numel():
         return None
-    first, unmoved = marks[:, 0].cpu(), _marks(*marks.shape)
-    columns_kept = torch.equal(marks[0].cpu() - first[0], unmoved[0])
-    return first // 2 if columns_kept and torch.equal(first.sort().values, unmoved[:, 0]) else None
+    first_column, first_row = probe[:, 0].cpu(), probe[0].cpu()
+    in_order = torch.equal(first_row - first_row[0], torch.arange(len(first_row), device="cpu"))
+    return first_column // 2 if in_order and not (first_column % 2).any() else None
 
 
-def with_marks(
-    tensors: Iterable[tuple[str, Tensor]], manifest: Manifest
-) -> Iterator[tuple[str, Tensor]]:
-    waiting = set(manifest.layers)
-    for name, tensor in tensors:
-        if (owner := name.rpartition(".")[0]) in waiting:
-            waiting.remove(owner)
-            layer = manifest.layer(owner)
-            for suffix, width in (layer.row_widths() | {"weight": layer.in_features}).items():
-                yield f"{owner}.{suffix}", _marks(layer.out_features, width)
-        yield name, tensor
+def row_order(probe: Tensor) -> Tensor | None:
+    """Like `row_numbers`, but also None unless every row is there exactly once."""
+    numbers = row_numbers(probe)
+    if numbers is None:
+        return None
+    complete = torch.equal(numbers.sort().values, torch.arange(len(numbers), device="cpu"))
+    return numbers if complete else None
+
+
+def rows_loaded(
+    weight_loader: Callable[..., Any], numbers: Tensor, outputs: int, *shard_id: Any
+) -> Tensor:
+    """Which of a tensor's rows, given by their `numbers`, vLLM loads into each of `outputs`.
+
+    It is -1 for an output that gets none: padding, or one that belongs to another `shard_id`.
+    """
+    parameter = nn.Parameter(numbers.new_zeros(outputs, 1), requires_grad=False)
+    vars(parameter).update(output_dim=0)
+    # vLLM fills padding with zeros, so zero must not stand for a row.
+    weight_loader(parameter, numbers[:, None] + 1, *shard_id)
+    return parameter.data[:, 0] - 1

@@ -20,7 +20,7 @@ from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
 
-from ..fused_quantizers import SPECS
+from ..fused_quantizers import QUANTIZER_CASES
 from ..kernel_layers import CASES, Layer
 
 TARGETS = {
@@ -58,7 +58,7 @@ for name, narrow, own_dtype in (
     ("mxfp4", False, dtype),
     ("static-zero-point", False, torch.float16),
 ):
-    quantizer = TritonQuantizer(SPECS[name][0], Shard(4096), None)
+    quantizer = TritonQuantizer(QUANTIZER_CASES[name].spec, Shard(4096), None)
     quantizer.with_values = not narrow
     static = [None if quantizer.spec.dynamic else torch.ones((), dtype=own_dtype)] * 2
     quantizer(torch.ones(2, 4096, dtype=own_dtype), *static)

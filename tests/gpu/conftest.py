@@ -1,4 +1,7 @@
-"""These tests need only torch and Triton. Without a GPU they run in Triton's interpreter."""
+"""These tests need torch, Triton and Brevitas, but neither vLLM nor transformers.
+
+Without a GPU, they run in Triton's interpreter.
+"""
 
 import os
 

@@ -3,6 +3,8 @@ from functools import partial
 
 import pytest
 import torch
+from brevitas.graph.hadamard import get_hadK, matmul_hadU
+from torch.nn.functional import pad
 
 from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
 from brevitas_vllm.kernels.gpu.matmul import TritonDecode, TritonScaled
@@ -11,10 +13,9 @@ from brevitas_vllm.kernels.probe import matmul_fault
 from brevitas_vllm.numerics.bounds import compare_relative, output_bound, transform_bound
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation, Scheme
-from brevitas_vllm.numerics.transforms import rotate
 
 from .. import kernel_layers
-from ..fused_quantizers import SPECS, check_quantizer
+from ..fused_quantizers import QUANTIZER_CASES, check_quantizer
 from ..kernel_layers import CASES
 
 Layer = partial(kernel_layers.Layer, (TritonScaled, TritonDecode))
@@ -23,9 +24,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", QUANTIZER_CASES)
 @sixteen_bits
-def test_codes_are_exact(name, dtype):
+def test_the_fused_quantizer_gives_the_codes_of_brevitas(name, dtype):
     check_quantizer(TritonQuantizer, name, dtype)
 
 
@@ -33,17 +34,24 @@ def test_codes_are_exact(name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_outputs_are_within_the_bound(name, dtype):
     layer = Layer(CASES[name], dtype)
-    assert layer.kernels
     for tokens in (0, 1, 17, 67):
         layer.check(layer.random_input(tokens), torch.randn(37).to(dtype) if tokens > 1 else None)
 
 
 @pytest.mark.parametrize("name", ["w8a8", "e4m3", "mxfp4"])
-def test_many_tiles_and_extreme_codes(name):
+def test_many_tiles_and_the_probe(name):
     layer = Layer(replace(CASES[name], shard=Shard(288)), torch.bfloat16, 140)
     layer.check(layer.random_input(1200))
     for kernel in layer.kernels:
         assert matmul_fault(type(kernel), layer.packed, layer.case.input) is None
+
+
+@pytest.mark.parametrize("name", ["w8a8", "e4m3", "mxfp4"])
+@pytest.mark.parametrize("end", ["min_value", "max_value"])
+def test_extreme_codes(name, end):
+    case = replace(CASES[name], shard=Shard(288))
+    layer = Layer(case, torch.bfloat16, code=getattr(case.weight.element, end))
+    layer.check(layer.input(torch.tensor([[4.0], [-4.0]]).expand(-1, 288)))
 
 
 def test_one_byte_codes_go_to_the_matrix_units():
@@ -55,10 +63,11 @@ def test_one_byte_codes_go_to_the_matrix_units():
 @pytest.mark.parametrize("name", CASES)
 def test_weights_are_kept_packed_and_once(name):
     layer = Layer(replace(CASES[name], shard=Shard(768)), torch.bfloat16)
-    given = layer.packed.packed, layer.packed.scale, layer.packed.zero_point
+    stored = layer.packed.packed, layer.packed.scale, layer.packed.zero_point
+    assert layer.kernels
     for kernel in layer.kernels:
         held = sum(buffer.untyped_storage().nbytes() for buffer in kernel.buffers())
-        assert held == sum(tensor.nbytes for tensor in given if tensor is not None)
+        assert held == sum(tensor.nbytes for tensor in stored if tensor is not None)
 
 
 @pytest.mark.parametrize(
@@ -78,14 +87,6 @@ def test_each_expert_takes_its_own_tokens(name, counts):
             assert all(distance.ok for distance in bound.compare(output, own @ weight.T).values())
 
 
-def paley(order):
-    """A Hadamard matrix, if `order - 1` is a prime. It is not symmetric."""
-    prime = order - 1
-    squares = {n * n % prime for n in range(prime)}
-    sign = [[1 if (j - i) % prime in squares else -1 for j in range(prime)] for i in range(prime)]
-    return torch.tensor([[1] * order, *([-1, *row] for row in sign)])
-
-
 @pytest.mark.parametrize(
     ("spec", "columns"),
     [
@@ -93,17 +94,22 @@ def paley(order):
         (Rotation(4096), 8192),
         (Rotation(24, 12), 48),
         (Rotation(192, 12), 192),
-        (Rotation(320, 20, padded_width=320), 300),
+        (Rotation(20, 20), 60),
+        (Rotation(320, 40, padded_width=320), 300),
         (Rotation(140 * 16, 140), 140 * 16),
         (Rotation(12 * 2048, 12), 12 * 2048),
     ],
     ids=str,
 )
 @sixteen_bits
-def test_rotations(spec, columns, dtype):
-    matrix = (paley(spec.order) if spec.order > 1 else torch.ones(1, 1)).to(dtype)
+def test_rotations_match_those_of_brevitas(spec, columns, dtype):
     x = torch.randn(3, columns).to(dtype)
+    stored, order = get_hadK(spec.size)
+    assert order == spec.order
+    matrix = x.new_ones(1, 1) if stored is None else stored.to(x)
     assert TritonHadamard.supports(spec, matrix)
-    actual, expected = TritonHadamard(spec, matrix)(x), rotate(x, spec, matrix)
+    padded = pad(x, (0, (spec.padded_width or columns) - columns))
+    expected = matmul_hadU(padded.view(-1, spec.size)).view_as(padded)
+    actual = TritonHadamard(spec, matrix)(x)
     assert (actual.shape, actual.dtype) == (expected.shape, dtype)
     assert compare_relative(actual, expected, transform_bound(spec, dtype)).ok

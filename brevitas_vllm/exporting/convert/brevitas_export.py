@@ -1,4 +1,4 @@
-"""An export's tensors under their names in format 1, beside the model of its config.json."""
+"""Brevitas' own export: its tensors under our names, and the empty model of its config.json."""
 
 import re
 from pathlib import Path
@@ -12,9 +12,9 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from ...checkpoint.files import inside, read_headers, read_json, weight_files
 from ...checkpoint.limits import check_limits
 from ...checkpoint.reader import TensorFiles
+from ...checkpoint.rebuild import empty_model, names_in_model
 from ...checkpoint.writer import write_config
 from ...errors import RefusedError
-from ...lockstep.rebuild import empty_model, in_model
 from ...models.architectures import architecture_of
 from ...models.configs import Config
 from ...models.names import Rules, rename
@@ -84,7 +84,7 @@ class BrevitasExport:
         self._embedding = self.left.get(self.embedding_name)
 
     def _name_tensors(self) -> dict[str, str]:
-        """`save_pretrained` goes back to the names of a type's first checkpoints."""
+        """Maps our names to the saved ones, which may be the legacy names of the model type."""
         transforms = (
             [] if self.architecture.stored.config else get_model_conversion_mapping(self.model)
         )
@@ -98,16 +98,16 @@ class BrevitasExport:
         return names
 
     def stored_name(self, live: str) -> str | None:
-        """None for what the checkpoint leaves out."""
+        """The checkpoint's name for a module or tensor, or None if it is left out."""
         return rename(live, self._rules)
 
     def modules(self, name: str) -> list[nn.Module]:
-        """Those of the model that a layer of the checkpoint stands for."""
-        paths = in_model(self.model, self.architecture, name)
+        """The model's modules for a layer of the checkpoint. A fused layer may have several."""
+        paths = names_in_model(self.model, self.architecture, name)
         return [self._modules[path] for path in paths if path in self._modules]
 
     def paths(self, name: str) -> list[str]:
-        return list(in_model(self.model, self.architecture, name))
+        return list(names_in_model(self.model, self.architecture, name))
 
     def has_bias(self, name: str) -> bool:
         return any(getattr(module, "bias", None) is not None for module in self.modules(name))
@@ -119,7 +119,7 @@ class BrevitasExport:
         return any(isinstance(t, Tensor) and t.dtype == torch.float32 for t in tensors)
 
     def peek(self, name: str) -> Tensor:
-        """A tied head has the embedding's weight, unless it has come to have its own."""
+        """Read a tensor without taking it. A tied head without a weight gets the embedding's."""
         owner, _, suffix = name.rpartition(".")
         is_head = self.is_tied and (layer_name(owner), suffix) == (self.head, "weight")
         if (saved := self.left.get(name, self._embedding if is_head else None)) is None:
@@ -135,7 +135,7 @@ class BrevitasExport:
         return tensor
 
     def untie(self) -> None:
-        """Leave the head a weight of its own."""
+        """Give the head its own copy of the embedding's weight."""
         if self.is_tied and self._embedding:
             self.left.setdefault(f"{self.head}.weight", self._embedding)
 

@@ -37,7 +37,7 @@ class ConvertContext:
         self._used.add(option)
 
     def ask(self, layer: str, option: str, assumption: str) -> None:
-        """An option decides something about this layer. If it is not given, say what stands in."""
+        """An option decides something about this layer. If it is not given, note the assumption."""
         self.use(option)
         if option not in self._given():
             self.note(layer, f"Assumed {assumption}; if not, pass {flag(option)}")

@@ -11,14 +11,14 @@ from transformers.pytorch_utils import Conv1D
 from ...checkpoint.dtypes import dtype_name
 from ...checkpoint.files import QUANTIZERS, weight_files
 from ...checkpoint.reader import Checkpoint
-from ...checkpoint.schema import EXTRAS, Layer, make_manifest, mla_refusal
+from ...checkpoint.rebuild import check_fit
+from ...checkpoint.schema import EXTRAS, Layer, make_manifest
 from ...checkpoint.writer import SHARD_BYTES, save_tensors, write_config, write_weights
 from ...errors import RefusedError
-from ...lockstep.rebuild import check_fit
 from ...models.configs import Config
-from ...models.names import expands_latents
-from ...models.preparation import router_names
+from ..checks import LayerChecker, check_tying, serving_caveats
 from .brevitas_export import BrevitasExport, layer_name
+from .calibration import check_experts_were_calibrated
 from .context import DAMAGED, ConvertContext, Dtypes
 from .dtypes import cast, choose_dtypes, holds
 from .files import check_folder, copy_companions
@@ -27,7 +27,7 @@ from .options import ConvertOptions
 from .records import QuantizerRecord, read_quantizers
 from .stream import read_modules
 
-# A shard is held until it is written, so it is a small part of the export.
+# A shard stays in memory until it is written, so each is kept to a small part of the export.
 _SHARDS, _SMALLEST_SHARD = 32, 16 << 20
 
 
@@ -74,24 +74,10 @@ def _converted(
         yield convert_layer(source, path, quantizers, context)
 
 
-def _admit(source: BrevitasExport, layer: Layer, routers: tuple[str, ...]) -> None:
-    if any(f"{path}.".startswith(routers) for path in source.paths(layer.name)):
-        raise RefusedError(f"{layer.name}: vLLM computes a router in float. Leave it so.")
-    if layer.kind == "head" and layer.scheme.output and layer.scheme.output.dynamic:
-        raise RefusedError(
-            f"{layer.name}: vLLM pads the vocabulary, which would change a dynamic output scale. "
-            "Give the head a static output quantizer, or none."
-        )
-
-
 def _settle_tying(source: BrevitasExport, layers: list[Layer]) -> bool:
     kinds = {layer.kind for layer in layers}
     tied = kinds == {"linear"} and source.head_is_embedding()
-    if source.architecture.only_tied and not tied:
-        raise RefusedError(
-            f"{source.head}: vLLM cannot load a head of its own for {source.model_type}. Leave the "
-            "head in float, and tied."
-        )
+    check_tying(source.model_type, str(source.head), tied)
     if tied:
         source.left.pop(f"{source.head}.weight", None)
     elif "head" not in kinds:
@@ -117,7 +103,7 @@ def _floats(
 
 
 def _configured(config: Config, dtype: torch.dtype, tied: bool) -> Config:
-    """Sub-configs repeat the dtype, and that of the text also the tying."""
+    """Set the dtype and the tying, also in the sub-configs that repeat them."""
     config = {key: value for key, value in config.items() if key != "torch_dtype"}
     for key, part in config.items():
         if key.endswith("_config") and isinstance(part, dict):
@@ -140,11 +126,7 @@ def _caveats(
         yield "Assumed a float embedding; if not, pass --quantized-embedding."
     if not any(name.startswith(("tokenizer", "vocab", "tekken")) for name in copied):
         yield "There is no tokenizer; serve with --tokenizer MODEL or --skip-tokenizer-init."
-    if source.architecture.caveat:
-        yield source.architecture.caveat
-    latent = (layer for layer in layers if expands_latents(layer.name))
-    if refusal := next(filter(None, map(mla_refusal, latent)), None):
-        yield refusal
+    yield from serving_caveats(source.model_type, layers)
 
 
 @torch.no_grad()
@@ -157,17 +139,18 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
     export = BrevitasExport(source, target)
     copied = copy_companions(source, target)
     dtypes, lines = choose_dtypes(export, options.dtype)
-    context, routers = ConvertContext(options, dtypes), router_names(export.model)
+    context, checker = ConvertContext(options, dtypes), LayerChecker(export.model)
     layers: list[Layer] = []
     extras: dict[str, Tensor] = {}
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for layer, tensors in _converted(export, source / QUANTIZERS, context):
-            _admit(export, layer, routers)
+            checker.check(layer, export.paths(layer.name)[0])
             layers.append(layer)
-            # Copies, since a tensor that was read keeps its whole file mapped.
+            # These are copied, because a tensor that was read keeps its whole file mapped.
             extras.update({f"{layer.name}.{k}": tensors[k].clone() for k in layer.extra_shapes()})
             yield from ((f"{layer.name}.{key}", tensors[key]) for key in layer.row_shapes())
+        check_experts_were_calibrated(layers, extras, context)
         export.is_tied = _settle_tying(export, layers)
         yield from _floats(export, layers, context)
 

@@ -10,11 +10,12 @@ from transformers.pytorch_utils import Conv1D
 from ...checkpoint.dtypes import dtype_of
 from ...checkpoint.schema import Bias, Layer
 from ...errors import RefusedError
-from ...lockstep.rebuild import weight_shape
+from ...models.building import weight_shape
 from ...numerics.specs import Multiplier, Scheme
+from ...refusals import REFUSALS
 from .activations import convert_activation
 from .brevitas_export import BrevitasExport, layer_name
-from .context import DAMAGED, EXPORT_DIRECTLY, ConvertContext
+from .context import DAMAGED, ConvertContext
 from .dtypes import cast
 from .records import QuantizerRecord
 from .weights import ConvertedWeight, convert_bias, convert_weight, quantize_like
@@ -48,12 +49,9 @@ def _wrappers(
     wrapper = layer_name(path)
     while wrapper != path:
         if "low_rank_down" in tensors:
-            raise RefusedError(
-                f"{layer_name(path)}: its low-rank branch stands outside another wrapper. Apply "
-                "SVDQuant once, after equalization."
-            )
+            raise REFUSALS["outer-branch"].error(layer_name(path))
         if f"{wrapper}.had_mat" in source.left:
-            raise RefusedError(f"{wrapper}: its rotation is not recorded. {EXPORT_DIRECTLY}")
+            raise REFUSALS["unrecorded-rotation"].error(wrapper)
         names = {key: f"{wrapper}.{suffix}" for key, suffix in _FACTORS.items()}
         if any(name in source.left for name in names.values()):
             rank = max(1, len(torch.atleast_1d(source.peek(names["low_rank_down"]))))
@@ -118,11 +116,10 @@ def convert_layer(
             product = _product_scale(quantizers, weight, tensors)
             values = convert_bias(quantizers["bias"], values, product).to(dtype)
         tensors |= {"bias": values} if bias == "model" else {"added_bias": values[:, None]}
-    try:
-        spec = weight.spec if weight else None
-        scheme = Scheme(spec, specs.get("input"), specs.get("output"), transforms, low_rank)
-    except ValueError as error:
-        raise RefusedError(f"{name}: {error}. Turn the output quantizer off.") from None
+    if low_rank and "output" in specs:
+        raise REFUSALS["output-and-branch"].error(name)
+    spec = weight.spec if weight else None
+    scheme = Scheme(spec, specs.get("input"), specs.get("output"), transforms, low_rank)
     layer = Layer(name, scheme, rows, columns, bias, "head" if name == source.head else "linear")
     return layer, _served(layer, tensors, context)
 

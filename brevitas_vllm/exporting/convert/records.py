@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...errors import RefusedError
 from ...numerics.specs import LARGEST_WIDTH, Element, FloatFormat, IntFormat, Rounding
-from .context import DAMAGED, EXPORT_DIRECTLY
+from ...refusals import REFUSALS
+from .context import DAMAGED
 
 ROUNDINGS: dict[str, Rounding] = {
     "round": "half_even",
@@ -31,7 +32,7 @@ _LEARNED = "float_to_int_impl.value"
 _COMMON = {"class_type", "float_to_int_impl_type", *_RESTRICTIONS}
 _WHOLE = {"bit_width", *_FLOAT_WIDTHS, *_GROUPS}
 
-# The keys of each of Brevitas' handlers. The spelling is Brevitas' too.
+# The keys that each of Brevitas' handlers writes. The typos in the names are Brevitas' own.
 _STATIC = {"IntInferenceHandler": _INT | _STORED, "FloatInferencetHandler": _FLOAT | _STORED}
 _ACTIVATIONS = _STATIC | {
     "vLLMGroupwiseIntInferenceHandler": _INT | _DYNAMIC | _GROUPS,
@@ -54,12 +55,7 @@ _UNKNOWN = (
     "Brevitas 0.13 writes no such thing. If a later one did, upgrade brevitas-vllm or use "
     "`brevitas_vllm.export`."
 )
-_REFUSED = {
-    "act_quant": "this quantizer is no part of a linear layer. Those of attention and the KV cache "
-    "cannot be served. Quantize the model again without --quant-sdpa.",
-    "rotation_config": "Brevitas' export records neither the size nor the padding of a rotation. "
-    + EXPORT_DIRECTLY,
-}
+_REFUSED = {"act_quant": REFUSALS["attention"], "rotation_config": REFUSALS["unrecorded-rotation"]}
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class QuantizerRecord:
                 element = FloatFormat(exponent, mantissa, bias, high)
         except ValueError as error:
             raise self.refusal(str(error), "Quantize to another format.") from None
-        # Sixteen bits round the limits of wide integers.
+        # A 16-bit model rounds the limits of wide integer formats, so they need only be close.
         limits = (low, element.min_value), (high, element.max_value)
         if not all(math.isclose(*pair, rel_tol=2**-8) for pair in limits):
             raise self.refusal(f"its range, {low:g} to {high:g}, is not that of {element}")
@@ -145,7 +141,7 @@ def _checked(key: str, value: Any, dynamic: bool) -> Any:
 def _quantizer(layer: str, key: str, entry: Any) -> QuantizerRecord:
     quantizer = QuantizerRecord(layer, key, {})
     if key in _REFUSED:
-        raise RefusedError(f"{layer}: {_REFUSED[key]}")
+        raise _REFUSED[key].error(layer)
     if key not in _HANDLERS or not isinstance(entry, dict):
         raise quantizer.refusal("this is no known quantizer", _UNKNOWN)
     handler = str(entry.get("class_type"))
@@ -165,7 +161,7 @@ def _quantizer(layer: str, key: str, entry: Any) -> QuantizerRecord:
 
 
 def read_quantizers(layer: str, entry: Any) -> dict[str, QuantizerRecord]:
-    """By what they quantize: weight, bias, input or output."""
+    """The keys say what each one quantizes: weight, bias, input or output."""
     if not isinstance(entry, dict):
         raise RefusedError(f"brevitas_config.json: {layer} holds no quantizers. {DAMAGED}")
     return {key.removesuffix("_quant"): _quantizer(layer, key, v) for key, v in entry.items()}

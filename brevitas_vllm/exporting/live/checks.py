@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from brevitas.core.scaling.standalone import ParameterFromRuntimeStatsScaling
 from torch import nn
-from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from ...checkpoint.dtypes import DTYPES
-from ...checkpoint.schema import BATCH_WARNING, Manifest, mla_refusal
+from ...checkpoint.schema import BATCH_WARNING, Manifest
 from ...errors import RefusedError
 from ...models.architectures import head_of
-from ...models.names import expands_latents, expert_of, in_tower
-from ...models.preparation import Expert, router_names
+from ...models.names import in_tower
+from ...models.preparation import Expert
+from ...refusals import REFUSALS
+from ..checks import check_tying, serving_caveats
 from .float_tensors import float_tensors, is_tied
 from .quant_model import QuantModel, QuantModule, is_enabled
 from .reference import unrounded_frequencies
@@ -55,7 +56,11 @@ def _untouched_scales(quant_module: QuantModule) -> list[bool]:
 
 
 def _never_reached(quant_model: QuantModel) -> Iterator[str]:
-    """Calibration marks every scale as done. A true one can be 1 too, so more must agree."""
+    """The layers with a static scale that no calibration data arrived at.
+
+    Such a scale is still 1, but so can a calibrated one be. So an expert must also never have run,
+    and in a vision tower every scale must be 1.
+    """
     for name, quant_module in quant_model.layers.items():
         owner = quant_model.model.get_submodule(quant_module.path.rpartition(".")[0])
         if (
@@ -75,44 +80,13 @@ def check_layers(quant_model: QuantModel) -> None:
             "The model has no quantized linear layer. Either Brevitas has not quantized it, or its "
             "layers are not plain nn.Linear: call `brevitas_vllm.prepare` before quantizing."
         )
-    if quant_model.architecture.only_tied and not is_tied(quant_model):
-        raise RefusedError(
-            f"lm_head: vLLM cannot load a head of its own for "
-            f"{quant_model.model.config.model_type}. Leave the head and the embedding in float, "
-            "and tied."
-        )
-    routers = router_names(quant_model.model)
-    for name, quant_module in quant_model.layers.items():
-        if f"{quant_module.path}.".startswith(routers):
-            raise RefusedError(
-                f"{name}: vLLM computes a router in float. Leave it so; `brevitas_vllm.prepare` "
-                "hides it from Brevitas."
-            )
-        if expert_of(name) is None:
-            continue
-        activation = getattr(
-            quant_model.model.get_submodule(quant_module.path.rpartition(".")[0]), "act_fn", None
-        )
-        samples = torch.linspace(-8, 8, 33)
-        if activation and not torch.allclose(activation(samples), silu(samples)):
-            raise RefusedError(
-                f"{name}: its expert's activation is {type(activation).__name__}, and only experts "
-                "with SiLU can be served."
-            )
-        if is_enabled(getattr(quant_module.core, "output_quant", None)):
-            raise RefusedError(
-                f"{name}: an expert's output quantizer needs the finished sum, but vLLM adds up "
-                "the ranks only after all experts. Turn that quantizer off."
-            )
+    check_tying(quant_model.model.config.model_type, "lm_head", is_tied(quant_model))
     if missed := list(_never_reached(quant_model)):
-        raise RefusedError(
-            f"{missed[0]}: calibration never reached this layer ({len(missed)} in all), so its "
-            "static scale would be made up. Calibrate on more varied data, or use dynamic scales."
-        )
+        raise REFUSALS["never-reached"].error(missed[0], count=len(missed))
 
 
 def _float_warning(quant_model: QuantModel, manifest: Manifest) -> Iterator[str]:
-    """Embeddings and the head count as parameters, but are usually meant to stay in float."""
+    """Warns if much of the model is in float, other than embeddings and the head, as is usual."""
     model, layers = quant_model.model, map(manifest.layer, manifest.layers)
     ends: Iterator[Any] = (
         m for m in model.modules() if m is quant_model.head or isinstance(m, nn.Embedding)
@@ -141,8 +115,5 @@ def caveats(quant_model: QuantModel, manifest: Manifest) -> Iterator[str]:
         yield BATCH_WARNING
     if unrounded_frequencies(quant_model.model):
         yield _ROTARY
-    if quant_model.architecture.caveat:
-        yield quant_model.architecture.caveat
-    latent = map(manifest.layer, filter(expands_latents, manifest.layers))
-    if refusal := next(filter(None, map(mla_refusal, latent)), None):
-        yield refusal
+    layers = map(manifest.layer, manifest.layers)
+    yield from serving_caveats(quant_model.model.config.model_type, layers)

@@ -18,16 +18,16 @@ from ...checkpoint.schema import EXTRAS, Layer, Manifest, make_manifest
 from ...checkpoint.staging import staged
 from ...checkpoint.witness import witness, witnessed_layers
 from ...checkpoint.writer import save_tensors, write_config, write_weights
-from ...errors import RefusedError
-from ...lockstep.compare import lockstep, record
+from ...lockstep.compare import first_float_difference, lockstep
 from ...lockstep.images import with_image
-from ...lockstep.rebuild import rebuild
-from ...lockstep.replay import Replay
+from ...lockstep.reference import rebuilt_reference
+from ...lockstep.reference_run import run_reference
 from ...lockstep.requests import random_requests
-from ...lockstep.stretches import first_float_difference
-from ...lockstep.timeline import trace
 from ...models.names import in_tower
+from ...numerics.bounds import summing_in_float32
 from ...numerics.probes import probe
+from ...refusals import REFUSALS
+from ..checks import LayerChecker
 from .checks import caveats, check_layers, check_model
 from .float_tensors import float_tensors, stored_config
 from .layers import export_layer
@@ -36,18 +36,16 @@ from .quant_model import QuantModel, QuantModule
 from .reference import live_reference
 
 _CPU = torch.device("cpu")
-_CHANGED = (
-    "The model was changed in a way that its config does not describe, so vLLM would build "
-    "another one. Undo that change, or update the config."
-)
+_CHANGED = REFUSALS["changed-model"]
 
 
 def _witness(layer: Layer, quant_module: QuantModule, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Weights are witnessed where they were captured, and codes where any machine can check."""
-    x, device = (
-        probe(layer.kind, layer.out_features, layer.in_features, dtype),
-        quant_module.core.weight.device,
-    )
+    """Codes come from the CPU, so that any machine can check them.
+
+    The weight comes from the layer's own device, as the checkpoint's tensors did.
+    """
+    x = probe(layer.kind, layer.out_features, layer.in_features, dtype)
+    device = quant_module.core.weight.device
     call = LiveLayer(quant_module, _CPU)(x)
     if device != _CPU:
         call = replace(call, weight=LiveLayer(quant_module, device)(x.to(device)).weight)
@@ -56,6 +54,7 @@ def _witness(layer: Layer, quant_module: QuantModule, dtype: torch.dtype) -> dic
 
 def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
     model, modules = quant_model.model, quant_model.layers
+    checker = LayerChecker(model)
     layers: list[Layer] = []
     extras: dict[str, Tensor] = {}
 
@@ -64,6 +63,7 @@ def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
             yield name, check_finite(name, tensor, "Start from a model whose values all are.")
         for name, quant_module in tqdm(modules.items(), "Exporting", unit="layer", disable=None):
             layer, stored = export_layer(name, quant_module, model.dtype)
+            checker.check(layer, quant_module.path)
             layers.append(layer)
             extras.update({f"{name}.{key}": stored.tensors[key] for key in layer.extra_shapes()})
             yield from ((f"{name}.{key}", stored.tensors[key]) for key in layer.row_shapes())
@@ -77,27 +77,25 @@ def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
 
 
 def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
-    """Brevitas can change the model around its layers, so the rebuilt one runs in lockstep."""
+    """Rebuild the model from the checkpoint, and compare it with the live one in lockstep.
+
+    Each layer has been proven already, but Brevitas can also change the model around its layers.
+    """
     model, folder = quant_model.model, checkpoint.folder
     request = with_image(random_requests(model.config)[1], folder, quant_model.architecture)
     if not request.image and (tower := next(filter(in_tower, checkpoint.layers), None)):
-        can = quant_model.architecture.image_prompt
-        raise RefusedError(
-            f"{tower}: only an image can prove a quantized vision tower. Leave it in float"
-            + (", or pass the model's processor as `tokenizer`." if can else " in this type.")
-        )
-    rebuilt, live = rebuild(checkpoint, _CHANGED), live_reference(quant_model, checkpoint)
-    twin: Any = rebuilt.model
-    twin.config._attn_implementation = model.config._attn_implementation
-    recording = record(rebuilt, request, model.device)
-    findings = lockstep(live, [recording], [request], model.dtype, model.device)
-    place = next((str(finding) for finding in findings if not finding.ok), None)
-    # Another class may round its constants elsewhere, such as in a table of rotary angles.
-    if not place and type(twin) is type(model):
-        replay = Replay(checkpoint.layers, [recording], trace(recording.steps, [request]), {})
-        place = first_float_difference(rebuilt, live, replay)
-    if place:
-        raise RefusedError(f"The checkpoint differs from the live model at {place}. {_CHANGED}")
+        raise REFUSALS["tower-without-image"].error(tower)
+    way_out = f"The config does not describe a change to the model. {_CHANGED.way_out}."
+    rebuilt, live = rebuilt_reference(checkpoint, way_out), live_reference(quant_model, checkpoint)
+    rebuilt.model.config._attn_implementation = model.config._attn_implementation
+    run = run_reference(rebuilt, request, model.device)
+    findings = lockstep(live, run, model.dtype, model.device)
+    site = next((str(finding) for finding in findings if not finding.ok), None)
+    # Only the same class is sure to round its constants, such as rotary angles, at the same points.
+    if not site and type(rebuilt.model) is type(model):
+        site = first_float_difference(rebuilt, live, run)
+    if site:
+        raise _CHANGED.error(type(model).__name__, site=site)
 
 
 def export(
@@ -114,7 +112,7 @@ def export(
     config = stored_config(quant_model)
     check_limits(config)
     check_layers(quant_model)
-    with staged(Path(path), overwrite) as folder:
+    with staged(Path(path), overwrite) as folder, summing_in_float32():
         manifest = _write_tensors(quant_model, folder)
         write_config(config | {"quantization_config": manifest.to_json()}, folder)
         if getattr(model, "generation_config", None):

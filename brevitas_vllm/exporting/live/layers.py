@@ -4,19 +4,18 @@ import torch
 from torch import Tensor
 
 from ...checkpoint.schema import Layer
-from ...errors import RefusedError
+from ...errors import FormatError
 from ...numerics.bounds import compare_relative, transform_bound
-from ...numerics.linear import Overrides, StoredLayer
+from ...numerics.linear import Evaluation, Overrides, StoredLayer
 from ...numerics.packing import pack, to_patterns
 from ...numerics.probes import probe
 from ...numerics.specs import ActivationSpec, Scheme, WeightSpec
 from ...numerics.tensors import Quantized, count_differences, mismatches
-from .live_layer import LiveLayer, UnsupportedError
+from ...refusals import REFUSALS
+from .live_layer import LayerRefusedError, LiveLayer, unknown_quantizer
 from .quant_model import QuantModule
 from .quantizer_specs import describe_activation, describe_weight
 from .wrappers import describe_wrappers
-
-_WAY_OUT = "Use one of Brevitas' LLM quantizers, or leave the layer in float."
 
 
 def _read_weight(live: LiveLayer, weight: Tensor) -> tuple[WeightSpec | None, dict[str, Tensor]]:
@@ -54,17 +53,22 @@ def _read_activation(
     if spec.dynamic:
         return spec, {}
     if sample.scale.numel() != 1:
-        raise UnsupportedError(f"its static {side} scale is not per tensor")
+        raise unknown_quantizer(f"its static {side} scale is not per tensor")
     values = {f"{side}_scale": sample.scale, f"{side}_zero_point": sample.zero_point}
     return spec, {key: value.reshape(()) for key, value in values.items() if value is not None}
 
 
+def _run_brevitas(live: LiveLayer, x: Tensor) -> Evaluation:
+    """Brevitas builds some layers that it cannot run. Its own message says why."""
+    try:
+        return live(x)
+    except (RuntimeError, AssertionError) as error:
+        raise LayerRefusedError("brevitas-fails", error=error) from error
+
+
 def _read(live: LiveLayer, x: Tensor) -> StoredLayer:
     transforms, tensors = describe_wrappers(live.quant_module)
-    try:
-        call = live(x)
-    except (RuntimeError, AssertionError) as error:
-        raise UnsupportedError(f"Brevitas' own forward fails on it ({error})") from error
+    call = _run_brevitas(live, x)
     weight, weight_tensors = _read_weight(live, call.weight)
     input_spec, input_tensors = _read_activation(live, "input", call.quantized)
     output_spec, output_tensors = _read_activation(live, "output", call.quantized_output)
@@ -74,15 +78,7 @@ def _read(live: LiveLayer, x: Tensor) -> StoredLayer:
         tensors |= {"added_bias": call.bias[:, None]} if added else {"bias": call.bias}
     for what, tensor in {**tensors, "weight": call.weight}.items():
         if not tensor.isfinite().all():
-            raise UnsupportedError(
-                f"its {what} is not finite, in Brevitas too",
-                "Quantize it again, or in a wider dtype.",
-            )
-    if live.quant_module.kind == "head" and output_spec and output_spec.dynamic:
-        raise UnsupportedError(
-            "vLLM pads the vocabulary, which would change a dynamic output scale",
-            "Give the head a static output quantizer, or none.",
-        )
+            raise LayerRefusedError("not-finite", what=what)
     low_rank = len(tensors["low_rank_down"]) if "low_rank_down" in tensors else None
     scheme = Scheme(weight, input_spec, output_spec, transforms, low_rank)
     return StoredLayer(scheme, live.quant_module.in_features, tensors)
@@ -107,13 +103,10 @@ def _prove(stored: StoredLayer, live: LiveLayer, x: Tensor) -> None:
     differences["quantized inputs that differ"] = mismatches(ours.x.flatten(), theirs.x.flatten())
     differences["weights that differ"] = mismatches(ours.weight, theirs.weight)
     if ours.bias is not None and theirs.bias is not None and mismatches(ours.bias, theirs.bias):
-        raise UnsupportedError(
-            "its quantized bias changes with the input",
-            "Use a static input scale, or a bias quantizer with a scale of its own.",
-        )
+        raise LayerRefusedError("dynamic-bias")
     for what, count in differences.items():
         if count:
-            raise UnsupportedError(f"format 1 does not reproduce Brevitas here ({what}: {count})")
+            raise unknown_quantizer(f"format 1 does not reproduce Brevitas here ({what}: {count})")
 
 
 @torch.no_grad()
@@ -124,21 +117,19 @@ def export_layer(
     weight, columns = quant_module.core.weight, quant_module.in_features
     try:
         if weight.is_meta:
-            raise UnsupportedError("its weight is offloaded", "Load the whole model first.")
+            raise LayerRefusedError("offloaded")
         if weight.dtype != dtype:
-            raise UnsupportedError(f"it is in {weight.dtype}", "Give the model one dtype.")
+            raise LayerRefusedError("mixed-dtypes", dtype=weight.dtype)
         live = LiveLayer(quant_module, weight.device)
         x = probe(quant_module.kind, len(weight), columns, dtype).to(weight.device)
         stored = _read(live, x)
-        # One scale for all rows would hide how the small ones are treated.
+        # A per-tensor scale follows the largest row, so each row is also tried on its own.
         apart = any(spec.depends_on_batch for spec in stored.scheme.activations.values())
         for batch in (x, *(x.split(1) if apart else x.split(1)[:1])):
             _prove(stored, live, batch)
-        return Layer(
-            name, stored.scheme, len(weight), columns, quant_module.bias, quant_module.kind
-        ), stored
-    except UnsupportedError as error:
-        cause, way_out = (*error.args, _WAY_OUT)[:2]
-        raise RefusedError(f"{name}: cannot be served exactly, as {cause}. {way_out}") from None
-    except ValueError as error:
-        raise RefusedError(f"{name}: cannot be stored, as {error}. {_WAY_OUT}") from error
+        bias, kind = quant_module.bias, quant_module.kind
+        return Layer(name, stored.scheme, len(weight), columns, bias, kind), stored
+    except LayerRefusedError as error:
+        raise error.refusal.error(name, **error.details) from error.__cause__
+    except FormatError as error:
+        raise REFUSALS["unknown-quantizer"].error(name, detail=error) from None

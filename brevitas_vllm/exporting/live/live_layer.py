@@ -16,20 +16,29 @@ from torch import Tensor, nn
 from ...numerics.linear import Evaluation, LowRank, Overrides
 from ...numerics.sharding import Shard
 from ...numerics.tensors import Quantized
+from ...refusals import REFUSALS
 from .quant_model import QuantModule, is_enabled
 
 _WEIGHTED = nn.Linear, nn.Embedding
 
 
-class UnsupportedError(Exception):
-    """A cause for refusal, and perhaps a way out. The caller knows the layer."""
+class LayerRefusedError(Exception):
+    """A refusal from code that does not know the layer's name. `export_layer` adds that."""
+
+    def __init__(self, key: str, **details: object) -> None:
+        super().__init__(key)
+        self.refusal, self.details = REFUSALS[key], details
+
+
+def unknown_quantizer(detail: str) -> LayerRefusedError:
+    return LayerRefusedError("unknown-quantizer", detail=detail)
 
 
 def core_of(proxy: Any) -> Any:
     """The module inside an enabled proxy that does the arithmetic."""
     core = getattr(proxy, "fused_activation_quant_proxy", proxy).tensor_quant
     if not isinstance(core, RescalingIntQuant | FloatQuant):
-        raise UnsupportedError(f"its quantizer is a {type(core).__name__}")
+        raise unknown_quantizer(f"its quantizer is a {type(core).__name__}")
     return core
 
 
@@ -60,13 +69,13 @@ class QuantizerOutput:
         return replace(self, codes=turn(self.codes), scale=turn(self.scale), zero_point=zero_point)
 
     def in_rows(self, rows: int, columns: int) -> Quantized:
-        """The same as a matrix, without the zeros that pad the last group."""
+        """Reshape to [rows, columns], and drop the zeros that pad the last group."""
         shard = Shard(columns)
         groups = shard.group_count(self.group_size)
 
         def per_group(values: Tensor) -> Tensor:
             if values.numel() not in (1, rows * groups):
-                raise UnsupportedError(f"it has scales or zero-points shaped {list(values.shape)}")
+                raise unknown_quantizer(f"it has scales or zero-points shaped {list(values.shape)}")
             return values.detach().reshape(-1, 1 if values.numel() == 1 else groups)
 
         zero_point = None if self.zero_point is None else per_group(self.zero_point)
@@ -83,12 +92,12 @@ class _Hooks(ExitStack):
             self.enter_context(module.register_forward_hook(lambda *call: seen.append(call[2])))
         return seen
 
-    def swap_input(self, module: nn.Module, overrides: Tensor | None) -> list[Tensor]:
+    def swap_input(self, module: nn.Module, override: Tensor | None) -> list[Tensor]:
         seen: list[Tensor] = []
 
         def swap(_: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor] | None:
             seen.append(_value(args[0])[0])
-            return None if overrides is None else (overrides.clone()[None],)
+            return None if override is None else (override.clone()[None],)
 
         self.enter_context(module.register_forward_pre_hook(swap))
         return seen
@@ -99,7 +108,7 @@ class _Hooks(ExitStack):
             return seen
         core = core_of(proxy)
         is_float = isinstance(core, FloatQuant)
-        # The codes are what the clamp returns. It also serves an integer zero-point, but earlier.
+        # The codes are what the clamp returns last. An earlier call clamps an integer zero-point.
         clamp = self.output(core.float_clamp_impl if is_float else core.int_quant.tensor_clamp_impl)
 
         def record(_: nn.Module, args: Any, result: tuple[Tensor, ...]) -> None:
@@ -117,7 +126,8 @@ def copy_layer(layer: nn.Module) -> nn.Module:
     # Most of a quantizer is its modules' empty tables of hooks, which deepcopy is slow to rebuild.
     fields = (value for module in layer.modules() for value in vars(module).values())
     empty = {id(v): type(v)() for v in fields if isinstance(v, dict | set) and not v}
-    # Its modules refer to each other, so copies of weights would stay until a full collection.
+    # Weights are shared and not copied. The layer's modules refer to each other in cycles, so a
+    # copy would stay in memory until a full garbage collection.
     weights = (module.weight for module in layer.modules() if isinstance(module, _WEIGHTED))
     shared = {id(w): nn.Parameter(w.detach(), w.requires_grad) for w in weights}
     return copy.deepcopy(layer, empty | shared)

@@ -1,4 +1,4 @@
-"""Finds the layers of a live model that are more than vLLM would build from its config."""
+"""Finds the layers of a live model that Brevitas has quantized, wrapped or given a bias."""
 
 import copy
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from brevitas_examples.common.svd_quant import ErrorCorrectedModule
 from torch import nn
 
 from ...checkpoint.schema import Bias, Kind
-from ...errors import RefusedError
-from ...lockstep.rebuild import weight_shape, without_parameters
 from ...models.architectures import architecture_of, head_of
+from ...models.building import weight_shape, without_parameters
 from ...models.names import rename
 from ...models.preparation import as_stored, replace_modules
+from ...refusals import REFUSALS
 
 WRAPPERS = RotatedModule, EqualizedModule, ErrorCorrectedModule
 
@@ -67,15 +67,11 @@ def _refuse_stray_quantizers(model: nn.Module, layers: dict[str, QuantModule]) -
     }
     for name, module in model.named_modules():
         if is_enabled(module) and id(module) not in served:
-            owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
-            raise RefusedError(
-                f"{name}: this quantizer belongs to a {owner}. Only those of linear layers and "
-                "embeddings can be served, not those of attention or the KV cache. Turn it off."
-            )
+            raise REFUSALS["attention"].error(name)
 
 
 class QuantModel:
-    """A live model beside the one that its config describes."""
+    """A live model with its quantized `layers`, and the modules that its config would build."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.head = model, head_of(model)
@@ -86,18 +82,18 @@ class QuantModel:
         self.configured: dict[str, Any] = dict(configured.named_modules(remove_duplicate=False))
         modules = dict(self._find())
         _refuse_stray_quantizers(model, modules)
-        # By their names in the checkpoint.
+        # The keys are the layers' names in the checkpoint.
         self.layers = {name: f for path, f in modules.items() if (name := self.stored_name(path))}
 
     def stored_name(self, path: str) -> str | None:
-        """None for what the checkpoint leaves out."""
+        """The checkpoint's name for a module or tensor, or None if it is left out."""
         return rename(path, self._rules)
 
     def has_bias(self, path: str) -> bool:
         return getattr(self.configured.get(path), "bias", None) is not None
 
     def _find(self) -> Iterator[tuple[str, QuantModule]]:
-        """Brevitas' outermost wrappers keep the layers' paths."""
+        """Yields paths and layers. If Brevitas wraps a layer, the wrapper takes its path."""
         for path, module in _candidates(self.model):
             core = unwrap(module)[-1]
             bias: Bias | None = None

@@ -30,7 +30,13 @@ from ...numerics.specs import (
     WeightSpec,
 )
 from ...numerics.tensors import Quantized
-from .live_layer import QuantizerOutput, UnsupportedError, core_of, has_zero_point
+from .live_layer import (
+    LayerRefusedError,
+    QuantizerOutput,
+    core_of,
+    has_zero_point,
+    unknown_quantizer,
+)
 
 T = TypeVar("T")
 
@@ -65,18 +71,15 @@ _VIEWS: dict[type, Any] = {
 
 
 def _look_up(table: Mapping[type, T], module: object, what: str) -> T:
-    """By exact type: a subclass may compute anything."""
+    """Matches the exact type, because a subclass may compute anything."""
     if type(module) not in table:
-        raise UnsupportedError(f"its {what} is a {type(module).__name__}")
+        raise unknown_quantizer(f"its {what} is a {type(module).__name__}")
     return table[type(module)]
 
 
 def _finite(value: torch.Tensor, what: str) -> float:
     if not value.isfinite():
-        raise UnsupportedError(
-            f"its {what} overflows the dtype, in Brevitas too",
-            "Use fewer exponent bits, or a wider dtype.",
-        )
+        raise LayerRefusedError("wide-minifloat", what=what)
     return float(value)
 
 
@@ -101,7 +104,7 @@ def _element(core: Any) -> Element:
         quant = core.int_quant
         return IntFormat(int(core.msb_clamp_bit_width_impl()), quant.signed, quant.narrow_range)
     if not (core.signed and core.float_clamp_impl.saturating):
-        raise UnsupportedError("its minifloat is unsigned or does not saturate")
+        raise unknown_quantizer("its minifloat is unsigned or does not saturate")
     exponent_bits, _, bias = limits = _float_range(core)
     largest = core.float_clamp_impl(torch.tensor(torch.inf, device=bias.device), *limits)[0]
     mantissa_bits = int(core.mantissa_bit_width_impl())
@@ -142,24 +145,21 @@ def describe_weight(proxy: Any, seen: QuantizerOutput) -> WeightSpec:
     per: Any = "group" if seen.group_size else "tensor" if seen.scale.numel() == 1 else "channel"
     group_dim: Any = proxy.group_dim % 2 if seen.group_size else 1
     core = core_of(proxy)
-    # Any other rounding is already in the codes.
+    # Any deterministic rounding is fine, because the checkpoint stores the codes that it gave.
     if isinstance(_to_int(core), StochasticRoundSte):
-        raise UnsupportedError("its weight rounding is a StochasticRoundSte")
+        raise unknown_quantizer("its weight rounding is a StochasticRoundSte")
     return WeightSpec(_element(core), per, seen.group_size, seen.zero_point is not None, group_dim)
 
 
 def describe_activation(proxy: Any, side: str, sample: Quantized) -> ActivationSpec:
-    """`sample` is anything that the quantizer has quantized."""
+    """`sample` is any output of the quantizer. Only its shapes and dtypes are used."""
     core = core_of(proxy)
     if sample.group_size and proxy.group_dim != -1:
-        raise UnsupportedError(f"its {side} groups run along dimension {proxy.group_dim}, not -1")
+        raise unknown_quantizer(f"its {side} groups run along dimension {proxy.group_dim}, not -1")
     scaling = core.scaling_impl
     kind = _look_up(_SCALINGS, scaling, f"{side} scaling")
     if getattr(scaling, "counter", None) == 0:
-        raise UnsupportedError(
-            f"its static {side} scale has never been calibrated",
-            "Run data through the model under Brevitas' calibration_mode.",
-        )
+        raise LayerRefusedError("uncalibrated", side=side)
     is_float = isinstance(core, FloatQuant)
     granularity: Any = "group" if kind == "group" else "tensor"
     if kind == "dynamic":

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoint.reader import Checkpoint
+from ...checkpoint.rebuild import LayerRef
 from ...errors import RefusedError
-from ...lockstep.reference import Reference, Site
+from ...lockstep.reference import Reference
 from .live_layer import LiveLayer
 from .quant_model import QuantModel
 
 
 def unrounded_frequencies(model: nn.Module) -> dict[str, Tensor]:
-    """The rotary frequencies that `model.to(dtype)` has rounded to 16 bits, as vLLM has them."""
+    """The float32 values, which vLLM uses, of rotary frequencies that `model.to(dtype)` rounded."""
     restored = {}
     for name, buffer in model.named_buffers():
         owner, _, own = name.rpartition(".")
@@ -45,7 +46,7 @@ def live_reference(quant_model: QuantModel, checkpoint: Checkpoint) -> Reference
         model,
         quant_model.architecture,
         checkpoint.layers,
-        {layer.path: Site(name) for name, layer in modules.items()},
+        {layer.path: LayerRef(name) for name, layer in modules.items()},
         lambda name, device: LiveLayer(modules[name], device),
-        frequencies,
+        buffers=frequencies,
     )

@@ -10,7 +10,7 @@ from brevitas_examples.common.svd_quant import LowRankCorrectionModule
 from torch import Tensor, nn
 
 from ...numerics.specs import Multiplier, Rotation, Transform
-from .live_layer import UnsupportedError
+from .live_layer import LayerRefusedError, unknown_quantizer
 from .quant_model import QuantModule, is_enabled, unwrap
 
 
@@ -26,34 +26,28 @@ def _rotation(wrapper: Any, width: int) -> tuple[Rotation, Tensor]:
     try:
         matrix, order = get_hadK(size)
     except AssertionError:
-        raise UnsupportedError(f"Brevitas has no Hadamard matrix of size {size}") from None
+        raise unknown_quantizer(f"Brevitas has no Hadamard matrix of size {size}") from None
     spec = Rotation(size, order, padded if padded != width else None)
     return spec, torch.ones(1, 1) if matrix is None else matrix
 
 
 def _multiplier(wrapper: Any) -> tuple[Multiplier, Tensor]:
     if type(wrapper.scale) is not ScaleBias or wrapper.scale.bias is not None:
-        raise UnsupportedError(f"its input is scaled by a {type(wrapper.scale).__name__}")
+        raise unknown_quantizer(f"its input is scaled by a {type(wrapper.scale).__name__}")
     return Multiplier(), wrapper.scale.weight.flatten()
 
 
 def _low_rank(quant_module: QuantModule) -> dict[str, Tensor]:
     branch = quant_module.correction
     if len(unwrap(quant_module.module)) != len(quant_module.transforms) + 1 + bool(branch):
-        raise UnsupportedError(
-            "its low-rank branch stands outside another wrapper",
-            "Apply SVDQuant once, after rotations and equalization.",
-        )
+        raise LayerRefusedError("outer-branch")
     if branch is None:
         return {}
     factors = (branch.l1, branch.l2) if type(branch) is LowRankCorrectionModule else ()
     if not factors or any(type(f) is not nn.Linear or f.bias is not None for f in factors):
-        raise UnsupportedError("its correction is not two plain factors", "Leave them in float.")
+        raise unknown_quantizer("its correction is not two plain float factors")
     if is_enabled(getattr(quant_module.core, "output_quant", None)):
-        raise UnsupportedError(
-            "its output is quantized before a low-rank branch is added",
-            "Turn the output quantizer off.",
-        )
+        raise LayerRefusedError("output-and-branch")
     return {"low_rank_down": branch.l1.weight, "low_rank_up": branch.l2.weight}
 
 

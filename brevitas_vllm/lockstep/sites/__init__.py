@@ -1,0 +1,22 @@
+"""The kinds of site. A site is a point in the model at which engine and reference are compared.
+
+To add a kind, write its module and add its class to this table. `engines/recorder` has a module of
+the same name for each kind, which says where vLLM computes it.
+"""
+
+from .attention import AttentionSite
+from .base import Site
+from .embedding import EmbeddingSite
+from .experts import ExpertsSite
+from .linear import LinearSite
+from .logits import LogitsSite
+from .router import RouterSite
+
+SITE_KINDS: tuple[type[Site], ...] = (
+    EmbeddingSite,
+    LinearSite,
+    AttentionSite,
+    RouterSite,
+    ExpertsSite,
+    LogitsSite,
+)

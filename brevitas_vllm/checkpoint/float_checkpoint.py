@@ -1,0 +1,46 @@
+"""An ordinary transformers checkpoint, which is not quantized."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+
+from ..errors import RefusedError
+from ..refusals import REFUSALS
+from .dtypes import DTYPES
+from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
+from .limits import check_limits
+from .pretrained import DAMAGED_MODEL, PretrainedModel
+from .schema import Layer
+
+
+class FloatCheckpoint:
+    """It has the attributes of a `Checkpoint` that choosing a TP size and a dtype need."""
+
+    def __init__(self, folder: Path) -> None:
+        refuse_brevitas_export(folder)
+        self.folder, self.config = folder, read_json(folder / "config.json", DAMAGED_MODEL)
+        check_limits(self.config)
+        model_type = str(self.config.get("model_type"))
+        if model_type not in CONFIG_MAPPING:
+            raise REFUSALS["remote-code"].error(str(folder), model_type=model_type)
+        self.layers: dict[str, Layer] = {}
+        # Some repositories have the same tensors twice, in files for two different loaders.
+        files = (read_headers([file], DAMAGED_MODEL) for file in sorted(folder.glob(VISIBLE)))
+        self.headers = {name: header for headers in files for name, header in headers.items()}
+        if stray := next((name for name in self.headers if name.endswith(".weight_packed")), None):
+            raise RefusedError(
+                f"{folder} has the quantized tensor {stray}, but its config.json has no "
+                "quantization_config. Restore the file that was saved with these weights."
+            )
+        dtype = str(self.config.get("dtype") or self.config.get("torch_dtype") or "float32")
+        if dtype not in DTYPES:
+            raise RefusedError(f"{folder} is in {dtype}. Save it in one of {', '.join(DTYPES)}.")
+        self.dtype = DTYPES[dtype]
+
+    def float_names(self) -> list[str]:
+        return list(self.headers)
+
+    def load_model(self) -> Any:
+        # Both vLLM and transformers skip tensors that only training or speculation needs.
+        return PretrainedModel(str(self.folder)).load(self.dtype, allow_unused=True)

@@ -1,0 +1,89 @@
+"""Carries an error from an engine's processes to the caller, as data.
+
+vLLM does not pass a worker's exception on. So each worker writes its own to a folder, and the
+engine server reads them there once the engine has failed.
+"""
+
+import json
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..errors import EngineError, RefusedError
+
+# The engine server sets this variable for its workers.
+FOLDER_VARIABLE = "_BREVITAS_VLLM_FAILURES"
+_LOG_LINES = 30
+
+
+@dataclass(frozen=True)
+class EngineFailure:
+    message: str
+    refused: bool = False
+    # A worker's exception is the cause. The server's only says that a worker has failed, so the
+    # end of the log goes with it.
+    needs_log: bool = False
+
+    def error(self, log: str, problem: str = "failed") -> Exception:
+        if self.refused:
+            return RefusedError(self.message)
+        lines = [f"The engine {problem}:", *self.message.splitlines()]
+        if self.needs_log and log.strip():
+            lines += ["The end of its log:", *log.splitlines()[-_LOG_LINES:]]
+        return EngineError("\n".join(lines))
+
+
+def _with_causes(error: BaseException) -> Iterator[BaseException]:
+    yield error
+    # vLLM's configs are pydantic models, which wrap any ValueError that a validator raises.
+    details = error.errors() if isinstance(error, ValidationError) else []
+    for cause in (error.__cause__, *(each.get("ctx", {}).get("error") for each in details)):
+        if isinstance(cause, BaseException):
+            yield from _with_causes(cause)
+
+
+def _describe(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)[-1:]
+    where = "".join(f" (in {f.name}, {Path(f.filename).name}:{f.lineno})" for f in frames)
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def failure_of(error: BaseException, *, needs_log: bool = False) -> EngineFailure:
+    errors = list(_with_causes(error))
+    if refusal := next((each for each in errors if isinstance(each, RefusedError)), None):
+        return EngineFailure(str(refusal), refused=True)
+    return EngineFailure("\n".join(map(_describe, errors)), needs_log=needs_log)
+
+
+def reporting_failures(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a worker's method. Its exception is written down, and then raised as before."""
+
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            # vLLM may end this process at any moment, so the file appears only once it is whole.
+            file = Path(os.environ[FOLDER_VARIABLE], str(os.getpid()))
+            file.write_text(json.dumps(asdict(failure_of(error))), encoding="utf-8")
+            file.replace(file.with_suffix(".json"))
+            raise
+
+    return call
+
+
+def engine_failure(error: Exception, folder: Path, deaths: Sequence[str]) -> EngineFailure:
+    """Why an engine failed, given the server's own exception and the workers that died."""
+    files = sorted(folder.glob("*.json"), key=lambda file: file.stat().st_mtime_ns)
+    workers = [EngineFailure(**json.loads(file.read_bytes())) for file in files]
+    own = failure_of(error, needs_log=True)
+    if refusal := next((each for each in (*workers, own) if each.refused), None):
+        return refusal
+    messages = [*deaths, *(each.message for each in workers or [own])]
+    return EngineFailure("\n".join(dict.fromkeys(messages)), needs_log=bool(deaths) or not workers)

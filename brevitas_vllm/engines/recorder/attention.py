@@ -1,0 +1,75 @@
+"""Records what goes into an attention back end, and what comes out.
+
+Only causal attention is recorded, with or without a sliding window or ALiBi. Any other kind, such
+as MLA, is checked as part of the segment around it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.attention.attention import Attention
+
+from ...lockstep.sites.attention import AttentionCall
+from ...utils.patching import replaced_attributes
+from ...vllm_utils.tracing import snapshot
+from .base import RankRecorder, wrap_method
+
+# The arguments of `Attention` that the comparison allows for, or that do not change its result.
+_UNDERSTOOD = {
+    *("self", "num_heads", "head_size", "head_size_v", "num_kv_heads", "scale", "alibi_slopes"),
+    *("per_layer_sliding_window", "attn_type", "cache_config", "quant_config", "prefix"),
+    "attn_backend",
+}
+
+
+@contextmanager
+def keeping_arguments() -> Iterator[None]:
+    """Makes each `Attention` that is built inside keep the arguments that the model gave it.
+
+    vLLM passes the scale and the slopes on to the back end, which stores them as it likes.
+    """
+    build = Attention.__init__
+
+    def build_and_keep(layer: Any, *args: Any, **kwargs: Any) -> None:
+        build(layer, *args, **kwargs)
+        arguments = inspect.signature(build).bind(None, *args, **kwargs).arguments
+        layer.brevitas_arguments = {**arguments.pop("extra_impl_args", {}), **arguments}
+
+    with replaced_attributes(Attention, __init__=build_and_keep):
+        yield
+
+
+def _is_plain(layer: Any) -> bool:
+    # vLLM's subclasses change the mask, as for chunked or cross-attention.
+    if type(layer) is not Attention or layer.attn_type != "decoder" or layer.use_mm_prefix:
+        return False
+    arguments: Any = layer.brevitas_arguments
+    others = (value for key, value in arguments.items() if key not in _UNDERSTOOD)
+    unquantized = layer.kv_cache_torch_dtype == layer.dtype
+    return unquantized and all(value is None or value is False for value in others)
+
+
+def attach(recorder: RankRecorder) -> None:
+    def forward(layer: Any, attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        query, key, value = map(snapshot, args[1:4])
+        result = attend(*args, **kwargs)
+        slopes = layer.brevitas_arguments.get("alibi_slopes")
+        call = AttentionCall(
+            query,
+            key,
+            value,
+            snapshot(kwargs["output"]),
+            float(layer.brevitas_arguments["scale"]),
+            layer.sliding_window,
+            None if slopes is None else tuple(map(float, slopes)),
+        )
+        recorder.add(layer.layer_name, call)
+        return result
+
+    for module in recorder.model.modules() if recorder.eager else ():
+        if _is_plain(module):
+            wrap_method(module.impl, "forward", partial(forward, module))

@@ -1,0 +1,41 @@
+"""Records quantized linear layers: each class of vLLM's, the head, and each expert's three."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+
+from ...numerics.probes import probe_rows
+from ...vllm_utils.tracing import LinearCall
+from .base import RankRecorder
+from .embedding import is_embedding
+from .quantized import is_traceable, trace
+
+
+def defers_bias(layer: Any) -> bool:
+    return getattr(layer, "skip_bias_add", False) and layer.bias is not None
+
+
+def absorbed_layers(model: Any) -> list[Any]:
+    """The layers whose weight MLA folds into attention."""
+    return [module.kv_b_proj for module in model.modules() if isinstance(module, MLAAttention)]
+
+
+def call_once(layer: Any) -> None:
+    """Some MLA back ends never call an absorbed layer on a short prompt, so call it ourselves."""
+    x = probe_rows(layer.input_size, layer.params_dtype)
+    layer(x.to(next(iter([*layer.buffers(), *layer.parameters()])).device))
+
+
+def attach(recorder: RankRecorder) -> None:
+    def on_call(facts: dict[str, Any], name: str, call: LinearCall) -> None:
+        recorder.add(name, replace(call, **facts))
+
+    absorbed = absorbed_layers(recorder.model)
+    for module in recorder.model.modules():
+        if is_traceable(module) and not is_embedding(module):
+            facts = {"bias_deferred": defers_bias(module), "absorbed": module in absorbed}
+            trace(recorder, module, partial(on_call, facts))
+            if module in absorbed:
+                recorder.finishers.append(partial(call_once, module))

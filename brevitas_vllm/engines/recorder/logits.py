@@ -1,0 +1,20 @@
+"""Records what the model's `compute_logits` returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ...lockstep.sites.logits import LOGITS, LogitsCall
+from ...vllm_utils.tracing import snapshot
+from .base import RankRecorder, wrap_method
+
+
+def attach(recorder: RankRecorder) -> None:
+    def compute_logits(compute: Callable[..., Tensor | None], *args: Any, **kw: Any) -> Any:
+        # Where logits are gathered to the first rank only, the other ranks get None.
+        if (logits := compute(*args, **kw)) is not None:
+            recorder.add(LOGITS, LogitsCall(snapshot(logits)))
+        return logits
+
+    wrap_method(recorder.model, "compute_logits", compute_logits)

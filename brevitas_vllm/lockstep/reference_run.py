@@ -1,0 +1,58 @@
+"""Records a reference as if it were an engine, so that `export` can compare two references."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ..numerics.bounds import summing_in_float32
+from ..numerics.linear import Evaluation
+from ..numerics.sharding import Shard
+from ..vllm_utils.tracing import LinearCall, OutputQuantization, snapshot
+from .engine_run import EngineRun
+from .float_model import FloatModel
+from .recording import Recording, ScheduledTokens, Step
+from .reference import Reference
+from .requests import Request
+from .sites.embedding import EmbeddingCall
+from .sites.logits import LOGITS, LogitsCall
+from .sites.router import RouterCall, router_site
+
+
+def _linear_call(x: Tensor, evaluation: Evaluation) -> LinearCall:
+    output, codes = snapshot(evaluation.output), evaluation.quantized_output
+    return LinearCall(
+        snapshot(x),
+        Shard(x.shape[1]),
+        output,
+        torch.arange(output.shape[1]),
+        tuple(map(snapshot, evaluation.transformed)),
+        evaluation.quantized,
+        OutputQuantization(output, codes.codes, snapshot(evaluation.result)) if codes else None,
+    )
+
+
+@torch.no_grad()
+@summing_in_float32()
+def run_reference(reference: Reference, request: Request, device: torch.device) -> EngineRun:
+    """The run has one rank, and the whole request in one step."""
+    step = Step([ScheduledTokens("0", 0, len(request.tokens))])
+
+    def layer_output(name: str, x: Tensor) -> Tensor:
+        kind, tokens = reference.layers[name].kind, len(x)
+        x = x[-1:] if kind == "head" else x  # An engine computes only the last token's logits.
+        evaluation = reference.evaluator(name, device)(x.to(device), None)
+        if kind == "embedding":
+            step.calls[name] = EmbeddingCall(snapshot(x), snapshot(evaluation.result))
+        else:
+            step.calls[name] = _linear_call(x, evaluation)
+        return evaluation.result.expand(tokens, -1)
+
+    def record_routing(block: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        step.calls[router_site(block)] = RouterCall(*args)
+
+    model = FloatModel(reference, reference.layers)
+    for number, block in model.expert_blocks.items():
+        block.experts.register_forward_pre_hook(partial(record_routing, number))
+    step.calls[LOGITS] = LogitsCall(model.logits(request, layer_output)[-1:])
+    return EngineRun([Recording([step])], {"0": request})

@@ -1,0 +1,125 @@
+"""Compares what the ranks computed for one linear layer in one step with the reference's layer.
+
+The reference's layer gets the engine's input, for the whole batch, so a scale that depends on the
+batch sees the same one. Codes must then be equal, and outputs may differ only by rounding.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ...checkpoint.schema import Layer
+from ...numerics.bounds import (
+    Distance,
+    OutputBound,
+    compare_all_reduce,
+    compare_relative,
+    layer_bound,
+    transform_bound,
+)
+from ...numerics.linear import Evaluation, Overrides
+from ...numerics.tensors import count_differences, differing
+from ...vllm_utils.tracing import LinearCall
+from ..findings import Stage
+from ..reference import Evaluate
+
+# The stage, the measure, the ranks and the distance.
+Comparison = tuple[Stage, str, tuple[int, ...], Distance]
+ByRank = Mapping[int, LinearCall]
+
+
+def join_outputs(pieces: Iterable[tuple[Tensor, Tensor]], out_features: int) -> Tensor:
+    """Put pairs of a rank's output and its `out_indices` together. What no rank has is NaN."""
+    pieces = list(pieces)
+    whole = pieces[0][0].new_full((len(pieces[0][0]), out_features), torch.nan)
+    for output, out_indices in pieces:
+        whole[:, out_indices] = output
+    return whole
+
+
+def _groups_with_whole_input(calls: ByRank) -> list[ByRank]:
+    """A row-parallel layer's input is split over all ranks. In any other, each rank has it all."""
+    if next(iter(calls.values())).shard.ranks > 1:
+        return [calls]
+    return [{rank: call} for rank, call in calls.items()]
+
+
+def _join_inputs(calls: ByRank) -> list[Tensor]:
+    """The whole input, followed by the whole of it after each transform."""
+    pieces = zip(*((call.input, *call.transformed) for call in calls.values()), strict=True)
+    return [torch.cat(columns, dim=1) for columns in pieces]
+
+
+def _compare_input(
+    layer: Layer, rank: int, call: LinearCall, expected: Evaluation
+) -> Iterator[Comparison]:
+    transforms = zip(layer.scheme.transforms, call.transformed, expected.transformed, strict=True)
+    for spec, actual, whole in transforms:
+        columns = call.shard.resized(whole.shape[1]).columns
+        distance = compare_relative(actual, whole, transform_bound(spec, actual.dtype), columns)
+        yield "transform", str(spec), (rank,), distance
+    for measure, count in count_differences(call.quantized, expected.quantized).items():
+        yield "codes", measure, (rank,), Distance(count, 0)
+
+
+def _compare_output(
+    calls: ByRank, expected: Evaluation, bound: OutputBound
+) -> Iterator[Comparison]:
+    first = next(iter(calls.values()))
+    sums: dict[tuple[int, ...], Tensor]
+    if first.all_reduced:
+        sums = {(rank,): call.output.double() for rank, call in calls.items()}
+    else:
+        sums = {tuple(calls): torch.stack([call.output.double() for call in calls.values()]).sum(0)}
+    for ranks, total in sums.items():
+        if first.bias_deferred and expected.bias is not None:
+            total = total + expected.bias.cpu()[first.out_indices]
+        for measure, distance in bound.compare(total, expected.output, first.out_indices).items():
+            yield "output", measure, ranks, distance
+
+
+def _compare_output_quantizer(calls: ByRank, expected: Evaluation) -> Iterator[Comparison]:
+    assert expected.quantized_output is not None
+    partial_sums = [call.output for call in calls.values()]
+    for rank, call in calls.items():
+        if (actual := call.output_quantization) is None:
+            yield "result", "quantizers that are missing", (rank,), Distance(1, 0)
+            continue
+        # The quantizer would hide a wrong all-reduce from the next site, so it is checked here.
+        if len(call.out_indices):
+            yield "output", "all-reduce", (rank,), compare_all_reduce(actual.input, partial_sums)
+        for measure, values, whole in (
+            ("values that differ", actual.result, expected.result),
+            ("codes that differ", actual.codes, expected.quantized_output.codes),
+        ):
+            count = differing(values, whole[:, call.out_indices])
+            yield "result", measure, (rank,), Distance(count, 0)
+
+
+def compare_calls(
+    layer: Layer, calls: ByRank, evaluate: Evaluate, device: torch.device
+) -> Iterator[Comparison]:
+    quantizer_inputs = [
+        (call.output_quantization.input, call.out_indices)
+        for call in calls.values()
+        if call.output_quantization
+    ]
+    output = (
+        join_outputs(quantizer_inputs, layer.out_features).to(device) if quantizer_inputs else None
+    )
+    evaluated: Sequence[Tensor] = ()
+    for group in _groups_with_whole_input(calls):
+        first, inputs = next(iter(group.values())), _join_inputs(group)
+        # The ranks of a column-parallel layer usually have equal inputs, and share the work.
+        if not evaluated or not all(map(torch.equal, evaluated, inputs)):
+            x, *transformed = (tensor.to(device) for tensor in inputs)
+            evaluated, expected = inputs, evaluate(x, Overrides(transformed, output))
+            bound = layer_bound(expected, layer.scheme, len(group), all_reduced=first.all_reduced)
+        for rank, call in group.items():
+            yield from _compare_input(layer, rank, call, expected)
+        # A rank may hold nothing but the padding of a small vocabulary.
+        if len(first.out_indices):
+            yield from _compare_output(group, expected, bound)
+        if layer.scheme.output:
+            yield from _compare_output_quantizer(group, expected)

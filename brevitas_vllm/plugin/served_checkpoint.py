@@ -1,0 +1,67 @@
+"""The checkpoint that an engine serves: its manifest, its files, and vLLM's names for it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.utils.hub import cached_file
+
+from ..checkpoint.dtypes import DTYPES
+from ..checkpoint.files import read_headers
+from ..checkpoint.headers import INVENTORY, CheckpointHeaders
+from ..checkpoint.reader import TensorFiles
+from ..checkpoint.schema import EXTRAS, Layer, Manifest
+
+# Some models fuse these without listing them in `packed_modules_mapping`.
+_USUAL_FUSIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
+
+
+class ServedCheckpoint:
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        # vLLM tells us the folder or hub name, and the revision, after it has made the config.
+        self.model = ""
+        self.revision: str | None = None
+        # From each name that vLLM may use for a quantized layer to the checkpoint's name.
+        self._names = {name: name for name in manifest.layers}
+        self._extras: TensorFiles | None = None
+
+    def add_renamed(self, hf_to_vllm_mapper: Any) -> None:
+        """Earlier names stay valid, because each nested model applies a mapper of its own."""
+        for name, original in list(self._names.items()):
+            for renamed in hf_to_vllm_mapper.apply_list([f"{name}.weight"]):
+                self._names[renamed.removesuffix(".weight")] = original
+
+    def checkpoint_names(self, names: Sequence[str]) -> list[str]:
+        """The checkpoint's names for these layers of vLLM, or nothing if none is quantized."""
+        if not any(name in self._names for name in names):
+            return []
+        return [self._names.get(name, name) for name in names]
+
+    def layers_in(self, prefix: str, packed_modules_mapping: Mapping[str, list[str]]) -> list[str]:
+        """The checkpoint's layers that make up a vLLM layer: for `qkv_proj`, usually three."""
+        parent, dot, last = prefix.rpartition(".")
+        parts = [last]
+        # The layer may be fused on disk already, as phi3's `qkv_proj` is.
+        if prefix not in self._names:
+            parts = {**_USUAL_FUSIONS, **packed_modules_mapping}.get(last, parts)
+        return self.checkpoint_names([parent + dot + part for part in parts])
+
+    def _file(self, name: str, **options: Any) -> Any:
+        return cached_file(self.model, name, revision=self.revision, **options)
+
+    def headers(self, download_dir: str | None) -> CheckpointHeaders:
+        """For a model on a hub, this works only once vLLM has downloaded the weights."""
+        for name in EXTRAS, INVENTORY:
+            self._file(name, cache_dir=download_dir, _raise_exceptions_for_missing_entries=False)
+        return CheckpointHeaders(Path(self._file("config.json", cache_dir=download_dir)).parent)
+
+    def read_extras(self, layer: Layer) -> dict[str, Tensor]:
+        """The layer's tensors that do not go through vLLM's loader, such as static scales."""
+        shapes = layer.extra_shapes()
+        if not shapes:
+            return {}
+        if self._extras is None:
+            self._extras = TensorFiles(read_headers([Path(self._file(EXTRAS))]))
+        return self._extras.read_layer(layer, shapes, DTYPES[self.manifest.dtype])

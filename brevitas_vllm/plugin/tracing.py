@@ -1,0 +1,129 @@
+"""Shows the recorder what our layers compute, as `vllm_utils.tracing` defines it.
+
+All of it is hooks on our own modules, so a layer that nobody traces pays nothing. The hooks are
+inside our custom operator, and so they run in a compiled engine too.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..numerics.sharding import Shard
+from ..numerics.tensors import Quantized
+from ..vllm_utils.tracing import LinearCall, OnCall, OutputQuantization, snapshot
+from .activation_ops import TransformOp, local_features
+from .fused_linear import FusedLinear, KernelGroup
+from .grouped_experts import GroupedLinear
+from .logical_layer import OutputSlice
+from .output_quantizers import OutputQuantizers
+
+
+def _watch_operands(kernel: nn.Module) -> list[Quantized | None]:
+    """A list that gets the codes of each call, exactly as the kernel is handed them."""
+    operands: list[Quantized | None] = []
+
+    def keep(_: nn.Module, args: tuple[Any, ...]) -> None:
+        codes = args[0].widened() if isinstance(args[0], Quantized) else None
+        if codes:
+            fields: Any = {k: snapshot(v) for k, v in vars(codes).items() if isinstance(v, Tensor)}
+            codes = replace(codes, **fields)
+        operands.append(codes)
+
+    kernel.register_forward_pre_hook(keep)
+    return operands
+
+
+def _columns(values: Tensor, output_slice: OutputSlice, offset: int = 0) -> Tensor:
+    """A logical layer's outputs without padding. `values` begins at the column `offset`."""
+    start = output_slice.columns.start - offset
+    return snapshot(values[:, start : start + len(output_slice.out_indices)])
+
+
+def _trace_group(group: KernelGroup, shard: Shard, on_call: OnCall) -> dict[str, str]:
+    operands = _watch_operands(group.kernel)
+    transforms = [op for op in group.ops if isinstance(op, TransformOp)]
+
+    def report(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        x, results, quantized = snapshot(args[0]), args[1], operands.pop()
+        transformed = [snapshot(local_features(results[op], op.output_shard)) for op in transforms]
+        for each in group.output_slices:
+            call = LinearCall(
+                x,
+                shard,
+                _columns(output, each, group.columns.start),
+                each.out_indices,
+                tuple(transformed),
+                quantized,
+                kernels=group.kernel_names,
+            )
+            on_call(each.name, call)
+
+    group.register_forward_hook(report)
+    return {each.name: group.kernel.name for each in group.output_slices}
+
+
+def _trace_grouped_experts(grouped: GroupedLinear, on_call: OnCall) -> dict[str, str]:
+    """Reports the one grouped call as a call of each expert that had tokens."""
+    operands = _watch_operands(grouped.kernel)
+    dynamic = grouped.quantizer and grouped.quantizer.spec.dynamic
+
+    def codes_of(whole: Quantized, rows: slice) -> Quantized:
+        # A static scale has been repeated for each token, but the expert has just one.
+        scale_rows = rows if dynamic else slice(rows.start, rows.start + 1)
+        zero_point = None if whole.zero_point is None else whole.zero_point[scale_rows]
+        return replace(
+            whole, codes=whole.codes[rows], scale=whole.scale[scale_rows], zero_point=zero_point
+        )
+
+    def report(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        x, ends, quantized = snapshot(args[0]), args[2].tolist(), operands.pop()
+        for slices, rows in zip(grouped.output_slices, map(slice, [0, *ends], ends), strict=True):
+            for each in slices if rows.start < rows.stop else ():
+                call = LinearCall(
+                    x[rows],
+                    grouped.shard,
+                    _columns(output[rows], each),
+                    each.out_indices,
+                    quantized=quantized and codes_of(quantized, rows),
+                    kernels=grouped.kernel_names,
+                )
+                on_call(each.name, call)
+
+    grouped.register_forward_hook(report)
+    return {each.name: grouped.kernel.name for slices in grouped.output_slices for each in slices}
+
+
+def _after_output_quantizers(module: OutputQuantizers, on_call: OnCall) -> OnCall:
+    """Holds calls back until their output quantizers have run, which follows the all-reduce."""
+    pending: dict[str, LinearCall] = {}
+    codes: dict[nn.Module, Tensor] = {}
+
+    def report(_: nn.Module, args: tuple[Any, ...], result: Tensor) -> None:
+        for each, quantizer in module.quantizers:
+            quantization = OutputQuantization(
+                _columns(args[0], each),
+                _columns(codes.pop(quantizer), each, each.columns.start),
+                _columns(result, each),
+            )
+            pending[each.name] = replace(pending[each.name], output_quantization=quantization)
+        for name in list(pending):
+            on_call(name, pending.pop(name))
+
+    for _, quantizer in module.quantizers:
+        quantizer.register_forward_hook(lambda op, _, out: codes.update({op: out.codes}))
+    module.register_forward_hook(report)
+    return pending.__setitem__
+
+
+def trace_layer(layer: Any, on_call: OnCall) -> dict[str, str]:
+    """For a linear layer or a block's experts. Returns the kernel of each logical layer."""
+    if hasattr(layer, "brevitas_output"):
+        on_call = _after_output_quantizers(layer.brevitas_output, on_call)
+    kernels: dict[str, str] = {}
+    for module in layer.brevitas.modules():
+        if isinstance(module, GroupedLinear):
+            kernels |= _trace_grouped_experts(module, on_call)
+        for group in module.groups if isinstance(module, FusedLinear) else ():
+            kernels |= _trace_group(group, module.shard, on_call)
+    return kernels

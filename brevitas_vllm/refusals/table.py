@@ -1,0 +1,345 @@
+"""The table of refusals. docs/support.md is generated from it.
+
+Damaged files are not in it: it lists the sound models that cannot be served exactly.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from ..errors import RefusedError
+from ..numerics.specs import Scheme
+from .facts import LayerFacts
+
+When = Literal["export", "convert", "load", "verify"]
+_EXPORT: tuple[When, ...] = ("export",)
+_WRITING: tuple[When, ...] = ("export", "convert")
+_LOAD: tuple[When, ...] = ("load",)
+_ALWAYS = *_WRITING, *_LOAD
+
+
+@dataclass(frozen=True)
+class Refusal:
+    what: str  # for the docs
+    cause: str  # for the message; it is a template for `str.format`
+    way_out: str
+    when: tuple[When, ...]
+    # `check_layer` applies this rule. A row without one is raised by the code that meets the case.
+    applies: Callable[[LayerFacts], object] | None = None
+
+    def message(self, where: str, **details: object) -> str:
+        return f"{where}: {self.cause.format(**details)}. {self.way_out}."
+
+    def error(self, where: str, **details: object) -> RefusedError:
+        return RefusedError(self.message(where, **details))
+
+
+def _output_depends_on_order(layer: LayerFacts) -> bool:
+    """A maximum is the same in any order. Groups are not, and nor is the sign of a tied peak."""
+    spec = layer.scheme.output
+    return bool(
+        spec and spec.dynamic and (spec.group_size or spec.dynamic.statistic == "signed_absmax")
+    )
+
+
+_USE_BREVITAS_QUANTIZERS = "Use one of Brevitas' LLM quantizers, or leave the layer in float"
+_FLOAT_LAYER = "Leave the layer in float, and export again"
+_FLOAT_EXPERTS = "Leave the experts in float, and export again"
+_NO_OUTPUT_QUANTIZER = "Turn that quantizer off, and export again"
+_ANOTHER_MODEL = "Use another model"
+
+_QUANTIZERS = {
+    "attention": Refusal(
+        "Quantizers on queries, keys, values or the softmax",
+        "only the quantizers of linear layers and embeddings can be served, not those of attention "
+        "or the KV cache",
+        "Quantize again without them, which Brevitas calls quant_sdpa",
+        _WRITING,
+    ),
+    "unknown-quantizer": Refusal(
+        "Stochastic rounding, or a quantizer with parts of your own",
+        "cannot be served exactly, as {detail}",
+        _USE_BREVITAS_QUANTIZERS,
+        _EXPORT,
+    ),
+    "wide-minifloat": Refusal(
+        "A minifloat whose largest value overflows the dtype, as plain `e5m2` does float16",
+        "its {what} overflows the dtype, in Brevitas too",
+        "Use fewer exponent bits, or a wider dtype",
+        _EXPORT,
+    ),
+    "not-finite": Refusal(
+        "A weight or a scale that Brevitas itself computes as infinite or NaN",
+        "its {what} is not finite, in Brevitas too",
+        "Quantize it again, or in a wider dtype",
+        _EXPORT,
+    ),
+    "brevitas-fails": Refusal(
+        "A layer that Brevitas builds but cannot run",
+        "Brevitas' own forward fails on it ({error})",
+        "There is nothing to compare with until Brevitas can run the layer",
+        _EXPORT,
+    ),
+    "uncalibrated": Refusal(
+        "A static scale that has never been calibrated",
+        "its static {side} scale has never been calibrated",
+        "Run data through the model under Brevitas' calibration_mode",
+        _EXPORT,
+    ),
+    "never-reached": Refusal(
+        "Static scales in an expert that no calibration token chose; for `export`, also in a "
+        "vision tower that saw no image",
+        "calibration never reached this layer ({count} in all), so its static scale would be made "
+        "up",
+        "Calibrate on more varied data, or use dynamic scales",
+        _WRITING,
+    ),
+    "dynamic-bias": Refusal(
+        "A bias that is quantized with a dynamic scale",
+        "its quantized bias changes with the input",
+        "Use a static input scale, or a bias quantizer with a scale of its own",
+        _EXPORT,
+    ),
+    "dynamic-logits": Refusal(
+        "A dynamic output quantizer on the head",
+        "vLLM pads the vocabulary, which would change a dynamic output scale",
+        "Give the head a static output quantizer, or none",
+        _ALWAYS,
+        lambda layer: layer.is_head and layer.scheme.output and layer.scheme.output.dynamic,
+    ),
+    "output-and-branch": Refusal(
+        "An output quantizer together with a low-rank branch",
+        "its output is quantized before a low-rank branch is added",
+        _NO_OUTPUT_QUANTIZER,
+        _WRITING,
+    ),
+    "outer-branch": Refusal(
+        "A low-rank branch around a rotation or a multiplier",
+        "its low-rank branch stands outside another wrapper",
+        "Apply SVDQuant once, after rotations and equalization",
+        _WRITING,
+    ),
+    "unrecorded-rotation": Refusal(
+        "An online rotation in Brevitas' own export",
+        "Brevitas' export records neither the size nor the padding of a rotation",
+        "Export the live model with `brevitas_vllm.export`",
+        ("convert",),
+    ),
+    "deferred-sum": Refusal(
+        "An output quantizer on a layer whose bias or all-reduce vLLM's model applies later",
+        "its output quantizer needs the finished sum, but vLLM's model adds the bias or the other "
+        "ranks' parts later",
+        _NO_OUTPUT_QUANTIZER,
+        _LOAD,
+        lambda layer: layer.scheme.output and layer.sum_is_deferred,
+    ),
+    "reordered-outputs": Refusal(
+        "A dynamic output quantizer with groups or signed scales, where vLLM reorders the outputs. "
+        "Above TP 1, that includes a layer fused on disk, unless each rank has whole groups",
+        "vLLM reorders this layer's outputs, which its output quantizer ({layer.scheme.output}) "
+        "would notice",
+        "Use a static output scale. For a layer that is fused on disk, TP 1 may do",
+        _LOAD,
+        lambda layer: layer.outputs_reordered and _output_depends_on_order(layer),
+    ),
+}
+
+_EXPERTS = {
+    "router": Refusal(
+        "A quantized router",
+        "vLLM computes a router in float",
+        "Leave it in float; `brevitas_vllm.prepare` hides it from Brevitas",
+        _WRITING,
+        lambda layer: layer.in_router,
+    ),
+    "expert-activation": Refusal(
+        "Quantized experts with another activation than plain SiLU",
+        "its expert's activation is {layer.expert.activation}, and only experts with SiLU can be "
+        "served",
+        _FLOAT_EXPERTS,
+        _ALWAYS,
+        lambda layer: layer.expert and layer.expert.activation != "silu",
+    ),
+    "expert-output": Refusal(
+        "An output quantizer on a routed expert",
+        "an expert's output quantizer needs the finished sum, but vLLM adds up the ranks only "
+        "after all experts",
+        _NO_OUTPUT_QUANTIZER,
+        _ALWAYS,
+        lambda layer: layer.expert and layer.scheme.output,
+    ),
+    "expert-bias": Refusal(
+        "Quantized experts to which the model gives biases",
+        "quantized experts with biases cannot be served",
+        _FLOAT_EXPERTS,
+        _ALWAYS,
+        lambda layer: layer.expert and layer.expert.has_bias,
+    ),
+    "expert-input-weights": Refusal(
+        "Quantized experts whose routing weights multiply their inputs",
+        "quantized experts with routing weights on their inputs cannot be served",
+        _FLOAT_EXPERTS,
+        _LOAD,
+        lambda layer: layer.expert and layer.expert.weights_its_input,
+    ),
+    "experts-in-cuda-graph": Refusal(
+        "Under CUDA graphs, experts that must run one at a time",
+        "these experts must run one at a time, which a CUDA graph cannot capture",
+        "Pass -cc.cudagraph_mode=NONE; or give them all one scheme, with no transform, branch, "
+        "bias or dynamic per-tensor scale",
+        _LOAD,
+    ),
+}
+
+_MODELS = {
+    "changed-model": Refusal(
+        "A change that the config does not describe, such as another kind of norm",
+        "the checkpoint differs from the live model at {site}. The model was changed in a way that "
+        "its config does not describe, so vLLM would build another one",
+        "Undo that change, or update the config",
+        _EXPORT,
+    ),
+    "offloaded": Refusal(
+        "A quantized layer whose weight is offloaded",
+        "its weight is offloaded",
+        "Load the whole model first",
+        _EXPORT,
+    ),
+    "mixed-dtypes": Refusal(
+        "A quantized layer in another dtype than the model",
+        "it is in {dtype}, unlike the model",
+        "Give the model one dtype",
+        _EXPORT,
+    ),
+    "weight-read": Refusal(
+        "A quantized layer whose weight the model reads, in place of calling the layer",
+        "the model reads this layer's weight or bias directly, which bypasses its quantizers",
+        _FLOAT_LAYER,
+        _EXPORT,
+    ),
+    "not-by-token": Refusal(
+        "A quantized layer whose input does not have one row for each token",
+        "the model calls this layer on {rows} rows for {tokens} tokens, so it cannot be compared "
+        "with an engine's",
+        _FLOAT_LAYER,
+        _EXPORT,
+    ),
+    "tower-without-image": Refusal(
+        "A quantized vision tower that no image can prove",
+        "only an image can prove a quantized vision tower",
+        "Leave it in float. For qwen2_vl, you can instead pass the processor as `tokenizer`",
+        _EXPORT,
+    ),
+    "untied-head": Refusal(
+        "In bloom, a head or embedding that is quantized or untied",
+        "vLLM cannot load a head of its own for {model_type}",
+        "Leave the head and the embedding in float, and tied",
+        _WRITING,
+    ),
+    "baichuan-alibi": Refusal(
+        "Baichuan with ALiBi, which the 13B models have",
+        "this Baichuan model uses ALiBi. vLLM no longer has Baichuan, and llama has no ALiBi",
+        "Use a 7B model, which has rotary embeddings",
+        _EXPORT,
+    ),
+    "first-chatglm": Refusal(
+        "First-generation ChatGLM",
+        "this is a first-generation ChatGLM, whose prompts attend in both directions. vLLM has no "
+        "such model",
+        "Use ChatGLM2 or later",
+        _WRITING,
+    ),
+    "no-equivalent": Refusal(
+        "A variant of qwen, chatglm or internlm2 that the equivalent type cannot express",
+        "this {model_type} model has {key} = {value!r}, but the equivalent type in vLLM and "
+        "transformers computes only {needed!r}",
+        _ANOTHER_MODEL,
+        _WRITING,
+    ),
+}
+
+_ENGINE = {
+    "mla": Refusal(
+        "With MLA, anything but a weight quantizer on `kv_b_proj`. `export` and `convert` warn",
+        "with MLA, vLLM decodes from this layer's weight alone, but it has a bias, or more than a "
+        "weight quantizer ({layer.scheme})",
+        "Quantize only its weight; or serve with VLLM_MLA_DISABLE=1, which is exact but needs a "
+        "far larger KV cache",
+        _LOAD,
+        lambda layer: (
+            layer.absorbed_by_mla
+            and (layer.has_bias or layer.scheme != Scheme(layer.scheme.weight))
+        ),
+    ),
+    "mla-back-end": Refusal(
+        "A quantized `kv_b_proj` on an MLA back end that reads or quantizes that weight by itself",
+        "this platform's MLA would not use Brevitas' values of this weight",
+        "Leave the layer in float, or serve with VLLM_MLA_DISABLE=1",
+        _LOAD,
+    ),
+    "unserved-layer": Refusal(
+        "A quantized layer that vLLM's model does not offer to the plugin",
+        "it is quantized, but vLLM's {model} offers no such layer to the plugin ({count} in all)",
+        _FLOAT_LAYER,
+        _LOAD,
+    ),
+    "other-split": Refusal(
+        "A fused layer that vLLM divides otherwise than the checkpoint does",
+        "vLLM splits this layer in {partitions}, but the checkpoint has {layers}",
+        "Leave those layers in float, and export again",
+        _LOAD,
+    ),
+    "rearranged-weight": Refusal(
+        "A layer whose weight vLLM's model changes while loading, beyond reordering its rows",
+        "vLLM's model rearranges this layer's weight as it loads it, in a way that packed tensors "
+        "cannot follow",
+        _FLOAT_LAYER,
+        _LOAD,
+    ),
+    "other-bias": Refusal(
+        "A layer that has a bias in only one of vLLM and transformers",
+        "vLLM builds this layer {with_or_without} a bias, unlike transformers",
+        "Remove the bias or correct the config, and export again",
+        _LOAD,
+    ),
+    "embedding-as-head": Refusal(
+        "A quantized embedding that vLLM's model also uses as its head",
+        "vLLM's model also uses this embedding as its head",
+        "Leave the embedding in float, and export again",
+        _LOAD,
+    ),
+    "load-format": Refusal(
+        "A load format other than vLLM's default or `dummy`",
+        "the load format {load_format!r} would not notice a missing tensor",
+        "Use the default one",
+        _LOAD,
+    ),
+    "reload": Refusal(
+        "Replacing the weights of a running engine",
+        "Brevitas weights cannot be replaced in a running engine",
+        "Start a new engine",
+        _LOAD,
+    ),
+    "other-method": Refusal(
+        "A checkpoint of another quantization method, such as GPTQ or compressed-tensors",
+        "it is quantized with {method}, for which there is no reference to compare with",
+        "Give a Brevitas checkpoint, or a float one",
+        ("verify",),
+    ),
+    "remote-code": Refusal(
+        "A float checkpoint of a type that transformers does not have",
+        "transformers has no model type {model_type!r} to compare with, and code that comes with a "
+        "checkpoint is not run",
+        "Upgrade transformers, or use a conversion of the model to one of its types",
+        ("verify",),
+    ),
+}
+
+REFUSALS: dict[str, Refusal] = _QUANTIZERS | _EXPERTS | _MODELS | _ENGINE
+
+
+def check_layer(layer: LayerFacts) -> None:
+    """Raise the first refusal whose rule applies."""
+    for refusal in REFUSALS.values():
+        if refusal.applies and refusal.applies(layer):
+            raise refusal.error(layer.name, layer=layer)

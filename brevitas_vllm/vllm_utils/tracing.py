@@ -1,0 +1,62 @@
+"""The optional interface by which a quantization method shows the recorder what it computes.
+
+From outside, a vLLM layer shows only its input and output. A method that implements `Traceable`
+also shows its codes and intermediate values, for each of the checkpoint's layers that it serves.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from ..numerics.sharding import Shard
+from ..numerics.tensors import Quantized
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy on the CPU, which later in-place operations such as an all-reduce cannot change."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+@dataclass(frozen=True)
+class OutputQuantization:
+    """What went into a layer's output quantizer, and what came out."""
+
+    input: Tensor
+    codes: Tensor
+    result: Tensor
+
+
+@dataclass(frozen=True)
+class LinearCall:
+    """What one rank computed for one linear layer of the checkpoint. Rows are tokens."""
+
+    input: Tensor
+    # The input features that this rank has. Only a row-parallel layer has less than all of them.
+    shard: Shard
+    # A row-parallel layer's output is this rank's partial sum, unless `all_reduced` is set.
+    output: Tensor
+    # For each column of `output`, its index among the layer's output features in the checkpoint.
+    out_indices: Tensor
+    transformed: tuple[Tensor, ...] = ()  # the input after each rotation or multiplier
+    quantized: Quantized | None = None  # the codes and scales that the kernel multiplied
+    output_quantization: OutputQuantization | None = None
+    kernels: tuple[str, ...] = ()
+    all_reduced: bool = False
+    # vLLM's `skip_bias_add`: the output lacks the bias, because the model adds it later.
+    bias_deferred: bool = False
+    # MLA folds this layer's weight into attention when it decodes, and then does not call it.
+    absorbed: bool = False
+
+
+OnCall = Callable[[str, LinearCall], None]
+
+
+@runtime_checkable
+class Traceable(Protocol):
+    def trace(self, layer: Any, on_call: OnCall) -> Mapping[str, str]:
+        """From now on, report each call of a linear layer to `on_call`, by its checkpoint name.
+
+        Returns the checkpoint's layers that `layer` holds on this rank, each with its kernel.
+        """

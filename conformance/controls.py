@@ -1,0 +1,36 @@
+"""Decides which controls run. A control is the engine of a case again, on the float model.
+
+It tells whether a failure is the platform's or the plugin's, so it is needed only after a failure.
+"""
+
+from typing import Any
+
+import pytest
+
+from brevitas_vllm.reports.schema import CONTROL_NOT_NEEDED
+
+from .cases import CONTROL, Case, case_of
+
+
+class Controls:
+    """A pytest plugin. A control comes after its quantized cases, and in the same process."""
+
+    def __init__(self, option: Any) -> None:
+        self._run_all = option.full or CONTROL in option.keyword.lower()
+        # For each control, whether every test of its quantized cases has passed so far.
+        self._passed: dict[Case, bool] = {}
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Any:
+        report = yield
+        case = case_of(item)
+        if case and case.table != CONTROL and (report.when == "call" or report.failed):
+            self._passed[case.control] = self._passed.get(case.control, True) and not report.failed
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        # If none of its quantized cases ran, the control is all that can test this layout.
+        is_control = item.name.startswith("test_control[")
+        if is_control and not self._run_all and self._passed.get(case_of(item)):
+            pytest.skip(CONTROL_NOT_NEEDED)
