@@ -33,7 +33,9 @@ def _message(failures: Sequence[Finding]) -> str:
     return "\n".join(lines + [f"and {more} more"] * bool(more))
 
 
-def check_findings(item: pytest.Item, findings: Sequence[Finding], needed: Collection[str]) -> None:
+def check_findings(
+    item: pytest.Item, findings: Sequence[Finding], needed: Collection[str], hint: str = ""
+) -> None:
     """Fail unless every finding is within its bound, and each needed site's output has one."""
     assert needed
     failures = [finding for finding in findings if not finding.ok]
@@ -42,7 +44,7 @@ def check_findings(item: pytest.Item, findings: Sequence[Finding], needed: Colle
         "layer": failures[0].site if failures else None,
     }
     if failures:
-        raise MismatchError(_message(failures))
+        raise MismatchError(f"{_message(failures)}\n{hint}".strip())
     compared = {finding.site for finding in findings if finding.stage in ("output", "result")}
     if missing := sorted(set(needed) - compared):
         raise MismatchError(f"{missing[0]}: its output was never compared ({len(missing)} in all)")

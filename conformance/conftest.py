@@ -54,6 +54,7 @@ def _read_options(config: pytest.Config) -> None:
     config.stash[_CASES] = select(option)
     expected = expectations.load(option.expect) if option.expect else expectations.Expectations()
     config.stash[_RESULTS] = Results(config, expected)
+    config.pluginmanager.register(Controls(option, expected))
     try:
         torch.zeros(1, device=option.device)
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -71,7 +72,6 @@ def pytest_configure(config: pytest.Config) -> None:
     except (RefusedError, OSError) as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(config.stash[_RESULTS])
-    config.pluginmanager.register(Controls(config.option))
     BUDGET.seed = config.option.seed
     BUDGET.examples = config.option.examples or BUDGET.examples
     # xdist would otherwise begin with the largest group, and not with the contracts.

@@ -10,12 +10,14 @@ import pytest
 from brevitas_vllm.reports.schema import CONTROL_NOT_NEEDED
 
 from .cases import CONTROL, Case, case_of
+from .expectations import Expectations
 
 
 class Controls:
     """A pytest plugin. A control comes after its quantized cases, and in the same process."""
 
-    def __init__(self, option: Any) -> None:
+    def __init__(self, option: Any, expectations: Expectations) -> None:
+        self._expectations = expectations
         self._run_all = option.full or CONTROL in option.keyword.lower()
         # For each control, whether every test of its quantized cases has passed so far.
         self._passed: dict[Case, bool] = {}
@@ -30,7 +32,10 @@ class Controls:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._run_all or not item.name.startswith("test_control["):
+            return
+        # A control that is known to fail still runs, so that the user learns when it is fixed.
+        is_listed = any(entry.matches(item.name) for entry in self._expectations.expect)
         # If none of its quantized cases ran, the control is all that can test this layout.
-        is_control = item.name.startswith("test_control[")
-        if is_control and not self._run_all and self._passed.get(case_of(item)):
+        if self._passed.get(case_of(item)) and not is_listed:
             pytest.skip(CONTROL_NOT_NEEDED)

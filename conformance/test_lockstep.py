@@ -8,7 +8,7 @@ import torch
 from brevitas_vllm.lockstep.compare import lockstep
 from brevitas_vllm.lockstep.sites.logits import LOGITS
 from brevitas_vllm.lockstep.sites.router import router_site
-from brevitas_vllm.models.names import block_of, expert_of, in_tower
+from brevitas_vllm.models.names import block_of, expert_of
 from brevitas_vllm.models.preparation import expert_blocks
 
 from .assertions import check_findings, findings_for
@@ -32,14 +32,14 @@ def assert_within_bounds(request):
 
 
 def layers_that_ran(outcome):
-    """The reference's layers, but for experts that no token chose and a tower with no image."""
+    """The reference's layers, but for experts that no token chose, and the logits."""
     run = outcome.run
 
     def ran(name):
-        if (expert := expert_of(name)) is not None:
-            steps = run.calls(router_site(block_of(name))).values()
-            return any(expert in call.topk_ids for ranks in steps for call in ranks.values())
-        return not in_tower(name) or any(request.image for request in run.requests.values())
+        if (expert := expert_of(name)) is None:
+            return True
+        steps = run.calls(router_site(block_of(name))).values()
+        return any(expert in call.topk_ids for by_rank in steps for call in by_rank.values())
 
     return {*filter(ran, outcome.reference.layers), LOGITS}
 
@@ -50,7 +50,8 @@ def test_control(request, engine_cache, case):
     # Another platform may fuse a float layer into a kernel, where it cannot be recorded.
     shows_all = engine_cache.engines.platform.name == "ReferencePlatform"
     needed = layers_that_ran(outcome) if shows_all else {LOGITS}
-    check_findings(request.node, outcome.findings, needed)
+    hint = "The float model differs from transformers on its way to the logits."
+    check_findings(request.node, outcome.findings, needed, hint)
 
 
 def test_declared_difference(request, engine_cache, case):

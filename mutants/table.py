@@ -139,7 +139,7 @@ MUTANTS: dict[str, Mutant] = {
         OPT,
         _LOADING,
         *_then(
-            "layers, self._layers = self._layers, []",
+            "layers, self._logical_layers = self._logical_layers, []",
             'if layers[0].layer.kind == "head" and layers[0].output_slice.out_indices[0]:',
             '    layers[0].tensors["weight_scale"][100] *= 1.01',
         ),

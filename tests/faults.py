@@ -26,7 +26,7 @@ class ScalesOfKForV(Planted):
         _, k, v = group.output_slices
         # These rows are whole panels, so they are where they would be in any kernel's layout.
         scale = group.kernel.scale.view(-1)
-        scale[v.columns] = scale[k.columns]
+        scale[v.outputs] = scale[k.outputs]
 
 
 class WrongNormOnOneRank(Planted):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from brevitas_vllm.numerics.probes import probe_rows
+from brevitas_vllm.numerics.samples import sample_rows
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import ActivationSpec, FloatFormat, IntFormat, ScaleRule
 from brevitas_vllm.quantize.presets import DEFAULTS, PRESETS
@@ -141,7 +141,7 @@ def _inputs(case: QuantizerCase, dtype: torch.dtype) -> list[Tensor]:
     every_value = torch.arange(1 << 16).short().view(dtype)
     if case.spec.dynamic:
         random = every_value[torch.randint(1 << 16, (4, case.in_features))]
-        probes = probe_rows(case.in_features, dtype).to(random.device)
+        probes = sample_rows(case.in_features, dtype).to(random.device)
         x = torch.cat([probes, random.nan_to_num(), random[:1]])
     else:
         x = every_value.view(-1, case.in_features)

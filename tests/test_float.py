@@ -8,9 +8,11 @@ import torch
 from brevitas_vllm import RefusedError, Report, verify
 from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.cli import main
+from brevitas_vllm.lockstep.float_reference import float_reference, only_layers_reached
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.verification import run
 from brevitas_vllm.verification.run import default_reference, run_lockstep
+from brevitas_vllm_fixtures.models import tiny_model
 
 from .damage import config_of, tensors_of
 
@@ -60,6 +62,23 @@ def test_requests_with_the_same_tokens_are_told_apart(engines, source, monkeypat
     assert outcome.uncompared == []
 
 
+def test_a_layer_that_no_request_reaches_is_not_asked_for():
+    model = tiny_model("llama", torch.float32, 1)
+    model.connector = torch.nn.Linear(4, 4)
+    reference = float_reference(model)
+    reached = only_layers_reached(reference, Request([5, 6]))
+    assert reference.layers.keys() - reached.layers.keys() == {"connector"}
+
+
+def test_routing_that_cannot_be_compared_gets_a_note(engines, tmp_path, monkeypatch):
+    tiny_model("mixtral", torch.float32).save_pretrained(tmp_path)
+    # As for a type whose experts have another interface than the usual one in transformers.
+    monkeypatch.setattr("brevitas_vllm.lockstep.segment_model.expert_blocks", lambda _: [])
+    report = Report(compared(engines, tmp_path))
+    assert report.failures == []
+    assert "The routing of 2 blocks could not be compared" in str(report)
+
+
 def test_a_quantized_reference_is_refused_for_a_float_checkpoint(source, model):
     with pytest.raises(RefusedError, match="is a float checkpoint, but the reference is no float"):
         verify(source, reference=model)
@@ -73,7 +92,7 @@ def test_a_quantized_reference_is_refused_for_a_float_checkpoint(source, model):
         ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantized with fp8"),
         ({"quantization_config": {"bits": 4}}, "a method that config.json does not name"),
         ({"model_type": "of_its_own"}, "transformers has no model type 'of_its_own'"),
-        ({"dtype": "float64"}, "is in float64"),
+        ({"dtype": "float64"}, "it is in float64"),
     ],
 )
 def test_what_has_no_reference_is_refused_by_name(copy, capsys, change, message):

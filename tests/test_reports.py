@@ -57,6 +57,7 @@ FAILING = with_result(outcome="failed", message="at o_proj\nand more")
         (unchanged, lambda r: r["tests"].pop(TEST), 1, f"vanished (1):\n  {TEST}: now absent"),
         (unchanged, with_result(outcome="skipped"), 1, f"{TEST}: now skipped"),
         (unchanged, with_result(outcome="skipped", reason=CONTROL_NOT_NEEDED), 0, "No regression."),
+        (FAILING, with_result(outcome="skipped", reason=CONTROL_NOT_NEEDED), 0, "did not run now"),
         (with_result(outcome="expected"), FAILING, 1, "New failures (1)"),
         (with_result(outcome="skipped"), with_result(outcome="expected"), 1, "New failures (1)"),
         (lambda r: r.update(platform="Acme"), unchanged, 1, "fell back to the reference platform"),

@@ -34,7 +34,7 @@ error = "some other failure"
 reason = "This one must not hide it."
 
 [[expect]]
-tests = "*-qwen3-*"
+tests = "*types-qwen3-*"
 reason = "Mended since."
 
 [[expect]]
@@ -131,7 +131,7 @@ def test_a_control_runs_only_after_its_quantized_case_has_failed(troubled):
 def test_an_expected_failure_is_no_pass_and_stale_entries_are_named(troubled):
     assert troubled.report.tests[EXPECTED].outcome == "expected"
     passes, gone = troubled.report.stale
-    assert "*-qwen3-* matches tests that now pass" in passes
+    assert "*types-qwen3-* matches tests that now pass" in passes
     assert "test_gone* matches no test" in gone
     assert gone in troubled.stdout
     suite = ElementTree.parse(troubled.folder / "junit.xml").find("testsuite")

@@ -35,7 +35,7 @@ class FloatCheckpoint:
             )
         dtype = str(self.config.get("dtype") or self.config.get("torch_dtype") or "float32")
         if dtype not in DTYPES:
-            raise RefusedError(f"{folder} is in {dtype}. Save it in one of {', '.join(DTYPES)}.")
+            raise REFUSALS["dtype"].error(str(folder), dtype=dtype)
         self.dtype = DTYPES[dtype]
 
     def float_names(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Rebuilds the transformers model of a checkpoint, and checks that the tensors fit its config."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -35,25 +36,34 @@ class LayerRef:
     out_indices: Tensor | None = None
 
 
-def empty_model(folder: Path, architecture: Architecture, dtype: torch.dtype) -> Any:
-    """The model that a folder's config.json describes, without its parameters."""
-    translate = architecture.rebuilt.config
-    stored = read_json(folder / "config.json")
+@contextmanager
+def _transformers_reading_config() -> Iterator[None]:
+    """Only for calls into transformers, where a bad value can raise anything in a constructor."""
     try:
-        if translate:
-            config = AutoConfig.for_model(**translate(stored))
-        else:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            vars(config).pop("quantization_config", None)
-        use_default_implementations(config)
-        with without_parameters():
-            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
-    except Exception as error:  # A bad value in the config can fail anywhere in a constructor.
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise RefusedError(
             f"transformers cannot build the model in config.json ({cause}). Restore the file that "
             "was saved with these weights, or upgrade transformers."
         ) from error
+
+
+def empty_model(folder: Path, architecture: Architecture, dtype: torch.dtype) -> Any:
+    """The model that a folder's config.json describes, without its parameters."""
+    translated = architecture.rebuilt.translate(read_json(folder / "config.json"))
+    with _transformers_reading_config():
+        if architecture.rebuilt.config:
+            config = AutoConfig.for_model(**translated)
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    vars(config).pop("quantization_config", None)
+    use_default_implementations(config)
+    builder = auto_class(config)
+    with without_parameters(), _transformers_reading_config():
+        model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
     return replace_modules(model, as_stored)
 
 

@@ -105,7 +105,7 @@ class Layer:
         """For the table of refusals. `more` has what the caller knows about the model."""
         return LayerFacts(self.name, self.scheme, self.kind == "head", bool(self.bias), **more)
 
-    def _parameters(self) -> list[str]:
+    def _scale_suffixes(self) -> list[str]:
         spec = self.scheme.weight
         return ["weight_scale", "weight_zero_point"][: 1 + spec.zero_point] if spec else []
 
@@ -119,7 +119,7 @@ class Layer:
             if spec.group_dim == 0:
                 found["weight_group"] = 1
             else:
-                found |= dict.fromkeys(self._parameters(), shard.group_count(spec.group_size))
+                found |= dict.fromkeys(self._scale_suffixes(), shard.group_count(spec.group_size))
         if self.scheme.low_rank:
             found["low_rank_up"] = self.scheme.low_rank
         return found | {"added_bias": 1} if self.bias == "added" else found
@@ -145,7 +145,7 @@ class Layer:
             shapes["low_rank_down"] = scheme.low_rank, self.padded_in_features
         if scheme.weight and scheme.weight.group_dim == 0:
             groups = Shard(self.out_features).group_count(scheme.weight.group_size)
-            shapes |= dict.fromkeys(self._parameters(), (groups, self.padded_in_features))
+            shapes |= dict.fromkeys(self._scale_suffixes(), (groups, self.padded_in_features))
         return shapes
 
     def dtype_of(self, suffix: str, model_dtype: str) -> str:

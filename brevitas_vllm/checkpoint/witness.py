@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import RefusedError
 from ..numerics.bounds import compare_relative, transform_bound
 from ..numerics.linear import Evaluation, Overrides
-from ..numerics.probes import probe
+from ..numerics.samples import sample_input
 from ..numerics.specs import widths
 from ..numerics.tensors import mismatches
 from .reader import Checkpoint
@@ -38,7 +38,7 @@ def witness(x: Tensor, call: Evaluation) -> dict[str, Tensor]:
 
 
 def _inputs_fit(layer: Layer, x: Tensor, overrides: Overrides, dtype: torch.dtype) -> bool:
-    usual = probe(layer.kind, layer.out_features, layer.in_features, dtype)
+    usual = sample_input(layer.kind, layer.out_features, layer.in_features, dtype)
     if x.ndim != 2 or (x.shape[1], x.dtype) != (usual.shape[1], usual.dtype) or not len(x):
         return False
     if layer.kind == "embedding":

@@ -60,13 +60,18 @@ def _prompt(request: Request) -> Any:
     return {"prompt_token_ids": request.tokens}
 
 
+def _loads_vision_tower(job: Job) -> bool:
+    """For a Brevitas checkpoint, the tower is loaded as in `vllm serve`, to show that it loads."""
+    if job.float_layers:
+        return any(request.image for request in job.requests)
+    # An exported mllama has a processor but no tower.
+    folder = Path(job.folder)
+    return has_processor(folder) and "vision_config" in read_json(folder / "config.json")
+
+
 def _arguments(job: Job) -> dict[str, Any]:
     longest = max(len(request.tokens) for request in job.requests) + job.new_tokens
-    # Like `vllm serve`, load the vision tower if there is a processor. An exported mllama has a
-    # processor but no tower.
-    takes_images = has_processor(Path(job.folder)) and "vision_config" in read_json(
-        Path(job.folder, "config.json")
-    )
+    takes_images = _loads_vision_tower(job)
     return {
         "model": job.folder,
         "dtype": job.dtype,

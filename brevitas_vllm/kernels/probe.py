@@ -11,7 +11,7 @@ from torch import Tensor
 from ..numerics.activations import quantize
 from ..numerics.bounds import compare_relative, output_bound, transform_bound
 from ..numerics.packing import code_table, pack
-from ..numerics.probes import probe_rows
+from ..numerics.samples import sample_rows
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation, Scheme
 from ..numerics.tensors import PackedWeight, Quantized, count_differences, mismatches
@@ -64,7 +64,7 @@ def _take(weight: PackedWeight, rows: Tensor) -> PackedWeight:
 
 def _inputs(columns: int, dtype: torch.dtype) -> Tensor:
     extremes = torch.tensor([[4.0], [-4.0]], dtype=dtype).expand(-1, columns)
-    return torch.cat([extremes, probe_rows(columns, dtype)])
+    return torch.cat([extremes, sample_rows(columns, dtype)])
 
 
 def _static(spec: ActivationSpec, like: Tensor) -> tuple[Tensor | None, Tensor | None]:

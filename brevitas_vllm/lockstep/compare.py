@@ -8,9 +8,9 @@ from torch import Tensor
 from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative, summing_in_float32
 from .engine_run import EngineRun
 from .findings import STAGES, WRONG, Finding
-from .float_model import FloatModel
 from .reference import Reference
 from .replay import Expected, Replay
+from .segment_model import SegmentModel
 from .sites import SITE_KINDS
 from .sites.base import Site
 
@@ -23,13 +23,13 @@ def _find_sites(reference: Reference, run: EngineRun, device: torch.device) -> l
 
 
 def _recorded(sites: Sequence[Site]) -> list[Site]:
-    """An optional site that was not recorded in full stays part of the segment around it."""
-    return [site for site in sites if site.required or not any(site.check_calls())]
+    """Those with no missing or wrong call. Any other stays part of the segment around it."""
+    return [site for site in sites if not list(site.check_calls())]
 
 
 def _replay(
     reference: Reference, run: EngineRun, sites: Sequence[Site], dtype: torch.dtype
-) -> tuple[dict[str, Tensor], FloatModel]:
+) -> tuple[dict[str, Tensor], SegmentModel]:
     replay = Replay(reference, {site.name for site in sites if site.replaces_layer}, dtype)
     for site in sites:
         site.attach(replay)
@@ -45,7 +45,8 @@ def lockstep(
 
     The reference's compared layers run on `device`, and its segments on the CPU.
     """
-    for step, rank, problem in run.schedule_problems():
+    if first_problem := next(run.schedule_problems(), None):
+        step, rank, problem = first_problem
         return [Finding("tokens", "schedule", "call", problem, step, (rank,), WRONG)]
 
     sites = _find_sites(reference, run, device)
@@ -54,9 +55,9 @@ def lockstep(
         return wrong_calls
     sites = _recorded(sites)
 
-    served, _ = _replay(reference, run, sites, dtype)
+    rounded, _ = _replay(reference, run, sites, dtype)
     precise, model = _replay(reference, run, sites, torch.float64)
-    expected = Expected(served, precise, dtype, model)
+    expected = Expected(rounded, precise, dtype, model)
     return [
         finding
         for site in sites

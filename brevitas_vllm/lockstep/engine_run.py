@@ -62,7 +62,7 @@ class EngineRun:
 
     def site_order(self) -> list[str]:
         """Every recorded site, in the order in which the engine computes them."""
-        return _merge_orders(step.calls for rank in self.recordings for step in rank.steps)
+        return _merge_orders(step.calls for each in self.recordings for step in each.steps)
 
     def calls(self, site: str) -> dict[int, dict[int, Any]]:
         """A site's calls by step, and then by rank. Steps without any are left out."""

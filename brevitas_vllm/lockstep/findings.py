@@ -5,7 +5,8 @@ from typing import Literal, get_args
 
 from ..numerics.bounds import Distance
 
-# What is compared at a site, in the order in which the engine computes it.
+# What is compared at a site, in the order in which the engine computes it. An "output" is a float
+# computation, which may round. A "result" must be exact: an output quantizer's, or an embedding's.
 Stage = Literal["call", "input", "routing", "transform", "codes", "output", "result"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 # For something that is simply wrong, such as a missing call, and has no size.

@@ -1,6 +1,7 @@
 """A transformers model that is not quantized, as the reference for its own checkpoint."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from ..models.preparation import as_plain_linear, expert_blocks, router_names
 from ..numerics.linear import Evaluation, Overrides
 from ..numerics.specs import Scheme
 from .reference import Evaluate, Reference
+from .requests import Request
+from .segment_model import SegmentModel
 
 
 def saved_name(model: Any, path: str) -> str | None:
@@ -69,3 +72,15 @@ def float_reference(model: Any, name_of: Callable[[str], str | None] | None = No
         lambda name, device: _evaluator(modules[name], device),
         quantized=False,
     )
+
+
+def only_layers_reached(reference: Reference, request: Request) -> Reference:
+    """Drop the layers that the request never calls, such as those for images or audio."""
+    model, reached = SegmentModel(reference, ()).model, set()
+    for path in reference.modules:
+        model.get_submodule(path).register_forward_pre_hook(lambda *_, at=path: reached.add(at))
+    with torch.no_grad():
+        model(**request.model_inputs(), use_cache=False)
+    refs = {path: ref for path, ref in reference.modules.items() if path in reached}
+    layers = {ref.name: reference.layers[ref.name] for ref in refs.values()}
+    return replace(reference, modules=refs, layers=layers)

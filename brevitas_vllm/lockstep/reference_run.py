@@ -10,10 +10,10 @@ from ..numerics.linear import Evaluation
 from ..numerics.sharding import Shard
 from ..vllm_utils.tracing import LinearCall, OutputQuantization, snapshot
 from .engine_run import EngineRun
-from .float_model import FloatModel
 from .recording import Recording, ScheduledTokens, Step
 from .reference import Reference
 from .requests import Request
+from .segment_model import SegmentModel
 from .sites.embedding import EmbeddingCall
 from .sites.logits import LOGITS, LogitsCall
 from .sites.router import RouterCall, router_site
@@ -51,7 +51,7 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
     def record_routing(block: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         step.calls[router_site(block)] = RouterCall(*args)
 
-    model = FloatModel(reference, reference.layers)
+    model = SegmentModel(reference, reference.layers)
     for number, block in model.expert_blocks.items():
         block.experts.register_forward_pre_hook(partial(record_routing, number))
     step.calls[LOGITS] = LogitsCall(model.logits(request, layer_output)[-1:])

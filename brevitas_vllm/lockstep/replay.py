@@ -1,6 +1,7 @@
-"""Runs the reference over the requests, going on from the engine's value at every site.
+"""Runs the reference over the requests, going on from the engine's value after each site.
 
-Errors therefore cannot build up: what arrives at a site has been through one segment only.
+Errors therefore cannot build up: what arrives at a site has been through one segment only. The
+attention site is the exception. It is checked on its own, and also stays part of its segment.
 """
 
 from collections import defaultdict
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from ..numerics.bounds import segment_bound
 from .engine_run import EngineRun, by_token
-from .float_model import FloatModel
 from .reference import Reference
+from .segment_model import SegmentModel
 
 
 class Replay:
@@ -21,7 +22,7 @@ class Replay:
 
     def __init__(self, reference: Reference, replaced: Collection[str], dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.model = FloatModel(reference, replaced, float64=dtype == torch.float64)
+        self.model = SegmentModel(reference, replaced, float64=dtype == torch.float64)
         # For each replaced layer, the function from its input to the output to go on with.
         self.layer_outputs: dict[str, Callable[[Tensor], Tensor]] = {}
         # The token indices of the request that is running.
@@ -42,13 +43,16 @@ class Replay:
 
 @dataclass(frozen=True)
 class Expected:
-    """What the reference computed for each site, by token index."""
+    """What the reference's segments computed, by site and then by token index.
 
-    served: dict[str, Tensor]  # in the engine's dtype, which shows how much rounding can do
+    That is the input of a linear layer, an embedding or a router, and the output of any other site.
+    """
+
+    rounded: dict[str, Tensor]  # in the engine's dtype, which shows how much rounding can do
     precise: dict[str, Tensor]  # in float64, which the engine is compared with
     dtype: torch.dtype
-    model: FloatModel  # the one in float64
+    model: SegmentModel  # the one in float64
 
     def bound(self, site: str) -> float:
         """The relative error that the segment before this site may have."""
-        return segment_bound(self.served[site].to(self.dtype), self.precise[site])
+        return segment_bound(self.rounded[site].to(self.dtype), self.precise[site])

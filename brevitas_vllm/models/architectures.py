@@ -4,16 +4,31 @@ This table does not say how vLLM fuses, reorders or transposes a layer. The plug
 as it loads the model, with `row_order_probe`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import RefusedError
 from . import configs
 from .configs import Config
 from .names import Rules, swaps
+
+
+@contextmanager
+def _reading_config() -> Iterator[None]:
+    """The translations do nothing but read values, so these errors can only be the file's."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        problem = "it has no" if isinstance(error, KeyError) else "a value has the wrong type:"
+        raise RefusedError(
+            f"config.json describes no model: {problem} {error}. Restore the file that was saved "
+            "with these weights."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -24,7 +39,12 @@ class Layout:
     names: Rules | Callable[[Config], Rules] = ()
 
     def rules(self, config: Config) -> Rules:
-        return self.names(config) if callable(self.names) else self.names
+        with _reading_config():
+            return self.names(config) if callable(self.names) else self.names
+
+    def translate(self, config: Config) -> Config:
+        with _reading_config():
+            return (self.config or dict)(config)
 
 
 def contiguous_qkv(heads: int, kv_heads: int, head_size: int) -> list[Tensor]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 class Shard:
     """One rank's part of `width` columns. By default, all of them.
 
+    The columns are features of an activation: a layer's inputs, unless it is named otherwise.
+    `rank` and `ranks` count parts, so a layer that does not split them has rank 0 of 1 everywhere.
     Parts are equal, as vLLM's are, unless a rotation has padded the row to an awkward width.
     """
 

@@ -38,13 +38,13 @@ class AllGatherOp(ActivationOp):
 
 
 class TransformOp(ActivationOp):
-    """A rotation or a multiplier. `output_shard` is this rank's part of its result."""
+    """A rotation or a multiplier. `result_shard` is this rank's part of its result."""
 
     tensor: Tensor
 
-    def __init__(self, spec: Transform, tensor: Tensor, output_shard: Shard) -> None:
+    def __init__(self, spec: Transform, tensor: Tensor, result_shard: Shard) -> None:
         super().__init__(spec, tensor=tensor)
-        self.output_shard = output_shard
+        self.result_shard = result_shard
         self.kernel = choose_rotation(spec, tensor) if isinstance(spec, Rotation) else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,14 +71,14 @@ class QuantizeOp(ActivationOp):
         spec, sample = logical.layer.scheme.activations[side], logical.float_tensor
         scale, zero_point = (logical.extras.get(f"{side}_{n}") for n in ("scale", "zero_point"))
         super().__init__(spec, scale=scale, zero_point=zero_point)
-        self._output_shard = shard if gathered else None
+        self._result_shard = shard if gathered else None
         input_shard = Shard(shard.width) if gathered else shard
         kernel = choose_quantizer(spec, input_shard, sample.dtype, sample.device)
         self.kernel = kernel(spec, input_shard, gather)
 
     def forward(self, x: Tensor) -> Quantized:
         quantized = self.kernel(x, self.scale, self.zero_point)
-        return quantized.take(self._output_shard) if self._output_shard else quantized
+        return quantized.take(self._result_shard) if self._result_shard else quantized
 
 
 def local_features(x: Tensor, shard: Shard) -> Tensor:

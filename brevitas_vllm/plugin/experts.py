@@ -123,7 +123,7 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
             loader.load(vars(param)["suffix"], loaded_weight, (shard_id,))
         return loader is not None
 
-    def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
+    def make_parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
         return {
             f"{fused}_{suffix}": empty_parameter(suffix, self._weight_loader, self._dtype)
             for fused in self._shards

@@ -46,7 +46,7 @@ class KernelGroup(nn.Module):
         first = layers[0]
         self.scheme, self.shard = first.layer.scheme, shard.resized(first.layer.padded_in_features)
         self.output_slices = [logical.output_slice for logical in layers]
-        self.columns = slice(first.output_slice.columns.start, layers[-1].output_slice.columns.stop)
+        self.outputs = slice(first.output_slice.outputs.start, layers[-1].output_slice.outputs.stop)
         self.ops = nn.ModuleList(ops)
         tensors = {key: torch.cat([x.tensors[key] for x in layers]) for key in first.tensors}
         tensors |= first.sharded_extras(self.shard, tensors)
@@ -79,7 +79,7 @@ class KernelGroup(nn.Module):
             x = operand if isinstance(operand, Tensor) else x
         # From here on, `x` is the input after all transforms but before the quantizer.
         x = local_features(x, self.shard)
-        bias = self.added_bias if bias is None else bias[self.columns]
+        bias = self.added_bias if bias is None else bias[self.outputs]
         output: Tensor = self.kernel(operand if isinstance(operand, Quantized) else x, bias)
         if self.low_rank_down is not None:
             output = output + linear(linear(x, self.low_rank_down), self.low_rank_up)
@@ -87,7 +87,8 @@ class KernelGroup(nn.Module):
 
 
 def _can_share_a_kernel(a: LogicalLayer, b: LogicalLayer) -> bool:
-    # These extras have no row for each output, so two layers' cannot be stacked.
+    # Extras have no row for each output, so two layers' cannot be stacked. `weight_scale` is an
+    # extra only if the weight's groups run along its outputs.
     unstackable = {"low_rank_down", "weight_scale"} & a.extras.keys()
     return (a.layer.scheme, a.layer.bias) == (b.layer.scheme, b.layer.bias) and not unstackable
 

@@ -1,6 +1,7 @@
 """One layer of the checkpoint, as a rank holds it.
 
-vLLM fuses layers: its `qkv_proj` holds three logical layers, and each may have its own scheme.
+vLLM fuses layers: its `qkv_proj` holds three logical layers, and each may have its own scheme. A
+layer that is not fused, such as `o_proj`, holds one, and goes through the same code.
 """
 
 from collections.abc import Mapping
@@ -18,8 +19,8 @@ class OutputSlice:
     """Where a logical layer lies among the outputs that this rank computes for the fused layer."""
 
     name: str
-    columns: slice
-    # For each of those columns, its index among the layer's output features in the checkpoint.
+    outputs: slice
+    # For each of those outputs, its index among the layer's output features in the checkpoint.
     # The padding at the end of a vocabulary has none.
     out_indices: Tensor
 

@@ -2,6 +2,9 @@
 
 vLLM calls `create_weights` as it builds a layer, then loads tensors into the parameters that this
 registered, then calls `process_weights_after_loading`, and at last `apply` in each forward pass.
+
+As in vLLM, an argument `layer: Any` is vLLM's module. A `Layer` is the manifest's description of
+one of the checkpoint's layers, and a `LogicalLayer` is that together with this rank's tensors.
 """
 
 import hashlib
@@ -50,7 +53,7 @@ def _(
 
 
 def _loads_dummy_weights(load_config: LoadConfig) -> bool:
-    """Refuses any loader but that one and the default, which `model_loader` checks."""
+    """Any loader but vLLM's dummy and default ones is refused, since we cannot check its load."""
     loader = get_model_loader(load_config)
     if not isinstance(loader, DefaultModelLoader | DummyModelLoader):
         raise REFUSALS["load-format"].error("--load-format", load_format=load_config.load_format)
@@ -86,7 +89,7 @@ class BrevitasMethod(QuantizeMethodBase):
         self._checkpoint, self.names = checkpoint, names
 
     @abstractmethod
-    def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
+    def make_parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
         """Empty parameters, through which vLLM's loader brings us tensors with these suffixes."""
 
     def trace(self, layer: Any, on_call: OnCall) -> Mapping[str, str]:
@@ -144,7 +147,7 @@ class BrevitasMethod(QuantizeMethodBase):
 
     def _register_parameters(self, layer: nn.Module, layers: Iterable[Layer]) -> None:
         suffixes = {suffix for each in layers for suffix in each.row_widths()}
-        for name, parameter in self.parameters(sorted(suffixes)).items():
+        for name, parameter in self.make_parameters(sorted(suffixes)).items():
             layer.register_parameter(name, parameter)
 
     def _finish_loading(self, loader: ShardLoader) -> list[LogicalLayer]:
@@ -179,7 +182,7 @@ class BrevitasMethod(QuantizeMethodBase):
 class DenseMethod(BrevitasMethod):
     """For every layer but routed experts: a linear layer, the head or an embedding."""
 
-    def parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
+    def make_parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
         def weight_loader(param: nn.Parameter, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
             self._loader.load(vars(param)["suffix"], tensor, (*args, *kwargs.values()))
 
@@ -188,7 +191,8 @@ class DenseMethod(BrevitasMethod):
     def _match_partitions(self, layer: Any) -> None:
         """Set `_layers`, and for each of them the sizes of its partitions on this rank.
 
-        A layer usually is one of vLLM's partitions. One that is fused on disk has all of them.
+        vLLM's `qkv_proj` has three partitions. The checkpoint has either one layer for each, or a
+        single layer for all of them if it is fused on disk.
         """
         unsharded, sizes = _unsharded_partition_sizes(layer), list(layer.output_partition_sizes)
         if len(self.names) not in (1, len(sizes)):
@@ -210,6 +214,7 @@ class DenseMethod(BrevitasMethod):
         **extra_weight_attrs: Any,
     ) -> None:
         self._set_up(layer, layer.prefix, params_dtype)
+        # Only a row-parallel layer splits its input. Any other has the whole of it, as one shard.
         ranks = input_size // input_size_per_partition
         self._shard = Shard(input_size, layer.tp_rank if ranks > 1 else 0, ranks)
         self._output_size = sum(output_partition_sizes)

@@ -66,7 +66,7 @@ def _with_weight_parameters(model: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as undo:
         for layer in served_layers(model):
-            for name, parameter in layer.quant_method.parameters(["weight"]).items():
+            for name, parameter in layer.quant_method.make_parameters(["weight"]).items():
                 if not hasattr(layer, name):
                     layer.register_parameter(name, parameter)
                     undo.callback(delattr, layer, name)

@@ -54,6 +54,6 @@ class OutputQuantizers(nn.Module):
     def forward(self, output: Tensor) -> Tensor:
         result = output.clone()
         for output_slice, quantizer in self.quantizers:
-            columns = output_slice.columns
+            columns = output_slice.outputs
             result[:, columns] = quantizer(output[:, columns]).dequantize()
         return result

@@ -3,7 +3,10 @@
 vLLM's `weight_loader` assumes that all layers in a fused one have the same format, and it cannot
 cut a group or a byte. So it never gets our tensors. It gets a column of row numbers to shard, and
 we copy the rows that it picks. That leaves fusion, replicated KV heads and each subclass's own
-layout to vLLM. We then cut the columns ourselves, which matters for a row-parallel layer.
+layout to vLLM. We then cut the input features ourselves, which matters for a row-parallel layer.
+
+A stored tensor has one row for each output feature. So here a "row" is always the checkpoint's,
+and an "output" is one of the output features that this rank computes for the fused layer.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,7 +46,7 @@ class ShardLoader:
         self._name = " + ".join(layer.name for layer in layers)
         self._shard, self._weight_loader, self._stored_dtype = shard, weight_loader, stored_dtype
         self._output_size = sum(output_sizes)
-        self._layers: list[LogicalLayer] = []
+        self._logical_layers: list[LogicalLayer] = []
         # By the layer's name and the tensor's suffix: which of this rank's rows have arrived, and
         # the order in which the model passes the checkpoint's rows on.
         self._filled: dict[str, dict[str, Tensor]] = {}
@@ -57,27 +60,31 @@ class ShardLoader:
             }
             out_indices = torch.zeros(size - padding, dtype=torch.int32, device="cpu")
             output_slice = OutputSlice(layer.name, slice(start, start + size), out_indices)
-            self._layers.append(LogicalLayer(layer, output_slice, tensors))
+            self._logical_layers.append(LogicalLayer(layer, output_slice, tensors))
             self._filled[layer.name] = {suffix: out_indices.bool() for suffix in tensors}
             start += size
 
     def _route(self, shard_id: tuple[Any, ...]) -> tuple[list[LogicalLayer], Tensor]:
         """The layers that a tensor with this `shard_id` is for, and its row for each output."""
-        # A tensor's own height may be wrong, and vLLM's loader would then fail or shift the rows.
-        # It ignores spare rows at the end, so ask it with the most that this tensor could have.
-        heights = [logical.layer.out_features for logical in self._layers]
+        # The count comes from the manifest, since a damaged tensor's own would confuse vLLM's
+        # loader. We do not know yet which layer `shard_id` means, so we number the rows of the
+        # largest one. The loader ignores any rows beyond those that it expects.
+        heights = [logical.layer.out_features for logical in self._logical_layers]
         for_one_layer = bool(shard_id) and isinstance(shard_id[0], str | int)
         numbers = torch.arange(max(heights) if for_one_layer else sum(heights), device="cpu")
-        rows = rows_loaded(self._weight_loader, numbers, self._output_size, *shard_id)
-        return [x for x in self._layers if (rows[x.output_slice.columns] >= 0).any()], rows
+        row_of_output = rows_loaded(self._weight_loader, numbers, self._output_size, *shard_id)
+        gets_a_row = row_of_output >= 0
+        targets = [x for x in self._logical_layers if gets_a_row[x.output_slice.outputs].any()]
+        return targets, row_of_output
 
     def _note_row_order(self, suffix: str, probe: Tensor, shard_id: tuple[Any, ...]) -> None:
         if suffix == "weight":
-            # vLLM transposes the weights of a model with `Conv1D` layers. Ours are upright already.
+            # vLLM transposes each `weight` of a model with `Conv1D` layers, although we store them
+            # as `nn.Linear` does. So a probe that cannot be read gets a second try, transposed.
             self._transposed = probe.ndim == 2 and row_order(probe) is None
             probe = probe.T if self._transposed else probe
         order = row_order(probe)
-        if order is None or len(order) not in [x.layer.out_features for x in self._layers]:
+        if order is None or len(order) not in [x.layer.out_features for x in self._logical_layers]:
             raise _REARRANGED.error(self._name)
         for logical in self._route(shard_id)[0]:
             self._row_orders[logical.layer.name][suffix] = order
@@ -101,19 +108,21 @@ class ShardLoader:
 
     def load(self, suffix: str, tensor: Tensor, shard_id: tuple[Any, ...]) -> None:
         """`tensor` is whole, as in the checkpoint. `shard_id` has vLLM's one argument, or none."""
-        if not self._layers:
+        if not self._logical_layers:
             raise REFUSALS["reload"].error(self._name)
         if tensor.dtype == PROBE_DTYPE:
             self._note_row_order(suffix, tensor, shard_id)
             return
         tensor = tensor.T if suffix == "weight" and self._transposed else tensor
-        targets, source_rows = self._route(shard_id)
+        targets, row_of_output = self._route(shard_id)
         if not targets:  # This rank has only the padding of a small vocabulary.
             return
         pieces = self._split(suffix, tensor, [logical.layer for logical in targets])
         first_row = 0
         for logical, piece in zip(targets, pieces, strict=True):
-            sources = source_rows[logical.output_slice.columns]
+            # `outputs` are this layer's outputs that the tensor fills, and `rows` are their rows in
+            # `piece`. A tensor that arrives fused numbers its rows on from layer to layer.
+            sources = row_of_output[logical.output_slice.outputs]
             outputs = (sources >= 0).nonzero().flatten()
             rows = sources[outputs] - first_row
             part = shard_columns(logical.layer, suffix, piece[rows], self._shard)
@@ -124,9 +133,9 @@ class ShardLoader:
 
     def finish(self, *, must_be_full: bool = True) -> list[LogicalLayer]:
         """Hand the tensors over. Nothing can be loaded afterwards."""
-        if not self._layers:
+        if not self._logical_layers:
             raise REFUSALS["reload"].error(self._name)
-        for logical in self._layers:
+        for logical in self._logical_layers:
             layer, out_indices = logical.layer, logical.output_slice.out_indices
             for suffix, filled in self._filled[layer.name].items():
                 if must_be_full and not filled.all():
@@ -138,7 +147,7 @@ class ShardLoader:
                     raise _REARRANGED.error(layer.name)
                 # So far these count rows as the model passed them on, not as the file has them.
                 out_indices.copy_(first[out_indices])
-        layers, self._layers = self._layers, []
+        layers, self._logical_layers = self._logical_layers, []
         self._filled.clear()
         self._row_orders.clear()
         return layers

@@ -36,7 +36,7 @@ def _watch_operands(kernel: nn.Module) -> list[Quantized | None]:
 
 def _columns(values: Tensor, output_slice: OutputSlice, offset: int = 0) -> Tensor:
     """A logical layer's outputs without padding. `values` begins at the column `offset`."""
-    start = output_slice.columns.start - offset
+    start = output_slice.outputs.start - offset
     return snapshot(values[:, start : start + len(output_slice.out_indices)])
 
 
@@ -46,12 +46,12 @@ def _trace_group(group: KernelGroup, shard: Shard, on_call: OnCall) -> dict[str,
 
     def report(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         x, results, quantized = snapshot(args[0]), args[1], operands.pop()
-        transformed = [snapshot(local_features(results[op], op.output_shard)) for op in transforms]
+        transformed = [snapshot(local_features(results[op], op.result_shard)) for op in transforms]
         for each in group.output_slices:
             call = LinearCall(
                 x,
                 shard,
-                _columns(output, each, group.columns.start),
+                _columns(output, each, group.outputs.start),
                 each.out_indices,
                 tuple(transformed),
                 quantized,
@@ -103,7 +103,7 @@ def _after_output_quantizers(module: OutputQuantizers, on_call: OnCall) -> OnCal
         for each, quantizer in module.quantizers:
             quantization = OutputQuantization(
                 _columns(args[0], each),
-                _columns(codes.pop(quantizer), each, each.columns.start),
+                _columns(codes.pop(quantizer), each, each.outputs.start),
                 _columns(result, each),
             )
             pending[each.name] = replace(pending[each.name], output_quantization=quantization)

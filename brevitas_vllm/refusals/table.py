@@ -14,6 +14,8 @@ from .facts import LayerFacts
 When = Literal["export", "convert", "load", "verify"]
 _EXPORT: tuple[When, ...] = ("export",)
 _WRITING: tuple[When, ...] = ("export", "convert")
+_COMPARING: tuple[When, ...] = ("export", "verify")
+_CONVERT: tuple[When, ...] = ("convert",)
 _LOAD: tuple[When, ...] = ("load",)
 _ALWAYS = *_WRITING, *_LOAD
 
@@ -119,11 +121,11 @@ _QUANTIZERS = {
         "Apply SVDQuant once, after rotations and equalization",
         _WRITING,
     ),
-    "unrecorded-rotation": Refusal(
-        "An online rotation in Brevitas' own export",
-        "Brevitas' export records neither the size nor the padding of a rotation",
-        "Export the live model with `brevitas_vllm.export`",
-        ("convert",),
+    "group-dimension": Refusal(
+        "Groups of activations that do not run along the features",
+        "its {side} groups run along dimension {dimension}, not -1",
+        "Quantize along dimension -1",
+        _WRITING,
     ),
     "deferred-sum": Refusal(
         "An output quantizer on a layer whose bias or all-reduce vLLM's model applies later",
@@ -192,6 +194,18 @@ _EXPERTS = {
 }
 
 _MODELS = {
+    "no-language-model": Refusal(
+        "Anything but a transformers model with its language head, such as a traced model",
+        "a model of this class cannot be exported",
+        "Pass a transformers model with its language head, quantized without tracing it",
+        _EXPORT,
+    ),
+    "dtype": Refusal(
+        "A model in another dtype than float32, bfloat16 or float16",
+        "it is in {dtype}, which vLLM cannot serve",
+        "Cast it to float32, bfloat16 or float16",
+        _COMPARING,
+    ),
     "changed-model": Refusal(
         "A change that the config does not describe, such as another kind of norm",
         "the checkpoint differs from the live model at {site}. The model was changed in a way that "
@@ -215,14 +229,14 @@ _MODELS = {
         "A quantized layer whose weight the model reads, in place of calling the layer",
         "the model reads this layer's weight or bias directly, which bypasses its quantizers",
         _FLOAT_LAYER,
-        _EXPORT,
+        _COMPARING,
     ),
     "not-by-token": Refusal(
         "A quantized layer whose input does not have one row for each token",
         "the model calls this layer on {rows} rows for {tokens} tokens, so it cannot be compared "
         "with an engine's",
         _FLOAT_LAYER,
-        _EXPORT,
+        _COMPARING,
     ),
     "tower-without-image": Refusal(
         "A quantized vision tower that no image can prove",
@@ -255,6 +269,55 @@ _MODELS = {
         "transformers computes only {needed!r}",
         _ANOTHER_MODEL,
         _WRITING,
+    ),
+}
+
+# Brevitas' own export leaves out what these need.
+_EXPORT_DIRECTLY = "Export the live model with `brevitas_vllm.export`"
+_CONVERSIONS = {
+    "unrecorded-rotation": Refusal(
+        "An online rotation",
+        "Brevitas' export records neither the size nor the padding of a rotation",
+        _EXPORT_DIRECTLY,
+        _CONVERT,
+    ),
+    "export-without-weights": Refusal(
+        "An export without weights, as online rotations leave it",
+        "it has no safetensors file. Brevitas' export fails before it writes the weights of a "
+        "model with online rotations",
+        _EXPORT_DIRECTLY,
+        _CONVERT,
+    ),
+    "empty-export": Refusal(
+        "An empty export, as dynamic integer inputs per token or tensor leave it",
+        "it is empty, as Brevitas' export leaves it when it fails on dynamic integer inputs per "
+        "token or tensor",
+        _EXPORT_DIRECTLY,
+        _CONVERT,
+    ),
+    "unrecorded-format": Refusal(
+        "Per-token minifloat inputs of a format that is not OCP or FNUZ",
+        "its input format is not recorded, and none has the largest value {largest:g}",
+        _EXPORT_DIRECTLY,
+        _CONVERT,
+    ),
+    "unrecorded-embedding": Refusal(
+        "A quantized embedding, if the linear layers' scales follow no known rule",
+        "its scales follow no rule by which the embedding's could be found",
+        _EXPORT_DIRECTLY,
+        _CONVERT,
+    ),
+    "learned-zero-points": Refusal(
+        "Learned rounding together with integer zero-points",
+        "learned rounding has left each weight an integer zero-point of its own",
+        "Quantize it again without --quantize-weight-zero-point",
+        _CONVERT,
+    ),
+    "converted-baichuan": Refusal(
+        "Baichuan",
+        "only a Baichuan model's code says whether it normalizes its head",
+        _EXPORT_DIRECTLY,
+        _CONVERT,
     ),
 }
 
@@ -335,7 +398,7 @@ _ENGINE = {
     ),
 }
 
-REFUSALS: dict[str, Refusal] = _QUANTIZERS | _EXPERTS | _MODELS | _ENGINE
+REFUSALS: dict[str, Refusal] = _QUANTIZERS | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE
 
 
 def check_layer(layer: LayerFacts) -> None:

@@ -42,6 +42,12 @@ def _vanished(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
             yield f"{name}: now {now}"
 
 
+def _unchecked_controls(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    for name, result in new.tests.items():
+        if not result.was_needed and _outcome(old, name) in ("failed", "expected"):
+            yield name
+
+
 def _went(old: SuiteReport, new: SuiteReport, before: set[str], now: Outcome) -> Iterator[str]:
     return (name for name in new.having(now) if _outcome(old, name) in before)
 
@@ -93,6 +99,7 @@ _SECTIONS: list[tuple[str, Callable[[SuiteReport, SuiteReport], Iterator[str]], 
     ("Changed kernels", lambda a, b: _kernel_changes(a, b, fallen=False), False),
     ("Shrinking margins", _shrinking_margins, False),
     ("Fixes", lambda a, b: _went(a, b, {"failed", "expected"}, "passed"), False),
+    ("Controls that failed before, and did not run now", _unchecked_controls, False),
     ("Still failing", lambda a, b: _went(a, b, {"failed"}, "failed"), False),
 ]
 

@@ -15,7 +15,7 @@ Outcome = Literal["failed", "expected", "passed", "skipped"]
 # In this order: a value out of bounds, a refusal, a crashed or hung engine, any other exception.
 Cause = Literal["values", "refusal", "engine", "error"]
 
-# The reason of a skipped control whose quantized cases all passed. Such a skip hides nothing.
+# The reason of a skipped control whose quantized cases all passed.
 CONTROL_NOT_NEEDED = "no quantized case of this control failed; -k control runs it"
 
 

@@ -16,12 +16,16 @@ from ..engines.pool import Engines
 from ..lockstep.compare import lockstep
 from ..lockstep.engine_run import EngineRun
 from ..lockstep.findings import Finding
-from ..lockstep.float_reference import float_reference
+from ..lockstep.float_reference import float_reference, only_layers_reached
 from ..lockstep.images import with_image
 from ..lockstep.reference import Reference, rebuilt_reference
 from ..lockstep.requests import random_requests, reserved_tokens
 from ..lockstep.serialization import from_bytes
-from ..models.names import expert_of, in_tower
+from ..lockstep.sites.router import RouterCall
+from ..models.names import expert_of
+
+# A relative bound above this is worth a note, because it would let a gross fault pass.
+_LOOSE = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,24 +36,38 @@ class LockstepRun:
     findings: Sequence[Finding]
 
     @property
-    def _had_image(self) -> bool:
-        return any(request.image for request in self.run.requests.values())
-
-    @property
     def uncompared(self) -> list[str]:
-        """The reference's layers that have no finding. Without an image, no tower counts."""
+        """The reference's layers that have no finding."""
         compared = {finding.site for finding in self.findings}
-        layers = (name for name in self.reference.layers if self._had_image or not in_tower(name))
-        return [name for name in layers if name not in compared]
+        return [name for name in self.reference.layers if name not in compared]
+
+    def _weak_spots(self) -> Iterator[str]:
+        routers = set(self.run.sites_with(RouterCall)) - {finding.site for finding in self.findings}
+        if routers:
+            yield (
+                f"The routing of {len(routers)} blocks could not be compared. Where rounding flips "
+                "a token's experts, a sound engine may fail; a float32 checkpoint avoids that."
+            )
+        relative = (finding for finding in self.findings if finding.measure == "relative")
+        loosest = max(relative, key=lambda finding: finding.distance.bound, default=None)
+        if loosest and loosest.distance.bound > _LOOSE:
+            yield (
+                f"At {loosest.site}, the reference's own rounding is so large that an error of "
+                f"{loosest.distance.bound:.0%} would pass. A float32 checkpoint has tighter bounds."
+            )
 
     def notes(self) -> Iterator[str]:
         """What a pass does not cover."""
         reference, uncompared = self.reference, self.uncompared
         if caveat := reference.architecture.caveat:
             yield caveat
-        if hasattr(reference.model.config, "vision_config") and not self._had_image:
+        had_image = any(request.image for request in self.run.requests.values())
+        if hasattr(reference.model.config, "vision_config") and not had_image:
             yield "Only text was compared, no image."
-        if not uncompared or any(finding.stage == "call" for finding in self.findings):
+        if any(finding.stage == "call" for finding in self.findings):
+            return
+        yield from self._weak_spots()
+        if not uncompared:
             return
         if reference.quantized:
             experts = sum(expert_of(name) is not None for name in reference.layers)
@@ -95,6 +113,8 @@ def run_lockstep(
     model, dtype = reference.model, dtype_name(reference.model.dtype)
     *prompts, longest = random_requests(model.config, seed)
     prompts.append(with_image(longest, folder, reference.architecture, seed))
+    if not reference.quantized:
+        reference = only_layers_reached(reference, prompts[-1])
     job = Job(
         str(folder),
         dtype,

@@ -14,9 +14,12 @@ from torch import Tensor, nn
 PROBE_DTYPE = torch.int64
 
 
-def row_order_probe(rows: int, columns: int, first_row: int = 0) -> Tensor:
-    """A matrix that holds `2 * row + column`, as a view that takes almost no memory."""
-    numbers = torch.arange(2 * rows + columns, dtype=PROBE_DTYPE, device="cpu") + 2 * first_row
+def row_order_probe(rows: int, columns: int) -> Tensor:
+    """A matrix that holds `2 * row + column`, as a view that takes almost no memory.
+
+    Rows step by 2 and columns by 1, so that a transposed probe can be told from an unchanged one.
+    """
+    numbers = torch.arange(2 * rows + columns, dtype=PROBE_DTYPE, device="cpu")
     return numbers.as_strided((rows, columns), (2, 1))
 
 
@@ -46,6 +49,7 @@ def rows_loaded(
     It is -1 for an output that gets none: padding, or one that belongs to another `shard_id`.
     """
     parameter = nn.Parameter(numbers.new_zeros(outputs, 1), requires_grad=False)
+    # Without an `input_dim`, a row-parallel layer's loader leaves the single column whole.
     vars(parameter).update(output_dim=0)
     # vLLM fills padding with zeros, so zero must not stand for a row.
     weight_loader(parameter, numbers[:, None] + 1, *shard_id)

@@ -55,6 +55,9 @@ def _is_plain(layer: Any) -> bool:
 
 def attach(recorder: RankRecorder) -> None:
     def forward(layer: Any, attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        # A model that writes the KV cache itself passes no keys.
+        if any(tensor is None for tensor in args[1:4]):
+            return attend(*args, **kwargs)
         query, key, value = map(snapshot, args[1:4])
         result = attend(*args, **kwargs)
         slopes = layer.brevitas_arguments.get("alibi_slopes")

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from ...numerics.bounds import sum_in_float32
 from ...numerics.sharding import Shard
 from ...vllm_utils.tracing import LinearCall, snapshot
 from .base import RankRecorder, wrap_method
@@ -99,6 +100,8 @@ def _named(
 def attach(recorder: RankRecorder) -> None:
     if not (recorder.float_layers and recorder.eager):
         return
+    # The bounds assume this, and in a quantized engine the plugin has set it.
+    sum_in_float32()
     model, steps = recorder.model, recorder.recording.steps
     heads = [each.layer.name for each in recorder.float_layers if each.layer.kind == "head"]
     absorbed, watched = absorbed_layers(model), []

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
-from ...numerics.probes import probe_rows
+from ...numerics.samples import sample_rows
 from ...vllm_utils.tracing import LinearCall
 from .base import RankRecorder
 from .embedding import is_embedding
@@ -24,7 +24,7 @@ def absorbed_layers(model: Any) -> list[Any]:
 
 def call_once(layer: Any) -> None:
     """Some MLA back ends never call an absorbed layer on a short prompt, so call it ourselves."""
-    x = probe_rows(layer.input_size, layer.params_dtype)
+    x = sample_rows(layer.input_size, layer.params_dtype)
     layer(x.to(next(iter([*layer.buffers(), *layer.parameters()])).device))
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...checkpoint.dtypes import dtype_name
 from ...numerics.specs import ActivationSpec, Element, FloatFormat, IntFormat, Rounding, ScaleRule
-from .context import EXPORT_DIRECTLY, ConvertContext
+from ...refusals import REFUSALS
+from .context import ConvertContext
 from .records import POWER_OF_TWO, ROUNDINGS, SIGNED, QuantizerRecord
 from .scales import (
     Recovered,
@@ -54,8 +55,7 @@ def _per_row_element(quantizer: QuantizerRecord, context: ConvertContext) -> Flo
         return _FORMATS[given]
     likely = [name for name in fitting if name in _STANDARD] or fitting
     if not likely:
-        cause = f"its format is not recorded, and none has the largest value {largest:g}"
-        raise quantizer.refusal(cause, EXPORT_DIRECTLY)
+        raise REFUSALS["unrecorded-format"].error(quantizer.layer, largest=largest)
     if len(likely) > 1:
         raise quantizer.refusal(
             f"its format is not recorded, and {' and '.join(likely)} both reach {largest:g}",
@@ -165,7 +165,7 @@ def convert_activation(
     if quantizer.is_dynamic:
         size = quantizer.group_size
         if (along := quantizer.values.get("group_dim_t", -1)) != -1:
-            raise quantizer.refusal(f"its groups run along dimension {along}", "Quantize along -1.")
+            raise REFUSALS["group-dimension"].error(layer, side=side, dimension=along)
         if element.min_value == 0:
             context.ask(layer, "symmetric_unsigned", "unsigned dynamic groups are asymmetric")
             # The zero-point is never an integer: Brevitas fails on those for dynamic groups.

@@ -18,7 +18,8 @@ from ...errors import RefusedError
 from ...models.architectures import architecture_of
 from ...models.configs import Config
 from ...models.names import Rules, rename
-from .context import DAMAGED, EXPORT_DIRECTLY
+from ...refusals import REFUSALS
+from .context import DAMAGED
 
 # transformers saves the fused experts of some types under their older names.
 _EXPERTS: Rules = [
@@ -42,10 +43,7 @@ def _read_config(folder: Path) -> Config:
             f"wrote. {DAMAGED}"
         )
     if config["model_type"] == "baichuan":
-        raise RefusedError(
-            f"{file}: only a Baichuan model's code says whether it normalizes its head. "
-            + EXPORT_DIRECTLY
-        )
+        raise REFUSALS["converted-baichuan"].error(str(file))
     return config
 
 
@@ -58,18 +56,12 @@ class BrevitasExport:
         self.model_type: str = config["model_type"]
         self.architecture = architecture_of(self.model_type)
         self._files = TensorFiles(read_headers(weight_files(folder, DAMAGED), DAMAGED))
-        try:
-            self._rules = [*_EXPERTS, *self.architecture.stored.rules(config)]
-            tying = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
-            self.config = (self.architecture.stored.config or dict)(config) | tying
-            self.config.pop("auto_map", None)
-            write_config(self.config, scratch)
-            self.model: Any = empty_model(scratch, self.architecture, torch.bfloat16)
-        except (KeyError, TypeError) as error:
-            cause = " ".join(f"{type(error).__name__}: {error}".split())
-            raise RefusedError(
-                f"{folder / 'config.json'} describes no model ({cause}). {DAMAGED}"
-            ) from None
+        self._rules = [*_EXPERTS, *self.architecture.stored.rules(config)]
+        tying = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+        self.config = self.architecture.stored.translate(config) | tying
+        self.config.pop("auto_map", None)
+        write_config(self.config, scratch)
+        self.model: Any = empty_model(scratch, self.architecture, torch.bfloat16)
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
         self.left = self._name_tensors()
         paths = {module: path for path, module in self._modules.items()}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ...checkpoint.files import QUANTIZERS, inside, read_json
 from ...errors import RefusedError
-from .context import DAMAGED, EXPORT_DIRECTLY
+from ...refusals import REFUSALS
+from .context import DAMAGED
 
 # The files of the tokenizer, the processor and the generation config. None of them is code.
 _COPIED = (
@@ -32,19 +33,13 @@ def check_folder(folder: Path) -> None:
         raise RefusedError(f"{folder} is not a folder. Name the one that Brevitas exported to.")
     if not inside(folder, QUANTIZERS).is_file():
         if not any(folder.iterdir()):
-            raise RefusedError(
-                f"{folder} is empty, as Brevitas' export leaves it when it fails on dynamic "
-                f"integer inputs per token or tensor. {EXPORT_DIRECTLY}"
-            )
+            raise REFUSALS["empty-export"].error(str(folder))
         raise RefusedError(
             f"{folder} has no {QUANTIZERS}, so it is not what Brevitas' `--export-target vllm` "
             "writes. A checkpoint of brevitas-vllm needs no converting."
         )
     if not any(folder.glob("*.safetensors*")):
-        raise RefusedError(
-            f"{folder} has {QUANTIZERS} but no safetensors file. Brevitas' export fails before it "
-            f"writes the weights of a model with online rotations. {EXPORT_DIRECTLY}"
-        )
+        raise REFUSALS["export-without-weights"].error(str(folder))
 
 
 def copy_companions(folder: Path, target: Path) -> list[str]:

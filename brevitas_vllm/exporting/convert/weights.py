@@ -14,6 +14,7 @@ from ...numerics.packing import code_table, pack, to_patterns
 from ...numerics.sharding import Shard
 from ...numerics.specs import Element, IntFormat, Rounding, WeightSpec
 from ...numerics.tensors import expand_groups
+from ...refusals import REFUSALS
 from .context import EXPORT_DIRECTLY, ConvertContext
 from .options import LEARNED
 from .records import ROUNDINGS, QuantizerRecord
@@ -67,10 +68,7 @@ def _describe(
     scale = quantizer.shaped("scale", *([grouped] if size else [(rows, 1), (), (1,)]))
     is_learned = quantizer.learned_offsets is not None
     if is_learned and quantizer.values["zero_point"].numel() > scale.numel():
-        raise quantizer.refusal(
-            "learned rounding has left each weight an integer zero-point of its own",
-            "Quantize it again without --quantize-weight-zero-point.",
-        )
+        raise REFUSALS["learned-zero-points"].error(quantizer.layer)
     zero_point = quantizer.shaped("zero_point", tuple(scale.shape), (), (1,))
     shifted = bool(zero_point.any()) or element.min_value == 0
     if shifted and not isinstance(element, IntFormat):
@@ -230,9 +228,7 @@ def quantize_like(
 ) -> ConvertedWeight:
     """Quantizes a weight that the export has no record of, with the spec and rule of `like`."""
     if like.rule is None:
-        raise quantizer.refusal(
-            "its scales follow no rule that the embedding's could be found by", EXPORT_DIRECTLY
-        )
+        raise REFUSALS["unrecorded-embedding"].error(quantizer.layer)
     spec, groups = like.spec, _in_groups(weight, like.spec)
     given = context.options.weight_rounding
     rounding = given if given and given in ROUNDINGS else "round"

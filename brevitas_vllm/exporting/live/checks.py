@@ -35,12 +35,9 @@ _ROTARY = (
 
 def check_model(model: Any) -> None:
     if not isinstance(model, PreTrainedModel) or head_of(model) is None:
-        raise RefusedError(
-            f"A {type(model).__name__} cannot be exported. Pass a transformers model with its "
-            "language head, quantized without tracing it."
-        )
+        raise REFUSALS["no-language-model"].error(type(model).__name__)
     if model.dtype not in DTYPES.values():
-        raise RefusedError(f"The model is in {model.dtype}; cast it to one of {', '.join(DTYPES)}.")
+        raise REFUSALS["dtype"].error(type(model).__name__, dtype=model.dtype)
 
 
 def _untouched_scales(quant_module: QuantModule) -> list[bool]:

@@ -25,7 +25,7 @@ from ...lockstep.reference_run import run_reference
 from ...lockstep.requests import random_requests
 from ...models.names import in_tower
 from ...numerics.bounds import summing_in_float32
-from ...numerics.probes import probe
+from ...numerics.samples import sample_input
 from ...refusals import REFUSALS
 from ..checks import LayerChecker
 from .checks import caveats, check_layers, check_model
@@ -44,7 +44,7 @@ def _witness(layer: Layer, quant_module: QuantModule, dtype: torch.dtype) -> dic
 
     The weight comes from the layer's own device, as the checkpoint's tensors did.
     """
-    x = probe(layer.kind, layer.out_features, layer.in_features, dtype)
+    x = sample_input(layer.kind, layer.out_features, layer.in_features, dtype)
     device = quant_module.core.weight.device
     call = LiveLayer(quant_module, _CPU)(x)
     if device != _CPU:

@@ -1,5 +1,7 @@
 """Turns one live Brevitas layer into stored tensors, and proves that they compute the same."""
 
+from traceback import walk_tb
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from ...errors import FormatError
 from ...numerics.bounds import compare_relative, transform_bound
 from ...numerics.linear import Evaluation, Overrides, StoredLayer
 from ...numerics.packing import pack, to_patterns
-from ...numerics.probes import probe
+from ...numerics.samples import sample_input
 from ...numerics.specs import ActivationSpec, Scheme, WeightSpec
 from ...numerics.tensors import Quantized, count_differences, mismatches
 from ...refusals import REFUSALS
@@ -63,6 +65,10 @@ def _run_brevitas(live: LiveLayer, x: Tensor) -> Evaluation:
     try:
         return live(x)
     except (RuntimeError, AssertionError) as error:
+        modules = [frame.f_globals["__name__"] for frame, _ in walk_tb(error.__traceback__)]
+        *_, culprit = (name for name in modules if not name.startswith("torch."))
+        if culprit.startswith("brevitas_vllm.") or isinstance(error, torch.OutOfMemoryError):
+            raise
         raise LayerRefusedError("brevitas-fails", error=error) from error
 
 
@@ -121,7 +127,7 @@ def export_layer(
         if weight.dtype != dtype:
             raise LayerRefusedError("mixed-dtypes", dtype=weight.dtype)
         live = LiveLayer(quant_module, weight.device)
-        x = probe(quant_module.kind, len(weight), columns, dtype).to(weight.device)
+        x = sample_input(quant_module.kind, len(weight), columns, dtype).to(weight.device)
         stored = _read(live, x)
         # A per-tensor scale follows the largest row, so each row is also tried on its own.
         apart = any(spec.depends_on_batch for spec in stored.scheme.activations.values())

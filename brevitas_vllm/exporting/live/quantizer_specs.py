@@ -155,7 +155,7 @@ def describe_activation(proxy: Any, side: str, sample: Quantized) -> ActivationS
     """`sample` is any output of the quantizer. Only its shapes and dtypes are used."""
     core = core_of(proxy)
     if sample.group_size and proxy.group_dim != -1:
-        raise unknown_quantizer(f"its {side} groups run along dimension {proxy.group_dim}, not -1")
+        raise LayerRefusedError("group-dimension", side=side, dimension=proxy.group_dim)
     scaling = core.scaling_impl
     kind = _look_up(_SCALINGS, scaling, f"{side} scaling")
     if getattr(scaling, "counter", None) == 0:

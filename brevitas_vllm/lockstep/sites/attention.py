@@ -58,8 +58,8 @@ def _attend(call: AttentionCall, tokens: Tensor) -> tuple[Tensor, Tensor]:
     largest = torch.finfo(dtype).max
     scores = (query.float() @ key.float().mT * call.scale).clamp(-largest, largest).to(dtype)
     probabilities = (scores.float() + mask.float()).softmax(-1).to(dtype)
-    served = (probabilities.float() @ value.float()).to(dtype)
-    return served.transpose(0, 1).flatten(1), precise.transpose(0, 1).flatten(1)
+    rounded = (probabilities.float() @ value.float()).to(dtype)
+    return rounded.transpose(0, 1).flatten(1), precise.transpose(0, 1).flatten(1)
 
 
 class AttentionSite(Site):
@@ -78,8 +78,8 @@ class AttentionSite(Site):
         }
         whole = replace(calls[0], **inputs)
         requests = [_attend(whole, self.run.request_indices(r)) for r in self.run.requests]
-        served, precise = map(torch.cat, zip(*requests, strict=True))
-        bound = segment_bound(served, precise)
+        rounded, precise = map(torch.cat, zip(*requests, strict=True))
+        bound = segment_bound(rounded, precise)
         for step, call in calls.items():
             rows = precise[self.token_indices(step)]
             distance = compare_relative(call.output.flatten(1), rows, bound)

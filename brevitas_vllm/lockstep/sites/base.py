@@ -40,12 +40,12 @@ class Site(ABC):
     def check_calls(self) -> Iterator[Finding]:
         """A failure for each step in which the site did not run on exactly its tokens."""
         for step in self.run.steps:
-            rows = {len(call.output) for call in self.calls.get(step, {}).values()}
-            if rows != {len(self.token_indices(step))} - {0}:
-                yield self.wrong_call(
-                    "calls on other tokens than were meant for it" if rows else "calls missing",
-                    step,
-                )
+            needed = len(self.token_indices(step))
+            row_counts = [len(call.output) for call in self.calls.get(step, {}).values()]
+            if needed and not row_counts:
+                yield self.wrong_call("calls missing", step)
+            elif any(count != needed for count in row_counts):
+                yield self.wrong_call("calls on other tokens than were routed to it", step)
 
     def attach(self, replay: Replay) -> None:  # noqa: B027
         """Keep what the reference computes here, and make it go on from the engine's output."""
@@ -56,8 +56,8 @@ class Site(ABC):
 
     def each_call(self) -> Iterator[tuple[int, int, Any]]:
         """The step, the rank and the call."""
-        for step, ranks in self.calls.items():
-            yield from ((step, rank, call) for rank, call in ranks.items())
+        for step, by_rank in self.calls.items():
+            yield from ((step, rank, call) for rank, call in by_rank.items())
 
     def finding(
         self, stage: Stage, measure: str, step: int, ranks: Iterable[int], distance: Distance

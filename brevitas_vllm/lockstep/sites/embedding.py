@@ -53,7 +53,7 @@ class EmbeddingSite(Site):
 
     def compare(self, expected: Expected) -> Iterator[Finding]:
         if self.name not in expected.precise:
-            yield self.wrong_call("calls too many")
+            yield self.wrong_call("calls too many, since the reference never calls it")
             return
         evaluate = self._reference.evaluator(self.name, self._device)
         for step, rank, call in self.each_call():

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...models.names import block_of
-from ...models.preparation import expert_blocks
 from ...numerics.bounds import compare_relative
 from ..engine_run import EngineRun, by_token
 from ..findings import Finding
 from ..reference import Reference
 from ..replay import Expected, Replay
+from ..segment_model import routing_blocks
 from .base import Site
 
 
@@ -40,7 +39,7 @@ class ExpertsSite(Site):
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
-        return (cls(block_of(path), run) for path, _ in expert_blocks(reference.model))
+        return (cls(block, run) for block in routing_blocks(reference.model))
 
     def _sum_over_ranks(self, step: int) -> Tensor:
         parts = [c.output.double() * c.routed_scaling_factor for c in self.calls[step].values()]

@@ -94,8 +94,8 @@ class LinearSite(Site):
         indices = {step: self.token_indices(step) for step in self.calls}
         outputs = by_token(
             (
-                (indices[step], self._engine_output(list(ranks.values()), replay.dtype))
-                for step, ranks in self.calls.items()
+                (indices[step], self._engine_output(list(by_rank.values()), replay.dtype))
+                for step, by_rank in self.calls.items()
             ),
             self.run.num_tokens,
         )
@@ -128,7 +128,7 @@ class LinearSite(Site):
         if self.name in expected.precise:
             yield from self._compare_inputs(expected)
         elif self.required and not self._absorbed:
-            yield self.wrong_call("calls too many")
+            yield self.wrong_call("calls too many, since the reference never calls it")
         evaluate = self._reference.evaluator(self.name, self._device)
         for step, calls in self.calls.items():
             comparisons = compare_calls(self._layer, calls, evaluate, self._device)

@@ -38,7 +38,7 @@ def join_outputs(pieces: Iterable[tuple[Tensor, Tensor]], out_features: int) -> 
     return whole
 
 
-def _groups_with_whole_input(calls: ByRank) -> list[ByRank]:
+def _ranks_sharing_an_input(calls: ByRank) -> list[ByRank]:
     """A row-parallel layer's input is split over all ranks. In any other, each rank has it all."""
     if next(iter(calls.values())).shard.ranks > 1:
         return [calls]
@@ -105,21 +105,21 @@ def compare_calls(
         for call in calls.values()
         if call.output_quantization
     ]
-    output = (
+    unquantized = (
         join_outputs(quantizer_inputs, layer.out_features).to(device) if quantizer_inputs else None
     )
     evaluated: Sequence[Tensor] = ()
-    for group in _groups_with_whole_input(calls):
-        first, inputs = next(iter(group.values())), _join_inputs(group)
+    for sharing in _ranks_sharing_an_input(calls):
+        first, inputs = next(iter(sharing.values())), _join_inputs(sharing)
         # The ranks of a column-parallel layer usually have equal inputs, and share the work.
         if not evaluated or not all(map(torch.equal, evaluated, inputs)):
             x, *transformed = (tensor.to(device) for tensor in inputs)
-            evaluated, expected = inputs, evaluate(x, Overrides(transformed, output))
-            bound = layer_bound(expected, layer.scheme, len(group), all_reduced=first.all_reduced)
-        for rank, call in group.items():
+            evaluated, expected = inputs, evaluate(x, Overrides(transformed, unquantized))
+            bound = layer_bound(expected, layer.scheme, len(sharing), all_reduced=first.all_reduced)
+        for rank, call in sharing.items():
             yield from _compare_input(layer, rank, call, expected)
         # A rank may hold nothing but the padding of a small vocabulary.
         if len(first.out_indices):
-            yield from _compare_output(group, expected, bound)
+            yield from _compare_output(sharing, expected, bound)
         if layer.scheme.output:
-            yield from _compare_output_quantizer(group, expected)
+            yield from _compare_output_quantizer(sharing, expected)

@@ -15,13 +15,12 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ...models.names import block_of, expert_of
-from ...models.preparation import expert_blocks
 from ...numerics.bounds import Distance, compare_relative, compare_routing_weights, router_bound
 from ..engine_run import EngineRun, by_token
 from ..findings import Finding
-from ..float_model import FloatModel
 from ..reference import Reference
 from ..replay import Expected, Replay
+from ..segment_model import SegmentModel, routing_blocks
 from .base import Site
 
 
@@ -97,8 +96,7 @@ class RouterSite(Site):
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
-        for path, _ in expert_blocks(reference.model):
-            yield cls(block_of(path), reference, run)
+        return (cls(block, reference, run) for block in routing_blocks(reference.model))
 
     def attach(self, replay: Replay) -> None:
         firsts = [(self.token_indices(s), next(iter(r.values()))) for s, r in self.calls.items()]
@@ -113,7 +111,7 @@ class RouterSite(Site):
         experts = replay.model.expert_blocks[self._block].experts
         experts.register_forward_pre_hook(use_engine_routing)
 
-    def _route(self, model: FloatModel, x: Tensor) -> RouterCall:
+    def _route(self, model: SegmentModel, x: Tensor) -> RouterCall:
         """What the reference's router makes of these inputs."""
         block, calls = model.expert_blocks[self._block], []
 
@@ -130,7 +128,7 @@ class RouterSite(Site):
             block(x.double()[None])
         return calls[0]
 
-    def _compare_routing(self, model: FloatModel, call: RouterCall) -> dict[str, Distance]:
+    def _compare_routing(self, model: SegmentModel, call: RouterCall) -> dict[str, Distance]:
         num_experts, dtype = model.expert_blocks[self._block].experts.num_experts, call.input.dtype
 
         def chosen(routing: RouterCall) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def probe_rows(columns: int, dtype: torch.dtype) -> Tensor:
+def sample_rows(columns: int, dtype: torch.dtype) -> Tensor:
     """Rows of ordinary, tiny, huge and one-sided values, with ties and edges between binades."""
     generator = torch.Generator().manual_seed(columns)
     noise = torch.randn(8, columns, generator=generator, device="cpu", dtype=torch.float32)
@@ -27,8 +27,8 @@ def probe_rows(columns: int, dtype: torch.dtype) -> Tensor:
     return torch.stack(rows).to(dtype)
 
 
-def probe(kind: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+def sample_input(kind: str, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     """An input for a layer of this kind and shape."""
     if kind == "embedding":
         return torch.tensor([[0], [rows // 2], [rows - 1]])
-    return probe_rows(columns, dtype)
+    return sample_rows(columns, dtype)

@@ -66,7 +66,16 @@ def _large_weights(model: nn.Module) -> Iterator[Any]:
             yield from block.experts.parameters()
 
 
-class FloatModel:
+def routing_blocks(model: nn.Module) -> dict[int, Any]:
+    """The modules whose routing can be run on its own, by the number of their decoder block.
+
+    That rules out a decoder block that does its routing itself, between its other layers.
+    """
+    blocks = ((path, block) for path, block in expert_blocks(model) if not path[-1].isdigit())
+    return {block_of(path): block for path, block in blocks}
+
+
+class SegmentModel:
     """The reference on the CPU, with a placeholder for each of the layers in `replaced`.
 
     The reference itself is not changed. Tensors that need no conversion are shared with it.
@@ -96,7 +105,7 @@ class FloatModel:
         replace_modules(self.model, lambda m: vllm_modules.get(type(m).__name__, lambda: None)())
         for module in self.model.modules():
             _make_portable(module)
-        self.expert_blocks = {block_of(path): block for path, block in expert_blocks(self.model)}
+        self.expert_blocks = routing_blocks(self.model)
 
     def _widened(self, tensor: Tensor) -> Tensor:
         return tensor.double() if self._float64 and tensor.is_floating_point() else tensor
