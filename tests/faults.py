@@ -8,6 +8,8 @@ import signal
 import time
 from pathlib import Path
 
+from torch.nn.functional import linear
+
 from brevitas_vllm.engines.recorder import Recorder
 from brevitas_vllm.numerics.sharding import Shard
 
@@ -117,7 +119,8 @@ class FloatLayerFused(Planted):
 
     def brevitas_plant(self, block):
         mlp = block.mlp
-        mlp.forward = lambda x: mlp.down_proj(mlp.act_fn(x @ mlp.gate_up_proj.weight.T))[0]
+        gate_up, down = mlp.gate_up_proj, mlp.down_proj
+        mlp.forward = lambda x: down(mlp.act_fn(linear(x, gate_up.weight, gate_up.bias), down))
 
 
 class RowsInAnotherOrder(Recorder):

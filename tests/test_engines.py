@@ -72,6 +72,8 @@ def test_a_hung_rank_on_another_node_leaves_no_process(two_nodes, exported, tmp_
 
 def test_ctrl_c_stops_every_worker(exported):
     command = [Path(sys.executable).with_name("brevitas-vllm"), "verify", exported, "--tp=2"]
+    # A shell starts a background job with SIGINT ignored, and the command would inherit that.
+    command = ["env", "--default-signal=INT", *command]
     run = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
     parent = psutil.Process(run.pid)
     # These are the supervisor, the engine server and the workers.

@@ -42,6 +42,7 @@ def test_the_quick_start(quick_start):
     printed, answer, _ = quick_start
     assert "TP sizes that fit: 1, 3\n" in printed
     assert "PASSED: all" in printed
+    assert "portable" not in re.search("^Kernels: .*", printed, re.MULTILINE)[0]
     assert "Paris" in json.loads(answer)["choices"][0]["message"]["content"]
 
 

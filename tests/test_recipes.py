@@ -132,7 +132,7 @@ def test_text_that_calibration_must_repeat_gets_a_warning(quantize):
         ("input_bit_width: 8", None, "without activation calibration"),
         ("weight_scale_precision: po2_scale\nweight_param_method: hqo", None, "no quantizer"),
         ("learned_round: identity", None, "needs the name of the decoder blocks"),
-        ("quant_sdpa: eager", None, "quantizes attention"),
+        ("quant_sdpa: eager", None, "not those of attention"),
         ("weight_equalization: true", None, "traced model cannot be exported"),
         ("a: [", None, "not valid YAML"),
         ("", None, "holds no settings"),

@@ -3,37 +3,16 @@
 Damaged files are not in it: it lists the sound models that cannot be served exactly.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
-
-from ..errors import RefusedError
 from ..numerics.specs import Scheme
 from .facts import LayerFacts
+from .refusal import Refusal, When
 
-When = Literal["export", "convert", "load", "verify"]
 _EXPORT: tuple[When, ...] = ("export",)
 _WRITING: tuple[When, ...] = ("export", "convert")
 _COMPARING: tuple[When, ...] = ("export", "verify")
 _CONVERT: tuple[When, ...] = ("convert",)
 _LOAD: tuple[When, ...] = ("load",)
 _ALWAYS = *_WRITING, *_LOAD
-
-
-@dataclass(frozen=True)
-class Refusal:
-    what: str  # for the docs
-    cause: str  # for the message; it is a template for `str.format`
-    way_out: str
-    when: tuple[When, ...]
-    # `check_layer` applies this rule. A row without one is raised by the code that meets the case.
-    applies: Callable[[LayerFacts], object] | None = None
-
-    def message(self, where: str, **details: object) -> str:
-        return f"{where}: {self.cause.format(**details)}. {self.way_out}."
-
-    def error(self, where: str, **details: object) -> RefusedError:
-        return RefusedError(self.message(where, **details))
 
 
 def _output_depends_on_order(layer: LayerFacts) -> bool:
