@@ -118,7 +118,8 @@ MUTANTS: dict[str, Mutant] = {
             "rows = self._row_orders[logical.layer.name][suffix].argsort()[rows]",
             indent=12,
         ),
-        at=r".*self_attention\.dense, .*: input",
+        # The float bias is still loaded in the right order, so the layer itself is wrong.
+        at=r".*\.query_key_value, .*: output",
     ),
     "kv_head_not_copied": Mutant(
         "QKV", QWEN2, "plugin/method.py", 'getattr(layer, "num_kv_head_replicas", 1)', "1"

@@ -123,6 +123,11 @@ def test_a_fault_among_experts_fails_there_and_nowhere_else(engines, mixtral, fa
     assert found[0].stage == stage
 
 
+def test_a_model_that_misreads_its_qkv_order_fails_after_the_attention(engines, bloom):
+    found = failures(engines, *bloom, "NothingReordered")
+    assert {(f.site, f.stage) for f in found} == {("transformer.h.0.self_attention.dense", "input")}
+
+
 @pytest.mark.parametrize("fault", ["OnlyWeightReordered", "ScalesNotReordered", "WeightRescaled"])
 def test_a_loader_that_treats_packed_tensors_unlike_a_weight_is_refused(engines, bloom, fault):
     with pytest.raises(RefusedError, match="query_key_value: vLLM's model rearranges"):
