@@ -92,6 +92,9 @@ def test_a_quantized_reference_is_refused_for_a_float_checkpoint(source, model):
         ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantized with fp8"),
         ({"quantization_config": {"bits": 4}}, "a method that config.json does not name"),
         ({"model_type": "of_its_own"}, "transformers has no model type 'of_its_own'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "not a decoder-only language"),
+        ({"architectures": ["LlamaModel"]}, "not a decoder-only language"),
+        ({"is_encoder_decoder": True}, "not a decoder-only language"),
         ({"dtype": "float64"}, "it is in float64"),
     ],
 )

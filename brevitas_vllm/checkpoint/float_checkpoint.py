@@ -1,8 +1,10 @@
 """An ordinary transformers checkpoint, which is not quantized."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import CONFIG_MAPPING
 
 from ..errors import RefusedError
@@ -12,6 +14,14 @@ from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
 from .limits import check_limits
 from .pretrained import DAMAGED_MODEL, PretrainedModel
 from .schema import Layer
+
+
+def _is_decoder_only(config: Mapping[str, Any]) -> bool:
+    """A class that transformers does not have says nothing, so it passes here."""
+    names = map(str, config.get("architectures") or ())
+    classes = [getattr(transformers, name, object) for name in names]
+    generates = all(each.can_generate() for each in classes if hasattr(each, "can_generate"))
+    return generates and not config.get("is_encoder_decoder")
 
 
 class FloatCheckpoint:
@@ -24,6 +34,8 @@ class FloatCheckpoint:
         model_type = str(self.config.get("model_type"))
         if model_type not in CONFIG_MAPPING:
             raise REFUSALS["remote-code"].error(str(folder), model_type=model_type)
+        if not _is_decoder_only(self.config):
+            raise REFUSALS["not-decoder-only"].error(str(folder))
         self.layers: dict[str, Layer] = {}
         # Some repositories have the same tensors twice, in files for two different loaders.
         files = (read_headers([file], DAMAGED_MODEL) for file in sorted(folder.glob(VISIBLE)))

@@ -368,6 +368,12 @@ _ENGINE = {
         "Give a Brevitas checkpoint, or a float one",
         ("verify",),
     ),
+    "not-decoder-only": Refusal(
+        "A float embedding model, classifier or encoder-decoder",
+        "it is not a decoder-only language model, and only those can be compared",
+        _ANOTHER_MODEL,
+        ("verify",),
+    ),
     "remote-code": Refusal(
         "A float checkpoint of a type that transformers does not have",
         "transformers has no model type {model_type!r} to compare with, and code that comes with a "
