@@ -102,7 +102,7 @@ def conformance(session: nox.Session) -> None:
 @nox.session
 def compare(session: nox.Session) -> None:
     """List what changed between two reports of the suite."""
-    session.install("-c", "constraints.txt", "pydantic")
+    session.install("-c", "constraints.txt", "packaging", "pydantic")
     session.install("--no-deps", "-e", ".")
     command(session, Path(session.bin), "compare", *session.posargs)
 

@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from brevitas_vllm import export, verify
 from brevitas_vllm.checkpoint.pretrained import PretrainedModel
-from brevitas_vllm.engines.job import Job
+from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.exporting.convert.convert import convert
 from brevitas_vllm.exporting.convert.options import ConvertOptions
@@ -81,7 +81,7 @@ def _convert(name: str, folder: Path) -> str:
 
 def _load(name: str, folder: Path) -> str:
     cache = {"kv_cache_memory_bytes": 1 << 26}
-    job = Job(str(folder / "converted"), "bfloat16", 1, [Request([5])], 1, cache)
+    job = Job(str(folder / "converted"), "bfloat16", 1, just(Request([5], max_tokens=1)), cache)
     with Engines() as engines:
         return _measured(partial(engines.run, job))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from brevitas_vllm.kernels.choice import kernels
-from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
+from brevitas_vllm_fixtures.model_types import EXPERTS, LONG_CONFIGS, MODEL_TYPES
 
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
 HANDLERS = {
@@ -51,12 +51,14 @@ class Case:
     expert_parallel: bool = False
     kernels: str | None = None  # a key of `KERNELS`
     compiled: bool = False
+    # Whether it runs every workload, on a model with a long context. Others run the short one.
+    workloads: bool = False
     seed: int = 0  # added to the run's seed
     folder: Path | None = None
 
     @property
-    def model(self) -> tuple[str, str, str, int]:
-        return self.table, self.architecture, self.dtype, self.seed
+    def model(self) -> tuple[str, str, str, int, bool]:
+        return self.table, self.architecture, self.dtype, self.seed, self.workloads
 
     @property
     def control(self) -> "Case":
@@ -66,7 +68,8 @@ class Case:
     def layout(self) -> str:
         layout = f"{'ep' if self.expert_parallel else 'tp'}{self.tp}"
         layout += f"pp{self.pp}" * (self.pp > 1) + f"_{self.kernels}" * bool(self.kernels)
-        return layout + "_compiled" * self.compiled + f"_seed{self.seed}" * bool(self.seed)
+        layout += "_compiled" * self.compiled + "_workloads" * self.workloads
+        return layout + f"_seed{self.seed}" * bool(self.seed)
 
     def __str__(self) -> str:
         return f"{self.table}-{self.architecture}-{self.dtype}-{self.layout}"
@@ -106,6 +109,11 @@ DEFAULT = [
     *(Case("algorithms", name, "fp32", 2) for name in _REARRANGING),
     *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),
     Case("kernels", "mixtral", "bf16", 2, compiled=True),
+    Case("kernels", "llama", "bf16", 1, workloads=True),
+    Case("types", "llama", "fp32", 2, workloads=True),
+    Case("types", "mistral", "fp32", 1, workloads=True),
+    Case("types", "mixtral", "bf16", 2, workloads=True),
+    Case("types", "deepseek_v2", "fp32", 2, workloads=True),
 ]
 
 _LAYOUTS = (1, 1), (2, 1), (3, 1), (4, 1), (2, 2)
@@ -131,4 +139,11 @@ _TYPES = [
     _kernel_case("triton"),
     Case("schemes", "llama", "bf16", 2, compiled=True),
 ]
-FULL = list(dict.fromkeys([*_PRODUCT, *_FLOAT16, *_TYPES, *DEFAULT]))
+_WORKLOADS = [
+    *(
+        Case("types", *case, workloads=True)
+        for case in product(LONG_CONFIGS, ("fp32", "bf16"), (1, 2))
+    ),
+    Case("kernels", "llama", "bf16", 1, compiled=True, workloads=True),
+]
+FULL = list(dict.fromkeys([*_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *DEFAULT]))

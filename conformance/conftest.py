@@ -1,6 +1,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import TYPE_CHECKING
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from brevitas_vllm.engines import LOCAL_ONLY
 from brevitas_vllm.errors import RefusedError
+from brevitas_vllm.lockstep.workloads import WORKLOADS
 from brevitas_vllm.models.architectures import architecture_of
 from brevitas_vllm.reports import pages
 from brevitas_vllm.vllm_utils.versions import require_vllm
@@ -46,10 +48,9 @@ _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
 
 def _read_options(config: pytest.Config) -> None:
     option = config.option
-    # An earlier pass must not stand for a run that ends without a report.
     if option.report and not (option.collectonly or hasattr(config, "workerinput")):
-        for name in (*pages.FILES, "junit.xml"):
-            (option.report / name).unlink(missing_ok=True)
+        pages.clear(option.report)
+        (option.report / "junit.xml").unlink(missing_ok=True)
     require_vllm()
     config.stash[_CASES] = select(option)
     expected = expectations.load(option.expect) if option.expect else expectations.Expectations()
@@ -93,7 +94,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     tables = [_TABLE_OF[test]] if test in _TABLE_OF else [*TABLES, "recipes"]
     cases = [case for case in metafunc.config.stash[_CASES] if case.table in tables]
     cases = list(filter(_ONLY_FOR.get(test, bool), cases))
-    if "handler" in metafunc.fixturenames:
+    if test not in _TABLE_OF:
+        cases = [case for case in cases if case.workloads == (test == "test_workload")]
+    if test == "test_workload":
+        metafunc.parametrize("case, workload", list(product(cases, WORKLOADS)), ids=str)
+    elif "handler" in metafunc.fixturenames:
         metafunc.parametrize("case, handler", [(c, h) for c in cases for h in HANDLERS], ids=str)
     elif "row" in metafunc.fixturenames:
         pairs = [(c, row) for c in cases for row in row_names(c.table, c.architecture, c.dtype)]

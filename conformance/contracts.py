@@ -16,17 +16,27 @@ CALLS = {
     "vllm:LLM.collective_rpc": "self method args=",
     "vllm:LLM.generate": "self prompts sampling_params use_tqdm=",
     "vllm:LLM.enqueue": "self prompts sampling_params use_tqdm=",
-    "vllm:LLM.wait_for_completion": "self use_tqdm=",
+    "vllm:LLM.reset_prefix_cache": "self",
+    "vllm.v1.engine.llm_engine:LLMEngine.step": "self",
+    "vllm.v1.core.block_pool:BlockPool.get_new_blocks": "self num_blocks",
+    "vllm.v1.core.block_pool:BlockPool.free_blocks": "self ordered_blocks",
+    "vllm.v1.core.block_pool:BlockPool.get_num_free_blocks": "self",
+    "vllm.utils.argparse_utils:FlexibleArgumentParser.load_config_file": "self file_path",
     "vllm.v1.worker.worker_base:WorkerBase.execute_model": "self scheduler_output",
     "vllm:EngineArgs": (
         "model= dtype= tensor_parallel_size= pipeline_parallel_size= enable_expert_parallel= "
         "distributed_executor_backend= worker_extension_cls= enforce_eager= compilation_config= "
         "skip_tokenizer_init= language_model_only= skip_mm_profiling= enable_prefix_caching= "
         "max_model_len= max_num_seqs= max_num_batched_tokens= kv_cache_memory_bytes= "
-        "gpu_memory_utilization= nnodes= node_rank= master_addr= master_port="
+        "gpu_memory_utilization= nnodes= node_rank= master_addr= master_port= "
+        "speculative_config= block_size= load_format="
     ),
     "vllm:EngineArgs.create_engine_config": "self headless=",
-    "vllm:SamplingParams": "temperature= max_tokens= ignore_eos= detokenize= logprobs= logit_bias=",
+    "vllm:EngineArgs.create_model_config": "self",
+    "vllm:SamplingParams": (
+        "temperature= top_k= top_p= min_p= seed= max_tokens= ignore_eos= detokenize= logprobs= "
+        "logit_bias= allowed_token_ids="
+    ),
     "vllm.distributed:tensor_model_parallel_all_gather": "input_",
     "vllm.distributed.parallel_state:GroupCoordinator.all_gather": "self input_ dim=",
     "vllm.v1.executor.multiproc_executor:MultiprocExecutor": "vllm_config monitor_workers=",
@@ -97,6 +107,7 @@ REPLACED = {
         "input_ids next_prefill_tokens idx_mapping query_start_loc all_token_ids prefill_len "
         "num_computed_tokens"
     ),
+    "vllm._cpu_ops:gather_mla_context_cache_cpu": "src_cache dst block_table starts cu_seq_lens",
     "vllm._custom_ops:topk_softmax": (
         "topk_weights topk_ids token_expert_indices gating_output renormalize "
         "e_score_correction_bias is_padding"
@@ -139,9 +150,15 @@ OVERRIDES = [
         "determine_available_memory",
     ),
     (
+        "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner",
+        "reference_platform.speculation:NgramRunner",
+        "prepare_inputs sample take_draft_token_ids",
+    ),
+    (
         "vllm.v1.attention.backend:AttentionBackend",
         "reference_platform.attention:ReferenceBackend",
-        "get_name get_impl_cls get_builder_cls supported_kv_cache_layouts supports_sliding_window",
+        "get_name get_impl_cls get_builder_cls supported_kv_cache_layouts supports_sliding_window "
+        "get_preferred_block_size",
     ),
     (
         "vllm.v1.attention.backend:AttentionMetadataBuilder",
@@ -173,13 +190,23 @@ ATTRIBUTES = {
     "vllm:LLM": "llm_engine",
     "vllm.v1.engine.llm_engine:LLMEngine": "engine_core",
     "vllm.v1.engine.core_client:EngineCoreClient": "shutdown",
+    "vllm.v1.core.sched.scheduler:Scheduler": (
+        "max_num_scheduled_tokens block_size running requests kv_cache_manager"
+    ),
+    "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
+    "vllm.v1.request:Request": "num_preemptions num_output_tokens",
+    "vllm.config:ModelConfig": (
+        "max_model_len max_logprobs logprobs_mode hf_text_config get_sliding_window"
+    ),
+    "vllm.config:SchedulerConfig": "max_num_seqs enable_chunked_prefill async_scheduling",
     "vllm.platforms.interface:Platform": "device_type supported_dtypes",
     "vllm.config:ParallelConfig": "tensor_parallel_size enable_expert_parallel",
     "vllm.v1.worker.worker_base:WorkerBase": (
         "get_model model_runner model_config load_model sample_tokens compile_or_warm_up_model"
     ),
     "vllm.v1.core.sched.output:SchedulerOutput": (
-        "num_scheduled_tokens total_num_scheduled_tokens scheduled_new_reqs scheduled_cached_reqs"
+        "num_scheduled_tokens total_num_scheduled_tokens scheduled_new_reqs scheduled_cached_reqs "
+        "scheduled_spec_decode_tokens"
     ),
     "vllm.v1.core.sched.output:NewRequestData": "req_id num_computed_tokens",
     "vllm.v1.core.sched.output:CachedRequestData": "req_ids num_computed_tokens",

@@ -23,14 +23,18 @@ from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.kernels.choice import VARIABLE
 from brevitas_vllm.lockstep.float_reference import float_reference
 from brevitas_vllm.lockstep.reference import Reference
+from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SHORT, WORKLOADS
 from brevitas_vllm.models.architectures import Layout
-from brevitas_vllm.verification.run import LockstepRun, default_reference, run_lockstep
+from brevitas_vllm.verification.describe import describe
+from brevitas_vllm.verification.diagnosis import failures_folder
+from brevitas_vllm.verification.outcome import LockstepRun
+from brevitas_vllm.verification.run import default_reference, run_lockstep
+from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.case_models import CaseModel, build
-from brevitas_vllm_fixtures.model_types import MODEL_TYPES
+from brevitas_vllm_fixtures.model_types import LONG_CONFIGS, MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
 
 from .cases import HANDLERS, KERNELS, Case
-from .describe import describe
 from .results import Results
 
 # vLLM's mode for a CPU, which traces the whole model once.
@@ -69,7 +73,7 @@ class EngineCache(ExitStack):
             self.enter_context(Engines(option.engine_timeout, environment, option.node))
             for environment in ({}, {"TRITON_INTERPRET": "1"})
         )
-        self._numbers = count()
+        self._numbers, self._failures = count(), failures_folder(option.report)
         self.exported = lru_cache(1)(self._export)
         self._attempted = lru_cache(1)(self._attempt)
         self.control = lru_cache(1)(self._control)
@@ -81,11 +85,11 @@ class EngineCache(ExitStack):
         return self._scratch / name / str(next(self._numbers))
 
     def _export(
-        self, table: str, architecture: str, dtype: str, seed: int
+        self, table: str, architecture: str, dtype: str, seed: int, long: bool
     ) -> tuple[CaseModel, Checkpoint]:
         folder = self._empty_folder("quantized")
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            case_model = build(table, architecture, dtype, self._option.seed + seed)
+            case_model = build(table, architecture, dtype, self._option.seed + seed, long)
             export(case_model.model, folder, tiny_processor(case_model.model))
         return case_model, Checkpoint(folder)
 
@@ -99,19 +103,20 @@ class EngineCache(ExitStack):
             if on_cpu and "triton" in environment[VARIABLE]:
                 engines = self._interpreting
         if case.compiled:
-            # Hooks inside our operator still run, but not in the replay of a CUDA graph.
-            compilation = {"cudagraph_mode": "NONE"} | (_COMPILE_ON_CPU if on_cpu else {})
-            layout |= {"enforce_eager": False, "compilation_config": compilation}
-        return run_lockstep(
-            engines,
+            layout["enforce_eager"] = False
+            layout |= {"compilation_config": _COMPILE_ON_CPU} if on_cpu else {}
+        workloads = DEFAULT_WORKLOADS if case.folder else [SHORT]
+        setup = Setup(
             folder,
-            reference,
-            tp=case.tp,
-            seed=self._option.seed + case.seed,
-            engine_args=layout | dict(self._option.engine_arg),
-            environment=environment,
+            case.tp,
+            self._option.seed + case.seed,
+            list(WORKLOADS) if case.workloads else workloads,
+            layout | dict(self._option.engine_arg),
+            environment,
             device=self._option.device,
+            failures=self._failures / str(case),
         )
+        return run_lockstep(engines, reference, setup)
 
     def _attempt(self, case: Case) -> CaseRun | Exception:
         try:
@@ -135,7 +140,8 @@ class EngineCache(ExitStack):
     def _control(self, case: Case) -> LockstepRun:
         """The same engine on a model that neither Brevitas nor the plugin has touched."""
         seed = self._option.seed + case.seed
-        model = tiny_model(case.architecture, DTYPES[case.dtype], seed=seed)
+        shape = LONG_CONFIGS[case.architecture] if case.workloads else {}
+        model = tiny_model(case.architecture, DTYPES[case.dtype], seed=seed, **shape)
         folder, quant_model = self._empty_folder("float"), QuantModel(model)
         # vLLM cannot load some types as they save themselves, so they are stored as `export` would.
         if is_translated := quant_model.architecture.stored != Layout():

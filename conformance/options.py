@@ -9,6 +9,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from brevitas_vllm.utils.engine_args import ENGINE_ARG
+
 DTYPES = "fp32", "bf16", "fp16"
 
 
@@ -30,16 +32,6 @@ def _sizes(text: str) -> list[int]:
     return [_positive(size) for size in text.split(",")]
 
 
-def _engine_arg(text: str) -> tuple[str, Any]:
-    name, _, value = text.partition("=")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"{text}: write NAME=JSON, as in block_size=32 or load_format='\"auto\"'"
-        ) from None
-
-
 def _value(kind: Any, metavar: str, about: str, **more: Any) -> dict[str, Any]:
     return {"type": kind, "metavar": metavar, "help": about, **more}
 
@@ -57,9 +49,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--tp": _value(_sizes, "LIST", "move every case to these TP sizes, as in 1,2,8", **_LIST),
     "--device": _value(str, "DEVICE", "where Brevitas computes; by default, where vLLM does"),
     "--platform": _value(str, "CLASS", "fail unless vLLM finds this one, such as NPUPlatform"),
-    "--engine-arg": _value(
-        _engine_arg, "NAME=JSON", "an argument for vllm.LLM; may be repeated", **_REPEATED
-    ),
+    "--engine-arg": ENGINE_ARG,
     "--engine-timeout": _value(_positive, "SECONDS", "until an engine counts as hung", default=600),
     "--node": _value(
         shlex.split, "COMMAND", "starts Python on a further machine; may be repeated", **_REPEATED

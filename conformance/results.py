@@ -2,16 +2,23 @@
 
 import shlex
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from importlib.metadata import distributions
 from typing import Any
 
 import pytest
-from packaging.utils import canonicalize_name
 
 from brevitas_vllm.errors import EngineError, RefusedError
+from brevitas_vllm.lockstep.workloads import WORKLOADS
 from brevitas_vllm.reports import pages, terminal
-from brevitas_vllm.reports.schema import Cause, CheckResult, EngineSummary, MatrixCell, SuiteReport
+from brevitas_vllm.reports.schema import (
+    Cause,
+    CheckResult,
+    EngineSummary,
+    MatrixCell,
+    SuiteReport,
+    installed_versions,
+)
 from brevitas_vllm.utils.text import printable
 
 from .cases import case_of
@@ -36,7 +43,8 @@ MEASURED = pytest.StashKey[dict[str, Any]]()
 def _place(item: Any) -> MatrixCell | None:
     if (case := case_of(item)) is None:
         return None
-    check = item.callspec.params.get("handler") or item.originalname.removeprefix("test_")
+    params = item.callspec.params
+    check = params.get("handler", params.get("workload", item.originalname.removeprefix("test_")))
     return MatrixCell(
         table=case.table,
         architecture=case.architecture,
@@ -66,8 +74,12 @@ class Results:
         self._tests: dict[str, CheckResult] = {}
         self._engines: dict[str, EngineSummary] = {}
         self._report: SuiteReport | None = None
+        self._deselected = 0
         self.platform: str | None = None
         self.new_engines: dict[str, EngineSummary] = {}
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._deselected += len(items)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -88,6 +100,8 @@ class Results:
         report.test, report.conformance = item.name, CheckResult(**fields).model_dump()
         report.engines = {name: engine.model_dump() for name, engine in self.new_engines.items()}
         report.platform, self.new_engines = self.platform, {}
+        # Under xdist, only the processes that run the tests know how many were left out.
+        report.deselected = self._deselected
         return report
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -97,7 +111,7 @@ class Results:
                 outcome="failed", cause="error", message=report.longreprtext
             )
             return
-        self.platform = report.platform or self.platform
+        self.platform, self._deselected = report.platform or self.platform, report.deselected
         self._engines |= {name: EngineSummary(**fields) for name, fields in report.engines.items()}
         if report.when == "call" or not report.passed:
             self._tests[report.test] = result = CheckResult(**report.conformance)
@@ -110,7 +124,6 @@ class Results:
         config, option = self._config, self._config.option
         if option.collectonly or hasattr(config, "workerinput"):
             return
-        installed = {canonicalize_name(d.name): d.version for d in distributions() if d.name}
         ended = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         self._report = SuiteReport(
             date=self._date.isoformat(timespec="seconds"),
@@ -118,11 +131,13 @@ class Results:
             seed=option.seed,
             arguments=to_repeat(option) + [f"-k={option.keyword}"] * bool(option.keyword),
             platform=self.platform,
-            versions=dict(sorted(installed.items())),
+            versions=installed_versions(),
             finished=ended and len(self._tests) >= session.testscollected,
             stale=list(self._expectations.stale(self._tests)),
             tests=dict(sorted(self._tests.items())),
             engines=dict(sorted(self._engines.items())),
+            deselected=self._deselected,
+            workloads=list(WORKLOADS),
         )
         if session.exitstatus == pytest.ExitCode.OK and self._report.problem:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -7,7 +7,9 @@ import torch
 
 from brevitas_vllm.lockstep.compare import lockstep
 from brevitas_vllm.lockstep.sites.logits import LOGITS
-from brevitas_vllm.lockstep.sites.router import router_site
+from brevitas_vllm.lockstep.sites.router import rows_routed_to
+from brevitas_vllm.lockstep.sites.sampler import SAMPLER
+from brevitas_vllm.lockstep.workloads import SHORT
 from brevitas_vllm.models.names import block_of, expert_of
 from brevitas_vllm.models.preparation import expert_blocks
 
@@ -33,13 +35,12 @@ def assert_within_bounds(request):
 
 def layers_that_ran(outcome):
     """The reference's layers, but for experts that no token chose, and the logits."""
-    run = outcome.run
 
     def ran(name):
         if (expert := expert_of(name)) is None:
             return True
-        steps = run.calls(router_site(block_of(name))).values()
-        return any(expert in call.topk_ids for by_rank in steps for call in by_rank.values())
+        routed = (rows_routed_to(run, block_of(name), expert) for run in outcome.runs.values())
+        return any(len(rows) for by_step in routed for rows in by_step)
 
     return {*filter(ran, outcome.reference.layers), LOGITS}
 
@@ -62,7 +63,7 @@ def test_declared_difference(request, engine_cache, case):
     # With transformers' own module, the same recording must fail, and only just after that module.
     model, architecture = outcome.reference.model, outcome.reference.architecture
     unchanged = replace(outcome.reference, architecture=replace(architecture, vllm_modules={}))
-    findings = lockstep(unchanged, outcome.run, model.dtype, torch.device("cpu"))
+    findings = lockstep(unchanged, outcome.runs[SHORT], torch.device("cpu"))
     modules = (n for n, m in model.named_modules() if type(m).__name__ in architecture.vllm_modules)
     failures = {(f.site.rpartition(".")[0], f.stage) for f in findings if not f.ok}
     assert failures == {(name.rpartition(".")[0], "input") for name in modules} != set()
@@ -92,7 +93,20 @@ def test_rows(engine_cache, case, row, assert_within_bounds):
 
 
 def test_logits(engine_cache, case, assert_within_bounds):
-    assert_within_bounds(engine_cache.run(case).outcome, {LOGITS})
+    assert_within_bounds(engine_cache.run(case).outcome, {LOGITS, SAMPLER})
+
+
+def test_workload(request, engine_cache, case, workload):
+    """Every site, in the regime that the workload is for."""
+    outcome = engine_cache.run(case).outcome
+    coverage = outcome.coverage[workload]
+    if workload in outcome.runs:
+        check_findings(request.node, outcome.findings_of(workload), {LOGITS, SAMPLER})
+    if not coverage.reached:
+        # With our own platform and arguments, a regime that is out of reach is our own fault.
+        is_ours = engine_cache.engines.platform.name == "ReferencePlatform"
+        assert request.config.option.engine_arg or not is_ours, coverage
+        pytest.skip(f"the regime was not compared: {coverage}")
 
 
 def test_routing(engine_cache, case):
@@ -105,7 +119,7 @@ def test_routing(engine_cache, case):
 
 def test_kernels(engine_cache, case):
     """The kernels that were forced are among those that ran."""
-    steps = (step for rank in engine_cache.run(case).outcome.run.recordings for step in rank.steps)
+    steps = engine_cache.run(case).outcome.steps
     calls = (call for step in steps for call in step.calls.values())
     ran = {name for call in calls for name in getattr(call, "kernels", ())}
     assert ran >= set(KERNELS[case.kernels])
@@ -115,7 +129,7 @@ def test_kernels(engine_cache, case):
 
 def test_mixed_batches(engine_cache, case):
     """The comparisons covered every rank, and batches that mix requests, prefill and decode."""
-    recordings = engine_cache.run(case).outcome.run.recordings
+    recordings = engine_cache.run(case).outcome.runs[SHORT].recordings
     assert len(recordings) == case.tp * case.pp
     batches = [step.scheduled for step in recordings[0].steps]
     decoding = [sum(tokens.count == 1 < tokens.start for tokens in batch) for batch in batches]
@@ -129,7 +143,7 @@ def test_packed_weights(engine_cache, case):
     run = engine_cache.run(case)
     stored = shared = 0
     # Some of vLLM's models build the embedding and the head in every stage of a pipeline.
-    ranks = enumerate(run.outcome.run.recordings)
+    ranks = enumerate(run.outcome.runs[SHORT].recordings)
     for _, name in {(rank // case.tp, name) for rank, own in ranks for name in own.kernels}:
         on_every_rank = name.endswith(ON_EVERY_RANK)
         if name in run.checkpoint.layers:
@@ -139,5 +153,5 @@ def test_packed_weights(engine_cache, case):
         for suffix, tensor in tensors.items():
             stored += tensor.nbytes
             shared += tensor.nbytes * (on_every_rank or suffix not in ("weight", "weight_packed"))
-    held = sum(recording.weight_bytes for recording in run.outcome.run.recordings)
+    held = sum(recording.weight_bytes for recording in run.outcome.runs[SHORT].recordings)
     assert stored - shared <= held <= 1.05 * (stored + (case.tp - 1) * shared)

@@ -17,9 +17,9 @@ from brevitas_vllm.numerics.sharding import Shard
 class Planted(Recorder):
     brevitas_block = 0
 
-    def brevitas_start_recording(self):
+    def brevitas_attach(self, recorder):
         self.brevitas_plant(self.get_model().model.layers[self.brevitas_block])
-        Recorder.brevitas_start_recording(self)
+        Recorder.brevitas_attach(self, recorder)
 
 
 class ScalesOfKForV(Planted):
@@ -126,10 +126,10 @@ class FloatLayerFused(Planted):
 class RowsInAnotherOrder(Recorder):
     """The model runner reports another order of requests than the batch really has."""
 
-    def brevitas_take_recording(self):
-        for step in self._brevitas_recorder.recording.steps:
+    def brevitas_take_recordings(self):
+        for step in self._brevitas_recorder.recordings[0].steps:
             step.scheduled.reverse()
-        return Recorder.brevitas_take_recording(self)
+        return Recorder.brevitas_take_recordings(self)
 
 
 class CrashesLikeARefusal(Recorder):
@@ -141,11 +141,11 @@ class CrashesLikeARefusal(Recorder):
 class TroubledByType(ScalesOfKForV):
     """Wrong for qwen2, fatal for mistral, and sound for any other type."""
 
-    def brevitas_start_recording(self):
+    def brevitas_attach(self, recorder):
         kind = self.model_config.hf_config.model_type
         if kind == "mistral" and self.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        (Planted if kind == "qwen2" else Recorder).brevitas_start_recording(self)
+        (Planted if kind == "qwen2" else Recorder).brevitas_attach(self, recorder)
 
 
 class SaysWhereItIs(Recorder):

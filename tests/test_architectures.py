@@ -17,6 +17,7 @@ from brevitas_vllm.models.configs import internlm2_config
 from brevitas_vllm.numerics.bounds import compare_relative, segment_bound
 from brevitas_vllm.quantize.apply import linear_names
 from brevitas_vllm.verification.run import run_lockstep
+from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures import remote
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
 from brevitas_vllm_fixtures.model_types import SHAPE
@@ -28,7 +29,7 @@ def verified(engines, folder, tp=2):
     """As `verify` does it, on the tests' shared engines."""
     arguments = {"kv_cache_memory_bytes": 1 << 26}
     reference = rebuilt_reference(Checkpoint(folder))
-    return Report(run_lockstep(engines, folder, reference, tp=tp, engine_args=arguments))
+    return Report(run_lockstep(engines, reference, Setup(folder, tp, engine_args=arguments)))
 
 
 def rope(theta, **more):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from brevitas_vllm import Kernel, RefusedError, export
-from brevitas_vllm.engines.job import Job
+from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.kernels import choice
 from brevitas_vllm.kernels.base import values_of
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
@@ -15,7 +15,6 @@ from brevitas_vllm.kernels.portable import Portable, PortableRotation
 from brevitas_vllm.kernels.probe import quantizer_fault, rotation_fault
 from brevitas_vllm.kernels.quantizers import PortableQuantizer
 from brevitas_vllm.lockstep.requests import Request
-from brevitas_vllm.lockstep.serialization import from_bytes
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
 from brevitas_vllm.quantize.presets import PRESETS
@@ -153,8 +152,8 @@ def test_the_compile_cache_is_never_shared_between_kernels(engines, exported):
         arguments = {"kv_cache_memory_bytes": 1 << 26}
         arguments["worker_extension_cls"] = "tests.vendor.PrintsCacheKey"
         environment = {choice.VARIABLE: forced}
-        job = Job(str(exported), "bfloat16", 1, [Request([5])], 1, arguments, environment)
-        kernels = from_bytes(engines.run(job).recordings[0]).kernels
+        job = Job(str(exported), "bfloat16", 1, just(Request([5])), arguments, environment)
+        kernels = engines.run(job).runs[""].recordings[0].kernels
         assert (set(kernels.values()) == {Portable.name}) == bool(forced)
         return re.search(r"cache key: (\w+) True", engines.log)[1]
 

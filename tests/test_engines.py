@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from brevitas_vllm.checkpoint.reader import Checkpoint
-from brevitas_vllm.engines.job import Job
+from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.engines.node import Node, answers
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.errors import EngineError
@@ -20,6 +20,7 @@ from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.verification.run import run_lockstep
+from brevitas_vllm.verification.setup import Setup
 
 ARGUMENTS = {"worker_extension_cls": "tests.faults.SaysWhereItIs", "kv_cache_memory_bytes": 1 << 26}
 
@@ -52,7 +53,7 @@ def two_nodes():
 def test_two_nodes_are_exact_without_a_shared_folder(two_nodes, model, exported, tmp_path):
     reference = live_reference(QuantModel(model), Checkpoint(exported))
     where = {"engine_args": ARGUMENTS, "environment": {"PLACES": str(tmp_path)}}
-    outcome = run_lockstep(two_nodes, exported, reference, tp=2, **where)
+    outcome = run_lockstep(two_nodes, reference, Setup(exported, 2, **where))
     assert {rank for finding in outcome.findings for rank in finding.ranks} == {0, 1}
     assert [finding for finding in outcome.findings if not finding.ok] == []
     first, second = places(tmp_path)
@@ -64,7 +65,7 @@ def test_a_hung_rank_on_another_node_leaves_no_process(two_nodes, exported, tmp_
     assert two_nodes.platform
     monkeypatch.setattr(two_nodes, "_timeout", 25)
     environment = {"PLACES": str(tmp_path), "HANGING_RANK": "1"}
-    job = Job(str(exported), "bfloat16", 2, [Request([5])], 1, ARGUMENTS, environment)
+    job = Job(str(exported), "bfloat16", 2, just(Request([5])), ARGUMENTS, environment)
     with pytest.raises(EngineError, match="gave no answer in 25 seconds"):
         two_nodes.run(job)
     wait_for(lambda: all(has_ended(pid) for place in places(tmp_path) for pid in place[:2]))

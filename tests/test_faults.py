@@ -11,6 +11,7 @@ from brevitas_vllm.errors import EngineError
 from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.verification.run import run_lockstep
+from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
@@ -25,7 +26,7 @@ def compared(engines, model, folder, fault=None, environment=None):
         )
     reference = live_reference(QuantModel(model), Checkpoint(folder))
     outcome = run_lockstep(
-        engines, folder, reference, tp=2, engine_args=arguments, environment=environment
+        engines, reference, Setup(folder, 2, engine_args=arguments, environment=environment or {})
     )
     assert outcome.findings
     return outcome.findings
@@ -38,7 +39,14 @@ def failures(*arguments, **options):
 def test_a_sound_engine_passes_at_each_kind_of_site(engines, mixtral):
     findings = compared(engines, *mixtral)
     assert [finding for finding in findings if not finding.ok] == []
-    assert {f.kind for f in findings} == {"linear", "attention", "router", "experts", "logits"}
+    assert {f.kind for f in findings} == {
+        "linear",
+        "attention",
+        "router",
+        "experts",
+        "logits",
+        "sampler",
+    }
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from brevitas_vllm.lockstep.float_reference import float_reference, only_layers_
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.verification import run
 from brevitas_vllm.verification.run import default_reference, run_lockstep
+from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.models import tiny_model
 
 from .damage import config_of, tensors_of
@@ -24,7 +25,7 @@ def compared(engines, path, extension="brevitas_vllm.engines.recorder.Recorder",
     checkpoint = open_checkpoint(path)
     arguments = {"worker_extension_cls": extension, "kv_cache_memory_bytes": 1 << 26}
     reference = default_reference(checkpoint)
-    return run_lockstep(engines, checkpoint.folder, reference, tp=tp, engine_args=arguments)
+    return run_lockstep(engines, reference, Setup(checkpoint.folder, tp, engine_args=arguments))
 
 
 @pytest.fixture
@@ -34,11 +35,11 @@ def copy(source, tmp_path):
 
 def test_a_model_from_the_hub_passes_at_every_layer(capsys):
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
-    assert main(["verify", SMOL]) == 0
+    assert main(["verify", SMOL, "--workload=short"]) == 0
     printed = capsys.readouterr().out
     assert "Reference: the float model in transformers (LlamaForCausalLM)" in printed
     # It has 30 blocks of seven linear layers, and a head.
-    assert "Sites compared: 1 embedding, 211 linear, 30 attention, 1 logits" in printed
+    assert "Sites compared: 1 embedding, 211 linear, 30 attention, 1 logits, 1 sampler" in printed
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
 
 

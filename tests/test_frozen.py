@@ -8,12 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 from brevitas_vllm.checkpoint.reader import Checkpoint
-from brevitas_vllm.engines.job import Job
+from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.lockstep.reference import rebuilt_reference
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.numerics.bounds import compare_relative, layer_bound, transform_bound
 from brevitas_vllm.numerics.linear import Overrides
 from brevitas_vllm.verification.run import run_lockstep
+from brevitas_vllm.verification.setup import Setup
 
 FROZEN = Path(__file__).parents[1] / "fixtures/frozen"
 ARGUMENTS = {"kv_cache_memory_bytes": 1 << 26}
@@ -49,13 +50,14 @@ def test_each_layer_computes_what_brevitas_did(name):
 def test_the_engine_serves_it(engines, name):
     checkpoint, expected = opened(name)
     outcome = run_lockstep(
-        engines, checkpoint.folder, rebuilt_reference(checkpoint), tp=2, engine_args=ARGUMENTS
+        engines, rebuilt_reference(checkpoint), Setup(checkpoint.folder, 2, engine_args=ARGUMENTS)
     )
     assert outcome.findings
     assert [finding for finding in outcome.findings if not finding.ok] == []
-    prompts = list(map(Request, expected["prompts"].tolist()))
-    job = Job(str(checkpoint.folder), checkpoint.manifest.dtype, 1, prompts, 1, ARGUMENTS)
-    assert engines.run(job).generated == expected["next_tokens"][:, None].tolist()
+    prompts = just(*(Request(tokens, max_tokens=1) for tokens in expected["prompts"].tolist()))
+    job = Job(str(checkpoint.folder), checkpoint.manifest.dtype, 1, prompts, ARGUMENTS)
+    answers = [request.answer for request in engines.run(job).runs[""].requests.values()]
+    assert answers == expected["next_tokens"][:, None].tolist()
 
 
 def test_they_have_every_tensor_that_the_format_documents():

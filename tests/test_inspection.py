@@ -8,7 +8,7 @@ from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.headers import CheckpointHeaders
 from brevitas_vllm.checkpoint.tp_sizes import tp_sizes
 from brevitas_vllm.cli import main
-from brevitas_vllm.engines.job import Job
+from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.errors import EngineError
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm_fixtures.building import quantized_model
@@ -62,7 +62,7 @@ def test_tp_sizes(tmp_path, architecture, sizes):
 def test_the_engine_names_a_size_that_vllm_fails_on_in_float_too(engines, tmp_path):
     def serve(folder):
         arguments = {"kv_cache_memory_bytes": 1 << 26}
-        engines.run(Job(str(folder), "float32", 3, [Request([5])], engine_args=arguments))
+        engines.run(Job(str(folder), "float32", 3, just(Request([5])), engine_args=arguments))
 
     tiny_model("mistral", torch.float32, 1).save_pretrained(tmp_path / "float")
     with pytest.raises(EngineError, match="AssertionError"):

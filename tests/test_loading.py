@@ -7,7 +7,7 @@ from brevitas_vllm import RefusedError, verify
 from brevitas_vllm.checkpoint.headers import INVENTORY
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.schema import EXTRAS
-from brevitas_vllm.engines.job import Job
+from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.lockstep.reference import rebuilt_reference
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm_fixtures.building import quantized_model
@@ -21,7 +21,7 @@ STATIC = "model.layers.1.self_attn.k_proj"
 
 def serve(engines, folder, dtype="bfloat16", **arguments):
     arguments["kv_cache_memory_bytes"] = 1 << 26
-    return engines.run(Job(str(folder), dtype, 2, [Request([5, 6, 7])], engine_args=arguments))
+    return engines.run(Job(str(folder), dtype, 2, just(Request([5, 6, 7])), engine_args=arguments))
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,9 @@ class ExpectsExampleVendor(Recorder):
             self.token_counts = counts
         Recorder.brevitas_start_recording(self)
 
-    def brevitas_take_recording(self):
+    def brevitas_take_recordings(self):
         assert any(count % 2 for count in getattr(self, "token_counts", [1])), "nothing was padded"
-        return Recorder.brevitas_take_recording(self)
+        return Recorder.brevitas_take_recordings(self)
 
 
 class PlainMixed(MPLinearKernel):

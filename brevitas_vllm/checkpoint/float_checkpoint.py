@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers import CONFIG_MAPPING
 
@@ -53,6 +54,6 @@ class FloatCheckpoint:
     def float_names(self) -> list[str]:
         return list(self.headers)
 
-    def load_model(self) -> Any:
+    def load_model(self, dtype: torch.dtype | None = None) -> Any:
         # Both vLLM and transformers skip tensors that only training or speculation needs.
-        return PretrainedModel(str(self.folder)).load(self.dtype, allow_unused=True)
+        return PretrainedModel(str(self.folder)).load(dtype or self.dtype, allow_unused=True)

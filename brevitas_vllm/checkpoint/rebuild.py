@@ -125,11 +125,14 @@ def _missing_tensors(model: Any, refs: dict[str, LayerRef]) -> Iterator[str]:
 
 
 def rebuild_model(
-    checkpoint: Checkpoint, read: Callable[[str], Tensor], way_out: str = DAMAGED
+    checkpoint: Checkpoint,
+    read: Callable[[str], Tensor],
+    way_out: str = DAMAGED,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Any, dict[str, LayerRef]]:
     """The model with its float tensors, and the paths of its quantized layers, which stay empty."""
     architecture = architecture_of(checkpoint.manifest.model_type)
-    model = empty_model(checkpoint.folder, architecture, checkpoint.dtype)
+    model = empty_model(checkpoint.folder, architecture, dtype or checkpoint.dtype)
     refs = {
         path: LayerRef(name, rows)
         for name in checkpoint.layers

@@ -15,9 +15,9 @@ from importlib.metadata import version
 from ..errors import EngineError, RefusedError
 from ..utils.patching import replaced_attributes
 from ..utils.text import printable
-from . import compare, convert, inspect, quantize, suites, verify
+from . import compare, convert, inspect, quantize, replay, suites, verify
 
-_COMMANDS = quantize, convert, inspect, verify, suites, compare
+_COMMANDS = quantize, convert, inspect, verify, replay, suites, compare
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,19 +7,19 @@ import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.files import read_json
-from ..lockstep.images import has_processor
 from ..lockstep.requests import Request
 from ..reference_platform import VARIABLE
 from ..utils.patching import temporary_environment
-from .failures import FOLDER_VARIABLE, engine_failure, failure_of
-from .job import Job, JobResult, Platform
+from .arguments import config_facts, engine_arguments, engine_facts
+from .driver import run_plan, scheduler_of, take_recordings
+from .failures import FOLDER_VARIABLE, EngineFailure, engine_failure, failure_of
+from .job import RECORDED_VARIABLE, ConfigFacts, ConfigFile, Job, PackedResult, Platform, Progress
 
 
 def find_platform() -> Platform:
@@ -54,80 +54,30 @@ def _import_before_forking() -> None:
     gc.unfreeze = lambda: None
 
 
-def _prompt(request: Request) -> Any:
-    if image := request.image:
-        return {"prompt_token_ids": image.prompt, "multi_modal_data": {"image": image.pixels}}
-    return {"prompt_token_ids": request.tokens}
+def _run_workloads(llm: Any, job: Job, progress: Callable[[str], None]) -> PackedResult:
+    facts = engine_facts(llm.llm_engine.vllm_config, scheduler_of(llm))
+    llm.collective_rpc("brevitas_expect", args=(job.float_layers, job.ops_in_step))
+    requests: dict[str, dict[str, Request] | str] = {}
+    for name, planner in job.workloads.items():
+        if isinstance(plan := planner(facts), str):
+            requests[name] = plan
+            continue
+        progress(f"Running the workload {name}")
+        llm.collective_rpc("brevitas_start_recording")
+        requests[name] = run_plan(llm, plan, facts, job.banned_tokens)
+        llm.collective_rpc("brevitas_stop_recording")
+    return PackedResult(facts, requests, take_recordings(llm))
 
 
-def _loads_vision_tower(job: Job) -> bool:
-    """For a Brevitas checkpoint, the tower is loaded as in `vllm serve`, to show that it loads."""
-    if job.float_layers:
-        return any(request.image for request in job.requests)
-    # An exported mllama has a processor but no tower.
-    folder = Path(job.folder)
-    return has_processor(folder) and "vision_config" in read_json(folder / "config.json")
-
-
-def _arguments(job: Job) -> dict[str, Any]:
-    longest = max(len(request.tokens) for request in job.requests) + job.new_tokens
-    takes_images = _loads_vision_tower(job)
-    return {
-        "model": job.folder,
-        "dtype": job.dtype,
-        "tensor_parallel_size": job.tp,
-        # Even one rank gets a worker process, so that no engine leaves state in this process.
-        "distributed_executor_backend": "mp",
-        "worker_extension_cls": f"{__package__}.recorder.Recorder",
-        "enforce_eager": True,
-        "skip_tokenizer_init": not takes_images,
-        "language_model_only": not takes_images,
-        # Profiling would run the largest image and video that the model allows.
-        "skip_mm_profiling": True,
-        "enable_prefix_caching": False,
-        "max_model_len": longest,
-        "max_num_seqs": len(job.requests),
-        # Prefill then takes three steps, so some batches mix it with decode, even in a pipeline.
-        "max_num_batched_tokens": 16,
-        # By default vLLM takes most of the device's memory, but the reference may need some too.
-        "kv_cache_memory_bytes": 1 << 29,
-        "gpu_memory_utilization": 0.05,
-        **job.engine_args,
-    }
-
-
-def _generate(llm: Any, job: Job) -> JobResult:
-    from vllm import SamplingParams
-
-    llm.collective_rpc("brevitas_expect_float_layers", args=(job.float_layers,))
-    llm.collective_rpc("brevitas_start_recording")
-    sampling = SamplingParams(
-        temperature=0,
-        max_tokens=job.new_tokens,
-        ignore_eos=True,
-        detokenize=False,
-        logprobs=job.top_tokens,
-        logit_bias=dict.fromkeys(job.banned_tokens, -100.0),
-    )
-    # Unlike `generate`, this returns the ids by which the scheduler names the requests.
-    request_ids = llm.enqueue(list(map(_prompt, job.requests)), sampling, use_tqdm=False)
-    answers = [output.outputs[0] for output in llm.wait_for_completion(use_tqdm=False)]
-    return JobResult(
-        request_ids,
-        [list(answer.token_ids) for answer in answers],
-        llm.collective_rpc("brevitas_take_recording"),
-        [[set(top or ()) for top in answer.logprobs or ()] for answer in answers],
-    )
-
-
-def _run(job: Job, workers: list[Any]) -> JobResult:
+def _run(job: Job, workers: list[Any], progress: Callable[[str], None]) -> PackedResult:
     """Adds vLLM's worker processes to `workers`, so that the caller can see how they ended."""
     import vllm
 
-    llm = vllm.LLM(**_arguments(job))
+    progress("Starting the engine")
+    llm = vllm.LLM(**engine_arguments(job))
     workers += multiprocessing.active_children()
     try:
-        return _generate(llm, job)
+        return _run_workloads(llm, job, progress)
     finally:
         llm.llm_engine.engine_core.shutdown()
 
@@ -141,7 +91,7 @@ def _follow(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any
         for name, content in iter(requests.recv, None):
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
-        arguments = EngineArgs(**_arguments(replace(job, folder=folder)))
+        arguments = EngineArgs(**engine_arguments(replace(job, folder=folder)))
         config = arguments.create_engine_config(headless=True)
         executor = MultiprocExecutor(config, monitor_workers=False)
         answers.send("started")
@@ -156,19 +106,36 @@ def _deaths(workers: Sequence[Any]) -> Iterator[str]:
             yield f"Worker proc {worker.name} died unexpectedly (exit code: {worker.exitcode})"
 
 
+def _environment(job: Job, failures: str) -> dict[str, str]:
+    return {
+        # A graph that was compiled with the recorder in it must never serve, or the reverse.
+        "VLLM_DISABLE_COMPILE_CACHE": "1",
+        **job.environment,
+        FOLDER_VARIABLE: failures,
+        RECORDED_VARIABLE: job.recorded,
+    }
+
+
 def _answer(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
     workers: list[Any] = []
     with (
         tempfile.TemporaryDirectory() as failures,
-        temporary_environment({**job.environment, FOLDER_VARIABLE: failures}),
+        temporary_environment(_environment(job, failures)),
     ):
         try:
             if job.engine_args.get("node_rank"):
                 _follow(job, requests, answers)
             else:
-                answers.send(_run(job, workers))
+                answers.send(_run(job, workers, lambda text: answers.send(Progress(text))))
         except Exception as error:
             answers.send(engine_failure(error, Path(failures), list(_deaths(workers))))
+
+
+def _read_config(file: ConfigFile) -> ConfigFacts | EngineFailure:
+    try:
+        return config_facts(file)
+    except Exception as error:
+        return failure_of(error)
 
 
 def main(requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
@@ -182,7 +149,10 @@ def main(requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> N
         return
     answers.send(platform)
     while True:
-        job: Job = requests.recv()
+        job: Job | ConfigFile = requests.recv()
+        if isinstance(job, ConfigFile):
+            answers.send(_read_config(job))
+            continue
         # vLLM collects garbage at each start, which takes seconds over all that has been imported.
         gc.freeze()
         _answer(job, requests, answers)

@@ -1,13 +1,34 @@
 """What is asked of an engine, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
 from ..checkpoint.schema import Layer
+from ..lockstep.engine_run import EngineRun
 from ..lockstep.requests import Request
+from ..lockstep.workloads.base import EngineFacts, Plan
+
+# A worker must know what to record before it compiles the model, so this goes in a variable.
+RECORDED_VARIABLE = "_BREVITAS_VLLM_RECORDED"
+# The sites of a Brevitas checkpoint, those of a float one, or nothing inside the model.
+Recorded = Literal["quantized", "float", "logits"]
+# For `replay`: the path of the failure file, and the site that the op's output is recorded as.
+REPLAYED_VARIABLE, REPLAYED = "_BREVITAS_VLLM_REPLAYED", "replayed"
+# It is called in the engine server, so it must be a function that pickle can name.
+Planner = Callable[[EngineFacts], Plan | str]
+
+
+def _given(plan: Plan, facts: EngineFacts) -> Plan:
+    return plan
+
+
+def just(*requests: Request, step_tokens: Sequence[int] = ()) -> dict[str, Planner]:
+    """The workloads of a job that only runs these requests. Its one run is named ""."""
+    return {"": partial(_given, Plan(requests, step_tokens))}
 
 
 @dataclass(frozen=True)
@@ -33,24 +54,58 @@ class FloatLayer:
 
 
 @dataclass(frozen=True)
+class ConfigFile:
+    """A YAML file for `vllm serve --config`. The engine server answers it with `ConfigFacts`."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class ConfigFacts:
+    # Those of its engine arguments that the caller can use without importing vLLM.
+    simple_args: Mapping[str, Any]
+    names: Sequence[str]  # of all its engine arguments
+    ignored: Sequence[str]  # its other options, such as those of the HTTP server
+
+
+@dataclass(frozen=True)
 class Job:
-    """One engine start, and the requests that it runs."""
+    """One engine start, and the workloads that it runs."""
 
     folder: str
     dtype: str
     tp: int
-    requests: list[Request]
-    new_tokens: int = 4
+    workloads: Mapping[str, Planner]
     engine_args: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
+    config: ConfigFile | None = None  # `engine_args` override it.
+    has_image: bool = False
     banned_tokens: Sequence[int] = ()
-    top_tokens: int | None = None  # how many of the likeliest to return for each new token
+    recorded: Recorded = "quantized"
     float_layers: Sequence[FloatLayer] = ()
+    ops_in_step: int | None = None  # In this step, the ops between the sites are recorded too.
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The engine server may send any number of these before its answer."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class PackedResult:
+    """A job's result as the engine server sends it. The caller takes the files over."""
+
+    facts: EngineFacts
+    # For each workload, its answered requests by the scheduler's ids, or why it could not run.
+    requests: Mapping[str, Mapping[str, Request] | str]
+    # For each rank, its recordings of the workloads that ran, and the file that has their tensors.
+    recordings: Sequence[tuple[bytes, str]]
 
 
 @dataclass(frozen=True)
 class JobResult:
-    request_ids: list[str]  # as vLLM's scheduler knows them, in the order of the job's requests
-    generated: list[list[int]]
-    recordings: list[bytes]  # one for each rank
-    top_tokens: list[list[set[int]]]
+    facts: EngineFacts
+    runs: Mapping[str, EngineRun]
+    left_out: Mapping[str, str]  # why each of the other workloads could not run

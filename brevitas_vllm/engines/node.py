@@ -10,12 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ..errors import EngineError
 from .failures import EngineFailure
+from .job import Progress
 
 _SECONDS_TO_END = 30
 
@@ -86,7 +87,7 @@ class Node:
         self._output.close()
 
 
-def answers(nodes: Sequence[Node], timeout: float) -> list[Any]:
+def answers(nodes: Sequence[Node], timeout: float, progress: Callable[[str], None]) -> list[Any]:
     """One answer from each node. Raises as soon as one fails, since the others would wait."""
     deadline = time.monotonic() + timeout
     received: dict[Any, Any] = {}
@@ -97,5 +98,9 @@ def answers(nodes: Sequence[Node], timeout: float) -> list[Any]:
             raise EngineFailure("", needs_log=True).error(
                 logs, f"gave no answer in {timeout:g} seconds"
             )
-        received |= {own: node.receive() for own, node in waiting.items() if own in ready}
+        for own in filter(ready.__contains__, waiting):
+            if isinstance(answer := waiting[own].receive(), Progress):
+                progress(answer.text)
+            else:
+                received[own] = answer
     return [received[node.connection] for node in nodes]

@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -13,9 +13,11 @@ from typing import Any, Self
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ..errors import RefusedError
+from ..lockstep.engine_run import EngineRun
+from ..lockstep.spill import MappedFile
 from ..vllm_utils.versions import require_vllm
 from . import LOCAL_ONLY
-from .job import Job, JobResult, Platform
+from .job import ConfigFacts, ConfigFile, Job, JobResult, PackedResult, Platform
 from .node import Node, answers
 
 
@@ -30,6 +32,22 @@ def _rendezvous() -> Iterator[tuple[str, int]]:
         yield address, store.port
 
 
+def _unpacked(packed: PackedResult) -> JobResult:
+    by_rank = []
+    for data, path in packed.recordings:
+        file = MappedFile(Path(path))
+        # The disk space is then freed as soon as nobody has a tensor from the file.
+        Path(path).unlink()
+        by_rank.append([replace(recording, file=file) for recording in file.from_bytes(data)])
+    ran = {name: each for name, each in packed.requests.items() if not isinstance(each, str)}
+    runs = {
+        name: EngineRun(recordings, requests, name, logprobs_mode=packed.facts.logprobs_mode)
+        for (name, requests), *recordings in zip(ran.items(), *by_rank, strict=True)
+    }
+    left_out = {name: each for name, each in packed.requests.items() if isinstance(each, str)}
+    return JobResult(packed.facts, runs, left_out)
+
+
 class Engines:
     """Importing vLLM is slow, so jobs share an engine server on each machine."""
 
@@ -38,6 +56,7 @@ class Engines:
         timeout: float = 3600,
         environment: Mapping[str, str] | None = None,
         other_nodes: Sequence[Sequence[str]] = (),
+        progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`environment` is for variables that are read on import. A job can set any others.
 
@@ -46,7 +65,7 @@ class Engines:
         self._timeout, self._environment = timeout, environment or {}
         self._pythons = [[sys.executable], *other_nodes]
         self._nodes: list[Node] = []
-        self.log = ""
+        self.log, self.progress = "", progress
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +87,7 @@ class Engines:
             raise
 
     def _answers(self, nodes: Sequence[Node]) -> list[Any]:
-        received = answers(nodes, self._timeout)
+        received = answers(nodes, self._timeout, self.progress)
         self.log = "".join(node.new_log() for node in nodes)
         return received
 
@@ -97,7 +116,7 @@ class Engines:
             return None
         return f"{ranks} ranks need {needed} devices here; vLLM finds {devices}"
 
-    def _run_across(self, job: Job) -> JobResult:
+    def _run_across(self, job: Job) -> PackedResult:
         first, *others = self._nodes
         with _rendezvous() as (address, port):
             # As under torchrun, the first rank then joins our store, and opens none of its own.
@@ -111,7 +130,7 @@ class Engines:
                 for file in filter(Path.is_file, Path(job.folder).rglob("*")):
                     node.send((file.relative_to(job.folder), file.read_bytes()))
                 node.send(None)
-            result: JobResult = self._answers([first, *others])[0]
+            result: PackedResult = self._answers([first, *others])[0]
         for node in others:
             node.send("done")
         return result
@@ -124,12 +143,20 @@ class Engines:
             self._start()
         if self.nodes_for(ranks) > 1:
             with self._closing_on_failure():
-                return self._run_across(job)
+                return _unpacked(self._run_across(job))
+        return _unpacked(self._ask_this_node(job))
+
+    def _ask_this_node(self, question: Job | ConfigFile) -> Any:
         # After a refusal on one node, vLLM has ended its workers in good order.
         with self._closing_on_failure(keep_after_refusal=True):
-            self._nodes[0].send(job)
-            result: JobResult = self._answers(self._nodes[:1])[0]
-        return result
+            self._nodes[0].send(question)
+            return self._answers(self._nodes[:1])[0]
+
+    def read_config(self, file: ConfigFile) -> ConfigFacts:
+        if not self._nodes:
+            self.platform = self._start()
+        facts: ConfigFacts = self._ask_this_node(file)
+        return facts
 
     def close(self) -> None:
         while self._nodes:

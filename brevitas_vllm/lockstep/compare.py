@@ -1,6 +1,8 @@
 """Lockstep: compares an engine's recordings with a reference, at every site."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +11,25 @@ from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative, summing_in_floa
 from .engine_run import EngineRun
 from .findings import STAGES, WRONG, Finding
 from .reference import Reference
-from .replay import Expected, Replay
-from .segment_model import SegmentModel
-from .sites import SITE_KINDS
+from .reference_pass import Batch, ReferencePass, batches
+from .sequences import ScheduleError
+from .sites import SITE_KINDS, UNRECORDED_SITE_KINDS
 from .sites.base import Site
+from .spill import Spilled, SpillFile
+
+# Is given some work and its name, and shows how far the work has got while it is iterated over.
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 
-def _find_sites(reference: Reference, run: EngineRun, device: torch.device) -> list[Site]:
+def find_sites(
+    reference: Reference,
+    run: EngineRun,
+    device: torch.device,
+    kinds: Sequence[type[Site]] = SITE_KINDS,
+) -> list[Site]:
     """In the engine's order. Sites that it never called come last."""
     order = {name: index for index, name in enumerate(run.site_order())}
-    sites = [site for kind in SITE_KINDS for site in kind.find(reference, run, device)]
+    sites = [site for kind in kinds for site in kind.find(reference, run, device)]
     return sorted(sites, key=lambda site: order.get(site.name, len(order)))
 
 
@@ -27,54 +38,87 @@ def _recorded(sites: Sequence[Site]) -> list[Site]:
     return [site for site in sites if not list(site.check_calls())]
 
 
-def _replay(
-    reference: Reference, run: EngineRun, sites: Sequence[Site], dtype: torch.dtype
-) -> tuple[dict[str, Tensor], SegmentModel]:
-    replay = Replay(reference, {site.name for site in sites if site.replaces_layer}, dtype)
+def _attached(reference: Reference, sites: Sequence[Site], dtype: torch.dtype) -> ReferencePass:
+    attached = ReferencePass(reference, {site.name for site in sites if site.replaces_layer}, dtype)
     for site in sites:
-        site.attach(replay)
-    return replay.run(run), replay.model
+        site.attach(attached)
+    return attached
+
+
+def _measure_segments(
+    rounded: ReferencePass, precise: ReferencePass, batch: Batch, sites: Sequence[Site]
+) -> None:
+    """The pass in the engine's dtype shows how much rounding can do, and float64 is the truth."""
+    by_name, run = {site.name: site for site in sites}, sites[0].run
+    kept: dict[str, Spilled] = {}
+
+    def keep(site: str, rows: Tensor, values: Tensor) -> None:
+        kept[site] = file.append(values)
+        run.release_memory()
+
+    def measure(site: str, rows: Tensor, values: Tensor) -> None:
+        by_name[site].measure_segment(rows, file.read(kept[site]), values, rounded.dtype)
+        run.release_memory()
+
+    with closing(SpillFile()) as file:
+        rounded.run(batch, keep)
+        precise.run(batch, measure)
 
 
 @torch.no_grad()
 @summing_in_float32()
 def lockstep(
-    reference: Reference, run: EngineRun, dtype: torch.dtype, device: torch.device
+    reference: Reference,
+    run: EngineRun,
+    device: torch.device,
+    *,
+    only_logits: bool = False,
+    track: Track = lambda work, _: work,
 ) -> list[Finding]:
     """Every comparison, in the order of the forward pass, so that the first failure is the cause.
 
-    The reference's compared layers run on `device`, and its segments on the CPU.
+    The reference's compared layers run on `device`, and its segments on the CPU. With
+    `only_logits`, the engine has recorded nothing else, and the whole model is one segment.
     """
-    if first_problem := next(run.schedule_problems(), None):
-        step, rank, problem = first_problem
-        return [Finding("tokens", "schedule", "call", problem, step, (rank,), WRONG)]
+    try:
+        all_batches = list(batches(run))
+    except ScheduleError as error:
+        where = error.step, (error.rank,)
+        return [Finding("tokens", "schedule", "call", error.problem, *where, WRONG, run.workload)]
 
-    sites = _find_sites(reference, run, device)
+    sites = find_sites(reference, run, device, UNRECORDED_SITE_KINDS if only_logits else SITE_KINDS)
     # Without this check, an engine that recorded nothing would pass.
     if wrong_calls := [f for site in sites if site.required for f in site.check_calls()]:
         return wrong_calls
     sites = _recorded(sites)
 
-    rounded, _ = _replay(reference, run, sites, dtype)
-    precise, model = _replay(reference, run, sites, torch.float64)
-    expected = Expected(rounded, precise, dtype, model)
-    return [
-        finding
-        for site in sites
-        for finding in sorted(site.compare(expected), key=lambda f: STAGES.index(f.stage))
-    ]
+    rounded = _attached(reference, sites, reference.model.dtype)
+    precise = _attached(reference, sites, torch.float64)
+    for batch in track(all_batches, "segments"):
+        _measure_segments(rounded, precise, batch, sites)
+    findings = []
+    for site in track(sites, "sites"):
+        findings += sorted(site.compare(precise.model), key=lambda f: STAGES.index(f.stage))
+        run.release_memory()
+    return findings
+
+
+def _in_float64(reference: Reference, run: EngineRun) -> dict[str, Tensor]:
+    sites = _recorded(find_sites(reference, run, torch.device("cpu")))
+    values: dict[str, Tensor] = {}
+    (batch,) = batches(run)
+    _attached(reference, sites, torch.float64).run(batch, lambda k, _, v: values.update({k: v}))
+    return values
 
 
 @torch.no_grad()
 def first_float_difference(a: Reference, b: Reference, run: EngineRun) -> str | None:
-    """The first site at which the segments of two models of one class differ.
+    """The first site at which the segments of two models of one class differ, on one request.
 
     Both run the same code in float64, so they must agree far more closely than an engine can.
     """
-    sites = [_recorded(_find_sites(each, run, torch.device("cpu"))) for each in (a, b)]
-    first, _ = _replay(a, run, sites[0], torch.float64)
-    second, _ = _replay(b, run, sites[1], torch.float64)
-    for name, expected in second.items():
+    first = _in_float64(a, run)
+    for name, expected in _in_float64(b, run).items():
         if not compare_relative(first[name].double(), expected, SAME_IN_FLOAT64).ok:
             return name
     # A short request says little about far positions, so also compare the rotary frequencies.

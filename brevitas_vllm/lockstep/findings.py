@@ -1,7 +1,10 @@
 """The result of one comparison."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
+
+import torch
+from torch import Tensor
 
 from ..numerics.bounds import Distance
 
@@ -11,26 +14,53 @@ Stage = Literal["call", "input", "routing", "transform", "codes", "output", "res
 STAGES: tuple[Stage, ...] = get_args(Stage)
 # For something that is simply wrong, such as a missing call, and has no size.
 WRONG = Distance(1, 0)
+# The first position of each range that the report plots. There are four for each doubling.
+POSITION_RANGES = torch.logspace(0, 20, 81, base=2, dtype=torch.float64).round().long().unique() - 1
+
+
+@dataclass(frozen=True)
+class WorstToken:
+    """The token of a comparison that used most of its bound."""
+
+    row: int
+    position: int
+    step_size: int
+    failing: int  # how many tokens of the comparison are out of bounds
+    first_failing: int  # the smallest position among those
+
+    def __str__(self) -> str:
+        others = f"; {self.failing} tokens fail, from position {self.first_failing} on"
+        return f"position {self.position}, in a step of {self.step_size}" + others * (
+            self.failing > 1
+        )
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One comparison, whether it passed or failed."""
+    """One comparison of some tokens, whether it passed or failed."""
 
     site: str
     kind: str
     stage: Stage
     measure: str
-    step: int
+    step: int  # that of the worst token, counted from the start of the workload
     ranks: tuple[int, ...]  # There are several where their partial sums were added up.
     distance: Distance
+    workload: str = ""
+    token: WorstToken | None = None
+    # The largest share of the bound in each of `POSITION_RANGES`, or -1 where it has no token.
+    by_position: Tensor | None = field(default=None, compare=False, repr=False)
+    diagnosis: str = ""  # what running it again op by op showed, and where that is saved
 
     @property
     def ok(self) -> bool:
         return self.distance.ok
 
     def __str__(self) -> str:
+        where = ": ".join(str(part) for part in (self.workload, self.token) if part)
         return (
             f"{self.site}, rank {'+'.join(map(str, self.ranks))}, step {self.step}: {self.stage}, "
             f"{self.measure}: error {self.distance}"
+            + f" ({where})" * bool(self.workload)
+            + f". {self.diagnosis}" * bool(self.diagnosis)
         )

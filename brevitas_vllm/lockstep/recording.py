@@ -1,7 +1,9 @@
-"""What one rank of an engine computed."""
+"""What one rank of an engine computed in one workload."""
 
 from dataclasses import dataclass, field
 from typing import Any
+
+from .spill import MappedFile
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,7 @@ class ScheduledTokens:
     request_id: str
     start: int  # the position of the first of them in the request
     count: int
+    drafts: int = 0  # how many of the last ones are drafts of speculative decoding
 
 
 @dataclass
@@ -21,7 +24,7 @@ class Step:
     scheduled: list[ScheduledTokens] = field(default_factory=list)
     # By the site's name, in the order in which they ran. Each kind of site has its own class.
     calls: dict[str, Any] = field(default_factory=dict)
-    # What the model was given, if this rank saw it. These only check `scheduled`.
+    # What the model was given, if this rank saw it. These check `scheduled`, and give the drafts.
     input_ids: list[int] | None = None
     positions: list[int] | None = None
 
@@ -32,3 +35,4 @@ class Recording:
     # The kernel of each layer that a quantization method holds on this rank, and their total size.
     kernels: dict[str, str] = field(default_factory=dict)
     weight_bytes: int = 0
+    file: MappedFile | None = None  # where the calls' tensors are, unless they are in memory

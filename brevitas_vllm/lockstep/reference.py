@@ -1,18 +1,19 @@
 """The model that an engine is compared with."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..checkpoint.dtypes import dtype_of
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.rebuild import LayerRef, rebuild_model
 from ..checkpoint.schema import DAMAGED, Layer
 from ..checkpoint.witness import check_witnesses
 from ..models.architectures import Architecture, architecture_of
-from ..numerics.linear import Evaluation, Overrides
+from ..numerics.linear import Evaluation, Overrides, StoredLayer
 
 # Runs one whole layer of the reference on an input.
 Evaluate = Callable[[Tensor, Overrides | None], Evaluation]
@@ -41,20 +42,37 @@ class Reference:
     quantized: bool = True
     # Buffers, by name, to use in place of the model's own. The description says why.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
+    # Given a quantized layer's name, its tensors in the checkpoint. A failure's file has them.
+    stored: Callable[[str], StoredLayer] | None = None
 
 
-def rebuilt_reference(checkpoint: Checkpoint, way_out: str = DAMAGED) -> Reference:
+def rebuilt_reference(
+    checkpoint: Checkpoint, way_out: str = DAMAGED, dtype: torch.dtype | None = None
+) -> Reference:
     """A reference that needs no Brevitas, made from the checkpoint's own tensors.
 
     Its quantizers are our code, so they must first reproduce the witnesses that Brevitas left.
+    With another `dtype` than the checkpoint's, it casts the tensors as an engine does.
     """
+    served = dtype or checkpoint.dtype
+
+    def read(name: str) -> Tensor:
+        tensor = checkpoint.read_float(name)
+        return tensor.to(served) if tensor.dtype == checkpoint.dtype else tensor
+
+    def load(name: str) -> StoredLayer:
+        stored, layer = checkpoint.load(name), checkpoint.layers[name]
+        tensors = {key: t.to(dtype_of(layer, key, served)) for key, t in stored.tensors.items()}
+        return replace(stored, tensors=tensors)
+
     check_witnesses(checkpoint)
-    model, modules = rebuild_model(checkpoint, checkpoint.read_float, way_out)
+    model, modules = rebuild_model(checkpoint, read, way_out, served)
     return Reference(
         _DESCRIPTIONS[checkpoint.manifest.origin],
         model,
         architecture_of(checkpoint.manifest.model_type),
         checkpoint.layers,
         modules,
-        lambda name, device: checkpoint.load(name).to(device),
+        lambda name, device: load(name).to(device),
+        stored=load,
     )

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from ..numerics.bounds import summing_in_float32
 from ..numerics.linear import Evaluation
 from ..numerics.sharding import Shard
-from ..vllm_utils.tracing import LinearCall, OutputQuantization, snapshot
+from ..utils.nested import map_tensors
+from ..vllm_utils.tracing import LinearCall, OutputQuantization
 from .engine_run import EngineRun
 from .recording import Recording, ScheduledTokens, Step
 from .reference import Reference
@@ -20,15 +21,15 @@ from .sites.router import RouterCall, router_site
 
 
 def _linear_call(x: Tensor, evaluation: Evaluation) -> LinearCall:
-    output, codes = snapshot(evaluation.output), evaluation.quantized_output
+    output, codes = evaluation.output, evaluation.quantized_output
     return LinearCall(
-        snapshot(x),
+        x,
         Shard(x.shape[1]),
         output,
         torch.arange(output.shape[1]),
-        tuple(map(snapshot, evaluation.transformed)),
+        tuple(evaluation.transformed),
         evaluation.quantized,
-        OutputQuantization(output, codes.codes, snapshot(evaluation.result)) if codes else None,
+        OutputQuantization(output, codes.codes, evaluation.result) if codes else None,
     )
 
 
@@ -42,10 +43,9 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
         kind, tokens = reference.layers[name].kind, len(x)
         x = x[-1:] if kind == "head" else x  # An engine computes only the last token's logits.
         evaluation = reference.evaluator(name, device)(x.to(device), None)
-        if kind == "embedding":
-            step.calls[name] = EmbeddingCall(snapshot(x), snapshot(evaluation.result))
-        else:
-            step.calls[name] = _linear_call(x, evaluation)
+        is_lookup = kind == "embedding"
+        call = EmbeddingCall(x, evaluation.result) if is_lookup else _linear_call(x, evaluation)
+        step.calls[name] = map_tensors(lambda tensor: tensor.to("cpu", copy=True), call)
         return evaluation.result.expand(tokens, -1)
 
     def record_routing(block: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -54,5 +54,5 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
     model = SegmentModel(reference, reference.layers)
     for number, block in model.expert_blocks.items():
         block.experts.register_forward_pre_hook(partial(record_routing, number))
-    step.calls[LOGITS] = LogitsCall(model.logits(request, layer_output)[-1:])
+    step.calls[LOGITS] = LogitsCall(model.logits(request.model_inputs(), layer_output)[-1:])
     return EngineRun([Recording([step])], {"0": request})

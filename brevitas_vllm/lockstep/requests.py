@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,9 +25,33 @@ class Image:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """As in vLLM's `SamplingParams`. The default is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    logprobs: int | None = None
+    allowed_token_ids: list[int] | None = None
+    logit_bias: Mapping[int, float] | None = None
+
+    @property
+    def draws_from_all(self) -> bool:
+        return not (self.top_k or self.min_p or self.top_p < 1)
+
+
+@dataclass(frozen=True)
 class Request:
-    tokens: list[int]
+    tokens: list[int]  # the prompt
     image: Image | None = None
+    max_tokens: int = 4
+    sampling: Sampling = Sampling()
+    arrival: int = 0  # the step of its workload before which it is added
+    # These are filled in once an engine has answered, and have an entry for each new token.
+    answer: Sequence[int] = ()
+    logprobs: Sequence[Mapping[int, float]] = ()
 
     def model_inputs(self) -> dict[str, Tensor]:
         """The keyword arguments for a transformers model."""
@@ -46,10 +70,14 @@ def reserved_tokens(config: Any) -> list[int]:
     return sorted(ids & set(range(config.get_text_config().vocab_size)))
 
 
+def text_tokens(config: Any) -> list[int]:
+    reserved = reserved_tokens(config)
+    return [word for word in range(config.get_text_config().vocab_size) if word not in reserved]
+
+
 def random_requests(config: Any, seed: int = 0) -> list[Request]:
     """The prompts differ at every position, so an engine that mixes up two requests will fail."""
-    generator, reserved = random.Random(seed), reserved_tokens(config)
-    words = [word for word in range(config.get_text_config().vocab_size) if word not in reserved]
+    generator, words = random.Random(seed), text_tokens(config)
     by_position = [generator.sample(words, len(PROMPT_LENGTHS)) for _ in range(max(PROMPT_LENGTHS))]
     return [
         Request([tokens[index] for tokens in by_position[:length]])

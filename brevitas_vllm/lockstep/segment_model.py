@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from ..models.preparation import Experts, as_stored, expert_blocks, replace_modu
 from ..refusals import REFUSALS
 from .float64 import Float64Mode
 from .reference import Reference
-from .requests import Request
 
 # Given a layer's name and its input, the output that the model goes on with.
 LayerOutput = Callable[[str, Tensor], Tensor]
@@ -128,7 +127,7 @@ class SegmentModel:
         with torch.no_grad(), Float64Mode() if self._float64 else contextlib.nullcontext():
             yield
 
-    def logits(self, request: Request, layer_output: LayerOutput) -> Tensor:
+    def logits(self, inputs: Mapping[str, Tensor], layer_output: LayerOutput) -> Tensor:
         with self.running(layer_output):
-            logits: Tensor = self.model(**request.model_inputs(), use_cache=False).logits[0]
-        return logits
+            logits: Tensor = self.model(**inputs, use_cache=False).logits
+        return logits.flatten(0, -2)

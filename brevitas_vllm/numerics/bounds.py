@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ _SEGMENT_FLOOR_ROUNDINGS = 4.0
 # The bound between two float64 runs of one model. It is far above their own rounding errors, and
 # below anything that float32 could show.
 SAME_IN_FLOAT64 = 2.0**-30
+# The probability that the test of a sampler's draws fails a sound one.
+_FALSE_ALARM = 1e-9
 # A bound needs several float64 copies of the weight, so a large head is done in tiles.
 _WEIGHTS_PER_TILE = 1 << 21
 _REDUCED_PRECISION = (
@@ -37,6 +39,8 @@ class Distance:
 
     error: float
     bound: float
+    # The largest share of its bound that each row of the compared tensors used, if they have rows.
+    by_row: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -77,12 +81,21 @@ def summing_in_float32() -> Iterator[None]:
             setattr(matmul, flag, value)
 
 
-def _closest(error: Tensor, bound: Tensor) -> Distance:
+def closest(error: Tensor, bound: Tensor) -> Distance:
+    """`error` is [rows] or [rows, columns]."""
     error = error.nan_to_num(nan=float("inf"), posinf=float("inf"))
     # An operand that is not finite must not make its own bound infinite.
     bound = bound.nan_to_num(nan=0.0, posinf=0.0).expand_as(error)
-    at = (error / bound.clamp_min(torch.finfo(bound.dtype).tiny)).argmax()
-    return Distance(float(error.flatten()[at]), float(bound.flatten()[at]))
+    shares = error / bound.clamp_min(torch.finfo(bound.dtype).tiny)
+    by_row, columns = shares.reshape(len(shares), -1).max(1)
+    row = by_row.argmax()
+    at = (row, columns[row])[: error.ndim]
+    return Distance(float(error[at]), float(bound[at]), by_row)
+
+
+def exactly(wrong: Tensor) -> Distance:
+    """For a comparison that allows no error. `wrong` counts the mistakes in each row."""
+    return Distance(int(wrong.sum()), 0, torch.where(wrong > 0, torch.inf, 0.0))
 
 
 def _row_norm(rows: Tensor) -> Tensor:
@@ -112,8 +125,8 @@ class OutputBound:
         size = _row_norm(expected).clamp_min(torch.finfo(torch.float32).tiny)
         rms_bound = _RMS_FACTOR * _row_norm(self.typical[:, outputs])
         return {
-            "worst case": _closest(error, self.worst_case[:, outputs]),
-            "rms": _closest(_row_norm(error) / size, rms_bound / size),
+            "worst case": closest(error, self.worst_case[:, outputs]),
+            "rms": closest(_row_norm(error) / size, rms_bound / size),
         }
 
 
@@ -208,7 +221,7 @@ def compare_all_reduce(actual: Tensor, partials: Sequence[Tensor]) -> Distance:
     """Compare an all-reduce with the exact sum. It may round after each addition."""
     terms = torch.stack([_exact(partial) for partial in partials])
     growth = (1 + unit_roundoff(actual.dtype)) ** (len(terms) - 1) - 1
-    return _closest((_exact(actual) - terms.sum(0)).abs(), growth * terms.abs().sum(0))
+    return closest((_exact(actual) - terms.sum(0)).abs(), growth * terms.abs().sum(0))
 
 
 def router_bound(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -230,7 +243,7 @@ def compare_routing_weights(
     """
     relative = (2 * logit_error).expm1() + _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(dtype)
     size = expected.abs().clamp_min(torch.finfo(dtype).tiny)
-    return _closest((actual - expected).abs() / size, relative)
+    return closest((actual - expected).abs() / size, relative)
 
 
 def transform_bound(spec: Transform, dtype: torch.dtype) -> float:
@@ -248,7 +261,8 @@ def transform_bound(spec: Transform, dtype: torch.dtype) -> float:
     return _RMS_FACTOR * math.sqrt(2 * variance)
 
 
-def _relative_error(actual: Tensor, precise: Tensor, columns: slice) -> Tensor:
+def relative_error(actual: Tensor, precise: Tensor, columns: slice = slice(None)) -> Tensor:
+    """For each row, how far `actual` is from the given columns of `precise`."""
     precise = _exact(precise)
     # The square of float64's smallest number would be zero.
     tiny = max(torch.finfo(actual.dtype).tiny, torch.finfo(torch.float32).tiny)
@@ -262,7 +276,7 @@ def segment_bound(served: Tensor, precise: Tensor) -> float:
     No constant works here: attention's error grows with its logits. So the bound is measured,
     from the reference's own result in the serving dtype and in float64.
     """
-    own = float(_relative_error(served, precise, slice(None)).max())
+    own = float(relative_error(served, precise).max())
     return max(_SEGMENT_FACTOR * own, _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(served.dtype))
 
 
@@ -270,5 +284,24 @@ def compare_relative(
     actual: Tensor, precise: Tensor, bound: float, columns: slice = slice(None)
 ) -> Distance:
     """Compare `actual` with the given columns of `precise`, token by token."""
-    error = _relative_error(actual, precise, columns)
-    return _closest(error, error.new_tensor(bound))
+    error = relative_error(actual, precise, columns)
+    return closest(error, error.new_tensor(bound))
+
+
+def logprob_bound(logits: Tensor) -> Tensor:
+    """The error of a log-softmax in float32, for each row as [rows, 1].
+
+    The sum may round at each of its terms, in any order. Scaling a logit, taking the largest one
+    off, the logarithm and the last subtraction each round a value of at most twice the largest.
+    """
+    largest = logits.nan_to_num(neginf=0.0).abs().amax(1, True) + math.log(logits.shape[1])
+    return unit_roundoff(torch.float32) * (logits.shape[1] + 8 * largest)
+
+
+def compare_likelihoods(log_ratios: Tensor) -> Distance:
+    """Given, for some other distributions, the log of how much likelier they make a set of draws.
+
+    Under the right distribution a ratio has mean 1, so it exceeds 1/p with probability at most p.
+    """
+    bound = math.log(len(log_ratios) / _FALSE_ALARM)
+    return Distance(float(log_ratios.nan_to_num(nan=torch.inf).max().clamp_min(0)), bound)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..numerics.sharding import Shard
 from ..numerics.tensors import Quantized
-from ..vllm_utils.tracing import LinearCall, OnCall, OutputQuantization, snapshot
+from ..vllm_utils.observing import observe
+from ..vllm_utils.tracing import LinearCall, OnCall, OutputQuantization
 from .activation_ops import TransformOp, local_features
 from .fused_linear import FusedLinear, KernelGroup
 from .grouped_experts import GroupedLinear
@@ -24,11 +25,8 @@ def _watch_operands(kernel: nn.Module) -> list[Quantized | None]:
     operands: list[Quantized | None] = []
 
     def keep(_: nn.Module, args: tuple[Any, ...]) -> None:
-        codes = args[0].widened() if isinstance(args[0], Quantized) else None
-        if codes:
-            fields: Any = {k: snapshot(v) for k, v in vars(codes).items() if isinstance(v, Tensor)}
-            codes = replace(codes, **fields)
-        operands.append(codes)
+        codes = replace(args[0], values=None) if isinstance(args[0], Quantized) else None
+        observe(lambda copy: operands.append(copy and copy.widened()), codes)
 
     kernel.register_forward_pre_hook(keep)
     return operands
@@ -37,29 +35,33 @@ def _watch_operands(kernel: nn.Module) -> list[Quantized | None]:
 def _columns(values: Tensor, output_slice: OutputSlice, offset: int = 0) -> Tensor:
     """A logical layer's outputs without padding. `values` begins at the column `offset`."""
     start = output_slice.outputs.start - offset
-    return snapshot(values[:, start : start + len(output_slice.out_indices)])
+    return values[:, start : start + len(output_slice.out_indices)]
 
 
 def _trace_group(group: KernelGroup, shard: Shard, on_call: OnCall) -> dict[str, str]:
     operands = _watch_operands(group.kernel)
     transforms = [op for op in group.ops if isinstance(op, TransformOp)]
 
-    def report(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        x, results, quantized = snapshot(args[0]), args[1], operands.pop()
-        transformed = [snapshot(local_features(results[op], op.result_shard)) for op in transforms]
+    def report(x: Tensor, output: Tensor, *transformed: Tensor) -> None:
+        quantized = operands.pop()
         for each in group.output_slices:
             call = LinearCall(
                 x,
                 shard,
                 _columns(output, each, group.outputs.start),
                 each.out_indices,
-                tuple(transformed),
+                transformed,
                 quantized,
                 kernels=group.kernel_names,
             )
             on_call(each.name, call)
 
-    group.register_forward_hook(report)
+    def after_forward(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        x, results = args[:2]
+        transformed = (local_features(results[op], op.result_shard) for op in transforms)
+        observe(report, x, output, *transformed)
+
+    group.register_forward_hook(after_forward)
     return {each.name: group.kernel.name for each in group.output_slices}
 
 
@@ -76,8 +78,8 @@ def _trace_grouped_experts(grouped: GroupedLinear, on_call: OnCall) -> dict[str,
             whole, codes=whole.codes[rows], scale=whole.scale[scale_rows], zero_point=zero_point
         )
 
-    def report(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        x, ends, quantized = snapshot(args[0]), args[2].tolist(), operands.pop()
+    def report(x: Tensor, expert_ends: Tensor, output: Tensor) -> None:
+        ends, quantized = expert_ends.tolist(), operands.pop()
         for slices, rows in zip(grouped.output_slices, map(slice, [0, *ends], ends), strict=True):
             for each in slices if rows.start < rows.stop else ():
                 call = LinearCall(
@@ -90,7 +92,7 @@ def _trace_grouped_experts(grouped: GroupedLinear, on_call: OnCall) -> dict[str,
                 )
                 on_call(each.name, call)
 
-    grouped.register_forward_hook(report)
+    grouped.register_forward_hook(lambda _, args, out: observe(report, args[0], args[2], out))
     return {each.name: grouped.kernel.name for slices in grouped.output_slices for each in slices}
 
 
@@ -99,10 +101,10 @@ def _after_output_quantizers(module: OutputQuantizers, on_call: OnCall) -> OnCal
     pending: dict[str, LinearCall] = {}
     codes: dict[nn.Module, Tensor] = {}
 
-    def report(_: nn.Module, args: tuple[Any, ...], result: Tensor) -> None:
+    def report(output: Tensor, result: Tensor) -> None:
         for each, quantizer in module.quantizers:
             quantization = OutputQuantization(
-                _columns(args[0], each),
+                _columns(output, each),
                 _columns(codes.pop(quantizer), each, each.outputs.start),
                 _columns(result, each),
             )
@@ -110,9 +112,12 @@ def _after_output_quantizers(module: OutputQuantizers, on_call: OnCall) -> OnCal
         for name in list(pending):
             on_call(name, pending.pop(name))
 
+    def keep_codes(quantizer: nn.Module, _: object, quantized: Quantized) -> None:
+        observe(lambda copy: codes.update({quantizer: copy}), quantized.codes)
+
     for _, quantizer in module.quantizers:
-        quantizer.register_forward_hook(lambda op, _, out: codes.update({op: out.codes}))
-    module.register_forward_hook(report)
+        quantizer.register_forward_hook(keep_codes)
+    module.register_forward_hook(lambda _, args, result: observe(report, args[0], result))
     return pending.__setitem__
 
 

@@ -1,10 +1,14 @@
-"""vLLM's own MLA for a CPU, with its one compiled operator in plain torch."""
+"""vLLM's own MLA for a CPU, with its compiled operators in plain torch."""
 
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import _cpu_ops, _custom_ops
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
+from vllm.v1.attention.ops import merge_attn_states
 
 
 class ReferenceMLABackend(CPUMLABackend):
@@ -33,3 +37,35 @@ class ReferenceMLA(CPUMLAImpl):
             attention = (query.float() @ latents.T * self.scale).softmax(dim=-1)
             outputs.append(attention @ latents[:, : self.kv_lora_rank])
         return torch.stack(outputs).to(queries.dtype), None
+
+
+def gather_context(
+    *,
+    src_cache: Tensor,
+    dst: Tensor,
+    block_table: Tensor,
+    cu_seq_lens: Tensor,
+    seq_starts: Tensor,
+    **_: Any,
+) -> None:
+    """Copies the latents of a prompt's earlier chunks out of the cache."""
+    _cpu_ops.gather_mla_context_cache_cpu(
+        src_cache=src_cache,
+        dst=dst,
+        block_table=block_table,
+        starts=seq_starts,
+        cu_seq_lens=cu_seq_lens,
+    )
+
+
+@cache
+def install() -> None:
+    """vLLM has these for chunked prefill on a CPU, but uses them only on its own CPU platform."""
+    merge = partial(
+        merge_attn_states._merge_attn_states_torch,
+        output_lse=None,
+        prefill_tokens_with_context=None,
+        output_scale=None,
+    )
+    vars(_custom_ops).update(gather_and_maybe_dequant_cache=gather_context)
+    vars(mla_attention).update(merge_attn_states=merge)

@@ -1,6 +1,7 @@
 """What vLLM may assume about the reference platform."""
 
 import os
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -8,6 +9,22 @@ from vllm.platforms.interface import PlatformEnum
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+
+@cache
+def allow_speculation() -> None:
+    """vLLM refuses it for its own CPU model runner, but `speculation.py` adds n-gram drafts."""
+    from vllm.config import VllmConfig
+
+    name = "_get_standalone_cpu_model_runner_unsupported_features"
+    unsupported = getattr(VllmConfig, name)
+
+    def all_but_ngrams(config: Any) -> list[str]:
+        speculative = config.speculative_config
+        has_ngrams = speculative and speculative.method == "ngram"
+        return [x for x in unsupported(config) if not (has_ngrams and x == "speculative decoding")]
+
+    setattr(VllmConfig, name, all_but_ngrams)
 
 
 class ReferencePlatform(CpuPlatform):
@@ -40,16 +57,8 @@ class ReferencePlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.ReferenceWorker"
         vllm_config.scheduler_config.async_scheduling = False
-        if vllm_config.model_config and vllm_config.model_config.use_mla:
-            # Attending to an earlier chunk of a prompt needs an operator that only a GPU has.
-            scheduler, longest = (
-                vllm_config.scheduler_config,
-                vllm_config.model_config.max_model_len,
-            )
-            scheduler.enable_chunked_prefill = vllm_config.cache_config.enable_prefix_caching = (
-                False
-            )
-            scheduler.max_num_batched_tokens = max(scheduler.max_num_batched_tokens, longest)
+        if (speculative := vllm_config.speculative_config) and speculative.method == "ngram":
+            allow_speculation()
         vllm_config.kernel_config.enable_jit_warmup = False
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         compilation.cudagraph_capture_sizes = []

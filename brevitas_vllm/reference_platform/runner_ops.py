@@ -101,7 +101,7 @@ def combine_sampled_and_draft_tokens(
     num_new_tokens: int,
 ) -> Tensor:
     rows = len(slots)
-    assert num_logits == rows, "vLLM's standalone CPU runner has no speculative decoding"
+    assert num_logits == rows, "vLLM's CPU runner passes no drafts; `speculation.py` adds them"
     last = starts[1 : rows + 1].long() - 1
     decoding = seq_lens[:rows] > prefill_len[slots]
     input_ids[last[decoding]] = last_sampled[slots[decoding], 0].to(input_ids.dtype)

@@ -7,7 +7,8 @@ import torch
 from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import experts, runner_ops
+from . import experts, latent_attention, runner_ops
+from .speculation import NgramRunner
 
 _DEFAULT_CACHE_BYTES = 1 << 30
 
@@ -16,6 +17,7 @@ class ReferenceWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         runner_ops.install()
         experts.install()
+        latent_attention.install()
         super().__init__(*args, **kwargs)
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM wraps some small functions in torch.compile whatever the mode, so turn that off.
@@ -26,6 +28,8 @@ class ReferenceWorker(CPUWorker):
         set_num_threads = torch.set_num_threads
         super().init_device()  # type: ignore[no-untyped-call]
         torch.set_num_threads = set_num_threads
+        if self.speculative_config:
+            self.model_runner: Any = NgramRunner(self.vllm_config, torch.device("cpu"))
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

@@ -9,6 +9,13 @@ from . import plot, summary
 from .schema import SuiteReport
 
 FILES = _RECORD, *_PAGES = "report.json", "report.html", "summary.md"
+FAILURES = "failures"  # the folder for the files that `replay` runs
+
+
+def clear(folder: Path) -> None:
+    """An earlier pass must not stand for a run that ends without a report."""
+    for name in FILES:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _in_markdown(value: object) -> str:

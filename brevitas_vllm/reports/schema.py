@@ -2,9 +2,11 @@
 
 import json
 from collections import Counter
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Literal
 
+from packaging.utils import canonicalize_name
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..errors import RefusedError
@@ -17,6 +19,12 @@ Cause = Literal["values", "refusal", "engine", "error"]
 
 # The reason of a skipped control whose quantized cases all passed.
 CONTROL_NOT_NEEDED = "no quantized case of this control failed; -k control runs it"
+
+
+def installed_versions() -> dict[str, str]:
+    return dict(
+        sorted({canonicalize_name(d.name): d.version for d in distributions() if d.name}.items())
+    )
 
 
 class _Record(BaseModel):
@@ -33,6 +41,11 @@ class Point(_Record):
     share: float  # error / bound, which is infinite where an exact comparison failed
 
 
+class WorkloadSummary(_Record):
+    reached: bool  # whether it got into its regime
+    summary: str
+
+
 class EngineSummary(_Record):
     """One engine that was started and compared."""
 
@@ -40,6 +53,9 @@ class EngineSummary(_Record):
     profile: list[Point]  # in the model's order
     stages: dict[str, float]  # the largest share of a bound that was used, by stage
     handlers: dict[str, float] = {}  # and by handler type
+    # and by range of positions in a request, each under its first position
+    positions: dict[int, float] = {}
+    workloads: dict[str, WorkloadSummary] = {}
 
 
 class MatrixCell(_Record):
@@ -80,6 +96,9 @@ class SuiteReport(_Record):
     stale: list[str] = []  # what is out of date in the expectations file
     tests: dict[str, CheckResult]
     engines: dict[str, EngineSummary]
+    deselected: int = 0  # how many of the suite's tests an option such as -k left out
+    workloads: list[str] = []  # all that the release has, whether or not they ran
+    notes: list[str] = []  # what else a pass does not cover
 
     def having(self, outcome: Outcome) -> dict[str, CheckResult]:
         return {name: result for name, result in self.tests.items() if result.outcome == outcome}
@@ -105,6 +124,20 @@ class SuiteReport(_Record):
         return self.emptiness
 
     @property
+    def compared_workloads(self) -> dict[str, int]:
+        """For each workload, the number of engines in which it reached its regime."""
+        engines = self.engines.values()
+        return Counter(name for e in engines for name, each in e.workloads.items() if each.reached)
+
+    @property
+    def gaps(self) -> list[str]:
+        """What this run left out of all that it could have covered."""
+        total = len(self.tests) + self.deselected
+        missing = [name for name in self.workloads if name not in self.compared_workloads]
+        gaps = [f"Only {len(self.tests)} of the {total} tests were chosen."] * bool(self.deselected)
+        return gaps + [f"Workloads not compared: {', '.join(missing)}."] * bool(missing)
+
+    @property
     def verdict(self) -> str:
         if self.problem:
             return f"FAILED: {self.problem}."
@@ -118,6 +151,7 @@ class SuiteReport(_Record):
             f"and {count['skipped']} were skipped."
             + f" {unproven} of {len(cases)} engine cases were not compared." * bool(unproven)
             + f" {unneeded} controls were not needed." * bool(unneeded)
+            + "".join(f" {gap}" for gap in self.gaps)
         )
 
 

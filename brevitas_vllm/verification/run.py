@@ -1,17 +1,15 @@
-"""Runs one engine on a checkpoint, and compares its recordings with a reference."""
+"""Runs the workloads on a checkpoint, and compares the engine's recordings with a reference."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.reader import Checkpoint
-from ..engines.job import FloatLayer, Job
+from ..engines.job import Job, JobResult
 from ..engines.pool import Engines
 from ..lockstep.compare import lockstep
 from ..lockstep.engine_run import EngineRun
@@ -19,123 +17,112 @@ from ..lockstep.findings import Finding
 from ..lockstep.float_reference import float_reference, only_layers_reached
 from ..lockstep.images import with_image
 from ..lockstep.reference import Reference, rebuilt_reference
-from ..lockstep.requests import random_requests, reserved_tokens
-from ..lockstep.serialization import from_bytes
-from ..lockstep.sites.router import RouterCall
-from ..models.names import expert_of
+from ..lockstep.requests import random_requests
+from ..lockstep.workloads import WORKLOADS
+from ..lockstep.workloads.base import Coverage
+from ..models.preparation import expert_blocks
+from ..numerics.specs import Scheme
+from .diagnosis import diagnosed
+from .outcome import UNRECORDED, LockstepRun
+from .setup import Setup, jobs
 
-# A relative bound above this is worth a note, because it would let a gross fault pass.
-_LOOSE = 0.5
-
-
-@dataclass(frozen=True)
-class LockstepRun:
-    setting: str  # the engine and the reference, in words
-    reference: Reference
-    run: EngineRun
-    findings: Sequence[Finding]
-
-    @property
-    def uncompared(self) -> list[str]:
-        """The reference's layers that have no finding."""
-        compared = {finding.site for finding in self.findings}
-        return [name for name in self.reference.layers if name not in compared]
-
-    def _weak_spots(self) -> Iterator[str]:
-        routers = set(self.run.sites_with(RouterCall)) - {finding.site for finding in self.findings}
-        if routers:
-            yield (
-                f"The routing of {len(routers)} blocks could not be compared. Where rounding flips "
-                "a token's experts, a sound engine may fail; a float32 checkpoint avoids that."
-            )
-        relative = (finding for finding in self.findings if finding.measure == "relative")
-        loosest = max(relative, key=lambda finding: finding.distance.bound, default=None)
-        if loosest and loosest.distance.bound > _LOOSE:
-            yield (
-                f"At {loosest.site}, the reference's own rounding is so large that an error of "
-                f"{loosest.distance.bound:.0%} would pass. A float32 checkpoint has tighter bounds."
-            )
-
-    def notes(self) -> Iterator[str]:
-        """What a pass does not cover."""
-        reference, uncompared = self.reference, self.uncompared
-        if caveat := reference.architecture.caveat:
-            yield caveat
-        had_image = any(request.image for request in self.run.requests.values())
-        if hasattr(reference.model.config, "vision_config") and not had_image:
-            yield "Only text was compared, no image."
-        if any(finding.stage == "call" for finding in self.findings):
-            return
-        yield from self._weak_spots()
-        if not uncompared:
-            return
-        if reference.quantized:
-            experts = sum(expert_of(name) is not None for name in reference.layers)
-            idle = len(uncompared)
-            yield f"No token chose {idle} of the {experts} expert layers; they are unchecked."
-        else:
-            yield (
-                f"The engine did not show {len(uncompared)} of the {len(reference.layers)} layers, "
-                f"such as {uncompared[0]}. They were compared only as part of a longer segment."
-            )
+# In a model with more weights than this, the costly comparisons check a sample of rows.
+_LARGE_MODEL = 1 << 25
 
 
-def default_reference(checkpoint: Checkpoint | FloatCheckpoint) -> Reference:
+def default_reference(
+    checkpoint: Checkpoint | FloatCheckpoint, dtype: torch.dtype | None = None
+) -> Reference:
     """The reference that a checkpoint gives by itself, without a live model."""
     if isinstance(checkpoint, FloatCheckpoint):
-        return float_reference(checkpoint.load_model())
-    return rebuilt_reference(checkpoint)
+        return float_reference(checkpoint.load_model(dtype))
+    return rebuilt_reference(checkpoint, dtype=dtype)
 
 
-def _float_layers(reference: Reference) -> list[FloatLayer]:
-    modules = {} if reference.quantized else reference.modules
-    return [
-        FloatLayer(reference.layers[ref.name], type(reference.model.get_submodule(path)) is Conv1D)
-        for path, ref in modules.items()
-    ]
+def _why_only_in_lockstep(reference: Reference) -> str | None:
+    """A last bit can flip a code or a choice of experts, and final logits then say nothing."""
+    if any(expert_blocks(reference.model)):
+        return "rounding can flip a token's experts"
+    if any(each.scheme != Scheme(each.scheme.weight) for each in reference.layers.values()):
+        return "the checkpoint quantizes or transforms activations"
+    return None
 
 
-def run_lockstep(
-    engines: Engines,
-    folder: Path,
-    reference: Reference,
-    *,
-    tp: int,
-    seed: int = 0,
-    engine_args: Mapping[str, Any] | None = None,
-    environment: Mapping[str, str] | None = None,
-    device: str | None = None,
-) -> LockstepRun:
-    """Serve `folder` in the reference's dtype, record it, and compare.
+class _Comparer:
+    """Collects the findings and the coverage of each job's workloads."""
 
-    The reference's layers run on `device`, which by default is the engine's.
-    """
-    model, dtype = reference.model, dtype_name(reference.model.dtype)
-    *prompts, longest = random_requests(model.config, seed)
-    prompts.append(with_image(longest, folder, reference.architecture, seed))
+    def __init__(self, engines: Engines, reference: Reference, setup: Setup) -> None:
+        self._engines, self._reference, self._setup = engines, reference, setup
+        self._device = torch.device(setup.device or engines.platform.device)
+        is_large = sum(x.numel() for x in reference.model.parameters()) > _LARGE_MODEL
+        self._sample_seed = setup.seed if is_large else None
+        self.findings: list[Finding] = []
+        self.runs: dict[str, EngineRun] = {}
+        self.coverage: dict[str, Coverage] = {}
+
+    def _lockstep(self, run: EngineRun, *, only_logits: bool = False) -> list[Finding]:
+        def track(work: Sequence[Any], what: str) -> Iterable[Any]:
+            for done, item in enumerate(work):
+                self._engines.progress(f"Comparing {run.workload}: {what}, {done} of {len(work)}")
+                yield item
+
+        run = replace(run, sample_seed=self._sample_seed)
+        return lockstep(self._reference, run, self._device, only_logits=only_logits, track=track)
+
+    def _with_diagnosis(
+        self, findings: Iterable[Finding], job: Job, result: JobResult
+    ) -> Iterator[Finding]:
+        """The first failure is the cause. One that an earlier workload had is looked into once."""
+        known = {(each.site, each.stage) for each in self.findings if each.diagnosis}
+        folder = self._setup.failures
+        for finding in findings:
+            if folder and not finding.ok and (finding.site, finding.stage) not in known:
+                yield diagnosed(self._engines, job, result, self._reference, finding, folder)
+            else:
+                yield finding
+            folder = folder if finding.ok else None
+
+    def add(self, job: Job) -> JobResult:
+        result = self._engines.run(job)
+        for name in job.workloads:
+            if (run := result.runs.get(name)) is None:
+                self.coverage[name] = Coverage(False, result.left_out[name])
+                continue
+            findings = list(self._with_diagnosis(self._lockstep(run), job, result))
+            self.findings += findings
+            self.runs[name] = replace(run, sample_seed=self._sample_seed)
+            self.coverage[name] = WORKLOADS[name].coverage(run, result.facts)
+        return result
+
+    def add_unrecorded(self, job: Job) -> None:
+        """Recording keeps values in memory that a compiler would fuse away, and can hide its fault.
+
+        So the same engine runs again with nothing in its graphs, and its logits are compared.
+        """
+        if why := _why_only_in_lockstep(self._reference):
+            self.coverage[UNRECORDED] = Coverage(False, why)
+            return
+        runs = self._engines.run(replace(job, recorded="logits")).runs
+        for name, run in runs.items():
+            named = replace(run, workload=f"{name}, {UNRECORDED}")
+            self.findings += self._lockstep(named, only_logits=True)
+        summary = f"the logits of {', '.join(runs)}, from the compiled engine without the recorder"
+        self.coverage[UNRECORDED] = Coverage(bool(runs), summary)
+
+
+def run_lockstep(engines: Engines, reference: Reference, setup: Setup) -> LockstepRun:
+    """Serve the checkpoint in the reference's dtype, record each workload, and compare."""
+    *short, longest = random_requests(reference.model.config, setup.seed)
+    short.append(with_image(longest, setup.folder, reference.architecture, setup.seed))
     if not reference.quantized:
-        reference = only_layers_reached(reference, prompts[-1])
-    job = Job(
-        str(folder),
-        dtype,
-        tp,
-        prompts,
-        engine_args=engine_args or {},
-        environment=environment or {},
-        banned_tokens=reserved_tokens(model.config),
-        float_layers=_float_layers(reference),
-    )
-    result = engines.run(job)
-    # The last token of each answer was never fed to the model.
-    requests = {
-        request_id: replace(prompt, tokens=prompt.tokens + answer[:-1])
-        for request_id, prompt, answer in zip(
-            result.request_ids, prompts, result.generated, strict=True
-        )
-    }
-    run = EngineRun(list(map(from_bytes, result.recordings)), requests)
-    findings = lockstep(
-        reference, run, model.dtype, torch.device(device or engines.platform.device)
-    )
-    setting = f"Engine: {engines.platform}; TP {tp}, {dtype}\nReference: {reference.description}"
-    return LockstepRun(setting, reference, run, findings)
+        reference = only_layers_reached(reference, short[-1])
+    comparer = _Comparer(engines, reference, setup)
+    first, *others = jobs(setup, reference, short)
+    facts = comparer.add(first).facts
+    for job in others:
+        comparer.add(job)
+    if facts.compiled:
+        comparer.add_unrecorded(first)
+    dtype = dtype_name(reference.model.dtype)
+    engine = f"{engines.platform}; TP {setup.tp}, {dtype}, {facts.execution}"
+    return LockstepRun(engine, reference, comparer.runs, comparer.coverage, comparer.findings)

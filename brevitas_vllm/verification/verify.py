@@ -1,10 +1,15 @@
 """`brevitas_vllm.verify`: proves by lockstep that a real engine computes what a checkpoint says."""
 
 import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
+from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.opening import open_checkpoint
 from ..checkpoint.reader import Checkpoint
@@ -13,8 +18,14 @@ from ..engines.pool import Engines
 from ..errors import RefusedError
 from ..lockstep.float_reference import float_reference
 from ..lockstep.reference import Reference
+from ..lockstep.workloads import DEFAULT_WORKLOADS, WORKLOADS
+from ..utils.progress import progress_on_stderr
+from .diagnosis import failures_folder
+from .flags import resolve_flags
 from .report import Report
 from .run import default_reference, run_lockstep
+from .saved_report import ReportWriter
+from .setup import Setup
 
 
 def _live_reference(model: Any, checkpoint: Checkpoint | FloatCheckpoint) -> Reference:
@@ -34,18 +45,67 @@ def _live_reference(model: Any, checkpoint: Checkpoint | FloatCheckpoint) -> Ref
     return float_reference(model)
 
 
-def verify(path: str | os.PathLike[str], reference: Any = None, tp: int = 1) -> Report:
-    """Serve a checkpoint on vLLM with `tp` ranks, and compare it layer by layer.
+def _chosen(workloads: Iterable[str] | str | None) -> list[str]:
+    names = [workloads] if isinstance(workloads, str) else workloads
+    names = list(DEFAULT_WORKLOADS if names is None else names)
+    if not names or set(names) - {*WORKLOADS, "all"}:
+        wrong = next((name for name in names if name not in (*WORKLOADS, "all")), "")
+        raise RefusedError(
+            f"There is no workload {wrong!r}. Choose from {', '.join(WORKLOADS)}, all."
+        )
+    return list(WORKLOADS) if "all" in names else names
+
+
+def _reference(
+    model: Any, checkpoint: Checkpoint | FloatCheckpoint, dtype: torch.dtype | None
+) -> Reference:
+    if model is None:
+        return default_reference(checkpoint, dtype)
+    reference = _live_reference(model, checkpoint)
+    if dtype not in (None, model.dtype):
+        raise RefusedError(
+            f"The reference is in {dtype_name(model.dtype)}, so it cannot judge an engine in "
+            f"{dtype_name(dtype or model.dtype)}. Pass no reference, or no dtype."
+        )
+    return reference
+
+
+def verify(
+    path: str | os.PathLike[str],
+    reference: Any = None,
+    tp: int | None = None,
+    *,
+    workloads: Iterable[str] | None = None,
+    engine_args: Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    dtype: str | torch.dtype | None = None,
+    seed: int = 0,
+    report: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Serve a checkpoint on vLLM, run workloads on it, and compare it layer by layer.
 
     `path` is a folder or a name on Hugging Face, with a Brevitas checkpoint or a float one.
     `reference` is the live model. Without it, one is rebuilt from the checkpoint, which needs no
-    Brevitas. A checkpoint that cannot be served or compared raises `RefusedError`.
+    Brevitas. `config` is a YAML file for `vllm serve`, which `engine_args` for `vllm.LLM` override,
+    as do `tp` and `dtype`. `report` is a folder for the report's files and those of any failures.
+    A checkpoint that cannot be served or compared raises `RefusedError`.
     """
-    checkpoint = open_checkpoint(path)
-    check_tp(checkpoint, tp)
-    if reference is None:
-        oracle = default_reference(checkpoint)
-    else:
-        oracle = _live_reference(reference, checkpoint)
-    with Engines() as engines:
-        return Report(run_lockstep(engines, checkpoint.folder, oracle, tp=tp))
+    names, checkpoint = _chosen(workloads), open_checkpoint(path)
+    writer = ReportWriter(Path(report), str(path), seed) if report else None
+    failures = failures_folder(Path(report) if report else None)
+    with progress_on_stderr() as progress, Engines(progress=progress) as engines:
+        if tp is not None:
+            check_tp(checkpoint, tp)
+        flags = resolve_flags(engines, tp, dtype, engine_args or {}, config)
+        check_tp(checkpoint, flags.tp)
+        progress("Building the reference")
+        oracle = _reference(reference, checkpoint, flags.dtype)
+        setup = Setup(checkpoint.folder, flags.tp, seed, names, failures=failures)
+        arguments = flags.engine_args(engines.platform.device)
+        setup = replace(setup, engine_args=arguments, config=flags.config, config_names=flags.names)
+        outcome = run_lockstep(engines, oracle, setup)
+        platform = str(engines.platform)
+    notes = list(flags.notes(checkpoint))
+    if writer:
+        writer.write(outcome, platform, flags, notes)
+    return Report(outcome, notes)

@@ -2,6 +2,7 @@
 
 From outside, a vLLM layer shows only its input and output. A method that implements `Traceable`
 also shows its codes and intermediate values, for each of the checkpoint's layers that it serves.
+It gets them out of the model with `observing.observe`.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,11 +13,6 @@ from torch import Tensor
 
 from ..numerics.sharding import Shard
 from ..numerics.tensors import Quantized
-
-
-def snapshot(tensor: Tensor) -> Tensor:
-    """A copy on the CPU, which later in-place operations such as an all-reduce cannot change."""
-    return tensor.detach().to("cpu", copy=True)
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,27 @@ It attaches to vLLM's own modules, and sees inside a quantization method only th
 `vllm_utils.tracing`. `lockstep/sites` defines what is recorded at each kind of site.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...lockstep.serialization import to_bytes
+import torch
+
+from ...lockstep.recording import Recording
+from ...lockstep.spill import to_bytes
+from ...vllm_utils.observing import OBSERVER, observe_graphs
 from ..failures import reporting_failures
-from ..job import FloatLayer
-from . import attention, embedding, experts, float_layers, linear, logits, router, steps
-from .base import RankRecorder
+from ..job import RECORDED_VARIABLE, FloatLayer
+from . import attention, embedding, experts, float_layers, linear, logits, ops, router, steps
+from .base import RankRecorder, wrap_method
 
 # To record another kind of site, write its module and add its function here.
-_ATTACH: tuple[Callable[[RankRecorder], None], ...] = (
-    embedding.attach,
-    linear.attach,
-    float_layers.attach,
-    attention.attach,
-    router.attach,
-    experts.attach,
-    logits.attach,
-)
+_SHARED = attention.attach, router.attach, experts.attach, logits.attach
+_ATTACH: dict[str, Sequence[Callable[[RankRecorder], None]]] = {
+    "quantized": (embedding.attach, linear.attach, *_SHARED),
+    "float": (float_layers.attach, *_SHARED),
+    "logits": (logits.attach,),
+}
 # What vLLM and the engine server call on a worker, from loading to the end of a run.
 _WORKER_METHODS = (
     "load_model",
@@ -32,7 +34,8 @@ _WORKER_METHODS = (
     "brevitas_start_recording",
     "execute_model",
     "sample_tokens",
-    "brevitas_take_recording",
+    "brevitas_stop_recording",
+    "brevitas_take_recordings",
 )
 
 
@@ -41,24 +44,44 @@ class Recorder:
 
     def init_worker_extension(self: Any) -> None:
         """vLLM calls this before it loads the model."""
-        self.load_model = attention.keeping_arguments()(self.load_model)
+
+        def load_model(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            with attention.keeping_arguments():
+                load(*args, **kwargs)
+            # vLLM compiles the model and captures its graphs next, and both must see the hooks.
+            self._brevitas_recorder = RankRecorder(self.get_model())
+            self.brevitas_attach(self._brevitas_recorder)
+            steps.attach(self, self._brevitas_recorder)
+            observe_graphs(torch.cuda.CUDAGraph)
+
+        wrap_method(self, "load_model", load_model)
         for name in _WORKER_METHODS:
             setattr(self, name, reporting_failures(getattr(self, name)))
 
-    def brevitas_expect_float_layers(self: Any, layers: Sequence[FloatLayer]) -> None:
-        self._brevitas_float_layers = layers
+    def brevitas_attach(self, recorder: RankRecorder) -> None:
+        for attach in _ATTACH[os.environ[RECORDED_VARIABLE]]:
+            attach(recorder)
+
+    def brevitas_expect(self: Any, layers: Sequence[FloatLayer], ops_in_step: int | None) -> None:
+        self._brevitas_recorder.float_layers = layers
+        if ops_in_step is not None:
+            ops.attach(self._brevitas_recorder, ops_in_step)
 
     def brevitas_start_recording(self: Any) -> None:
-        self._brevitas_recorder = RankRecorder(
-            self.get_model(),
-            float_layers=self._brevitas_float_layers,
-            eager=self.model_config.enforce_eager,
-        )
-        steps.attach(self, self._brevitas_recorder)
-        for attach in _ATTACH:
-            attach(self._brevitas_recorder)
+        recorder = self._brevitas_recorder
+        recorder.recordings.append(Recording([], recorder.kernels, recorder.weight_bytes))
+        OBSERVER.active = True
 
-    def brevitas_take_recording(self: Any) -> bytes:
+    def brevitas_stop_recording(self: Any) -> None:
+        for finish in self._brevitas_recorder.after_workload:
+            finish()
+        OBSERVER.active = False
+
+    def brevitas_take_recordings(self: Any) -> bytes:
         for finish in self._brevitas_recorder.finishers:
             finish()
-        return to_bytes(self._brevitas_recorder.recording)
+        return to_bytes(self._brevitas_recorder.recordings)
+
+    def brevitas_take_tensors(self: Any, size: int) -> tuple[int, bytes]:
+        piece: tuple[int, bytes] = self._brevitas_recorder.file.pop(size)
+        return piece

@@ -7,7 +7,6 @@ as MLA, is checked as part of the segment around it.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +14,7 @@ from vllm.model_executor.layers.attention.attention import Attention
 
 from ...lockstep.sites.attention import AttentionCall
 from ...utils.patching import replaced_attributes
-from ...vllm_utils.tracing import snapshot
+from ...vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
 # The arguments of `Attention` that the comparison allows for, or that do not change its result.
@@ -53,26 +52,29 @@ def _is_plain(layer: Any) -> bool:
     return unquantized and all(value is None or value is False for value in others)
 
 
-def attach(recorder: RankRecorder) -> None:
-    def forward(layer: Any, attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _watch(layer: Any, recorder: RankRecorder) -> None:
+    """The back end is called inside a custom operator, so this works in a compiled model too."""
+    inputs: list[tuple[Tensor, Tensor, Tensor]] = []
+    scale, slopes = float(layer.brevitas_arguments["scale"]), None
+    if (given := layer.brevitas_arguments.get("alibi_slopes")) is not None:
+        slopes = tuple(map(float, given))
+
+    def report(output: Tensor) -> None:
+        call = AttentionCall(*inputs.pop(), output, scale, layer.sliding_window, slopes)
+        recorder.add(layer.layer_name, call)
+
+    def forward(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         # A model that writes the KV cache itself passes no keys.
         if any(tensor is None for tensor in args[1:4]):
             return attend(*args, **kwargs)
-        query, key, value = map(snapshot, args[1:4])
+        observe(inputs.append, args[1:4])
         result = attend(*args, **kwargs)
-        slopes = layer.brevitas_arguments.get("alibi_slopes")
-        call = AttentionCall(
-            query,
-            key,
-            value,
-            snapshot(kwargs["output"]),
-            float(layer.brevitas_arguments["scale"]),
-            layer.sliding_window,
-            None if slopes is None else tuple(map(float, slopes)),
-        )
-        recorder.add(layer.layer_name, call)
+        observe(report, kwargs["output"])
         return result
 
-    for module in recorder.model.modules() if recorder.eager else ():
-        if _is_plain(module):
-            wrap_method(module.impl, "forward", partial(forward, module))
+    wrap_method(layer.impl, "forward", forward)
+
+
+def attach(recorder: RankRecorder) -> None:
+    for module in filter(_is_plain, recorder.model.modules()):
+        _watch(module, recorder)

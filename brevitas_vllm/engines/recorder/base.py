@@ -5,24 +5,45 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
-from ...lockstep.recording import Recording
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...lockstep.recording import Recording, Step
+from ...lockstep.spill import SpillFile
+from ...utils.nested import map_tensors
 from ..job import FloatLayer
 
 
-@dataclass(frozen=True)
+@dataclass
 class RankRecorder:
-    """One rank's model, and the recording that is being made of it."""
+    """One rank's model, and the recordings that are being made of it."""
 
     model: Any
-    recording: Recording = field(default_factory=Recording)
+    recordings: list[Recording] = field(default_factory=list)  # one for each workload
+    file: SpillFile = field(default_factory=SpillFile)
     float_layers: Sequence[FloatLayer] = ()
-    # In a compiled engine, hooks run only inside custom operators and outside the model's body.
-    eager: bool = True
-    # These run after the last request, and before the recording is sent.
+    kernels: dict[str, str] = field(default_factory=dict)
+    weight_bytes: int = 0
+    # These run after the last request of each workload, and of the last workload.
+    after_workload: list[Callable[[], None]] = field(default_factory=list)
     finishers: list[Callable[[], None]] = field(default_factory=list)
+    # The layers in a fused one have the same input, which is written only once.
+    _spilled: Any = field(default_factory=WeakIdKeyDictionary)
+
+    @property
+    def step(self) -> Step:
+        return self.recordings[-1].steps[-1]
+
+    def _spill(self, tensor: Tensor) -> Any:
+        if tensor.ndim < 2:  # It has no row for each token.
+            return tensor
+        if tensor not in self._spilled:
+            self._spilled[tensor] = self.file.append(tensor)
+        return self._spilled[tensor]
 
     def add(self, site: str, call: Any) -> None:
-        self.recording.steps[-1].calls[site] = call
+        """The call's tensors must have come from `observe`."""
+        self.step.calls[site] = map_tensors(self._spill, call)
 
 
 def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -11,9 +10,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from ...lockstep.sites.embedding import EmbeddingCall
-from ...vllm_utils.tracing import snapshot
 from .base import RankRecorder
 from .quantized import is_traceable, trace
+from .tap import Tap
 
 
 def is_embedding(module: nn.Module) -> bool:
@@ -21,11 +20,11 @@ def is_embedding(module: nn.Module) -> bool:
 
 
 def watch_embedding(layer: nn.Module, on_call: Callable[[EmbeddingCall], None]) -> None:
-    def report(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        ids = snapshot(args[0].reshape(-1, 1).long())
-        on_call(EmbeddingCall(ids, snapshot(output.reshape(-1, output.shape[-1]))))
+    def report(ids: Tensor, output: Tensor) -> None:
+        on_call(EmbeddingCall(ids.reshape(-1, 1).long(), output.reshape(-1, output.shape[-1])))
 
-    layer.register_forward_hook(report)
+    tap = Tap(report)
+    layer.register_forward_hook(lambda _, args, output: tap(args[0], output))
 
 
 def attach(recorder: RankRecorder) -> None:

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ...lockstep.sites.experts import ExpertsCall, experts_site
 from ...models.names import block_of
-from ...vllm_utils.tracing import snapshot
+from ...vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
 
@@ -23,8 +23,8 @@ def attach(recorder: RankRecorder) -> None:
         output = forward(**kwargs)
         # Some kernels return their output before they have weighted and added it up.
         if isinstance(output, Tensor) and output.shape == kwargs["x"].shape:
-            call = ExpertsCall(snapshot(output), runner.routed_scaling_factor)
-            recorder.add(experts_site(block_of(runner.layer_name)), call)
+            site = experts_site(block_of(runner.layer_name))
+            observe(partial(recorder.add, site), ExpertsCall(output, runner.routed_scaling_factor))
         return output
 
     for module in recorder.model.modules():

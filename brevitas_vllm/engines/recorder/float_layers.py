@@ -16,11 +16,16 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from ...numerics.bounds import sum_in_float32
 from ...numerics.sharding import Shard
-from ...vllm_utils.tracing import LinearCall, snapshot
+from ...vllm_utils.observing import observe
+from ...vllm_utils.tracing import LinearCall
 from .base import RankRecorder, wrap_method
 from .embedding import is_embedding, watch_embedding
 from .float_names import LoadedRows, find_float_layers
 from .linear import absorbed_layers, call_once, defers_bias
+from .tap import Tap
+
+# The head has a name of its own only once the engine server has sent the layers.
+_HEAD = "the head"
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class _UnnamedCall:
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    return snapshot(tensor.reshape(-1, tensor.shape[-1]))
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
 def _linear_call(layer: Any, x: Tensor, output: Tensor) -> LinearCall | None:
@@ -50,20 +55,22 @@ def _linear_call(layer: Any, x: Tensor, output: Tensor) -> LinearCall | None:
         x,
         shard,
         output,
-        torch.arange(outputs),
+        torch.arange(0),  # `_named` fills this in.
         all_reduced=shard.ranks > 1 and layer.reduce_results,
         bias_deferred=defers_bias(layer),
     )
 
 
 def _watch_linear(layer: Any, on_call: Callable[[Any], None], *, absorbed: bool) -> None:
-    def forward(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        x = _as_rows(next(iter((*args, *kwargs.values()))))
-        result = compute(*args, **kwargs)
-        call = _linear_call(layer, x, _as_rows(result[0] if isinstance(result, tuple) else result))
+    def report(x: Tensor, output: Tensor) -> None:
+        call = _linear_call(layer, _as_rows(x), _as_rows(output))
         on_call(call and replace(call, absorbed=absorbed))
-        return result
 
+    def forward(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        x, result = (*args, *kwargs.values())[0], compute(*args, **kwargs)
+        return (tap(x, result[0]), *result[1:]) if isinstance(result, tuple) else tap(x, result)
+
+    tap = Tap(report)
     wrap_method(layer, "forward", forward)
 
 
@@ -72,48 +79,52 @@ def _watch_head(layer: Any, on_call: Callable[[LinearCall], None]) -> None:
     indices = layer.shard_indices
     out_indices = torch.arange(indices.org_vocab_start_index, indices.org_vocab_end_index)
 
-    def apply(compute: Callable[..., Tensor], head: Any, x: Tensor, *args: Any, **kw: Any) -> Any:
-        output = compute(head, x, *args, **kw)
+    def report(x: Tensor, output: Tensor) -> None:
         unpadded = _as_rows(output)[:, : len(out_indices)]
         on_call(LinearCall(_as_rows(x), Shard(x.shape[-1]), unpadded, out_indices))
+
+    def apply(compute: Callable[..., Tensor], head: Any, x: Tensor, *args: Any, **kw: Any) -> Any:
+        output = compute(head, x, *args, **kw)
+        observe(report, x, output)
         return output
 
     wrap_method(layer.quant_method, "apply", apply)
 
 
 def _named(
-    calls: Mapping[str, Any], layers_of: Mapping[Any, list[LoadedRows]]
+    recorder: RankRecorder, calls: Mapping[str, Any], layers_of: Mapping[Any, list[LoadedRows]]
 ) -> Iterator[tuple[str, Any]]:
     """A step's calls, with each call of a fused module split into one for each of its layers."""
     for name, entry in calls.items():
-        if not isinstance(entry, _UnnamedCall):
+        if name == _HEAD:
+            layers = (each.layer for each in recorder.float_layers)
+            yield from ((layer.name, entry) for layer in layers if layer.kind == "head")
+        elif not isinstance(entry, _UnnamedCall):
             yield name, entry
-            continue
-        for rows in layers_of[entry.module] if entry.call else ():
-            call = entry.call
-            if isinstance(call, LinearCall):
-                output = call.output[:, rows.columns]
-                call = replace(call, output=output, out_indices=rows.out_indices)
-            yield rows.name, call
+        elif call := entry.call:
+            for rows in layers_of[entry.module]:
+                if not isinstance(call, LinearCall):
+                    yield rows.name, call
+                elif len(rows.columns):
+                    spilled: Any = call.output
+                    output: Any = recorder.file.take_columns(spilled, rows.columns)
+                    yield rows.name, replace(call, output=output, out_indices=rows.out_indices)
 
 
 def attach(recorder: RankRecorder) -> None:
-    if not (recorder.float_layers and recorder.eager):
-        return
     # The bounds assume this, and in a quantized engine the plugin has set it.
     sum_in_float32()
-    model, steps = recorder.model, recorder.recording.steps
-    heads = [each.layer.name for each in recorder.float_layers if each.layer.kind == "head"]
-    absorbed, watched = absorbed_layers(model), []
+    model, absorbed, watched = recorder.model, absorbed_layers(recorder.model), []
 
     def keep(path: str, module: Any, call: Any) -> None:
         # A layer that runs twice in a step has two rows for a token, which lockstep cannot follow.
         key = f"module {path}"
-        recorder.add(key, _UnnamedCall(module, None if key in steps[-1].calls else call))
+        twice = key in recorder.step.calls and module not in absorbed
+        recorder.add(key, _UnnamedCall(module, None if twice else call))
 
     for path, module in model.named_modules():
-        if heads and isinstance(module, VocabParallelEmbedding):
-            _watch_head(module, partial(recorder.add, heads[0]))
+        if isinstance(module, VocabParallelEmbedding):
+            _watch_head(module, partial(recorder.add, _HEAD))
         if is_embedding(module):
             watch_embedding(module, partial(keep, path, module))
         elif isinstance(module, LinearBase | nn.Linear):
@@ -123,12 +134,10 @@ def attach(recorder: RankRecorder) -> None:
         watched.append(module)
 
     def name_calls() -> None:
-        for layer in absorbed:
-            steps[-1].calls.pop(f"module {layer.prefix}", None)
-            call_once(layer)
         others = [each for each in recorder.float_layers if each.layer.kind != "head"]
         layers_of = find_float_layers(model, watched, others)
-        for step in steps:
-            step.calls = dict(_named(step.calls, layers_of))
+        for step in (step for recording in recorder.recordings for step in recording.steps):
+            step.calls = dict(_named(recorder, step.calls, layers_of))
 
+    recorder.after_workload += [partial(call_once, layer) for layer in absorbed]
     recorder.finishers.append(name_calls)

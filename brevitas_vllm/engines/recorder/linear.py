@@ -38,4 +38,4 @@ def attach(recorder: RankRecorder) -> None:
             facts = {"bias_deferred": defers_bias(module), "absorbed": module in absorbed}
             trace(recorder, module, partial(on_call, facts))
             if module in absorbed:
-                recorder.finishers.append(partial(call_once, module))
+                recorder.after_workload.append(partial(call_once, module))

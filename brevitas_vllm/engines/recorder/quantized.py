@@ -25,6 +25,6 @@ def bytes_held(layer: nn.Module) -> int:
 def trace(recorder: RankRecorder, layer: Any, on_call: OnCall) -> Mapping[str, str]:
     """Also notes the layer's kernels and size. Returns the kernels, by checkpoint name."""
     kernels: Mapping[str, str] = layer.quant_method.trace(layer, on_call)
-    recorder.recording.kernels.update(kernels)
-    recorder.recording.weight_bytes += bytes_held(layer)
+    recorder.kernels.update(kernels)
+    recorder.weight_bytes += bytes_held(layer)
     return kernels

@@ -12,16 +12,18 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ...lockstep.sites.router import RouterCall, router_site
 from ...models.names import block_of
-from ...vllm_utils.tracing import snapshot
+from ...vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
 
 def attach(recorder: RankRecorder) -> None:
-    def forward_modular(runner: Any, forward: Callable[..., Tensor], **kwargs: Any) -> Tensor:
+    def report(runner: Any, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
         # transformers has this factor in the weights, but vLLM may apply it to the sum instead.
-        weights = snapshot(kwargs["topk_weights"]) * runner.routed_scaling_factor
-        call = RouterCall(snapshot(kwargs["x"]), snapshot(kwargs["topk_ids"]), weights)
+        call = RouterCall(x, topk_ids, topk_weights * runner.routed_scaling_factor)
         recorder.add(router_site(block_of(runner.layer_name)), call)
+
+    def forward_modular(runner: Any, forward: Callable[..., Tensor], **kwargs: Any) -> Tensor:
+        observe(partial(report, runner), kwargs["x"], kwargs["topk_ids"], kwargs["topk_weights"])
         return forward(**kwargs)
 
     for module in recorder.model.modules():

@@ -89,7 +89,7 @@ def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
     rebuilt, live = rebuilt_reference(checkpoint, way_out), live_reference(quant_model, checkpoint)
     rebuilt.model.config._attn_implementation = model.config._attn_implementation
     run = run_reference(rebuilt, request, model.device)
-    findings = lockstep(live, run, model.dtype, model.device)
+    findings = lockstep(live, run, model.device)
     site = next((str(finding) for finding in findings if not finding.ok), None)
     # Only the same class is sure to round its constants, such as rotary angles, at the same points.
     if not site and type(rebuilt.model) is type(model):

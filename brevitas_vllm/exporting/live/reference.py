@@ -49,4 +49,5 @@ def live_reference(quant_model: QuantModel, checkpoint: Checkpoint) -> Reference
         {layer.path: LayerRef(name) for name, layer in modules.items()},
         lambda name, device: LiveLayer(modules[name], device),
         buffers=frequencies,
+        stored=checkpoint.load,
     )

@@ -1,7 +1,7 @@
 """The kinds of site. A site is a point in the model at which engine and reference are compared.
 
 To add a kind, write its module and add its class to this table. `engines/recorder` has a module of
-the same name for each kind, which says where vLLM computes it.
+the same name for each kind that is recorded, which says where vLLM computes it.
 """
 
 from .attention import AttentionSite
@@ -11,6 +11,8 @@ from .experts import ExpertsSite
 from .linear import LinearSite
 from .logits import LogitsSite
 from .router import RouterSite
+from .sampler import SamplerSite
+from .unrecorded import UnrecordedLayer
 
 SITE_KINDS: tuple[type[Site], ...] = (
     EmbeddingSite,
@@ -19,4 +21,7 @@ SITE_KINDS: tuple[type[Site], ...] = (
     RouterSite,
     ExpertsSite,
     LogitsSite,
+    SamplerSite,
 )
+# For an engine whose model runs without any hook.
+UNRECORDED_SITE_KINDS: tuple[type[Site], ...] = UnrecordedLayer, LogitsSite, SamplerSite

@@ -1,6 +1,6 @@
 """Causal attention: the back end's output, given the queries, keys and values that it was handed.
 
-Each query is compared against all earlier keys of its request, so a KV cache that loses or mixes
+Each query is compared against all earlier keys of its sequence, so a KV cache that loses or mixes
 up entries fails here.
 
 Models differ in how they lay out and scale a head, so the queries and keys themselves are not
@@ -10,17 +10,21 @@ reference computes in full. That segment therefore fails too if this site does.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from ...numerics.bounds import compare_relative, segment_bound
-from ..engine_run import EngineRun, by_token
+from ..engine_run import EngineRun
+from ..failure_file import FailedOp
 from ..findings import Finding
 from ..reference import Reference
-from ..replay import Expected
+from ..rows import join_rows
+from ..segment_model import SegmentModel
 from .base import Site
+
+_QUERIES_PER_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -37,23 +41,26 @@ class AttentionCall:
     alibi_slopes: tuple[float, ...] | None
 
 
-def _mask(call: AttentionCall, length: int) -> Tensor:
-    """What to add to the scores of a whole request, as [heads or 1, queries, keys]."""
-    distance = torch.arange(length)[:, None] - torch.arange(length)
+def _mask(call: AttentionCall, positions: Tensor, length: int) -> Tensor:
+    """What to add to the scores of the queries at `positions`, as [heads or 1, queries, keys]."""
+    distance = positions[:, None] - torch.arange(length)
     slopes = torch.tensor(call.alibi_slopes or [0.0], dtype=torch.float64)
     hidden = (distance < 0) | (distance >= (call.sliding_window or length))
     return (-slopes[:, None, None] * distance).masked_fill(hidden, -torch.inf)
 
 
-def _attend(call: AttentionCall, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """One request's output with every rounding that a sound back end may make, and in float64."""
+def _attend(call: AttentionCall, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The output with every rounding that a sound back end may make, and in float64.
+
+    The call has the keys and values of one whole sequence, and its queries at `positions`.
+    """
     dtype, heads = call.query.dtype, call.query.shape[1]
     query, key, value = (
-        x[tokens].repeat_interleave(heads // x.shape[1], dim=1).transpose(0, 1).double()
+        x.repeat_interleave(heads // x.shape[1], dim=1).transpose(0, 1).double()
         for x in (call.query, call.key, call.value)
     )
-    mask = _mask(call, len(tokens))
-    precise = scaled_dot_product_attention(query, key, value, mask, scale=call.scale)
+    mask = _mask(call, positions, len(call.key))
+    precise = (query @ key.mT * call.scale + mask).softmax(-1) @ value
     # Eager attention rounds most: its scores, its probabilities and its output.
     largest = torch.finfo(dtype).max
     scores = (query.float() @ key.float().mT * call.scale).clamp(-largest, largest).to(dtype)
@@ -64,27 +71,57 @@ def _attend(call: AttentionCall, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 class AttentionSite(Site):
     kind = "attention"
-    call_type = AttentionCall
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
         return (cls(name, run, required=False) for name in run.sites_with(AttentionCall))
 
-    def _compare_rank(self, rank: int) -> Iterator[Finding]:
-        calls = {step: ranks[rank] for step, ranks in self.calls.items()}
-        inputs = {
-            name: by_token((self.token_indices(s), getattr(c, name)) for s, c in calls.items())
-            for name in ("query", "key", "value")
-        }
-        whole = replace(calls[0], **inputs)
-        requests = [_attend(whole, self.run.request_indices(r)) for r in self.run.requests]
-        rounded, precise = map(torch.cat, zip(*requests, strict=True))
-        bound = segment_bound(rounded, precise)
-        for step, call in calls.items():
-            rows = precise[self.token_indices(step)]
-            distance = compare_relative(call.output.flatten(1), rows, bound)
-            yield self.finding("output", "relative", step, [rank], distance)
+    def _all_rows(self, rank: int) -> Any:
+        return join_rows([by_rank[rank] for by_rank in self.calls.values()])
 
-    def compare(self, expected: Expected) -> Iterator[Finding]:
-        for rank in self.calls[0]:
-            yield from self._compare_rank(rank)
+    def _compare_rank(self, rank: int) -> Finding:
+        whole, checked = self._all_rows(rank), torch.zeros_like(self.run.step_of, dtype=torch.bool)
+        for step in self.calls:
+            checked[self.rows(step)[self.sample(step)]] = True
+        pieces = []
+        for sequence in self.run.sequences:
+            rows = torch.tensor(sequence.rows)
+            own = checked[rows[sequence.first_own :]].nonzero()[:, 0] + sequence.first_own
+            for positions in own.split(_QUERIES_PER_TILE) if len(own) else ():
+                queries, keys = rows[positions], rows[: positions[-1] + 1]
+                call = replace(
+                    whole, query=whole.query[queries], key=whole.key[keys], value=whole.value[keys]
+                )
+                pieces.append((queries, *_attend(call, positions)))
+        rows, rounded, precise = map(torch.cat, zip(*pieces, strict=True))
+        bound = segment_bound(rounded, precise)
+        distance = compare_relative(whole.output[rows].flatten(1), precise, bound)
+        return self.finding("output", "relative", rows, [rank], distance)
+
+    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        return map(self._compare_rank, self.first_calls)
+
+    def failed_op(self, finding: Finding) -> FailedOp | None:
+        """It has the worst token's query, and the keys and values up to the end of its chunk."""
+        assert finding.token
+        row, position = finding.token.row, finding.token.position
+        sequence = next(each for each in self.run.sequences if row in each.rows[each.first_own :])
+        rows = torch.tensor(sequence.rows)
+        rows = rows[self.run.step_of[rows] <= finding.step]
+        whole = self._all_rows(finding.ranks[0])
+        call = replace(
+            whole, query=whole.query[[row]], key=whole.key[rows], value=whole.value[rows]
+        )
+        settings = {
+            "position": position,
+            "chunks": self.run.step_of[rows].unique_consecutive(return_counts=True)[1].tolist(),
+            **{name: getattr(call, name) for name in ("scale", "sliding_window", "alibi_slopes")},
+        }
+        return FailedOp(
+            "attention",
+            settings,
+            {"query": call.query, "key": call.key, "value": call.value},
+            whole.output[[row]].flatten(1),
+            _attend(call, torch.tensor([position]))[1],
+            finding.distance.bound,
+        )

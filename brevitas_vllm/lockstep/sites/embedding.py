@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...numerics.bounds import Distance
-from ...numerics.tensors import differing
-from ..engine_run import EngineRun, by_token
+from ..engine_run import EngineRun
 from ..findings import Finding
 from ..reference import Reference
-from ..replay import Expected, Replay
+from ..reference_pass import ReferencePass
+from ..rows import compare_exactly, join_rows
+from ..segment_model import SegmentModel
 from .base import Site
 
 
@@ -23,7 +23,6 @@ class EmbeddingCall:
 
 class EmbeddingSite(Site):
     kind = "embedding"
-    call_type = EmbeddingCall
 
     def __init__(
         self, name: str, reference: Reference, run: EngineRun, device: torch.device
@@ -32,6 +31,9 @@ class EmbeddingSite(Site):
         self._reference, self._device = reference, device
         # A float embedding can stay, since its rows are the engine's. A tied head needs them too.
         self.replaces_layer = reference.quantized
+        self._ids: list[
+            tuple[Tensor, Tensor]
+        ] = []  # rows, and the ids that the reference looked up
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
@@ -39,25 +41,34 @@ class EmbeddingSite(Site):
             if layer.kind == "embedding":
                 yield cls(name, reference, run, device)
 
-    def attach(self, replay: Replay) -> None:
-        firsts = ((step, next(iter(ranks.values()))) for step, ranks in self.calls.items())
-        outputs = by_token((self.token_indices(step), call.output) for step, call in firsts)
+    def attach(self, reference: ReferencePass) -> None:
+        def engine_output(*_: object) -> Tensor:
+            rows, rank = reference.batch.rows, min(self.first_calls)
+            return self.gather(rows, rank, lambda call: call.output).to(reference.dtype)
 
-        def engine_output(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            replay.keep(self.name, replay.token_indices, args[0].reshape(-1, 1))
-            return outputs[replay.token_indices].to(replay.dtype).view_as(output)
+        def use_engine_output(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            reference.offer(self.name, args[0].reshape(-1, 1))
+            return engine_output().view_as(output)
 
-        replay.layer_outputs[self.name] = lambda ids: outputs[replay.token_indices]
+        reference.layer_outputs[self.name] = engine_output
         (path,) = (path for path, ref in self._reference.modules.items() if ref.name == self.name)
-        replay.model.model.get_submodule(path).register_forward_hook(engine_output)
+        reference.model.model.get_submodule(path).register_forward_hook(use_engine_output)
 
-    def compare(self, expected: Expected) -> Iterator[Finding]:
-        if self.name not in expected.precise:
+    def measure_segment(
+        self, rows: Tensor, rounded: Tensor, precise: Tensor, dtype: torch.dtype
+    ) -> None:
+        self._ids.append((rows, precise))
+
+    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        if not self._ids:
             yield self.wrong_call("calls too many, since the reference never calls it")
             return
+        rows, ids = map(torch.cat, zip(*self._ids, strict=True))
         evaluate = self._reference.evaluator(self.name, self._device)
-        for step, rank, call in self.each_call():
-            wrong_ids = differing(call.ids, expected.precise[self.name][self.token_indices(step)])
-            yield self.finding("input", "ids that differ", step, [rank], Distance(wrong_ids, 0))
-            wrong = differing(call.output, evaluate(call.ids.to(self._device), None).result)
-            yield self.finding("result", "values that differ", step, [rank], Distance(wrong, 0))
+        for rank in self.first_calls:
+            call = join_rows([by_rank[rank] for by_rank in self.calls.values()])
+            wrong = compare_exactly(call.ids[rows], ids, len(rows))
+            yield self.finding("input", "ids that differ", rows, [rank], wrong)
+            expected = evaluate(call.ids[rows].to(self._device), None).result
+            wrong = compare_exactly(call.output[rows], expected, len(rows))
+            yield self.finding("result", "values that differ", rows, [rank], wrong)

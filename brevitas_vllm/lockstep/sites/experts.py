@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...numerics.bounds import compare_relative
-from ..engine_run import EngineRun, by_token
+from ..engine_run import EngineRun
 from ..findings import Finding
 from ..reference import Reference
-from ..replay import Expected, Replay
-from ..segment_model import routing_blocks
-from .base import Site
+from ..reference_pass import ReferencePass
+from ..segment_model import SegmentModel, routing_blocks
+from .base import SegmentEnd, Site
 
 
 def experts_site(block: int) -> str:
@@ -31,7 +30,6 @@ class ExpertsCall:
 
 class ExpertsSite(Site):
     kind = "experts"
-    call_type = ExpertsCall
 
     def __init__(self, block: int, run: EngineRun) -> None:
         super().__init__(experts_site(block), run, required=False)
@@ -41,22 +39,22 @@ class ExpertsSite(Site):
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
         return (cls(block, run) for block in routing_blocks(reference.model))
 
-    def _sum_over_ranks(self, step: int) -> Tensor:
-        parts = [c.output.double() * c.routed_scaling_factor for c in self.calls[step].values()]
+    def _sum_over_ranks(self, rows: Tensor) -> Tensor:
+        parts = [
+            self.gather(rows, rank, lambda call: call.output).double() * first.routed_scaling_factor
+            for rank, first in self.first_calls.items()
+        ]
         return torch.stack(parts).sum(0)
 
-    def attach(self, replay: Replay) -> None:
-        outputs = by_token((self.token_indices(s), self._sum_over_ranks(s)) for s in self.calls)
-
+    def attach(self, reference: ReferencePass) -> None:
         def use_engine_output(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            replay.keep(self.name, replay.token_indices, output)
-            return outputs[replay.token_indices].to(output.dtype)
+            reference.offer(self.name, output)
+            return self._sum_over_ranks(reference.batch.rows).to(output.dtype)
 
-        replay.model.expert_blocks[self._block].experts.register_forward_hook(use_engine_output)
+        reference.model.expert_blocks[self._block].experts.register_forward_hook(use_engine_output)
 
-    def compare(self, expected: Expected) -> Iterator[Finding]:
-        precise, bound = expected.precise[self.name], expected.bound(self.name)
-        for step, ranks in self.calls.items():
-            rows = precise[self.token_indices(step)]
-            distance = compare_relative(self._sum_over_ranks(step), rows, bound)
-            yield self.finding("output", "relative", step, ranks, distance)
+    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+        yield tuple(self.first_calls), self._sum_over_ranks(rows), slice(None)
+
+    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        return self.compare_segment("output")

@@ -1,30 +1,36 @@
 """A linear layer of the checkpoint, quantized or float. The head and each expert's three count."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ...checkpoint.schema import Layer
 from ...models.names import block_of, expert_of, in_tower
-from ...numerics.bounds import compare_relative
-from ...numerics.linear import Evaluation
+from ...numerics.bounds import Distance
 from ...refusals import REFUSALS
-from ...vllm_utils.tracing import LinearCall
-from ..engine_run import EngineRun, by_token
-from ..findings import Finding
+from ..engine_run import EngineRun
+from ..failure_file import FailedOp
+from ..findings import Finding, Stage
 from ..reference import Reference
-from ..replay import Expected, Replay
-from .base import Site
+from ..reference_pass import ReferencePass
+from ..rows import join_rows, take_rows
+from ..segment_model import SegmentModel
+from .base import SegmentEnd, Site
 from .linear_calls import compare_calls, join_outputs
-from .router import tokens_routed_to
+from .linear_failure import failed_layer
+from .router import rows_routed_to
+from .unrecorded import LayerWeight
+
+# Steps are compared together up to this many outputs, since preparing a weight is the main cost.
+_OUTPUTS_PER_COMPARISON = 1 << 22
 
 
 class LinearSite(Site):
     kind = "linear"
-    call_type = LinearCall
     replaces_layer = True
 
     def __init__(
@@ -32,105 +38,156 @@ class LinearSite(Site):
     ) -> None:
         super().__init__(layer.name, run, required=reference.quantized)
         self._layer, self._reference, self._device = layer, reference, device
-        self._absorbed = any(call.absorbed for _, _, call in self.each_call())
+        self._weight = LayerWeight(layer, reference, device)
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
-        for layer in reference.layers.values():
-            if layer.kind != "embedding":
-                yield cls(layer, reference, run, device)
-
-    def token_indices(self, step: int) -> Tensor:
-        if self._layer.kind == "head":
-            return self.run.sampled_indices(step)
-        if in_tower(self.name):
-            # The rows are the patches of the run's one image, which are numbered on their own.
-            return torch.arange(max(len(call.input) for call in self.calls[step].values()))
-        if (expert := expert_of(self.name)) is not None:
-            return tokens_routed_to(self.run, block_of(self.name), expert, step)
-        return self.run.token_indices(step)
-
-    def check_calls(self) -> Iterator[Finding]:
-        # A vision tower runs once for an image, and an absorbed layer only in prefill.
-        if not (in_tower(self.name) or self._absorbed):
-            yield from super().check_calls()
-        elif not self.calls:
-            yield self.wrong_call("calls missing")
+        for name, layer in reference.layers.items():
+            calls = (call for by_rank in run.calls(name).values() for call in by_rank.values())
+            if in_tower(name):
+                yield TowerLayerSite(layer, reference, run, device)
+            elif layer.kind != "embedding":
+                kind = AbsorbedLayerSite if any(call.absorbed for call in calls) else LinearSite
+                yield kind(layer, reference, run, device)
 
     @cached_property
-    def _weight_and_bias(self) -> tuple[Tensor, Tensor | None]:
-        """The fake-quantized values, which a Brevitas layer shows only when it runs."""
-        dtype = self._reference.model.dtype
-        ones = torch.ones(1, self._layer.in_features, dtype=dtype, device=self._device)
-        evaluation: Evaluation = self._reference.evaluator(self.name, self._device)(ones, None)
-        return evaluation.weight.cpu(), None if evaluation.bias is None else evaluation.bias.cpu()
+    def _rows_by_step(self) -> Sequence[Tensor]:
+        if (expert := expert_of(self.name)) is not None:
+            return rows_routed_to(self.run, block_of(self.name), expert)
+        return self.run.logit_rows if self._layer.kind == "head" else self.run.rows
 
-    def _engine_output(self, calls: Sequence[LinearCall], dtype: torch.dtype) -> Tensor:
+    def rows(self, step: int) -> Tensor:
+        return self._rows_by_step[step]
+
+    def _engine_output(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         """The layer's whole output, with the ranks' parts added up or joined in `dtype`."""
-        first = calls[0]
+
+        def result(call: Any) -> Tensor:
+            quantization = call.output_quantization
+            values: Tensor = quantization.result if quantization else call.output
+            return values
+
+        calls = self.first_calls
+        first, pieces = calls[min(calls)], [self.gather(rows, r, result).to(dtype) for r in calls]
         if first.shard.ranks > 1 and not (first.all_reduced or first.output_quantization):
-            total = sum((call.output.to(dtype) for call in calls[1:]), first.output.to(dtype))
-            pieces = [(total, first.out_indices)]
-        else:
-            pieces = [
-                (q.result if (q := call.output_quantization) else call.output, call.out_indices)
-                for call in calls
-            ]
-        output = join_outputs(pieces, self._layer.out_features).to(dtype)
-        bias = self._weight_and_bias[1] if first.bias_deferred else None
+            pieces = [sum(pieces[1:], pieces[0])]
+        indices = (call.out_indices for call in calls.values())
+        output = join_outputs(zip(pieces, indices, strict=False), self._layer.out_features)
+        bias = self._weight.weight_and_bias[1] if first.bias_deferred else None
         return output if bias is None else output + bias.to(dtype)
 
-    def _own_output(self, x: Tensor) -> Tensor:
-        weight, bias = self._weight_and_bias
-        return linear(x, weight.to(x), None if bias is None else bias.to(x))
+    def _in_lockstep(self, reference: ReferencePass, x: Tensor) -> Tensor:
+        batch = reference.batch
+        among: Tensor | slice = slice(None)
+        if self._layer.kind == "head":
+            among = batch.has_logits
+        elif expert_of(self.name) is not None:
+            among = torch.isin(batch.rows, torch.cat(list(self._rows_by_step)))
+        rows = batch.rows[among]
+        if len(x) == len(rows):
+            reference.offer(self.name, x, among)
+            return self._engine_output(rows, reference.dtype)
+        return self._out_of_lockstep(x, len(rows))
 
-    def attach(self, replay: Replay) -> None:
-        if self._absorbed:
-            # The engine has no output for decoded tokens, so the layer belongs to the segment too.
-            replay.layer_outputs[self.name] = self._own_output
+    def _out_of_lockstep(self, x: Tensor, tokens: int) -> Tensor:
+        if self.required:
+            raise REFUSALS["not-by-token"].error(self.name, rows=len(x), tokens=tokens)
+        return self._weight(x, x.dtype)
+
+    def attach(self, reference: ReferencePass) -> None:
+        reference.layer_outputs[self.name] = lambda x: self._in_lockstep(reference, x)
+
+    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+        for rank, first in self.first_calls.items():
+            yield (rank,), self.gather(rows, rank, lambda call: call.input), first.shard.columns
+
+    def _comparisons(self) -> Iterator[dict[int, Tensor]]:
+        """For each comparison, the indices of the rows that it takes from each of its steps."""
+        if any(spec.depends_on_batch for spec in self._layer.scheme.activations.values()):
+            # The reference must see the whole of the same batch to find the same scale.
+            yield from ({step: torch.arange(len(self.rows(step)))} for step in self.calls)
             return
-        if not self.calls:  # No token chose this expert, so the reference will not call it either.
-            return
-        indices = {step: self.token_indices(step) for step in self.calls}
-        outputs = by_token(
-            (
-                (indices[step], self._engine_output(list(by_rank.values()), replay.dtype))
-                for step, by_rank in self.calls.items()
-            ),
-            self.run.num_tokens,
-        )
-        recorded = torch.cat(list(indices.values())).unique()
+        group: dict[int, Tensor] = {}
+        for step in self.calls:
+            if sum(map(len, group.values())) * self._layer.out_features > _OUTPUTS_PER_COMPARISON:
+                yield group
+                group = {}
+            group[step] = self.sample(step)
+        yield group
 
-        def use_engine_output(x: Tensor) -> Tensor:
-            tokens = recorded if in_tower(self.name) else replay.token_indices
-            if expert_of(self.name) is not None:
-                tokens = tokens[torch.isin(tokens, recorded)]
-            if len(x) == len(tokens):
-                replay.keep(self.name, tokens, x)
-                return outputs[tokens]
-            if self.required:
-                raise REFUSALS["not-by-token"].error(self.name, rows=len(x), tokens=len(tokens))
-            return self._own_output(x)
-
-        replay.layer_outputs[self.name] = use_engine_output
-
-    def _compare_inputs(self, expected: Expected) -> Iterator[Finding]:
-        """This checks the segment that ends at the layer."""
-        precise, bound = expected.precise[self.name], expected.bound(self.name)
-        for step, rank, call in self.each_call():
-            rows = precise[self.token_indices(step)]
-            distance = compare_relative(call.input, rows, bound, call.shard.columns)
-            yield self.finding("input", "relative", step, [rank], distance)
-
-    def compare(self, expected: Expected) -> Iterator[Finding]:
-        if not self.calls:
-            return
-        if self.name in expected.precise:
-            yield from self._compare_inputs(expected)
-        elif self.required and not self._absorbed:
-            yield self.wrong_call("calls too many, since the reference never calls it")
+    def _compare_layer(self) -> Iterator[Finding]:
         evaluate = self._reference.evaluator(self.name, self._device)
-        for step, calls in self.calls.items():
+        for group in self._comparisons():
+            rows = torch.cat([self.rows(step)[index] for step, index in group.items()])
+            calls = {
+                rank: join_rows([take_rows(self.calls[s][rank], at) for s, at in group.items()])
+                for rank in self.calls[min(group)]
+            }
             comparisons = compare_calls(self._layer, calls, evaluate, self._device)
             for stage, measure, ranks, distance in comparisons:
-                yield self.finding(stage, measure, step, ranks, distance)
+                finding = self.finding(stage, measure, rows, ranks, distance)
+                yield finding if finding.token else replace(finding, step=min(group))
+
+    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        if not self.calls:  # No token chose this expert, so the reference has not called it either.
+            return
+        yield from (inputs := list(self.compare_segment("input")))
+        if self.required and not inputs:
+            yield self.wrong_call("calls too many, since the reference never calls it")
+        yield from self._compare_layer()
+
+    def failed_op(self, finding: Finding) -> FailedOp | None:
+        row = 0
+        if finding.token:
+            row = int(torch.searchsorted(self.rows(finding.step), finding.token.row))
+        return failed_layer(self._layer, self.calls[finding.step], row, finding, self._reference)
+
+
+class _UnlabelledLayerSite(LinearSite):
+    """Its rows are not the tokens of a step, so they are numbered from 0 in each call."""
+
+    def rows(self, step: int) -> Tensor:
+        return torch.arange(max(len(c.output) for c in self.run.calls(self.name)[step].values()))
+
+    def check_calls(self) -> Iterator[Finding]:
+        if not self.calls:
+            yield self.wrong_call("calls missing")
+
+    def _comparisons(self) -> Iterator[dict[int, Tensor]]:
+        return ({step: torch.arange(len(self.rows(step)))} for step in self.calls)
+
+    def finding(
+        self, stage: Stage, measure: str, rows: Tensor, ranks: Iterable[int], distance: Distance
+    ) -> Finding:
+        where = min(self.calls), tuple(ranks)
+        distance = replace(distance, by_row=None)
+        return Finding(self.name, self.kind, stage, measure, *where, distance, self.run.workload)
+
+
+class TowerLayerSite(_UnlabelledLayerSite):
+    """A layer of a vision tower. It runs once, on the patches of a workload's one image."""
+
+    def check_calls(self) -> Iterator[Finding]:
+        if any(request.image for request in self.run.requests.values()):
+            yield from super().check_calls()
+
+    def gather(self, rows: Tensor, rank: int, tensor_of: Callable[[Any], Tensor]) -> Tensor:
+        return tensor_of(self.first_calls[rank])[rows]
+
+    def _in_lockstep(self, reference: ReferencePass, x: Tensor) -> Tensor:
+        rows = self.rows(min(self.calls))
+        if len(x) != len(rows):
+            return self._out_of_lockstep(x, len(rows))
+        reference.on_values(self.name, rows, x)
+        return self._engine_output(rows, reference.dtype)
+
+
+class AbsorbedLayerSite(_UnlabelledLayerSite):
+    """MLA's `kv_b_proj`. It runs only in prefill, and there also on tokens from the cache."""
+
+    def _in_lockstep(self, reference: ReferencePass, x: Tensor) -> Tensor:
+        """The engine has no output for decoded tokens, so the layer belongs to the segment too."""
+        return self._weight(x, reference.dtype)
+
+    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        return self._compare_layer()

@@ -1,7 +1,7 @@
-"""Compares what the ranks computed for one linear layer in one step with the reference's layer.
+"""Compares what the ranks computed for one linear layer with the reference's layer.
 
-The reference's layer gets the engine's input, for the whole batch, so a scale that depends on the
-batch sees the same one. Codes must then be equal, and outputs may differ only by rounding.
+The reference's layer gets the engine's input. Codes must then be equal, and outputs may differ only
+by rounding.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,33 +19,36 @@ from ...numerics.bounds import (
     transform_bound,
 )
 from ...numerics.linear import Evaluation, Overrides
-from ...numerics.tensors import count_differences, differing
 from ...vllm_utils.tracing import LinearCall
-from ..findings import Stage
+from ..findings import WRONG, Stage
 from ..reference import Evaluate
+from ..rows import compare_exactly
 
 # The stage, the measure, the ranks and the distance.
 Comparison = tuple[Stage, str, tuple[int, ...], Distance]
 ByRank = Mapping[int, LinearCall]
+_QUANTIZED_FIELDS = {"codes": "codes", "scale": "scales", "zero_point": "zero-points"}
 
 
 def join_outputs(pieces: Iterable[tuple[Tensor, Tensor]], out_features: int) -> Tensor:
     """Put pairs of a rank's output and its `out_indices` together. What no rank has is NaN."""
     pieces = list(pieces)
+    if torch.equal(pieces[-1][1].long(), torch.arange(out_features)):
+        return pieces[-1][0]
     whole = pieces[0][0].new_full((len(pieces[0][0]), out_features), torch.nan)
     for output, out_indices in pieces:
         whole[:, out_indices] = output
     return whole
 
 
-def _ranks_sharing_an_input(calls: ByRank) -> list[ByRank]:
+def ranks_sharing_an_input(calls: ByRank) -> list[ByRank]:
     """A row-parallel layer's input is split over all ranks. In any other, each rank has it all."""
     if next(iter(calls.values())).shard.ranks > 1:
         return [calls]
     return [{rank: call} for rank, call in calls.items()]
 
 
-def _join_inputs(calls: ByRank) -> list[Tensor]:
+def join_inputs(calls: ByRank) -> list[Tensor]:
     """The whole input, followed by the whole of it after each transform."""
     pieces = zip(*((call.input, *call.transformed) for call in calls.values()), strict=True)
     return [torch.cat(columns, dim=1) for columns in pieces]
@@ -59,8 +62,14 @@ def _compare_input(
         columns = call.shard.resized(whole.shape[1]).columns
         distance = compare_relative(actual, whole, transform_bound(spec, actual.dtype), columns)
         yield "transform", str(spec), (rank,), distance
-    for measure, count in count_differences(call.quantized, expected.quantized).items():
-        yield "codes", measure, (rank,), Distance(count, 0)
+    ours, theirs = call.quantized, expected.quantized
+    if ours and theirs:
+        theirs = theirs if theirs.shard == ours.shard else theirs.take(ours.shard)
+        for field, plural in _QUANTIZED_FIELDS.items():
+            pair = getattr(ours, field), getattr(theirs, field)
+            yield "codes", f"{plural} that differ", (rank,), compare_exactly(*pair, len(call.input))
+    elif ours or theirs:
+        yield "codes", "quantizers that are missing", (rank,), WRONG
 
 
 def _compare_output(
@@ -84,7 +93,7 @@ def _compare_output_quantizer(calls: ByRank, expected: Evaluation) -> Iterator[C
     partial_sums = [call.output for call in calls.values()]
     for rank, call in calls.items():
         if (actual := call.output_quantization) is None:
-            yield "result", "quantizers that are missing", (rank,), Distance(1, 0)
+            yield "result", "quantizers that are missing", (rank,), WRONG
             continue
         # The quantizer would hide a wrong all-reduce from the next site, so it is checked here.
         if len(call.out_indices):
@@ -93,8 +102,8 @@ def _compare_output_quantizer(calls: ByRank, expected: Evaluation) -> Iterator[C
             ("values that differ", actual.result, expected.result),
             ("codes that differ", actual.codes, expected.quantized_output.codes),
         ):
-            count = differing(values, whole[:, call.out_indices])
-            yield "result", measure, (rank,), Distance(count, 0)
+            distance = compare_exactly(values, whole[:, call.out_indices], len(values))
+            yield "result", measure, (rank,), distance
 
 
 def compare_calls(
@@ -109,8 +118,8 @@ def compare_calls(
         join_outputs(quantizer_inputs, layer.out_features).to(device) if quantizer_inputs else None
     )
     evaluated: Sequence[Tensor] = ()
-    for sharing in _ranks_sharing_an_input(calls):
-        first, inputs = next(iter(sharing.values())), _join_inputs(sharing)
+    for sharing in ranks_sharing_an_input(calls):
+        first, inputs = next(iter(sharing.values())), join_inputs(sharing)
         # The ranks of a column-parallel layer usually have equal inputs, and share the work.
         if not evaluated or not all(map(torch.equal, evaluated, inputs)):
             x, *transformed = (tensor.to(device) for tensor in inputs)

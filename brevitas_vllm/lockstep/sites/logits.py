@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...numerics.bounds import compare_relative
 from ..engine_run import EngineRun
 from ..findings import Finding
 from ..reference import Reference
-from ..replay import Expected, Replay
-from .base import Site
+from ..reference_pass import ReferencePass
+from ..segment_model import SegmentModel
+from .base import SegmentEnd, Site
 
 LOGITS = "logits"
 
@@ -23,22 +24,27 @@ class LogitsCall:
 
 class LogitsSite(Site):
     kind = "logits"
-    call_type = LogitsCall
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
         yield cls(LOGITS, run, required=True)
 
-    def token_indices(self, step: int) -> Tensor:
-        return self.run.sampled_indices(step)
+    def rows(self, step: int) -> Tensor:
+        return self.run.logit_rows[step]
 
-    def attach(self, replay: Replay) -> None:
-        replay.model.model.register_forward_hook(
-            lambda _, __, output: replay.keep(self.name, replay.token_indices, output.logits[0])
-        )
+    def attach(self, reference: ReferencePass) -> None:
+        def offer(_: object, args: object, output: Any) -> None:
+            logits, among = output.logits.flatten(0, -2), reference.batch.has_logits
+            # A model that does not call its head as a module has the logits of every row.
+            reference.offer(
+                self.name, logits[among] if len(logits) == len(among) else logits, among
+            )
 
-    def compare(self, expected: Expected) -> Iterator[Finding]:
-        precise, bound = expected.precise[self.name], expected.bound(self.name)
-        for step, rank, call in self.each_call():
-            distance = compare_relative(call.output, precise[self.token_indices(step)], bound)
-            yield self.finding("output", "relative", step, [rank], distance)
+        reference.model.model.register_forward_hook(offer)
+
+    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+        for rank in self.first_calls:
+            yield (rank,), self.gather(rows, rank, lambda call: call.output), slice(None)
+
+    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        return self.compare_segment("output")

@@ -15,13 +15,14 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from ...models.names import block_of, expert_of
-from ...numerics.bounds import Distance, compare_relative, compare_routing_weights, router_bound
-from ..engine_run import EngineRun, by_token
+from ...numerics.bounds import Distance, compare_routing_weights, exactly, router_bound
+from ..engine_run import EngineRun
 from ..findings import Finding
 from ..reference import Reference
-from ..replay import Expected, Replay
+from ..reference_pass import ReferencePass
+from ..rows import join_rows
 from ..segment_model import SegmentModel, routing_blocks
-from .base import Site
+from .base import SegmentEnd, Site
 
 
 def router_site(block: int) -> str:
@@ -39,14 +40,14 @@ class RouterCall:
         return self.topk_ids
 
 
-def tokens_routed_to(run: EngineRun, block: int, expert: int, step: int) -> Tensor:
-    """The indices of those of a step's tokens that the engine sent to one expert."""
-    calls = run.calls(router_site(block)).get(step)
-    tokens = run.token_indices(step)
-    # A missing or misshapen router call is the router's own failure.
-    if not calls or len(ids := next(iter(calls.values())).topk_ids) != len(tokens):
-        return tokens[:0]
-    return tokens[(ids == expert).any(1)]
+def rows_routed_to(run: EngineRun, block: int, expert: int) -> list[Tensor]:
+    """For each step, the rows that the engine sent to one expert."""
+    calls, found = run.calls(router_site(block)), []
+    for step, rows in enumerate(run.rows):
+        ids = next((call.topk_ids[: len(rows)] for call in calls.get(step, {}).values()), rows[:0])
+        # A missing or misshapen router call is the router's own failure.
+        found.append(rows[(ids == expert).any(1)] if len(ids) == len(rows) else rows[:0])
+    return found
 
 
 class _FavourChosenExperts(TorchFunctionMode):
@@ -85,7 +86,6 @@ def _by_expert(call: RouterCall, values: Tensor, num_experts: int) -> Tensor:
 
 class RouterSite(Site):
     kind = "router"
-    call_type = RouterCall
 
     def __init__(self, block: int, reference: Reference, run: EngineRun) -> None:
         # Quantized experts cannot be compared without their routing. Float ones may run in a
@@ -98,18 +98,20 @@ class RouterSite(Site):
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
         return (cls(block, reference, run) for block in routing_blocks(reference.model))
 
-    def attach(self, replay: Replay) -> None:
-        firsts = [(self.token_indices(s), next(iter(r.values()))) for s, r in self.calls.items()]
-        topk_ids = by_token((tokens, call.topk_ids) for tokens, call in firsts)
-        topk_weights = by_token((tokens, call.topk_weights) for tokens, call in firsts)
-
+    def attach(self, reference: ReferencePass) -> None:
         def use_engine_routing(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            (x, ids, weights), tokens = args, replay.token_indices
-            replay.keep(self.name, tokens, x)
-            return x, topk_ids[tokens].to(ids.dtype), topk_weights[tokens].to(weights.dtype)
+            (x, ids, weights), rows, rank = args, reference.batch.rows, min(self.first_calls)
+            reference.offer(self.name, x)
+            topk_ids = self.gather(rows, rank, lambda call: call.topk_ids)
+            topk_weights = self.gather(rows, rank, lambda call: call.topk_weights)
+            return x, topk_ids.to(ids.dtype), topk_weights.to(weights.dtype)
 
-        experts = replay.model.expert_blocks[self._block].experts
+        experts = reference.model.expert_blocks[self._block].experts
         experts.register_forward_pre_hook(use_engine_routing)
+
+    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+        for rank in self.first_calls:
+            yield (rank,), self.gather(rows, rank, lambda call: call.input), slice(None)
 
     def _route(self, model: SegmentModel, x: Tensor) -> RouterCall:
         """What the reference's router makes of these inputs."""
@@ -146,18 +148,20 @@ class RouterSite(Site):
         # The engine's logits are up to one shift from the exact ones, and two from the favoured.
         logit_error = favour.shift * (1 + flipped)
         return {
-            "tokens with other experts": Distance(int(wrong.sum()), 0),
+            "tokens with other experts": exactly(wrong[:, 0]),
             "weights of the experts": compare_routing_weights(
                 weights(call), expected, logit_error, dtype
             ),
         }
 
-    def compare(self, expected: Expected) -> Iterator[Finding]:
-        precise, bound = expected.precise[self.name], expected.bound(self.name)
-        for step, rank, call in self.each_call():
-            if not torch.equal(call.topk_ids, next(iter(self.calls[step].values())).topk_ids):
+    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        for step, by_rank in self.calls.items():
+            first, *others = (call.topk_ids for call in by_rank.values())
+            if not all(torch.equal(first, other) for other in others):
                 yield self.wrong_call("ranks that chose other experts", step)
-            distance = compare_relative(call.input, precise[self.token_indices(step)], bound)
-            yield self.finding("input", "relative", step, [rank], distance)
-            for measure, distance in self._compare_routing(expected.model, call).items():
-                yield self.finding("routing", measure, step, [rank], distance)
+        yield from self.compare_segment("input")
+        rows = torch.cat(list(self.run.rows))
+        for rank in self.first_calls:
+            call = join_rows([by_rank[rank] for by_rank in self.calls.values()])
+            for measure, distance in self._compare_routing(model, call).items():
+                yield self.finding("routing", measure, rows, [rank], distance)

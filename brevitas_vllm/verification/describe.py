@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from brevitas_vllm.lockstep.findings import Finding
-from brevitas_vllm.reports.schema import EngineSummary, Point
-from brevitas_vllm.verification.run import LockstepRun
+import torch
+
+from ..lockstep.findings import POSITION_RANGES, Finding
+from ..reports.schema import EngineSummary, Point, WorkloadSummary
+from .outcome import LockstepRun
 
 
 def _closest(findings: Iterable[Finding], key: Callable[[Finding], str]) -> dict[str, Finding]:
@@ -17,16 +19,24 @@ def _closest(findings: Iterable[Finding], key: Callable[[Finding], str]) -> dict
 
 
 def _stage(finding: Finding) -> str:
-    if finding.kind in ("attention", "experts", "logits"):
+    if finding.kind in ("attention", "experts", "logits", "sampler"):
         return finding.kind
     return f"output, {finding.measure}" if finding.stage == "output" else finding.stage
+
+
+def _by_position(findings: Iterable[Finding]) -> dict[int, float]:
+    profiles = [finding.by_position for finding in findings if finding.by_position is not None]
+    shares = torch.stack(profiles).amax(0).tolist() if profiles else []
+    return {
+        at: share for at, share in zip(POSITION_RANGES.tolist(), shares, strict=False) if share >= 0
+    }
 
 
 def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> EngineSummary:
     """`handlers` has each layer's handler types. It is empty without a live Brevitas model."""
     layers = outcome.reference.layers
     kernels: dict[str, set[str]] = defaultdict(set)
-    for step in (step for recording in outcome.run.recordings for step in recording.steps):
+    for step in outcome.steps:
         for name in step.calls.keys() & layers.keys():
             kernels[str(layers[name].scheme)].update(getattr(step.calls[name], "kernels", ()))
     by_layer = _closest(outcome.findings, lambda finding: finding.site)
@@ -37,9 +47,15 @@ def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> Eng
     return EngineSummary(
         kernels={scheme: sorted(names) for scheme, names in sorted(kernels.items()) if names},
         profile=[
-            Point(layer=name, stage=_stage(f), share=f.distance.share, **vars(f.distance))
+            Point(layer=name, stage=_stage(f), error=d.error, bound=d.bound, share=d.share)
             for name, f in by_layer.items()
+            for d in [f.distance]
         ],
         stages={key: f.distance.share for key, f in _closest(outcome.findings, _stage).items()},
         handlers=shares,
+        positions=_by_position(outcome.findings),
+        workloads={
+            name: WorkloadSummary(reached=each.reached, summary=str(each))
+            for name, each in outcome.coverage.items()
+        },
     )

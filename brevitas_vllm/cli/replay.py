@@ -1,0 +1,25 @@
+"""`brevitas-vllm replay`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ..utils.engine_args import ENGINE_ARG
+from .output import print_lines
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser("replay", help="run the op of a failure again, with no model")
+    parser.add_argument("file", type=Path, metavar="FILE", help="as `verify` or the suite saved it")
+    parser.add_argument("--engine-arg", **ENGINE_ARG)
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..engines.pool import Engines
+    from ..verification.replay import replay
+
+    with Engines() as engines:
+        replayed = replay(engines, options.file, dict(options.engine_arg))
+    print_lines(str(replayed).split("\n"))
+    return 0 if replayed.distance.ok else 1

@@ -1,0 +1,150 @@
+"""An engine's arguments: our defaults, then a config file, then what the user has given."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from ..checkpoint.files import read_json
+from ..errors import RefusedError
+from ..lockstep.images import has_processor
+from ..lockstep.workloads.base import EngineFacts, long_length
+from .job import ConfigFacts, ConfigFile, Job
+
+# The checkpoint is given on its own, and the recorder is the worker extension.
+_NOT_FROM_A_FILE = "model", "worker_extension_cls"
+# If the user gives none of these, we choose the KV cache's size.
+_CACHE_SIZES = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
+# The cache holds this many tokens besides the longest request, so that no workload has to wait.
+_SPARE_TOKENS, _SMALLEST_CACHE = 4096, 1 << 29
+
+
+def _parse(file: ConfigFile) -> dict[str, Any]:
+    """The options that the file sets, as `vllm serve` reads them."""
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(cause: str) -> NoReturn:
+        raise RefusedError(f"Cannot use the config file {file.path}: {cause}")
+
+    try:
+        content = yaml.safe_load(Path(file.path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        refuse(str(error))
+    if not isinstance(content, dict) or not file.path.endswith((".yaml", ".yml")):
+        refuse("vLLM takes a .yaml file with lines such as `block-size: 32`.")
+    parser: Any = make_arg_parser(FlexibleArgumentParser())
+    parser.error = refuse
+    # vLLM drops an option that is false and that it does not know, which could hide a typo.
+    options = {str(key).replace("_", "-"): value for key, value in content.items()}
+    defaults = vars(parser.parse_args([]))
+    parsed = vars(parser.parse_args(parser.load_config_file(file.path)))
+    named = {key.removeprefix("no-").replace("-", "_") for key in options}
+    if unknown := [
+        k for k, v in options.items() if v is False and k.replace("-", "_") not in parsed
+    ]:
+        refuse(f"vLLM has no option {unknown[0]}.")
+    return {k: v for k, v in parsed.items() if k in named or repr(v) != repr(defaults[k])}
+
+
+def _engine_arg_names() -> set[str]:
+    from vllm import EngineArgs
+
+    return {each.name for each in fields(EngineArgs)}
+
+
+def _from_file(file: ConfigFile) -> tuple[dict[str, Any], list[str]]:
+    options, known = _parse(file), _engine_arg_names() - set(_NOT_FROM_A_FILE)
+    return {k: v for k, v in options.items() if k in known}, sorted(options.keys() - known)
+
+
+def config_facts(file: ConfigFile) -> ConfigFacts:
+    arguments, ignored = _from_file(file)
+    simple = {name: value for name, value in arguments.items() if type(value) in (str, int, bool)}
+    return ConfigFacts(simple, list(arguments), ignored)
+
+
+def _loads_vision_tower(job: Job) -> bool:
+    """For a Brevitas checkpoint, the tower is loaded as in `vllm serve`, to show that it loads."""
+    if job.float_layers:
+        return job.has_image
+    # An exported mllama has a processor but no tower.
+    folder = Path(job.folder)
+    return has_processor(folder) and "vision_config" in read_json(folder / "config.json")
+
+
+def _limits(model_config: Any) -> Iterator[tuple[str, int]]:
+    if window := model_config.get_sliding_window():
+        yield "the sliding window", window
+    config = model_config.hf_text_config
+    if chunk := getattr(config, "attention_chunk_size", None):
+        yield "the attention chunk", chunk
+    rope = getattr(config, "rope_parameters", None) or {}
+    # A model with several types of layer has one set of parameters for each.
+    for each in (rope, *filter(lambda value: isinstance(value, dict), rope.values())):
+        if length := each.get("original_max_position_embeddings"):
+            yield "the rotary embedding's original length", length
+
+
+def _sizes(arguments: dict[str, Any]) -> dict[str, Any]:
+    """vLLM would make room for the model's whole context, and take most of the device's memory."""
+    from vllm import EngineArgs
+
+    model = EngineArgs(**arguments).create_model_config()
+    sizes: dict[str, Any] = {}
+    if "max_model_len" not in arguments:
+        sizes["max_model_len"] = min(model.max_model_len, long_length(dict(_limits(model))))
+    if not _CACHE_SIZES & arguments.keys():
+        heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
+        token_bytes = 2 * heads * model.get_head_size() * getattr(model.dtype, "itemsize", 4)
+        tokens = sizes.get("max_model_len", model.max_model_len) + _SPARE_TOKENS
+        sizes["kv_cache_memory_bytes"] = max(_SMALLEST_CACHE, tokens * token_bytes)
+    # vLLM checks that this share of the memory is free, even if it is given the cache's size.
+    if "kv_cache_memory_bytes" in arguments | sizes:
+        sizes["gpu_memory_utilization"] = 0.05
+    return sizes
+
+
+def engine_arguments(job: Job) -> dict[str, Any]:
+    known = _engine_arg_names()
+    for name in job.engine_args.keys() - known:
+        hint = "".join(f" Did you mean {close}?" for close in get_close_matches(name, known, 1))
+        raise RefusedError(f"vLLM has no engine argument {name!r}.{hint}")
+    takes_images = _loads_vision_tower(job)
+    arguments = {
+        # Even one rank gets a worker process, so that no engine leaves state in this process.
+        "distributed_executor_backend": "mp",
+        "worker_extension_cls": f"{__package__}.recorder.Recorder",
+        "enforce_eager": True,
+        "skip_tokenizer_init": not takes_images,
+        "language_model_only": not takes_images,
+        # Profiling would run the largest image and video that the model allows.
+        "skip_mm_profiling": True,
+        **(_from_file(job.config)[0] if job.config else {}),
+        "model": job.folder,
+        "dtype": job.dtype,
+        "tensor_parallel_size": job.tp,
+        **job.engine_args,
+    }
+    return _sizes(arguments) | arguments
+
+
+def engine_facts(config: Any, scheduler: Any) -> EngineFacts:
+    model, batches = config.model_config, config.scheduler_config
+    return EngineFacts(
+        max_model_len=model.max_model_len,
+        block_size=scheduler.block_size,
+        max_num_seqs=batches.max_num_seqs,
+        max_num_batched_tokens=scheduler.max_num_scheduled_tokens,
+        enable_chunked_prefill=batches.enable_chunked_prefill,
+        enable_prefix_caching=config.cache_config.enable_prefix_caching,
+        speculative=config.speculative_config is not None,
+        max_logprobs=model.max_logprobs if model.max_logprobs >= 0 else model.get_vocab_size(),
+        logprobs_mode=model.logprobs_mode,
+        compiled=bool(config.compilation_config.mode),
+        cudagraph_mode=config.compilation_config.cudagraph_mode.name,
+        limits=dict(_limits(model)),
+    )

@@ -1,0 +1,65 @@
+"""A layer of which the engine has shown nothing, so that it is part of the segment around it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ...checkpoint.schema import Layer
+from ..engine_run import EngineRun
+from ..findings import Finding
+from ..float64 import linear_by_tiles
+from ..reference import Reference
+from ..reference_pass import ReferencePass
+from ..segment_model import SegmentModel
+from .base import Site
+
+
+class LayerWeight:
+    """A layer as a plain matmul in any dtype, without its activation quantizers and transforms."""
+
+    def __init__(self, layer: Layer, reference: Reference, device: torch.device) -> None:
+        self._layer, self._reference, self._device = layer, reference, device
+
+    @cached_property
+    def weight_and_bias(self) -> tuple[Tensor, Tensor | None]:
+        """The fake-quantized values, which a Brevitas layer shows only when it runs."""
+        x = torch.ones(1, self._layer.in_features, dtype=self._reference.model.dtype)
+        x = torch.zeros(1, 1, dtype=torch.int64) if self._layer.kind == "embedding" else x
+        result = self._reference.evaluator(self._layer.name, self._device)(x.to(self._device), None)
+        return result.weight.cpu(), None if result.bias is None else result.bias.cpu()
+
+    def __call__(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        weight, bias = self.weight_and_bias
+        if self._layer.kind == "embedding":
+            return weight[x[:, 0]].to(dtype)
+        if x.dtype == torch.float64:
+            return linear_by_tiles(x, weight, bias)
+        return linear(x, weight.to(x), None if bias is None else bias.to(x))
+
+
+class UnrecordedLayer(Site):
+    kind = "linear"
+    replaces_layer = True
+
+    def __init__(self, name: str, run: EngineRun, weight: LayerWeight) -> None:
+        super().__init__(name, run, required=False)
+        self._weight = weight
+
+    @classmethod
+    def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
+        for name, layer in reference.layers.items():
+            # A float embedding can stay, and a tied head needs its weight.
+            if reference.quantized or layer.kind != "embedding":
+                yield cls(name, run, LayerWeight(layer, reference, device))
+
+    def check_calls(self) -> Iterator[Finding]:
+        return iter(())
+
+    def attach(self, reference: ReferencePass) -> None:
+        reference.layer_outputs[self.name] = lambda x: self._weight(x, reference.dtype)
+
+    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        return iter(())

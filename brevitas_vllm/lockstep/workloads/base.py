@@ -1,0 +1,79 @@
+"""What a workload is given, and what it answers."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..requests import Request
+
+_LONG = 2100
+# The reference attends in float64 on the CPU, which takes too long far beyond this.
+_FARTHEST_LIMIT = 8192
+_PAST_A_LIMIT = 200
+
+
+def long_length(limits: Mapping[str, int]) -> int:
+    """The length of the longest request of any workload, in a model that allows it."""
+    return max([_LONG, *(n + _PAST_A_LIMIT for n in limits.values() if n <= _FARTHEST_LIMIT)])
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    """What a running engine's config came to, by vLLM's names."""
+
+    max_model_len: int
+    block_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    enable_chunked_prefill: bool
+    enable_prefix_caching: bool
+    speculative: bool
+    max_logprobs: int
+    logprobs_mode: str
+    compiled: bool
+    cudagraph_mode: str
+    # The positions past which the model computes in another way, by what they are called.
+    limits: Mapping[str, int]
+
+    @property
+    def execution(self) -> str:
+        graphs = "no CUDA graphs"
+        if self.cudagraph_mode != "NONE":
+            graphs = f"CUDA graphs ({self.cudagraph_mode})"
+        return f"{'compiled' if self.compiled else 'not compiled'}, {graphs}"
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Where a workload's tokens come from."""
+
+    words: Sequence[int]  # the tokens that may appear in plain text
+    short: Sequence[Request]  # These are made beforehand, because an image needs a processor.
+    generator: random.Random
+
+    def tokens(self, count: int) -> list[int]:
+        return self.generator.choices(self.words, k=count)
+
+    def seed(self) -> int:
+        return self.generator.getrandbits(32)
+
+
+@dataclass(frozen=True)
+class Plan:
+    requests: Sequence[Request]
+    # The most tokens in each step, as when other requests take the rest. The last entry repeats.
+    step_tokens: Sequence[int] = ()
+    # Whether the KV cache loses its free blocks once the requests are running.
+    squeezes_cache: bool = False
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Whether a workload reached its regime, with what it did or why it did not."""
+
+    reached: bool
+    summary: str
+    gaps: Sequence[str] = ()  # what it had to leave out, although it reached its regime
+
+    def __str__(self) -> str:
+        return "; ".join([self.summary, *self.gaps])

@@ -1,0 +1,73 @@
+"""From a workload's first failure to the op that causes it, and to a file that `replay` runs."""
+
+import re
+import tempfile
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..checkpoint.dtypes import dtype_name
+from ..engines.job import Job, JobResult
+from ..engines.pool import Engines
+from ..lockstep.compare import find_sites
+from ..lockstep.failure_file import FailedOp
+from ..lockstep.findings import Finding
+from ..lockstep.ops import find_failed_op
+from ..lockstep.reference import Reference
+from ..reports import pages
+
+_EAGER = {"enforce_eager": True, "compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}}
+
+
+def failures_folder(report: Path | None) -> Path:
+    """It is made only if something fails."""
+    temporary = Path(tempfile.gettempdir(), f"brevitas-vllm-failures-{uuid.uuid4().hex[:8]}")
+    return report / pages.FAILURES if report else temporary
+
+
+def _ends_a_segment(finding: Finding) -> bool:
+    is_input = finding.stage == "input" and finding.measure == "relative"
+    return is_input or (finding.kind, finding.stage) == ("logits", "output")
+
+
+def _op_by_op(engines: Engines, job: Job, reference: Reference, finding: Finding) -> FailedOp | int:
+    workloads = {finding.workload: job.workloads[finding.workload]}
+    arguments = {**job.engine_args, **_EAGER}
+    engines.progress(f"Running the segment before {finding.site} again, op by op")
+    again = replace(job, workloads=workloads, engine_args=arguments, ops_in_step=finding.step)
+    run = engines.run(again).runs[finding.workload]
+    # With drafts, the number of steps depends on the tokens, which can differ from run to run.
+    return find_failed_op(reference, run, finding) if finding.step in run.steps else 0
+
+
+def diagnosed(
+    engines: Engines, job: Job, result: JobResult, reference: Reference, finding: Finding, to: Path
+) -> Finding:
+    """The finding with its diagnosis. The op's file is saved in the folder `to`."""
+    if finding.stage == "call":
+        return finding
+    words = ""
+    if _ends_a_segment(finding):
+        found = _op_by_op(engines, job, reference, finding)
+        if isinstance(found, int):
+            suspect = "a residual, a layer without a site, or attention"
+            if result.facts.compiled:
+                suspect = f"the compiled code, {suspect}"
+            words = f"Run eagerly, {found} ops of its segment pass one by one, so suspect {suspect}"
+            return replace(finding, diagnosis=words)
+        op: FailedOp | None = found
+        words = f"Op by op, the cause is {found.description}. "
+    else:
+        sites = find_sites(reference, result.runs[finding.workload], torch.device("cpu"))
+        with torch.no_grad():
+            op = next(site for site in sites if site.name == finding.site).failed_op(finding)
+    if op is None:
+        return finding
+    settings = {"dtype": dtype_name(reference.model.dtype), "block_size": result.facts.block_size}
+    name = re.sub(r"[^\w.]+", "_", finding.site, flags=re.ASCII)
+    file = to / f"{finding.workload}-{name[-100:]}.safetensors"
+    description = f"{finding}. {words}".strip(" .")
+    replace(op, settings={**op.settings, **settings}, description=description).save(file)
+    return replace(finding, diagnosis=f"{words}Saved for `brevitas-vllm replay` in {file}")

@@ -1,0 +1,88 @@
+"""Joins the user's flags for `verify`: a config file, then engine arguments, then TP and dtype."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoint.dtypes import DTYPES, dtype_name
+from ..checkpoint.float_checkpoint import FloatCheckpoint
+from ..checkpoint.reader import Checkpoint
+from ..engines.job import ConfigFacts, ConfigFile
+from ..engines.pool import Engines
+from ..errors import RefusedError
+
+# The suite's names and vLLM's other names for the dtypes.
+_DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
+_DTYPE_ALIASES |= {"fp16": "float16", "half": "float16"}
+# Any of these says whether the model is compiled.
+_COMPILATION = {"enforce_eager", "compilation_config", "optimization_level"}
+_ONE_ENGINE = "`verify` follows one engine on this machine"
+# Arguments that `verify` cannot honour unless they have this value, and why.
+_FIXED = {
+    "data_parallel_size": (1, f"{_ONE_ENGINE}. Verify one replica"),
+    "nnodes": (1, f"{_ONE_ENGINE}. Use `conformance --checkpoint --node`"),
+    "node_rank": (0, f"{_ONE_ENGINE}. Use `conformance --checkpoint --node`"),
+    "model": (None, "the checkpoint is the first argument"),
+}
+
+
+@dataclass(frozen=True)
+class Flags:
+    tp: int
+    dtype: torch.dtype | None  # It is None for the checkpoint's own.
+    given_args: Mapping[str, Any]
+    config: ConfigFile | None
+    names: Sequence[str]  # the engine arguments in the config file
+    ignored: Sequence[str]  # its other options
+
+    def engine_args(self, device: str) -> dict[str, Any]:
+        """On a GPU, vLLM's own default applies, which compiles and captures CUDA graphs."""
+        told = _COMPILATION & {*self.given_args, *self.names}
+        as_vllm = (device == "cuda" or told) and "enforce_eager" not in told
+        return {**({"enforce_eager": False} if as_vllm else {}), **self.given_args}
+
+    def notes(self, checkpoint: Checkpoint | FloatCheckpoint) -> Iterator[str]:
+        if self.ignored:
+            yield f"These options of the config file were not used: {', '.join(self.ignored)}."
+        if isinstance(checkpoint, Checkpoint) and self.dtype not in (None, checkpoint.dtype):
+            yield (
+                f"Brevitas evaluated this model in {dtype_name(checkpoint.dtype)}. The engine was "
+                "compared with the checkpoint's tensors cast to the served dtype, so its values "
+                "are not those that Brevitas gave."
+            )
+
+
+def _dtype(given: str | torch.dtype) -> torch.dtype | None:
+    name = str(given).lower().removeprefix("torch.")
+    if name != "auto" and _DTYPE_ALIASES.get(name, name) not in DTYPES:
+        raise RefusedError(f"The dtype {given!r} is none of {', '.join(DTYPES)} and auto.")
+    return DTYPES.get(_DTYPE_ALIASES.get(name, name))
+
+
+def resolve_flags(
+    engines: Engines,
+    tp: int | None,
+    dtype: str | torch.dtype | None,
+    engine_args: Mapping[str, Any],
+    config: str | os.PathLike[str] | None,
+) -> Flags:
+    file = ConfigFile(str(Path(config).absolute())) if config else None
+    facts = engines.read_config(file) if file else ConfigFacts({}, (), ())
+    given = {name.replace("-", "_"): value for name, value in engine_args.items()}
+    merged = {**facts.simple_args, **given}
+    for name, (needed, why) in _FIXED.items():
+        if merged.get(name, needed) != needed:
+            raise RefusedError(f"Cannot verify with {name}={merged[name]!r}: {why}.")
+    size = merged.get("tensor_parallel_size", 1) if tp is None else tp
+    stages = merged.get("pipeline_parallel_size", 1)
+    if not (isinstance(size, int) and isinstance(stages, int)):
+        raise RefusedError("tensor_parallel_size and pipeline_parallel_size must be whole numbers.")
+    given = {k: v for k, v in given.items() if k not in ("tensor_parallel_size", "dtype")}
+    # The count of devices needs this before any engine starts.
+    given |= {"pipeline_parallel_size": stages} if stages != 1 else {}
+    served = _dtype(dtype or merged.get("dtype", "auto"))
+    return Flags(size, served, given, file, facts.names, facts.ignored)

@@ -1,0 +1,87 @@
+"""What lockstep found on one checkpoint, and what that covers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ..lockstep.engine_run import ROWS_PER_STEP, EngineRun
+from ..lockstep.findings import Finding
+from ..lockstep.recording import Step
+from ..lockstep.reference import Reference
+from ..lockstep.sites.router import RouterCall
+from ..lockstep.workloads.base import Coverage
+from ..models.names import expert_of, in_tower
+
+# Among the workloads in a report, this stands for running them without the recorder.
+UNRECORDED = "unrecorded"
+# A relative bound above this is worth a note, because it would let a gross fault pass.
+_LOOSE = 0.5
+
+
+@dataclass(frozen=True)
+class LockstepRun:
+    engine: str  # in words
+    reference: Reference
+    runs: Mapping[str, EngineRun]  # by workload
+    coverage: Mapping[str, Coverage]  # It also has the workloads that could not run.
+    findings: Sequence[Finding]
+
+    @property
+    def steps(self) -> Iterator[Step]:
+        """Those of every workload and rank."""
+        return (s for run in self.runs.values() for each in run.recordings for s in each.steps)
+
+    def findings_of(self, name: str) -> list[Finding]:
+        """`name` is a key of `coverage`. An unrecorded workload is named "long, unrecorded"."""
+        return [each for each in self.findings if each.workload.rpartition(", ")[2] == name]
+
+    @property
+    def uncompared(self) -> list[str]:
+        """The reference's layers that have no finding."""
+        compared = {finding.site for finding in self.findings}
+        return [name for name in self.reference.layers if name not in compared]
+
+    def _weak_spots(self) -> Iterator[str]:
+        routers = {name for run in self.runs.values() for name in run.sites_with(RouterCall)}
+        routers -= {finding.site for finding in self.findings}
+        if routers:
+            yield (
+                f"The routing of {len(routers)} blocks could not be compared. Where rounding flips "
+                "a token's experts, a sound engine may fail; a float32 checkpoint avoids that."
+            )
+        relative = (finding for finding in self.findings if finding.measure == "relative")
+        loosest = max(relative, key=lambda finding: finding.distance.bound, default=None)
+        if loosest and loosest.distance.bound > _LOOSE:
+            yield (
+                f"At {loosest.site}, the reference's own rounding is so large that an error of "
+                f"{loosest.distance.bound:.0%} would pass. A float32 checkpoint has tighter bounds."
+            )
+
+    def notes(self) -> Iterator[str]:
+        """What a pass does not cover."""
+        reference, uncompared = self.reference, self.uncompared
+        if caveat := reference.architecture.caveat:
+            yield caveat
+        if any(run.sample_seed is not None for run in self.runs.values()):
+            yield (
+                "The model is large, so the outputs of linear layers and of attention were checked "
+                f"on {ROWS_PER_STEP} seeded rows of each step. All else was checked on every row."
+            )
+        had_image = any(r.image for run in self.runs.values() for r in run.requests.values())
+        if hasattr(reference.model.config, "vision_config") and not had_image:
+            yield "Only text was compared, no image."
+        if any(finding.stage == "call" for finding in self.findings):
+            return
+        yield from self._weak_spots()
+        # Without an image, the note above already says that the tower is unchecked.
+        uncompared = [name for name in uncompared if had_image or not in_tower(name)]
+        if not (uncompared and self.runs):
+            return
+        if reference.quantized:
+            experts = sum(expert_of(name) is not None for name in reference.layers)
+            idle = len(uncompared)
+            yield f"No token chose {idle} of the {experts} expert layers; they are unchecked."
+        else:
+            yield (
+                f"The engine did not show {len(uncompared)} of the {len(reference.layers)} layers, "
+                f"such as {uncompared[0]}. They were compared only as part of a longer segment."
+            )
