@@ -11,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from brevitas_vllm.lockstep.workloads import SHORT
 from brevitas_vllm.reports.schema import CheckResult, load
 from brevitas_vllm.utils.text import aligned
 
-from .table import MUTANTS, Mutant
+from .mutant import Mutant
+from .table import MUTANTS
 
 ROOT = Path(__file__).parents[1]
 _PACKAGES = {
@@ -23,6 +25,7 @@ _PACKAGES = {
     "fixtures": "brevitas_vllm_fixtures",
 }
 _CATCHES = "values", "refusal"
+_NOT_RUN = "(not run)"  # The top-5 check has no regimes, so it is left out for their faults.
 _TOP_N = {None: "passes", "values": "fails", "refusal": "(refused)"}
 
 
@@ -31,32 +34,25 @@ class Verdict:
     failures: list[CheckResult]
     top_n: str
     at: str
+    problem: str = ""  # why a catch does not count
 
     @property
     def catch(self) -> CheckResult | None:
         """A crash does not count, because on other hardware the same fault might not crash."""
+        if self.problem:
+            return None
         caught = (result for result in self.failures if result.cause in _CATCHES)
         return next((result for result in caught if re.match(self.at, result.message)), None)
 
     @property
     def ours(self) -> str:
+        if self.problem:
+            return self.problem
         if self.catch:
             return f"caught by {self.catch.cause}"
         if any(result.cause in _CATCHES for result in self.failures):
             return "FAILS ELSEWHERE"
         return "CRASHED" if self.failures else "passes"
-
-
-def mutated(mutant: Mutant, text: str) -> str:
-    if (count := text.count(mutant.old)) != 1:
-        raise ValueError(f"{mutant.file} has {mutant.old!r} {count} times, and not once")
-    return text.replace(mutant.old, mutant.new)
-
-
-def _plant(mutant: Mutant, package: Path) -> None:
-    if mutant.file:
-        file = package / mutant.file
-        file.write_text(mutated(mutant, file.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 def _run_suite(mutant: Mutant) -> Verdict:
@@ -65,7 +61,7 @@ def _run_suite(mutant: Mutant) -> Verdict:
         for source, installed in _PACKAGES.items():
             shutil.copytree(ROOT / source, copy / installed)
         shutil.copy(ROOT / "mutants/top_n.py", copy / _PACKAGES["conformance"] / "test_top_n.py")
-        _plant(mutant, copy / "brevitas_vllm")
+        mutant.plant(copy)
         tests = f"({mutant.tests or mutant.case}) or test_top_n[{mutant.case}]"
         # An engine whose ranks wait for each other is given up well before the suite's default.
         options = "-k", tests, f"--report={copy}", "--engine-timeout=240"
@@ -84,10 +80,18 @@ def _run_suite(mutant: Mutant) -> Verdict:
         )
         results = load(copy).tests if (copy / "report.json").exists() else {}
     top_n = results.pop(f"test_top_n[{mutant.case}]", None)
-    if not top_n or all(result.outcome == "skipped" for result in results.values()):
+    if not (top_n or mutant.case.endswith("_workloads")) or all(
+        result.outcome == "skipped" for result in results.values()
+    ):
         sys.exit(f"No test of {mutant.case} ran:\n{run.stdout}{run.stderr}")
+    problem = ""
+    if mutant.workload:
+        short, own = (f"test_workload[{mutant.case}-{name}]" for name in (SHORT, mutant.workload))
+        problem = "" if results[short].outcome == "passed" else "FAILS THE SHORT WORKLOAD"
+        results = {own: results[own]}
     failures = [result for result in results.values() if result.outcome == "failed"]
-    return Verdict(failures, _TOP_N.get(top_n.cause, "(crashed)"), mutant.at)
+    theirs = _TOP_N.get(top_n.cause, "(crashed)") if top_n else _NOT_RUN
+    return Verdict(failures, theirs, mutant.at, problem)
 
 
 def _control(mutant: Mutant) -> str:
@@ -101,13 +105,13 @@ def main() -> int:
     if unknown := set(names) - MUTANTS.keys():
         parser.error(f"no mutant is called {unknown.pop()}; --help lists them")
     # Each case also runs without a fault, since a case that always fails would catch nothing.
-    sound = {_control(MUTANTS[n]): replace(MUTANTS[n], file=None) for n in names}
+    sound = {_control(MUTANTS[n]): replace(MUTANTS[n], file=None, workload=None) for n in names}
     runs, verdicts = sound | {name: MUTANTS[name] for name in names}, {}
     with ThreadPoolExecutor(2) as pool:
         for name, verdict in zip(runs, pool.map(_run_suite, runs.values()), strict=True):
             verdicts[name] = verdict
             first = verdict.catch or next(iter(verdict.failures), None)
-            why = f": {first.message.splitlines()[0][:160]}" if first else ""
+            why = f": {first.message.splitlines()[0][:320]}" if first else ""
             print(f"{name} {verdict.ours}{why}", flush=True)
 
     rows = [("mutant", "kind", "case", "this suite", "top-5 check", "top-5 without the fault")]
@@ -119,7 +123,8 @@ def main() -> int:
     alarms = [name for name in sound if verdicts[name].failures]
     print("", *aligned(rows), "", sep="\n")
     print(f"This suite caught {len(names) - len(missed)} of {len(names)}.", *missed)
-    print(f"The top-5 check passed {sum(row[4] == 'passes' for row in rows)} of them.")
+    theirs = [row[4] for row in rows[1:] if row[4] != _NOT_RUN]
+    print(f"The top-5 check passed {theirs.count('passes')} of the {len(theirs)} that it ran on.")
     print(f"False alarms of this suite: {len(alarms)} in {len(sound)} cases.", *alarms)
     return int(bool(missed or alarms))
 

@@ -4,19 +4,8 @@ The kinds are those that docs/mutants.md explains. Few cases serve them all, bec
 also run without a fault.
 """
 
-from dataclasses import dataclass
-
-
-@dataclass(frozen=True)
-class Mutant:
-    kind: str
-    case: str
-    file: str | None  # inside the package
-    old: str
-    new: str
-    tests: str | None = None  # the tests to run, if they are not the case's own
-    at: str = ""  # A regular expression for the site and stage that a failure must begin with.
-
+from .mutant import Mutant, followed_by
+from .regimes import REGIME_MUTANTS
 
 QWEN2, OPT, NEOX, DEEPSEEK = (
     f"types-{name}-fp32-tp2" for name in ("qwen2", "opt", "gpt_neox", "deepseek_v2")
@@ -38,13 +27,8 @@ _TENSORS = "tensors |= first.sharded_extras(self.shard, tensors)"
 _INSTALL = "experts.install()"
 
 
-def _then(line: str, *more: str, indent: int = 8) -> tuple[str, str]:
-    """An edit that keeps `line`, and adds others after it."""
-    return line, f"\n{' ' * indent}".join([line, *more])
-
-
 def _all_reduce(result: str) -> tuple[str, str]:
-    return _then(
+    return followed_by(
         _INSTALL,
         "from vllm.distributed import GroupCoordinator as Group",
         "total = Group.all_reduce",
@@ -54,7 +38,7 @@ def _all_reduce(result: str) -> tuple[str, str]:
 
 def _spec(change: str) -> tuple[str, str]:
     """Another activation quantizer than the checkpoint names."""
-    return _then(
+    return followed_by(
         _QUANTIZER,
         "from dataclasses import replace",
         f"spec = replace(spec, dynamic=(rule := spec.dynamic) and replace(rule, {change}))",
@@ -103,7 +87,7 @@ MUTANTS: dict[str, Mutant] = {
         "Fused",
         QWEN2,
         _FUSED,
-        *_then(
+        *followed_by(
             _TENSORS,
             'if self.scheme.weight.granularity == "tensor":',
             '    tensors["weight_scale"].fill_(tensors["weight_scale"].max())',
@@ -113,7 +97,7 @@ MUTANTS: dict[str, Mutant] = {
         "QKV",
         BLOOM,
         _LOADING,
-        *_then(
+        *followed_by(
             "rows = sources[outputs] - first_row",
             "rows = self._row_orders[logical.layer.name][suffix].argsort()[rows]",
             indent=12,
@@ -139,7 +123,7 @@ MUTANTS: dict[str, Mutant] = {
         "Head",
         OPT,
         _LOADING,
-        *_then(
+        *followed_by(
             "layers, self._logical_layers = self._logical_layers, []",
             'if layers[0].layer.kind == "head" and layers[0].output_slice.out_indices[0]:',
             '    layers[0].tensors["weight_scale"][100] *= 1.01',
@@ -195,7 +179,7 @@ MUTANTS: dict[str, Mutant] = {
         "MLA",
         DEEPSEEK,
         "plugin/linear.py",
-        *_then(
+        *followed_by(
             _APPLY,
             "if x.shape[0] == x.shape[-1] and x.count_nonzero() == len(x):  # vLLM's identity",
             "    output = output.bfloat16().to(output.dtype)",
@@ -212,7 +196,7 @@ MUTANTS: dict[str, Mutant] = {
         "Saturation",
         KERNELS,
         "kernels/cpu/vectors.py",
-        *_then(
+        *followed_by(
             "both = b.add(_pick(b, products, evens), _pick(b, products, odds))",
             "both = b.sext(b.trunc(both, _vector(I16, LANES)), both.type)",
             indent=24,
@@ -230,7 +214,7 @@ MUTANTS: dict[str, Mutant] = {
         "Kernel",
         MX,
         _OPS,
-        *_then(
+        *followed_by(
             "quantized = self.kernel(x, self.scale, self.zero_point)",
             "if self.scale is not None and self.zero_point is None and x.dtype != torch.float32:",
             "    from dataclasses import replace",
@@ -289,4 +273,5 @@ MUTANTS: dict[str, Mutant] = {
         "own = self.unpack(rows)\n"
         "        return replace(own, codes=own.codes.float()).dequantize().to(self.scale.dtype)",
     ),
+    **REGIME_MUTANTS,
 }

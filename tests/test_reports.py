@@ -15,9 +15,9 @@ from brevitas_vllm.vllm_utils.versions import too_old
 from brevitas_vllm_conformance import expectations
 from brevitas_vllm_conformance.cases import DEFAULT
 from brevitas_vllm_conformance.selection import select
-from mutants.__main__ import ROOT, mutated
 from mutants.table import MUTANTS
 
+ROOT = Path(__file__).parents[1]
 # Written by a release, and never to be edited: every later one must read it.
 FORMAT_1 = Path(__file__).with_name("report_format_1.json")
 CASE = "types-qwen2-fp32-tp2"
@@ -162,6 +162,5 @@ def test_the_docs_have_every_option(suite):
 @pytest.mark.parametrize("name", MUTANTS)
 def test_each_mutant_still_fits_the_source_and_the_default_suite(name):
     mutant = MUTANTS[name]
-    source = (ROOT / "brevitas_vllm" / mutant.file).read_text(encoding="utf-8")
-    compile(mutated(mutant, source), mutant.file, "exec")
+    compile(mutant.mutated(), mutant.file, "exec")
     assert mutant.case in map(str, DEFAULT)

@@ -19,6 +19,9 @@ from ..lockstep.reference import Reference
 from ..reports import pages
 
 _EAGER = {"enforce_eager": True, "compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}}
+_UNSEEN = (
+    "what is no op of its own: a residual, a layer without a site, MLA or the model's own code"
+)
 
 
 def failures_folder(report: Path | None) -> Path:
@@ -52,9 +55,7 @@ def diagnosed(
     if _ends_a_segment(finding):
         found = _op_by_op(engines, job, reference, finding)
         if isinstance(found, int):
-            suspect = "a residual, a layer without a site, or attention"
-            if result.facts.compiled:
-                suspect = f"the compiled code, {suspect}"
+            suspect = "the compiled code, or " * result.facts.compiled + _UNSEEN
             words = f"Run eagerly, {found} ops of its segment pass one by one, so suspect {suspect}"
             return replace(finding, diagnosis=words)
         op: FailedOp | None = found

@@ -31,7 +31,8 @@ def _kind(module: nn.Module) -> str | None:
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
-    owners = "vllm.", "torch."
+    # `replay` builds the class from here, since that of a model or a vendor may need more.
+    owners = "vllm.model_executor.layers.", "torch."
     own = next(each for each in type(module).__mro__ if each.__module__.startswith(owners))
     found = {name: getattr(module, name) for name in _SETTINGS if hasattr(module, name)}
     return {"class": own.__name__, **found}

@@ -4,9 +4,10 @@ The engine has a model of one block with random weights. It is there so that the
 platform, the process groups and the attention back end that it would have in serving.
 """
 
+import inspect
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +48,12 @@ class Replayer(Recorder):
         self._brevitas_op = op = load_failure(Path(os.environ[REPLAYED_VARIABLE]))
         build = Attention.__init__
 
-        def build_as_saved(layer: Any, heads: int, size: int, _: float, **kwargs: Any) -> None:
-            kwargs["per_layer_sliding_window"] = op.settings["sliding_window"]
-            kwargs["alibi_slopes"] = op.settings["alibi_slopes"]
-            build(layer, heads, size, op.settings["scale"], **kwargs)
+        @wraps(build)
+        def build_as_saved(*args: Any, **kwargs: Any) -> None:
+            given = inspect.signature(build).bind(*args, **kwargs)
+            given.arguments["per_layer_sliding_window"] = op.settings["sliding_window"]
+            given.arguments.update({name: op.settings[name] for name in ("scale", "alibi_slopes")})
+            build(*given.args, **given.kwargs)
 
         def load_model(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             with replaced_attributes(Attention, __init__=build_as_saved):

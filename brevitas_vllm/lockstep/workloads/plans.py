@@ -79,18 +79,18 @@ def prefix(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     shared, edge = prompts.tokens(blocks * block + 2), (blocks - 1) * block
 
     def parting_at(position: int) -> list[int]:
-        other = next(word for word in prompts.words if word != shared[position])
-        return [*shared[:position], other, *prompts.tokens(3)]
+        parting = next(word for word in prompts.words if word != shared[position])
+        return [*shared[:position], parting, *prompts.tokens(3)]
 
     # The second one hits a block that is computed in the same step.
-    first = [shared, parting_at(block)]
+    first = [shared, parting_at(block), other := prompts.tokens(block + 1)]
     later = [
         *map(parting_at, (edge - 1, edge, edge + 1, edge + block // 2)),
         shared,
         # All of this one is in the cache, but its last token must still give logits.
         shared[: blocks * block],
-        # These blocks have cached tokens, but after another first block, so they must not hit.
-        prompts.tokens(block) + shared[block:],
+        # Each of these blocks is cached, but the later ones after another first, so they must miss.
+        other[:block] + shared[block:],
         # Some back ends attend to a prefix only once if many requests in a batch share it.
         *(shared[: blocks * block] + prompts.tokens(2) for _ in range(12)),
     ]
