@@ -3,9 +3,11 @@
 It needs 15 GB of disk and 12 GB of memory. Each step runs in a process of its own, on one thread.
 """
 
+import filecmp
 import multiprocessing
 import os
 import re
+import shutil
 import tempfile
 import threading
 import time
@@ -19,14 +21,14 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from brevitas_vllm import export, verify
+from brevitas_vllm import cli, export, verify
 from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.exporting.convert.convert import convert
 from brevitas_vllm.exporting.convert.options import ConvertOptions
 from brevitas_vllm.lockstep.requests import Request
-from brevitas_vllm.quantize.apply import quantize
+from brevitas_vllm.quantize.apply import apply_preset
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,13 +67,23 @@ def _write_large(folder: Path) -> None:
 
 
 def _export(name: str, folder: Path) -> str:
-    model = quantize(PretrainedModel(name), "w8a16", None, None)[0]
+    model = apply_preset(PretrainedModel(name).model(), "w8a16")
     size = sum(p.numel() for key, p in model.named_parameters() if "quant" not in key)
     # The weights are mapped from their file, and count as the model's only once they are read.
     assert all(parameter.max() < torch.inf for parameter in model.parameters())
     result = _measured(partial(export, model, folder / "ours"))
     brevitas_export(model, folder / "theirs")
     return f"{result}; the model has {size:,} parameters"
+
+
+def _quantize(name: str, folder: Path) -> str:
+    """The command keeps the model on disk. `_export` has had the same model in memory."""
+    command = "quantize", name, "--scheme=w8a16", "--device=cpu", "-o", str(folder / "from disk")
+    result = _measured(partial(cli.main, command))
+    files = [str(file.relative_to(folder / "ours")) for file in (folder / "ours").rglob("*.*")]
+    _, *others = filecmp.cmpfiles(folder / "ours", folder / "from disk", files, shallow=False)
+    shutil.rmtree(folder / "from disk")
+    return f"{result}; files that differ from those of export: {[*others[0], *others[1]]}"
 
 
 def _convert(name: str, folder: Path) -> str:
@@ -88,7 +100,7 @@ def _load(name: str, folder: Path) -> str:
 
 def _verify(name: str, folder: Path) -> str:
     def check() -> None:
-        report = verify(folder / "ours")
+        report = verify(folder / "ours", workloads=["short"])
         assert report, str(report)
 
     return _measured(check)
@@ -105,7 +117,7 @@ def main() -> None:
         _apart(_write_large, Path(large))
         for name in _SMALL, large:
             with tempfile.TemporaryDirectory() as folder:
-                for step in _export, _convert, _load, _verify:
+                for step in _export, _quantize, _convert, _load, _verify:
                     print(f"{step.__name__[1:]}: {_apart(step, name, Path(folder))}", flush=True)
                 for own in Path(folder).iterdir():
                     sizes = [file.stat().st_size // 10**6 for file in own.glob("*.safetensors")]

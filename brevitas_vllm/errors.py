@@ -11,3 +11,7 @@ class FormatError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine crashed or hung."""
+
+
+class NoBackendError(EngineError):
+    """vLLM has no attention or experts back end for this model on this device."""

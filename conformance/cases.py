@@ -37,6 +37,9 @@ KERNELS |= {kernel.name: (kernel.name,) for kernel in kernels() if kernel.name n
 
 # These two take the place of a table's name, for a float model and for a user's checkpoint.
 CONTROL, OWN = "control", "checkpoint"
+# vLLM's mode for a CPU, which traces the whole model once.
+_COMPILE_ON_CPU = {"mode": 2, "backend": "inductor"}
+_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,30 @@ class Case:
     compiled: bool = False
     # Whether it runs every workload, on a model with a long context. Others run the short one.
     workloads: bool = False
+    # Whether its heads have sizes that a GPU's back ends take. On an accelerator, every case's do.
+    real_heads: bool = False
     seed: int = 0  # added to the run's seed
     folder: Path | None = None
 
     @property
-    def model(self) -> tuple[str, str, str, int, bool]:
-        return self.table, self.architecture, self.dtype, self.seed, self.workloads
+    def model(self) -> "Case":
+        """Cases that are equal in this share a model."""
+        return replace(self, tp=1, pp=1, expert_parallel=False, kernels=None, compiled=False)
+
+    def shape(self, device: str) -> dict[str, Any]:
+        """The arguments for `tiny_model`, for an engine on this type of device."""
+        long = LONG_CONFIGS[self.architecture] if self.workloads else {}
+        return {**long, "real_heads": self.real_heads or device != "cpu"}
+
+    def engine_args(self, device: str) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"pipeline_parallel_size": self.pp}
+        arguments["enable_expert_parallel"] = self.expert_parallel
+        arguments |= {} if self.folder else _SMALL_CACHE
+        # On a GPU, the workloads run as vLLM would serve them: compiled, and in CUDA graphs.
+        if self.compiled or ((self.workloads or self.folder) and device == "cuda"):
+            arguments["enforce_eager"] = False
+            arguments |= {"compilation_config": _COMPILE_ON_CPU} if device == "cpu" else {}
+        return arguments
 
     @property
     def control(self) -> "Case":
@@ -69,6 +90,7 @@ class Case:
         layout = f"{'ep' if self.expert_parallel else 'tp'}{self.tp}"
         layout += f"pp{self.pp}" * (self.pp > 1) + f"_{self.kernels}" * bool(self.kernels)
         layout += "_compiled" * self.compiled + "_workloads" * self.workloads
+        layout += "_real_heads" * self.real_heads
         return layout + f"_seed{self.seed}" * bool(self.seed)
 
     def __str__(self) -> str:
@@ -106,6 +128,8 @@ DEFAULT = [
     *(Case("recipes", "llama", dtype, 2) for dtype in ("bf16", "fp32")),
     *(Case("types", name, "fp32", 2) for name in MODEL_TYPES if not name.startswith("llama")),
     Case("types", "qwen2_moe", "bf16", 2, expert_parallel=True),
+    # No GPU has MLA in float32.
+    Case("types", "deepseek_v2", "bf16", 2, real_heads=True),
     *(Case("algorithms", name, "fp32", 2) for name in _REARRANGING),
     *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),
     Case("kernels", "mixtral", "bf16", 2, compiled=True),
@@ -126,6 +150,8 @@ _PRODUCT = [Case(*model, *layout) for model in _CROSS_PRODUCT for layout in _LAY
 _TYPES = [
     *(Case("types", name, "fp32", tp) for name in MODEL_TYPES for tp in (1, 2)),
     *(Case("types", name, "bf16", 2) for name in MODEL_TYPES),
+    *(Case("types", name, "fp32", 2, real_heads=True) for name in MODEL_TYPES),
+    *(Case(table, "llama", "bf16", 2, real_heads=True) for table, *_ in _CROSS_PRODUCT),
     *(Case("types", name, "fp32", 2, expert_parallel=True) for name in _WITH_EXPERTS),
     *(Case("types", "mixtral", "fp32", *layout) for layout in ((4, 1), (2, 2))),
     *(Case("algorithms", name, "fp32", 1) for name in _REARRANGING),

@@ -12,6 +12,7 @@ from brevitas_vllm.errors import RefusedError
 from brevitas_vllm.lockstep.workloads import WORKLOADS
 from brevitas_vllm.models.architectures import architecture_of
 from brevitas_vllm.reports import pages
+from brevitas_vllm.utils.devices import usable_device
 from brevitas_vllm.vllm_utils.versions import require_vllm
 from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES
@@ -56,11 +57,7 @@ def _read_options(config: pytest.Config) -> None:
     expected = expectations.load(option.expect) if option.expect else expectations.Expectations()
     config.stash[_RESULTS] = Results(config, expected)
     config.pluginmanager.register(Controls(option, expected))
-    try:
-        torch.zeros(1, device=option.device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0]
-        raise RefusedError(f"--device {option.device}: torch cannot use it: {cause}") from None
+    usable_device(option.device or "cpu")
     if option.report:
         option.report.mkdir(parents=True, exist_ok=True)
         option.xmlpath = option.xmlpath or str(option.report / "junit.xml")

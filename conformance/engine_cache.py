@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import pytest
 from brevitas.export.inference.manager import InferenceManager
 
 from brevitas_vllm import export
@@ -17,6 +19,7 @@ from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.writer import write_weights
 from brevitas_vllm.engines.pool import Engines
+from brevitas_vllm.errors import NoBackendError
 from brevitas_vllm.exporting.live.float_tensors import float_tensors, stored_config
 from brevitas_vllm.exporting.live.quant_model import QuantModel, is_enabled
 from brevitas_vllm.exporting.live.reference import live_reference
@@ -27,19 +30,16 @@ from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SHORT, WORKLOADS
 from brevitas_vllm.models.architectures import Layout
 from brevitas_vllm.verification.describe import describe
 from brevitas_vllm.verification.diagnosis import failures_folder
+from brevitas_vllm.verification.flags import served_dtype
 from brevitas_vllm.verification.outcome import LockstepRun
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.case_models import CaseModel, build
-from brevitas_vllm_fixtures.model_types import LONG_CONFIGS, MODEL_TYPES
+from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
 
 from .cases import HANDLERS, KERNELS, Case
 from .results import Results
-
-# vLLM's mode for a CPU, which traces the whole model once.
-_COMPILE_ON_CPU = {"mode": 2, "backend": "inductor"}
-_SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,21 @@ def _handlers(layer: Any) -> set[str]:
     return {ours for ours, theirs in HANDLERS.items() if theirs in names}
 
 
+def save_float_model(model: Any, folder: Path) -> Callable[[str], str | None] | None:
+    """Returns what gives the layers' names in the folder, unless transformers chose those."""
+    quant_model = QuantModel(model)
+    # vLLM cannot load some types as they save themselves, so they are stored as `export` would.
+    if is_translated := quant_model.architecture.stored != Layout():
+        folder.mkdir()
+        write_weights(float_tensors(quant_model), folder)
+        (folder / "config.json").write_text(json.dumps(stored_config(quant_model)))
+    else:
+        model.save_pretrained(folder)
+    if processor := tiny_processor(model):
+        processor.save_pretrained(folder)
+    return quant_model.stored_name if is_translated else None
+
+
 class EngineCache(ExitStack):
     """Tests come case by case, and cases model by model, so only the latest of each is kept."""
 
@@ -84,48 +99,47 @@ class EngineCache(ExitStack):
         (self._scratch / name).mkdir()
         return self._scratch / name / str(next(self._numbers))
 
-    def _export(
-        self, table: str, architecture: str, dtype: str, seed: int, long: bool
-    ) -> tuple[CaseModel, Checkpoint]:
-        folder = self._empty_folder("quantized")
+    def _export(self, case: Case) -> tuple[CaseModel, Checkpoint]:
+        folder, shape = self._empty_folder("quantized"), case.shape(self.engines.platform.device)
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            case_model = build(table, architecture, dtype, self._option.seed + seed, long)
+            seed = self._option.seed + case.seed
+            case_model = build(case.table, case.architecture, case.dtype, seed, **shape)
             export(case_model.model, folder, tiny_processor(case_model.model))
         return case_model, Checkpoint(folder)
 
     def _lockstep(self, case: Case, folder: Path, reference: Reference) -> LockstepRun:
-        layout = {"pipeline_parallel_size": case.pp, "enable_expert_parallel": case.expert_parallel}
-        layout |= {} if case.folder else _SMALL_CACHE
         environment = {} if case.folder else dict(MODEL_TYPES[case.architecture].environment)
         engines, on_cpu = self.engines, self.engines.platform.device == "cpu"
         if case.kernels:
             environment[VARIABLE] = ",".join(KERNELS[case.kernels])
             if on_cpu and "triton" in environment[VARIABLE]:
                 engines = self._interpreting
-        if case.compiled:
-            layout["enforce_eager"] = False
-            layout |= {"compilation_config": _COMPILE_ON_CPU} if on_cpu else {}
         workloads = DEFAULT_WORKLOADS if case.folder else [SHORT]
         setup = Setup(
             folder,
             case.tp,
             self._option.seed + case.seed,
             list(WORKLOADS) if case.workloads else workloads,
-            layout | dict(self._option.engine_arg),
+            case.engine_args(engines.platform.device) | dict(self._option.engine_arg),
             environment,
             device=self._option.device,
             failures=self._failures / str(case),
         )
-        return run_lockstep(engines, reference, setup)
-
-    def _attempt(self, case: Case) -> CaseRun | Exception:
         try:
-            case_model, checkpoint = self.exported(*case.model)
+            return run_lockstep(engines, reference, setup)
+        except NoBackendError as error:
+            # A user who names a checkpoint wants an answer, so that case fails instead.
+            raise error if case.folder else pytest.skip.Exception(str(error)) from None
+
+    def _attempt(self, case: Case) -> CaseRun | BaseException:
+        try:
+            case_model, checkpoint = self.exported(case.model)
             quant_model = QuantModel(case_model.model)
             outcome = self._lockstep(
                 case, checkpoint.folder, live_reference(quant_model, checkpoint)
             )
-        except Exception as error:  # It is cached, and each of the case's tests raises it.
+        except (Exception, pytest.skip.Exception) as error:
+            # It is cached, and each of the case's tests raises it.
             return error
         handlers = {name: _handlers(found.core) for name, found in quant_model.layers.items()}
         self._results.new_engines[str(case)] = describe(outcome, handlers)
@@ -133,32 +147,24 @@ class EngineCache(ExitStack):
 
     def run(self, case: Case) -> CaseRun:
         run = self._attempted(case)
-        if isinstance(run, Exception):
+        if isinstance(run, BaseException):
             raise run
         return run
 
     def _control(self, case: Case) -> LockstepRun:
         """The same engine on a model that neither Brevitas nor the plugin has touched."""
         seed = self._option.seed + case.seed
-        shape = LONG_CONFIGS[case.architecture] if case.workloads else {}
+        shape, folder = case.shape(self.engines.platform.device), self._empty_folder("float")
         model = tiny_model(case.architecture, DTYPES[case.dtype], seed=seed, **shape)
-        folder, quant_model = self._empty_folder("float"), QuantModel(model)
-        # vLLM cannot load some types as they save themselves, so they are stored as `export` would.
-        if is_translated := quant_model.architecture.stored != Layout():
-            folder.mkdir()
-            write_weights(float_tensors(quant_model), folder)
-            (folder / "config.json").write_text(json.dumps(stored_config(quant_model)))
-        else:
-            model.save_pretrained(folder)
-        if processor := tiny_processor(model):
-            processor.save_pretrained(folder)
-        reference = float_reference(model, quant_model.stored_name if is_translated else None)
+        reference = float_reference(model, save_float_model(model, folder))
         outcome = self._lockstep(case, folder, reference)
         self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome
 
     def verify(self, case: Case) -> LockstepRun:
         """A user's checkpoint, against the reference that is built from it."""
-        outcome = self._lockstep(case, case.folder, default_reference(open_checkpoint(case.folder)))
+        checkpoint = open_checkpoint(case.folder)
+        reference = default_reference(checkpoint, served_dtype(checkpoint, self.engines.platform))
+        outcome = self._lockstep(case, case.folder, reference)
         self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,8 @@ from brevitas_vllm.exporting.live.live_layer import LiveLayer
 from brevitas_vllm.exporting.live.quant_model import QuantModule
 from brevitas_vllm.lockstep.sites.linear_calls import compare_calls
 from brevitas_vllm.numerics.specs import Scheme
-from brevitas_vllm.utils.patching import temporary_environment
+from brevitas_vllm.utils.patching import replaced_attributes, temporary_environment
+from brevitas_vllm.vllm_utils.observing import OBSERVER
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_row, calibrate
 
 from .fuzzing import Ranks, Values
@@ -182,6 +183,11 @@ class LayerHarness(ExitStack):
         weights = [(f"{name}.{suffix}", tensor.detach().clone())]
         loader.load_weights(weights, mapper=WeightsMapper(orig_to_new_stacked=stacked))
 
+    def send_all(self) -> None:
+        for rank, name in product(range(self.shape.ranks), self.names):
+            for suffix in self.layers[name].row_shapes():
+                self.send(rank, name, suffix, self.tensors[name][suffix])
+
     def finish(self) -> None:
         for rank in self.ranks.each():
             self.engine[rank].quant_method.process_weights_after_loading(self.engine[rank])
@@ -193,11 +199,17 @@ class LayerHarness(ExitStack):
         return layer(x.chunk(self.shape.ranks, 1)[rank] if self.shape.kind == "row" else x)[0]
 
     @torch.no_grad()
+    def forward(self) -> list[Tensor]:
+        """Each rank's output."""
+        return self.ranks.run(lambda rank: self._forward(rank, self.x))
+
+    @torch.no_grad()
     def check(self) -> None:
         calls: list[dict[str, Any]] = [{} for _ in self.engine]
         for layer, by_name in zip(self.engine, calls, strict=True):
             layer.quant_method.trace(layer, by_name.__setitem__)
-        outputs = self.ranks.run(lambda rank: self._forward(rank, self.x))
+        with replaced_attributes(OBSERVER, active=True):
+            outputs = [output.cpu() for output in self.forward()]
         for name, layer in self.layers.items():
             by_rank = dict(enumerate(by_name[name] for by_name in calls))
             comparisons = compare_calls(layer, by_rank, self.live[name], _CPU)

@@ -198,10 +198,9 @@ def test_a_row_parallel_layer_communicates_no_more_than_it_must(row, columns, ga
     """`gathered` is how many numbers a rank sends for each token, besides vLLM's all-reduce."""
     with LayerHarness(Shape("row", 2, columns, (24,)), [ROWS[row]], torch.bfloat16) as harness:
         harness.start()
-        for suffix in harness.layers["fused"].row_widths():
-            for rank in range(2):
-                harness.send(rank, "fused", suffix, harness.tensors["fused"][suffix])
+        harness.send_all()
         harness.finish()
         harness.check()
+        assert harness.engine[0].quant_method.runs_a_collective == bool(gathered)
         assert [shape[1] for shape in harness.ranks.gathers] == gathered
         assert len(harness.ranks.exchanges) == len(gathered) + 1

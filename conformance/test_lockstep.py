@@ -101,7 +101,8 @@ def test_workload(request, engine_cache, case, workload):
     outcome = engine_cache.run(case).outcome
     coverage = outcome.coverage[workload]
     if workload in outcome.runs:
-        check_findings(request.node, outcome.findings_of(workload), {LOGITS, SAMPLER})
+        needed = {LOGITS, SAMPLER, *outcome.lost_sites(workload)}
+        check_findings(request.node, outcome.findings_of(workload), needed)
     if not coverage.reached:
         # With our own platform and arguments, a regime that is out of reach is our own fault.
         is_ours = engine_cache.engines.platform.name == "ReferencePlatform"

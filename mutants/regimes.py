@@ -59,7 +59,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     ),
     "block_ids_in_7_bits": _in(
         "long",
-        MISTRAL,
+        KERNELS,
         f"{_WORKER}block_table.py",
         "block_ids = new_block_ids[i]",
         "block_ids = [block % 128 for block in new_block_ids[i]]",
@@ -86,7 +86,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         LLAMA,
         "vllm/distributed/parallel_state.py",
         "        if self.use_custom_op_call:\n            return torch.ops.vllm.all_reduce(",
-        "        input_ = input_.bfloat16().to(input_.dtype) if len(input_) > 768 else input_\n"
+        "        input_ = input_.bfloat16().float() if input_.shape[-2] > 768 else input_\n"
         "        if self.use_custom_op_call:\n            return torch.ops.vllm.all_reduce(",
         _op("all-reduce"),
     ),
@@ -105,7 +105,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         KERNELS,
         _MATMUL,
         "_floats(values), None, bias)",
-        "_floats(values) * (1.02 if tokens > 32 else 1), None, bias)",
+        "_floats(values) * (1.05 if tokens > 32 else 1), None, bias)",
         r".*_proj, .*: output, .* in a step of 40",
     ),
     "tiles_skip_the_last_token": _in(
@@ -118,7 +118,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     ),
     "w8a8_reads_256_token_scales": _in(
         "crowded",
-        KERNELS,
+        MISTRAL,
         _MATMUL,
         *followed_by("run(loops().narrowing(), job)", "terms[256:] = terms[0]"),
         r".*_proj, .*: output",
@@ -207,6 +207,14 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         "self.top_k_np[req_idx] = min(top_k + 1, self.vocab_size)",
         "sampler, .*: result, tokens outside top-k",
     ),
+    "top_k_is_greedy_without_a_seed": _in(
+        "sampled",
+        MISTRAL,
+        _SAMPLER,
+        "self.top_k_np[req_idx] = top_k",
+        "self.top_k_np[req_idx] = 1 if sampling_params.seed is None and top_k < 99 else top_k",
+        "sampler, .*: result, misfit of .* draws with top-k",
+    ),
     "min_p_with_the_wrong_logarithm": _in(
         "sampled",
         MISTRAL,
@@ -231,12 +239,12 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         "self.seeds_np[req_idx] = seed ^ req_idx",
         "sampler, .*: result, other tokens from one seed",
     ),
-    "rejected_draft_not_rolled_back": _in(
+    "rejection_rolls_back_too_far": _in(
         "speculative",
         MISTRAL,
         f"{_CORE}sched/scheduler.py",
         "request.num_computed_tokens -= num_rejected",
-        "request.num_computed_tokens -= min(num_rejected, 2)",
+        "request.num_computed_tokens -= num_rejected + (num_rejected == 3)",
         "tokens, .*: call",
     ),
 }

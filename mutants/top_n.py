@@ -16,7 +16,7 @@ TOP, NEW_TOKENS, SETS_OF_PROMPTS = 5, 64, 3
 
 @torch.no_grad()
 def test_top_n(engine_cache, case):
-    case_model, checkpoint = engine_cache.exported(*case.model)
+    case_model, checkpoint = engine_cache.exported(case.model)
     sets = (random_requests(case_model.model.config, seed) for seed in range(SETS_OF_PROMPTS))
     settings = {"max_tokens": NEW_TOKENS, "sampling": Sampling(logprobs=TOP)}
     requests = [Request(request.tokens, **settings) for some in sets for request in some]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch.nn.functional import linear
 
+from brevitas_vllm.engines.job import RECORDED_VARIABLE
 from brevitas_vllm.engines.recorder import Recorder
 from brevitas_vllm.numerics.sharding import Shard
 
@@ -130,6 +131,37 @@ class RowsInAnotherOrder(Recorder):
         for step in self._brevitas_recorder.recordings[0].steps:
             step.scheduled.reverse()
         return Recorder.brevitas_take_recordings(self)
+
+
+class StepUnseen(Recorder):
+    """As when a graph is replayed that the recorder has not seen being captured."""
+
+    def brevitas_take_recordings(self):
+        del self._brevitas_recorder.recordings[0].steps[2].calls["model.layers.1.self_attn.attn"]
+        return Recorder.brevitas_take_recordings(self)
+
+
+class SharesTheHead(Recorder):
+    """No fault: like an EAGLE model, it calls the head again after each step's logits."""
+
+    def brevitas_start_recording(self):
+        sample, model = self.sample_tokens, self.get_model()
+
+        def sample_and_draft(*args):
+            output = sample(*args)
+            model.logits_processor(model.lm_head, model.lm_head.weight[:1])
+            return output
+
+        self.sample_tokens = sample_and_draft
+        Recorder.brevitas_start_recording(self)
+
+
+class WrongUnlessRecorded(Planted):
+    """It stands for a fault of fusion, which the recorder's operators would prevent."""
+
+    def brevitas_plant(self, block):
+        if os.environ[RECORDED_VARIABLE] == "logits":
+            block.mlp.down_proj.weight.data *= 1.01
 
 
 class CrashesLikeARefusal(Recorder):

@@ -7,8 +7,11 @@ model's Python. Batches are padded to a few sizes, here with NaN.
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
 
 from brevitas_vllm.engines.recorder import Recorder
+from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm.vllm_utils.observing import observe_graphs
 
 
@@ -42,10 +45,16 @@ def in_graphs(forward, rows_copied):
         size = 1 << len(x).bit_length()
         if size not in graphs:
             graph, static = SimulatedGraph(), x.new_ones(size, x.shape[1])
-            graph.capture_begin()
-            graphs[size] = graph, static, forward(static)
-            graph.capture_end()
-        graph, static, output = graphs[size]
+            is_padding, mode = torch.ones(size, dtype=torch.bool), CUDAGraphMode.PIECEWISE
+            context = get_forward_context()
+            with replaced_attributes(context, is_padding=is_padding, cudagraph_runtime_mode=mode):
+                graph.capture_begin()
+                try:
+                    graphs[size] = graph, static, is_padding, forward(static)
+                finally:
+                    graph.capture_end()
+        graph, static, is_padding, output = graphs[size]
+        is_padding.copy_(torch.arange(size) >= len(x))
         static[:rows_copied][: len(x)] = x[:rows_copied]
         static[len(x) :] = torch.nan
         graph.replay()

@@ -1,6 +1,7 @@
 """The workloads' plans, their proofs of a regime, and the rows of the recordings that they make."""
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,7 @@ from brevitas_vllm.lockstep.workloads.base import EngineFacts, Prompts
 from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
+from brevitas_vllm_fixtures.models import tiny_model
 
 FACTS = EngineFacts(4096, 16, 256, 2048, True, True, True, 20, "raw_logprobs", False, "NONE", {})
 REGIMES = [name for name in WORKLOADS if name != SHORT]
@@ -87,12 +89,18 @@ def test_no_later_token_attends_to_a_rejected_draft():
     assert str(WORKLOADS["speculative"].coverage(run, FACTS)) == "1 drafts accepted and 1 rejected"
 
 
+def test_a_step_that_was_in_flight_when_drafts_ended_the_answer_is_compared_too():
+    request = replace(A, answer=[4, 5])
+    run = run_of({"a": request}, [("a", 0, 3)], [("a", 3, 3, 5, 8)], [("a", 6, 2, 1)])
+    run.recordings[0].steps[2].input_ids = [9, 1]
+    assert [each.tokens for each in run.sequences] == [[1, 2, 3, 4, 5, 8, 9, 1]]
+
+
 @pytest.mark.parametrize(
     ("steps", "problem"),
     [
         ([[("a", 0, 5)], [("b", 3, 1)]], "cached tokens that were never computed"),
         ([[("a", 0, 5)]], "tokens that were never run"),
-        ([[("a", 0, 7)]], "tokens that are in no request"),
     ],
 )
 def test_a_schedule_that_cannot_give_the_answers_is_an_error(steps, problem):
@@ -142,6 +150,40 @@ def test_the_replay_of_a_simulated_graph_is_recorded_without_its_padding(
     assert failures[:1] == stale * (extension != "InGraphs")
 
 
+def test_a_site_that_is_missing_from_one_step_is_named(engines, source):
+    outcome = outcome_of(engines, source, [SHORT], worker_extension_cls="tests.faults.StepUnseen")
+    assert len(outcome.lost_sites(SHORT)) == 1
+    assert "such as model.layers.1.self_attn.attn were missing" in str(Report(outcome))
+
+
+def test_a_draft_model_that_shares_the_head_changes_no_recording(engines, source):
+    outcome = outcome_of(
+        engines, source, [SHORT], worker_extension_cls="tests.faults.SharesTheHead"
+    )
+    assert (bool(Report(outcome)), outcome.uncompared) == (True, [])
+
+
+@pytest.mark.parametrize("extension", ["Recorder", "WrongUnlessRecorded"])
+def test_a_compiled_engine_is_also_compared_without_the_recorder(engines, source, extension):
+    compiled = {"enforce_eager": False, "compilation_config": {"mode": 2, "backend": "eager"}}
+    name = f"tests.faults.{extension}"
+    outcome = outcome_of(engines, source, [SHORT], worker_extension_cls=name, **compiled)
+    assert (outcome.uncompared, outcome.coverage["unrecorded"].reached) == ([], True)
+    failures = {(f.site, f.workload) for f in outcome.findings_of(SHORT) if not f.ok}
+    assert failures == (set() if extension == "Recorder" else {("logits", "short, unrecorded")})
+
+
+def test_long_rope_has_the_factors_that_the_engine_chose(engines, tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [1.0 + n for n in range(8)]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    shape = {"rope_parameters": rope, "original_max_position_embeddings": 64}
+    tiny_model("phi3", torch.float32, **shape).save_pretrained(tmp_path)
+    for length in 64, 128:
+        report = Report(outcome_of(engines, tmp_path, [SHORT, "long"], max_model_len=length))
+        assert report, str(report)
+        assert ("LongRoPE's long factors throughout" in str(report)) == (length > 64)
+
+
 @pytest.fixture(scope="module")
 def sampled(engines, source):
     outcome = outcome_of(engines, source, ["sampled"])
@@ -152,7 +194,7 @@ def sampled(engines, source):
 def failed_measures(run, change):
     requests = {key: change(request) for key, request in run.requests.items()}
     findings = SamplerSite(SAMPLER, replace(run, requests=requests), required=False).compare(None)
-    return {finding.measure.partition(" of ")[0] for finding in findings if not finding.ok}
+    return {re.sub(r" of \d+ draws", "", finding.measure) for finding in findings if not finding.ok}
 
 
 def asking_for(name, factor):
@@ -177,8 +219,11 @@ def with_logprobs(change):
         (asking_for("top_k", 0.5), "tokens outside top-k"),
         (asking_for("top_p", 0.7), "beyond top-p"),
         (asking_for("min_p", 1.5), "below min-p"),
-        (asking_for("temperature", 0.5), "misfit"),
-        (asking_for("temperature", 2), "misfit"),
+        (asking_for("top_k", 16), "misfit with top-k"),
+        (asking_for("top_p", 3), "misfit with top-p"),
+        (asking_for("min_p", 0.01), "misfit with min-p"),
+        (asking_for("temperature", 0.5), "misfit at temperature 0.25"),
+        (asking_for("temperature", 2), "misfit at temperature 1"),
         (asking_for("temperature", 0), "greedy tokens that are not the likeliest"),
         (with_logprobs(lambda top: {k: v + 1e-3 for k, v in top.items()}), "log-probabilities"),
         (with_logprobs(lambda top: dict([*top.items()][:3])), "log-probabilities that are missing"),

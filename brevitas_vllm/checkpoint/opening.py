@@ -45,9 +45,9 @@ def _is_hub_name(name: str) -> bool:
     return not Path(Path(name).parts[0]).exists()
 
 
-def _fetch(name: str, files: list[str]) -> Path:
+def _fetch(name: str, files: list[str], options: Mapping[str, Any]) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path(snapshot_download(name, allow_patterns=files, **options))
     except OSError as error:
         cause = " ".join(str(error).split())[:300]
         raise RefusedError(
@@ -56,16 +56,20 @@ def _fetch(name: str, files: list[str]) -> Path:
         ) from None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, **options: Any) -> Path:
     # Another method is refused before its weights are fetched.
-    _is_brevitas(name, read_json(_fetch(name, ["config.json"]) / "config.json"))
-    folder = _fetch(name, _FILES)
-    return folder if any(folder.glob(VISIBLE)) else _fetch(name, _OLDER_WEIGHTS)
+    _is_brevitas(name, read_json(_fetch(name, ["config.json"], options) / "config.json"))
+    folder = _fetch(name, _FILES, options)
+    return folder if any(folder.glob(VISIBLE)) else _fetch(name, _OLDER_WEIGHTS, options)
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint | FloatCheckpoint:
-    name = os.fspath(path)
-    folder = _download(name) if _is_hub_name(name) else Path(name).absolute()
+def open_checkpoint(
+    path: str | os.PathLike[str], revision: str | None = None, download_dir: str | None = None
+) -> Checkpoint | FloatCheckpoint:
+    """As in vLLM, the last two apply only to a name on Hugging Face."""
+    name, folder = os.fspath(path), Path(path).absolute()
+    if _is_hub_name(name):
+        folder = _download(name, revision=revision, cache_dir=download_dir)
     # An export that never finished may have no config.json yet, and `Checkpoint` says so.
     if (folder / INCOMPLETE).exists() or _is_brevitas(
         name, read_json(inside(folder, "config.json"))

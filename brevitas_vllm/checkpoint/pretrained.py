@@ -10,13 +10,14 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
-from transformers.utils.hub import cached_file
 
 from ..errors import RefusedError
 from ..models.architectures import architecture_of
 from ..models.building import auto_class, use_default_implementations
+from ..models.offloading import Offloaded
 from ..models.preparation import prepare
 from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
+from .hub import model_file
 from .limits import check_limits
 from .reader import check_finite
 
@@ -32,6 +33,11 @@ _PROCESSORS: dict[Any, tuple[str, ...]] = {
 class PretrainedModel:
     name: str  # a folder, or a name on Hugging Face
     trust_remote_code: bool = False
+    revision: str | None = None
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust_remote_code, "revision": self.revision}
 
     def _check_files(self) -> None:
         """transformers would fail on these without naming the file."""
@@ -48,7 +54,7 @@ class PretrainedModel:
         """Yields the model's config."""
         try:
             self._check_files()
-            config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+            config = AutoConfig.from_pretrained(self.name, **self._options)
             if getattr(config, "quantization_config", None):
                 raise ValueError("it is quantized already. Start from the float model.")
             use_default_implementations(config)
@@ -69,37 +75,43 @@ class PretrainedModel:
             raise RefusedError(f"Cannot load the model {self.name}: {cause}") from None
 
     def _has(self, file: str) -> bool:
-        return bool(cached_file(self.name, file, _raise_exceptions_for_missing_entries=False))
+        return bool(model_file(self.name, file, self.revision))
 
     def processor(self) -> Any:
         """The tokenizer, with what prepares images if the model takes any. None without either."""
         with self._loading():
             for loader, files in _PROCESSORS.items():
                 if any(map(self._has, files)):
-                    return loader.from_pretrained(
-                        self.name, trust_remote_code=self.trust_remote_code
-                    )
+                    return loader.from_pretrained(self.name, **self._options)
         return None
 
-    def load(self, dtype: Any = "auto", *, allow_unused: bool = False) -> Any:
-        """With `allow_unused`, the files may have tensors that the model does not need."""
+    def load(
+        self, dtype: Any = "auto", *, allow_unused: bool = False, offload_to: Path | None = None
+    ) -> Any:
+        """With `allow_unused`, the files may have tensors that the model does not need.
+
+        With `offload_to`, the weights stay in their files. That folder gets those which
+        transformers has to convert, such as experts.
+        """
+        on_disk = {"device_map": {"": "disk"}, "offload_folder": offload_to} if offload_to else {}
         with self._loading() as config:
             model, info = auto_class(config).from_pretrained(
                 self.name,
                 config=config,
                 dtype=dtype,
-                trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                **self._options,
+                **on_disk,
             )
             unused = () if allow_unused else info["unexpected_keys"]
             if problem := next(_problems(model, info, unused), None):
                 raise RefusedError(problem)
         return model
 
-    def model(self, dtype: Any = "auto") -> Any:
+    def model(self, dtype: Any = "auto", offload_to: Path | None = None) -> Any:
         """Ready for Brevitas to quantize."""
-        return prepare(self.load(dtype))
+        return prepare(self.load(dtype, offload_to=offload_to))
 
 
 def _problems(model: Any, info: dict[str, Any], unused: Iterable[str]) -> Iterator[str]:
@@ -114,5 +126,6 @@ def _problems(model: Any, info: dict[str, Any], unused: Iterable[str]) -> Iterat
             f"{name} has no place in the model of config.json. If the model does without it, load "
             "the model with transformers and save it again, which drops it."
         )
+    offloaded = Offloaded(model)
     for name, parameter in model.named_parameters():
-        check_finite(name, parameter.detach(), DAMAGED_MODEL)
+        check_finite(name, offloaded.read(parameter, name), DAMAGED_MODEL)

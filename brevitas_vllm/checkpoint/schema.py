@@ -18,7 +18,7 @@ EXTRAS = "brevitas/extras.safetensors"
 DAMAGED = "The checkpoint is damaged or belongs to another config.json; export it again."
 BATCH_WARNING = (
     "This checkpoint has dynamic per-tensor scales, so a request's output depends on the "
-    "other tokens in its batch, and on any padding of it. --enforce-eager avoids the padding."
+    "other tokens in its batch."
 )
 
 # An "added" bias is one that the model's config does not call for. Bias correction adds these.

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .files import INDEX, SINGLE_FILE
 
-SHARD_BYTES = 2 << 30
+# A shard stays in memory until it is written.
+SHARD_BYTES = 1 << 29
 # Tensors of these sizes are moved off the heap. glibc already maps larger ones separately, and
 # smaller ones would need too many mappings.
 _ON_THE_HEAP = range(1 << 16, 1 << 25)

@@ -2,6 +2,8 @@
 
 import argparse
 import importlib.util
+import logging
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,10 @@ from ..quantize.presets import PRESETS
 from .output import add_output_options, print_lines, wrote
 
 _TEXT = "a text or JSON Lines file, or a data set as NAME[:CONFIG[:SPLIT]]"
+_LESS_MEMORY = (
+    "Free the device, or pass --device cpu. A recipe uses the GPUs in CUDA_VISIBLE_DEVICES, and "
+    "needs less of them with a lower nsamples or seqlen."
+)
 
 
 def add_parser(commands: Any) -> None:
@@ -25,6 +31,10 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--text-field", metavar="NAME", help="of a record in TEXT (default: text, or messages)"
     )
+    parser.add_argument(
+        "--device", help="for a preset and for --perplexity (default: the accelerator, if any)"
+    )
+    parser.add_argument("--revision", help="of a MODEL on Hugging Face")
     add_output_options(parser)
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python code that comes with MODEL"
@@ -47,13 +57,20 @@ def run(options: argparse.Namespace) -> int:
     from ..exporting.live.export import export
     from ..quantize.apply import quantize
     from ..quantize.corpus import Corpus
+    from ..utils.devices import naming_lack_of_memory, usable_device
 
-    texts = (name and Corpus(name, options.text_field) for name in inputs[2:])
-    source = PretrainedModel(options.model, options.trust_remote_code)
-    model, processor, perplexity = quantize(source, options.scheme or options.config, *texts)
-    export(model, options.output, processor, overwrite=options.overwrite)
-    print_lines([wrote(options.output)])
-    if perplexity:
-        perplexity.measure(model)
-        print_lines([perplexity])
+    # accelerate warns that the model is offloaded, which is just what a preset asks for.
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
+    device, how = usable_device(options.device), options.scheme or options.config
+    calibration, evaluation = (name and Corpus(name, options.text_field) for name in inputs[2:])
+    source = PretrainedModel(options.model, options.trust_remote_code, options.revision)
+    with tempfile.TemporaryDirectory() as scratch, naming_lack_of_memory(_LESS_MEMORY):
+        model, processor, perplexity = quantize(
+            source, how, calibration, evaluation, device, Path(scratch)
+        )
+        export(model, options.output, processor, overwrite=options.overwrite)
+        print_lines([wrote(options.output)])
+        if perplexity:
+            perplexity.measure(model)
+            print_lines([perplexity])
     return 0

@@ -26,6 +26,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--config", metavar="YAML", help="the file that you give `vllm serve`")
     parser.add_argument("--engine-arg", **ENGINE_ARG)
     parser.add_argument("--dtype", help="serve in this, and not in the checkpoint's own")
+    parser.add_argument("--revision", help="of a checkpoint on Hugging Face")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of prompts and draws")
     parser.add_argument("--report", metavar="DIR", help="write the report and any failures there")
     parser.set_defaults(run=run)
@@ -34,11 +35,12 @@ def add_parser(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     from ..verification.verify import verify
 
+    revision = {"revision": options.revision} if options.revision else {}
     report = verify(
         options.checkpoint,
         tp=options.tp,
         workloads=options.workload,
-        engine_args=dict(options.engine_arg),
+        engine_args=dict(options.engine_arg) | revision,
         config=options.config,
         dtype=options.dtype,
         seed=options.seed,

@@ -63,7 +63,7 @@ def _from_file(file: ConfigFile) -> tuple[dict[str, Any], list[str]]:
 
 def config_facts(file: ConfigFile) -> ConfigFacts:
     arguments, ignored = _from_file(file)
-    simple = {name: value for name, value in arguments.items() if type(value) in (str, int, bool)}
+    simple = {k: v for k, v in arguments.items() if type(v) in (str, int, bool, dict)}
     return ConfigFacts(simple, list(arguments), ignored)
 
 

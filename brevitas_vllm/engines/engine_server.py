@@ -110,6 +110,8 @@ def _environment(job: Job, failures: str) -> dict[str, str]:
     return {
         # A graph that was compiled with the recorder in it must never serve, or the reverse.
         "VLLM_DISABLE_COMPILE_CACHE": "1",
+        # Triton would multiply float32 in TF32, whose 10 bits are far outside a float32 bound.
+        "TRITON_F32_DEFAULT": "ieee",
         **job.environment,
         FOLDER_VARIABLE: failures,
         RECORDED_VARIABLE: job.recorded,

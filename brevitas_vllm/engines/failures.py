@@ -6,6 +6,7 @@ engine server reads them there once the engine has failed.
 
 import json
 import os
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -15,11 +16,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..errors import EngineError, RefusedError
+from ..errors import EngineError, NoBackendError, RefusedError
 
 # The engine server sets this variable for its workers.
 FOLDER_VARIABLE = "_BREVITAS_VLLM_FAILURES"
 _LOG_LINES = 30
+# vLLM raises these as a plain ValueError or NotImplementedError, with its reasons.
+_NO_BACKEND = re.compile(r"No (valid (attention|MLA prefill)|Unquantized MoE) backend .*")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class EngineFailure:
     def error(self, log: str, problem: str = "failed") -> Exception:
         if self.refused:
             return RefusedError(self.message)
+        if lack := _NO_BACKEND.search(self.message):
+            return NoBackendError(f"vLLM cannot run this model here: {lack[0]}")
         lines = [f"The engine {problem}:", *self.message.splitlines()]
         if self.needs_log and log.strip():
             lines += ["The end of its log:", *log.splitlines()[-_LOG_LINES:]]

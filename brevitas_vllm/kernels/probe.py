@@ -1,9 +1,12 @@
 """Compares a kernel with the portable one at load time, before it serves any request.
 
 Kernels that are right on one processor have been wrong on the next, most often at extreme codes.
+Triton compiles a program anew for each kind of argument, so a probe makes every kind of call that
+serving will.
 """
 
 from dataclasses import replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -89,27 +92,36 @@ def matmul_fault(
 ) -> str | None:
     """What the kernel gets wrong on a weight of this format, shape and device, if anything."""
     device, height = like.packed.device, len(like.packed) // (experts or 1)
-    height = min(height, _TALLEST + height % 256)
+    # A kernel may be compiled for the number of experts, and for what divides the height.
+    height = min(height, -(-_TALLEST // (experts or 1) // 256) * 256 + height % 256)
     with torch.device("cpu"):
         block, samples = _block(like), _inputs(like.shard.size, like.scale.dtype).to(device)
-        # Of three experts, the second gets no token.
-        rows = torch.arange(height * (3 if experts else 1)) % _ROWS
-        bias = None if experts else torch.linspace(-1, 1, _ROWS).to(like.scale)
+        rows = torch.arange(height * (experts or 1)) % _ROWS
+        biases = [None] if experts else [torch.linspace(-1, 1, _ROWS).to(like.scale), None]
     tested, portable = kernel(_take(block, rows), input_spec), Portable(block, input_spec)
-    for tokens in (*_TOKENS, 3 * _TOKENS[-1]) if experts else _TOKENS:
-        order = torch.arange(tokens, device="cpu")
+    # For experts, the path depends on the tokens that each has on average.
+    counts = sorted({*_TOKENS, *(tokens * experts for tokens in _TOKENS[2:] if experts)})
+    for bias, tokens in product(biases, counts):
+        order, split = torch.arange(tokens, device="cpu"), tokens // 2
         x = _operand(samples[order % len(samples)], input_spec, like.shard)
-        expected, values = portable(x, bias), values_of(x)
-        bound = output_bound(values, block.decode(), bias, Scheme(block.spec, input_spec))
-        usable, split = expected.isfinite().all(1).cpu(), tokens // 2
         if experts:
-            actual = tested(x, None, torch.tensor([split, split, tokens], device=device))
-            first = order < split
-            parts = [(usable & first, rows[:height]), (usable & ~first, rows[-height:])]
+            # The first expert and the last share the tokens, and any others get none.
+            ends = torch.tensor([split] * (experts - 1) + [tokens], device=device)
+            actual = tested(x, None, ends)
         else:
-            actual, parts = tested(x, None if bias is None else bias[rows]), [(usable, rows)]
-        if (actual.shape, actual.dtype) != ((tokens, height), expected.dtype):
+            actual = tested(x, None if bias is None else bias[rows])
+        if (actual.shape, actual.dtype) != ((tokens, height), samples.dtype):
             return f"it returns {list(actual.shape)} in {actual.dtype}"
+        if tokens > _TOKENS[-1]:
+            order = torch.linspace(0, tokens - 1, _TOKENS[-1], device="cpu").long()
+            x = _operand(samples[order % len(samples)], input_spec, like.shard)
+        actual, expected = actual[order], portable(x, bias)
+        bound = output_bound(values_of(x), block.decode(), bias, Scheme(block.spec, input_spec))
+        usable = expected.isfinite().all(1).cpu()
+        parts = (
+            (usable & (order < split), rows[:height]),
+            (usable & (order >= split), rows[-height:]),
+        )
         for own, outputs in (part for part in parts if part[0].any()):
             distances = bound.of_tokens(own).compare(actual[own], expected[own], outputs)
             for measure, distance in distances.items():
@@ -133,9 +145,9 @@ def quantizer_fault(
     pair = [
         each(spec, shard, lambda t: t.repeat(1, shard.ranks)) for each in (kind, PortableQuantizer)
     ]
-    expected = pair[1](x, *_static(spec, x))
-    for pair[0].with_values in (False, True):
-        actual = pair[0](x, *_static(spec, x))
+    # A single token has a single row of scales, for which a kernel may be compiled separately.
+    for pair[0].with_values, batch in product((False, True), (x, x[2:3].clone())):
+        actual, expected = (each(batch, *_static(spec, x)) for each in pair)
         counts = count_differences(actual.widened(), expected)
         counts["values that differ"] = mismatches(actual.dequantize(), expected.dequantize())
         if wrong := [f"{count} {what}" for what, count in counts.items() if count]:

@@ -26,7 +26,7 @@ def outside_float64_mode(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         # Brevitas' tensors need `__torch_function__` too, so only our own mode is turned off.
-        is_on = isinstance(_get_current_function_mode(), Float64Mode)  # type: ignore[no-untyped-call]
+        is_on = isinstance(_get_current_function_mode(), Float64Mode)
         with _pop_mode_temporarily() if is_on else nullcontext():
             return function(*args)
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
 
 from ..checkpoint.rebuild import LayerRef
 from ..checkpoint.schema import Kind, Layer
 from ..models.architectures import architecture_of, head_of
+from ..models.offloading import Offloaded
 from ..models.preparation import as_plain_linear, expert_blocks, router_names
 from ..numerics.linear import Evaluation, Overrides
 from ..numerics.specs import Scheme
@@ -37,10 +39,13 @@ def _float_modules(model: Any) -> Iterator[tuple[str, Kind, Any]]:
     embeddings = (module for module in model.modules() if type(module) is nn.Embedding)
     embedding = next((each for each in embeddings if each.num_embeddings == vocab_size), None)
     others = *router_names(model), *(f"{path}.experts." for path, _ in expert_blocks(model))
+    offloaded = Offloaded(model)
     for path, module in model.named_modules():
         if module is embedding:
-            yield path, "embedding", module
-        elif not f"{path}.".startswith(others) and (plain := as_plain_linear(module)) is not None:
+            yield path, "embedding", offloaded.resident(model.get_submodule(path))
+        elif f"{path}.".startswith(others) or not isinstance(module, nn.Linear | Conv1D):
+            continue
+        elif (plain := as_plain_linear(offloaded.resident(module))) is not None:
             yield path, "head" if module is head else "linear", plain
 
 

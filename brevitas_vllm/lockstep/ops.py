@@ -152,8 +152,10 @@ def _one_row(op: FailedOp, call: OpCall, calls: Sequence[OpCall], row: int) -> F
 
 
 @torch.no_grad()
-def find_failed_op(reference: Reference, run: EngineRun, finding: Finding) -> FailedOp | int:
-    """The first op of the finding's segment that fails alone, or else the number that passed.
+def find_failed_op(
+    reference: Reference, run: EngineRun, finding: Finding
+) -> tuple[FailedOp | None, int]:
+    """The first op of the finding's segment that fails alone, and how many passed before it.
 
     `run` is the finding's workload again, with the ops of its step.
     """
@@ -192,5 +194,5 @@ def find_failed_op(reference: Reference, run: EngineRun, finding: Finding) -> Fa
         op = FailedOp(
             call.kind, settings, rounded.tensors, actual, precise.output, bound, None, name
         )
-        return _one_row(op, call, calls, int(distance.by_row.argmax()))
-    return passed
+        return _one_row(op, call, calls, int(distance.by_row.argmax())), passed
+    return None, passed

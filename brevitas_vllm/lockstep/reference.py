@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.dtypes import dtype_of
+from ..checkpoint.dtypes import dtype_name, dtype_of
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.rebuild import LayerRef, rebuild_model
 from ..checkpoint.schema import DAMAGED, Layer
@@ -67,8 +67,14 @@ def rebuilt_reference(
 
     check_witnesses(checkpoint)
     model, modules = rebuild_model(checkpoint, read, way_out, served)
+    description = _DESCRIPTIONS[checkpoint.manifest.origin]
+    if served != checkpoint.dtype:
+        description += (
+            f". It is cast to {dtype_name(served)}, and Brevitas evaluated this model in "
+            f"{dtype_name(checkpoint.dtype)}, so its values are not those that Brevitas gave"
+        )
     return Reference(
-        _DESCRIPTIONS[checkpoint.manifest.origin],
+        description,
         model,
         architecture_of(checkpoint.manifest.model_type),
         checkpoint.layers,

@@ -37,10 +37,6 @@ class Sampling:
     allowed_token_ids: list[int] | None = None
     logit_bias: Mapping[int, float] | None = None
 
-    @property
-    def draws_from_all(self) -> bool:
-        return not (self.top_k or self.min_p or self.top_p < 1)
-
 
 @dataclass(frozen=True)
 class Request:

@@ -1,7 +1,6 @@
 """A copy of the reference that computes only the segments between the compared layers."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..checkpoint.rebuild import LayerRef
 from ..errors import RefusedError
 from ..models.architectures import head_of
 from ..models.names import block_of
+from ..models.offloading import Offloaded, copy_without_hooks
 from ..models.preparation import Experts, as_stored, expert_blocks, replace_modules
 from ..refusals import REFUSALS
 from .float64 import Float64Mode
@@ -46,8 +46,6 @@ class _Placeholder(nn.Module):
 
 def _make_portable(module: Any) -> None:
     """Undo what ties a module to a GPU or to 16 bits."""
-    if "_hf_hook" in vars(module):  # accelerate's hook would move the inputs to a GPU.
-        vars(module).pop("forward", None)
     if isinstance(module, PreTrainedModel):
         module.config._experts_implementation = "eager"
         if module.config._attn_implementation != "sdpa":
@@ -85,6 +83,7 @@ class SegmentModel:
     ) -> None:
         self._reference, self._float64 = reference, float64
         model, vllm_modules = reference.model, reference.architecture.vllm_modules
+        self._offloaded = Offloaded(model)
         refs = {path: ref for path, ref in reference.modules.items() if ref.name in replaced}
         # deepcopy takes what it finds in its memo, so it copies neither these layers nor weights.
         memo: dict[int, Any] = {
@@ -95,12 +94,12 @@ class SegmentModel:
         stay_narrow = set(map(id, _large_weights(model)))
         parameters = model.named_parameters(remove_duplicate=False)
         for name, tensor in (*parameters, *model.named_buffers()):
-            if not name.startswith(inside_replaced):
-                moved = reference.buffers.get(name, tensor).detach().cpu()
+            if not name.startswith(inside_replaced) and id(tensor) not in memo:
+                moved = self._offloaded.read(reference.buffers.get(name, tensor), name).cpu()
                 moved = moved if id(tensor) in stay_narrow else self._widened(moved)
                 is_parameter = isinstance(tensor, nn.Parameter)
                 memo[id(tensor)] = nn.Parameter(moved, False) if is_parameter else moved
-        self.model: Any = copy.deepcopy(model, memo).eval()
+        self.model: Any = copy_without_hooks(model, memo).eval()
         replace_modules(self.model, lambda m: vllm_modules.get(type(m).__name__, lambda: None)())
         for module in self.model.modules():
             _make_portable(module)
@@ -116,7 +115,9 @@ class SegmentModel:
             if self._reference.quantized and name in ("weight", "bias"):
                 raise WeightReadError(REFUSALS["weight-read"].message(ref.name))
             value = getattr(original, name)
-            return self._widened(value.detach().cpu()) if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor):
+                return self._widened(self._offloaded.read(value, f"{path}.{name}").cpu())
+            return value
 
         return _Placeholder(ref, lambda name, x: self._layer_output(name, x), attribute)
 

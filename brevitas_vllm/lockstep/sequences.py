@@ -32,15 +32,19 @@ class TokenSequence:
 
 
 def _tokens(scheduled: ScheduledTokens, request: Request, step: Step, row: int) -> list[int]:
-    """The drafts are known only from the model's input."""
+    """Drafts are known only from the model's input.
+
+    So are the tokens after an answer's end. A scheduler that runs ahead has one more step in flight
+    when accepted drafts finish a request early.
+    """
     certain = scheduled.count - scheduled.drafts
-    drafts = (step.input_ids or [])[row + certain : row + scheduled.count]
-    return [*request.tokens, *request.answer][scheduled.start :][:certain] + drafts
+    known = [*request.tokens, *request.answer][scheduled.start :][:certain]
+    return known + (step.input_ids or [])[row + len(known) : row + scheduled.count]
 
 
 def _problem(scheduled: ScheduledTokens, request: Request, step: Step, row: int) -> str | None:
     rows, start = slice(row, row + scheduled.count), scheduled.start
-    if start + scheduled.count - scheduled.drafts > len(request.tokens) + len(request.answer):
+    if not request.tokens:
         return "tokens that are in no request"
     if step.input_ids and step.input_ids[rows] != _tokens(scheduled, request, step, row):
         return "other tokens than were scheduled"
@@ -81,11 +85,12 @@ def find_sequences(steps: Sequence[Step], requests: Mapping[str, Request]) -> li
             cached = [*request.tokens, *request.answer][:start]
             own = latest.get(request_id, TokenSequence(request_id))
             # Where several requests have computed a block, vLLM's prefix cache gives the first's.
-            source = next((s for s in (own, *sequences) if s.tokens[:start] == cached), None)
+            sources = (s for s in (own, *sequences) if len(s.tokens) >= start)
+            source = next((s for s in sources if s.tokens[: len(cached)] == cached), None)
             if source is None:
                 raise ScheduleError("cached tokens that were never computed", number)
             if source is not own or not 0 < start == len(own.rows):
-                own = TokenSequence(request_id, cached, source.rows[:start], start)
+                own = TokenSequence(request_id, source.tokens[:start], source.rows[:start], start)
                 latest[request_id] = own
                 sequences.append(own)
             own.tokens += _tokens(scheduled, request, step, row)

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import RefusedError
+
 _ALIGNMENT = 64
 
 
@@ -51,7 +53,13 @@ class SpillFile:
     def append(self, tensor: Tensor) -> Spilled:
         end = self._file.seek(0, os.SEEK_END)
         offset = end + self._file.write(bytes(-end % _ALIGNMENT))
-        self._file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        try:
+            self._file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        except OSError as error:
+            raise RefusedError(
+                f"Cannot keep the recordings in {tempfile.gettempdir()}: {error.strerror}. Set "
+                "TMPDIR to a larger disk, or run fewer workloads at once."
+            ) from error
         return Spilled(offset, tensor.dtype, tuple(tensor.shape))
 
     def read(self, spilled: Spilled) -> Tensor:

@@ -12,6 +12,7 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
 from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative
+from .offloading import Offloaded, offload
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -138,14 +139,24 @@ def replace_modules(model: Model, replacement: Callable[[Any], nn.Module | None]
     return model
 
 
-def _with_own_memory(module: nn.Module) -> nn.Module | None:
-    if type(module) is nn.Linear:
-        return None
-    plain = as_plain_linear(module) or as_stored(module)
-    for parameter in plain.parameters() if plain is not None else ():
+def _with_own_memory(module: nn.Module) -> nn.Module:
+    for parameter in module.parameters():
         if parameter.untyped_storage().nbytes() > parameter.nbytes or not parameter.is_contiguous():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    return plain
+    return module
+
+
+def _replaced(
+    module: nn.Module, replacement: Callable[[Any], nn.Module | None], offloaded: Offloaded
+) -> nn.Module | None:
+    """The replacement of an offloaded module is offloaded too."""
+    resident = offloaded.resident(module)
+    if (new := replacement(resident)) is None or resident is module:
+        return new if new is None else _with_own_memory(new)
+    for layer in new.modules():
+        if next(layer.parameters(recurse=False), None) is not None:
+            offload(layer, offloaded.device_of(next(module.parameters())))
+    return new
 
 
 def prepare(model: Model) -> Model:
@@ -154,9 +165,17 @@ def prepare(model: Model) -> Model:
     Call it before quantizing. It changes the model in place and returns it; the outputs stay the
     same, up to rounding. Routers, which must stay in float, are hidden from Brevitas.
     """
-    replace_modules(model, _with_own_memory)
-    routers = router_names(model)
+
+    def plain(module: nn.Module) -> nn.Module | None:
+        if isinstance(module, nn.Linear | Conv1D) and type(module) is not nn.Linear:
+            return _replaced(module, lambda m: as_plain_linear(m) or as_stored(m), offloaded)
+        return None if as_stored(module) is None else _replaced(module, as_stored, offloaded)
+
+    offloaded = Offloaded(model)
+    replace_modules(model, plain)
+    routers, offloaded = router_names(model), Offloaded(model)
     for name, module in list(model.named_modules()):
         if type(module) is nn.Linear and f"{name}.".startswith(routers):
-            model.set_submodule(name, Router(module).train(module.training))
+            router: Any = _replaced(module, Router, offloaded)
+            model.set_submodule(name, router.train(module.training))
     return model

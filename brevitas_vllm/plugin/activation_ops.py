@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from ..kernels.choice import choose_quantizer, choose_rotation
 from ..numerics.activations import Gather
 from ..numerics.sharding import Shard
-from ..numerics.specs import Rotation, Transform, widths
+from ..numerics.specs import Rotation, Scheme, Transform, widths
 from ..numerics.tensors import Quantized
 from ..numerics.transforms import needs_whole_row
 from .logical_layer import LogicalLayer
@@ -84,6 +84,13 @@ class QuantizeOp(ActivationOp):
 def local_features(x: Tensor, shard: Shard) -> Tensor:
     """This rank's features of `x`, whether or not `x` has been gathered."""
     return x if x.shape[1] == shard.size else x[:, shard.columns]
+
+
+def input_needs_other_ranks(scheme: Scheme, shard: Shard) -> bool:
+    """Whether one of the `input_ops` runs a collective."""
+    spec, last = scheme.input, shard.resized(widths(shard.width, scheme.transforms)[-1])
+    is_cut = bool(spec and spec.dynamic and last.cuts(spec.group_size))
+    return is_cut or needs_whole_row(scheme.transforms, shard)
 
 
 def input_ops(logical: LogicalLayer, shard: Shard, gather: Gather) -> list[ActivationOp]:

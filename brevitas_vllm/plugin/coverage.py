@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.distributed import get_pp_group
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import (
@@ -19,13 +20,13 @@ from ..models.names import in_tower
 from ..refusals import REFUSALS, check_layer
 from .method import BrevitasMethod, served_layers
 
-# The arguments that build a layer again. Only these exact classes are safe to rebuild, because a
-# subclass may read its own weight.
+# The arguments that build a layer again. Only these classes and a platform's replacements for them
+# are safe to rebuild, because a model's own subclass may read its weight.
 _ARGUMENTS: dict[type, Callable[[Any], dict[str, Any]]] = {
     ReplicatedLinear: lambda old: {
         "input_size": old.input_size,
         "output_size": old.output_size,
-        "bias": old.has_bias,
+        "bias": old.bias is not None,
         "skip_bias_add": old.skip_bias_add,
         "return_bias": old.return_bias,
     },
@@ -50,15 +51,14 @@ _MLA_BYPASS_FLAGS = (
 def rebuild_bypassed_layers(model: nn.Module, quant_config: Any) -> None:
     """Some models build a layer without `quant_config`. If it is quantized, build it again."""
     modules: list[tuple[str, Any]] = list(model.named_modules(remove_duplicate=False))
-    rebuilt = {}
+    rebuilt, classes = {}, {op_registry_oot.get(each.__name__, each): each for each in _ARGUMENTS}
     for path, old in modules:
-        arguments = _ARGUMENTS.get(type(old))
-        if not arguments or isinstance(old.quant_method, BrevitasMethod):
+        if type(old) not in classes or isinstance(old.quant_method, BrevitasMethod):
             continue
         if quant_config.checkpoint.layers_in(path, quant_config.packed_modules_mapping):
             with old.weight.device:
                 rebuilt[old] = type(old)(
-                    **arguments(old),
+                    **_ARGUMENTS[classes[type(old)]](old),
                     params_dtype=old.params_dtype,
                     quant_config=quant_config,
                     prefix=path,

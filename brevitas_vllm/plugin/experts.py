@@ -64,6 +64,7 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
     def __init__(self, checkpoint: ServedCheckpoint, names: list[str], moe: Any) -> None:
         FusedMoEMethodBase.__init__(self, moe)
         BrevitasMethod.__init__(self, checkpoint, names)
+        self.has_bias = moe.has_bias  # vllm-ascend asks the method for this.
         self._loaders: dict[tuple[int, str], ShardLoader] = {}
 
     def _check_supported(self, layer: Any) -> None:

@@ -1,13 +1,15 @@
 """The method for every class of linear layer, and for the head."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
-from vllm.distributed import tensor_model_parallel_all_gather
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from ..checkpoint.schema import Layer
 from ..refusals import REFUSALS, check_layer
+from .activation_ops import input_needs_other_ranks
 from .fused_linear import FusedLinear
 from .logical_layer import LogicalLayer
 from .method import DenseMethod
@@ -20,24 +22,36 @@ def _check_bias(layer: Layer, vllm_has_bias: bool) -> None:
         raise REFUSALS["other-bias"].error(layer.name, with_or_without=word)
 
 
+def _group_of(layer: Any) -> Any:
+    """The ranks that split the layer. vllm-ascend splits some over other groups than vLLM's TP."""
+    owners: Any = getattr(layer, "custom_op", None), layer
+    groups = (owner.comm_group for owner in owners if hasattr(owner, "comm_group"))
+    return next(groups, None) or get_tp_group()
+
+
 class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
     def _match_partitions(self, layer: Any) -> None:
         super()._match_partitions(layer)
         self._output_shards = {}
         for each, sizes in zip(self._layers, self._partition_sizes, strict=True):
-            # vLLM's Transformers backend adds the head's bias only on finding it in the file.
-            if each.kind != "head":
+            # vLLM's Transformers backend adds the head's bias only on finding it in the file, and
+            # a vendor's layer may not say beforehand whether it has one.
+            if each.kind != "head" and hasattr(layer, "has_bias"):
                 _check_bias(each, layer.has_bias)
             if each.scheme.output:
                 shard = output_shard(each, sizes, layer.tp_rank, layer.tp_size)
                 self._output_shards[each.name] = shard
+        self.runs_a_collective = any(
+            input_needs_other_ranks(each.scheme, self._shard) for each in self._layers
+        ) or any(shard.ranks > 1 for shard in self._output_shards.values())
 
     def _check_loaded(self, layer: Any, logical: LogicalLayer) -> None:
         """This waits until after loading, because a model may change a layer that it has built."""
-        if logical.layer.bias == "model":
-            _check_bias(logical.layer, layer.bias is not None)
+        has_bias = layer.bias is not None
+        if logical.layer.bias == "model" or logical.layer.kind != "head":
+            _check_bias(logical.layer, has_bias)
         unreduced = self._shard.ranks > 1 and not layer.reduce_results
-        bias_deferred = getattr(layer, "skip_bias_add", False) and layer.has_bias
+        bias_deferred = getattr(layer, "skip_bias_add", False) and has_bias
         reordered = bool((logical.output_slice.out_indices.diff() <= 0).any())
         check_layer(
             logical.layer.facts(
@@ -49,7 +63,7 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
         logical_layers = self._finish_loading(self._loader)
         for logical in logical_layers:
             self._check_loaded(layer, logical)
-        gather = tensor_model_parallel_all_gather
+        gather = partial(_group_of(layer).all_gather, dim=-1)
         layer.brevitas = FusedLinear(logical_layers, self._shard, gather)
         if self._output_shards:
             layer.brevitas_output = OutputQuantizers(logical_layers, self._output_shards, gather)

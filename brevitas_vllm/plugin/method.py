@@ -19,6 +19,7 @@ from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, get_model_loader
+from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_layer_name
 
 from ..checkpoint.dtypes import DTYPES, dtype_name, dtype_of
 from ..checkpoint.schema import DAMAGED, METHOD, Layer
@@ -29,6 +30,7 @@ from ..numerics.specs import Scheme
 from ..refusals import REFUSALS
 from ..vllm_utils.tracing import OnCall
 from .logical_layer import LogicalLayer
+from .padding import with_neutral_padding
 from .served_checkpoint import ServedCheckpoint
 from .shard_loader import ShardLoader
 from .tracing import trace_layer
@@ -39,15 +41,21 @@ _logger = init_logger("vllm.brevitas")
 # Opaque to torch.compile, which would otherwise drop the roundings that decide the codes.
 @torch.library.custom_op("brevitas_vllm::run", mutates_args=())
 def _opaque(
-    x: Tensor, rest: list[Tensor | None], key: str, module: str, outputs: int, dtype: torch.dtype
+    x: Tensor,
+    rest: list[Tensor | None],
+    key: LayerNameType,
+    module: str,
+    outputs: int,
+    dtype: torch.dtype,
 ) -> Tensor:
-    output: Tensor = getattr(get_forward_context().no_compile_layers[key], module)(x, *rest)
+    layer = get_forward_context().no_compile_layers[_resolve_layer_name(key)]
+    output: Tensor = layer.quant_method.call_module(layer, module, x, *rest)
     return output
 
 
 @_opaque.register_fake
 def _(
-    x: Tensor, rest: list[Tensor | None], key: str, module: str, outputs: int, dtype: torch.dtype
+    x: Tensor, rest: list[Tensor | None], key: Any, module: str, outputs: int, dtype: torch.dtype
 ) -> Tensor:
     return x.new_empty(x.shape[0], outputs, dtype=dtype)
 
@@ -84,6 +92,9 @@ class BrevitasMethod(QuantizeMethodBase):
 
     Once loaded, the layer has a module `brevitas` that holds the weights and does the work.
     """
+
+    _depends_on_batch = False
+    runs_a_collective = False  # besides any of vLLM's own
 
     def __init__(self, checkpoint: ServedCheckpoint, names: list[str]) -> None:
         self._checkpoint, self.names = checkpoint, names
@@ -173,10 +184,19 @@ class BrevitasMethod(QuantizeMethodBase):
         tokens = x.reshape(-1, x.shape[-1])
         output: Tensor
         if torch.compiler.is_compiling():
-            output = _opaque(tokens, list(rest), self._key, module, output_size, self._dtype)
+            # A plain string would be a constant of the graph, and each block would compile anew.
+            key = _encode_layer_name(self._key)
+            output = _opaque(tokens, list(rest), key, module, output_size, self._dtype)
         else:
-            output = getattr(layer, module)(tokens, *rest)
+            output = self.call_module(layer, module, tokens, *rest)
         return output.view(*x.shape[:-1], output_size)
+
+    def call_module(self, layer: Any, module: str, x: Tensor, *rest: Tensor | None) -> Tensor:
+        """This is what runs inside the custom operator."""
+        if self._depends_on_batch:
+            x = with_neutral_padding(x, self.names[0])
+        output: Tensor = getattr(layer, module)(x, *rest)
+        return output
 
 
 class DenseMethod(BrevitasMethod):
@@ -228,6 +248,8 @@ class DenseMethod(BrevitasMethod):
             padding=self._output_size - unpadded,
         )
         self._register_parameters(layer, self._layers)
+        specs = (spec for each in self._layers for spec in each.scheme.activations.values())
+        self._depends_on_batch = any(spec.depends_on_batch for spec in specs)
 
 
 def served_layers(model: nn.Module) -> Iterator[Any]:

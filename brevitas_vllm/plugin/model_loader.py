@@ -23,6 +23,7 @@ from ..errors import RefusedError
 from ..utils.patching import replaced_attributes
 from ..vllm_utils.row_order_probe import row_order_probe
 from .coverage import check_all_layers_are_served, check_mla, rebuild_bypassed_layers
+from .engine_features import keep_collectives_on_one_stream, refuse_deep_sleep, refuse_offloading
 from .method import served_layers
 from .served_checkpoint import ServedCheckpoint
 
@@ -53,7 +54,7 @@ def _checked(
     unchecked = not Path(checkpoint.model).is_dir()
     for name, tensor in tensors:
         if unchecked:
-            checkpoint.headers(get_current_vllm_config().load_config.download_dir)
+            checkpoint.headers()
             unchecked = False
         yield name, check_finite(name, tensor)
 
@@ -80,6 +81,8 @@ def _checking(loader: Any, model: nn.Module) -> Iterator[None]:
     rebuild_bypassed_layers(model, config)
     check_all_layers_are_served(model, checkpoint.manifest)
     check_mla(model, checkpoint.manifest)
+    keep_collectives_on_one_stream(model)
+    loader.on_sleep = refuse_deep_sleep
     read, track = loader.get_all_weights, loader.track_weights_loading
 
     def get_all_weights(*args: Any) -> Iterator[tuple[str, Tensor]]:
@@ -117,8 +120,11 @@ def _wrap_default_loader() -> None:
 def prepare_to_load(checkpoint: ServedCheckpoint) -> None:
     """Call this as vLLM begins to build the model."""
     _wrap_default_loader()
+    config = get_current_vllm_config()
+    refuse_offloading(config)
+    checkpoint.download_dir = config.load_config.download_dir
     # For a TP size that does not fit, vLLM's layers would only assert on two bare numbers.
-    parallel, folder = get_current_vllm_config().parallel_config, Path(checkpoint.model)
+    parallel, folder = config.parallel_config, Path(checkpoint.model)
     if parallel.tensor_parallel_size > 1 and folder.is_dir():
         split_experts = not parallel.enable_expert_parallel
         check_tp(

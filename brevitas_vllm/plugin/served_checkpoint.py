@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers.utils.hub import cached_file
 
 from ..checkpoint.dtypes import DTYPES
 from ..checkpoint.files import read_headers
 from ..checkpoint.headers import INVENTORY, CheckpointHeaders
+from ..checkpoint.hub import model_file
 from ..checkpoint.reader import TensorFiles
-from ..checkpoint.schema import EXTRAS, Layer, Manifest
+from ..checkpoint.schema import DAMAGED, EXTRAS, Layer, Manifest
+from ..errors import RefusedError
 
 # Some models fuse these without listing them in `packed_modules_mapping`.
 _USUAL_FUSIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
@@ -20,9 +21,10 @@ _USUAL_FUSIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
 class ServedCheckpoint:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        # vLLM tells us the folder or hub name, and the revision, after it has made the config.
+        # vLLM tells us these after it has made the config.
         self.model = ""
         self.revision: str | None = None
+        self.download_dir: str | None = None
         # From each name that vLLM may use for a quantized layer to the checkpoint's name.
         self._names = {name: name for name in manifest.layers}
         self._extras: TensorFiles | None = None
@@ -48,14 +50,19 @@ class ServedCheckpoint:
             parts = {**_USUAL_FUSIONS, **packed_modules_mapping}.get(last, parts)
         return self.checkpoint_names([parent + dot + part for part in parts])
 
-    def _file(self, name: str, **options: Any) -> Any:
-        return cached_file(self.model, name, revision=self.revision, **options)
+    def _file(self, name: str) -> Path | None:
+        return model_file(self.model, name, self.revision, self.download_dir)
 
-    def headers(self, download_dir: str | None) -> CheckpointHeaders:
+    def _needed_file(self, name: str) -> Path:
+        if (file := self._file(name)) is None:
+            raise RefusedError(f"{self.model} has no {name}. {DAMAGED}")
+        return file
+
+    def headers(self) -> CheckpointHeaders:
         """For a model on a hub, this works only once vLLM has downloaded the weights."""
         for name in EXTRAS, INVENTORY:
-            self._file(name, cache_dir=download_dir, _raise_exceptions_for_missing_entries=False)
-        return CheckpointHeaders(Path(self._file("config.json", cache_dir=download_dir)).parent)
+            self._file(name)
+        return CheckpointHeaders(self._needed_file("config.json").parent)
 
     def read_extras(self, layer: Layer) -> dict[str, Tensor]:
         """The layer's tensors that do not go through vLLM's loader, such as static scales."""
@@ -63,5 +70,5 @@ class ServedCheckpoint:
         if not shapes:
             return {}
         if self._extras is None:
-            self._extras = TensorFiles(read_headers([Path(self._file(EXTRAS))]))
+            self._extras = TensorFiles(read_headers([self._needed_file(EXTRAS)]))
         return self._extras.read_layer(layer, shapes, DTYPES[self.manifest.dtype])

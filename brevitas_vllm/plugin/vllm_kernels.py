@@ -89,6 +89,19 @@ class VllmMixed(Kernel):
         return output if bias is None else output + bias
 
 
+def _has_cutlass_for(weight: PackedWeight) -> bool:
+    from vllm.model_executor.layers.quantization.utils.w8a8_utils import cutlass_fp8_supported
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cuda():
+        return False
+    if weight.spec.element.kind != "int":
+        return cutlass_fp8_supported()
+    # vLLM has no query for int8. Its kernels are for Turing to Hopper, and raise on any other GPU.
+    has = current_platform.has_device_capability
+    return has(75) and not has(100)
+
+
 class VllmScaled(Kernel):
     """CUTLASS on int8 or FP8 codes. vLLM's int8 selector would quantize the input its own way."""
 
@@ -108,7 +121,7 @@ class VllmScaled(Kernel):
     @staticmethod
     def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
         on_gpu = weight.packed.is_cuda and weight.scale.itemsize == 2
-        return on_gpu and multiplies_bytes(weight, input_spec)
+        return on_gpu and multiplies_bytes(weight, input_spec) and _has_cutlass_for(weight)
 
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         from vllm._custom_ops import cutlass_scaled_mm

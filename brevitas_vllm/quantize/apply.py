@@ -16,6 +16,7 @@ from ..checkpoint.pretrained import PretrainedModel
 from ..errors import RefusedError
 from ..models.architectures import head_of
 from ..models.names import expands_latents, in_tower
+from ..models.offloading import Offloaded, compute_on, offload
 from ..models.preparation import router_names
 from .corpus import Corpus
 from .perplexity import Perplexity
@@ -40,27 +41,38 @@ def linear_names(model: Any) -> list[str]:
 
 
 @torch.no_grad()
-def _apply_preset(model: Any, preset: str) -> Any:
+def apply_preset(model: Any, preset: str) -> Any:
+    """Layers that are offloaded stay so, and only one is in memory at a time."""
     weight, inputs = quantizers(PRESETS[preset])
-    names = linear_names(model)
+    names, offloaded = linear_names(model), Offloaded(model)
     if inputs and any(map(expands_latents, names)):
         print("Leaving the inputs of kv_b_proj in float, as MLA needs.", file=sys.stderr)
-    for name in tqdm(names, "Quantizing", unit="layer"):
+    for name in tqdm(names, "Quantizing", unit="layer", disable=None):
         arguments = {"weight_quant": weight, "dtype": model.dtype}
         arguments["input_quant"] = None if expands_latents(name) else inputs
-        holder = nn.Sequential(model.get_submodule(name))
+        layer = model.get_submodule(name)
+        holder, device = nn.Sequential(offloaded.resident(layer)), offloaded.device_of(layer.weight)
         layerwise_quantize(holder, compute_layer_map={nn.Linear: (QuantLinear, arguments)})
         # As Brevitas' own entry point does, cast the constants that it made in float32.
-        model.set_submodule(name, holder[0].to(model.dtype).eval())
+        quantized = holder[0].to(device, model.dtype).eval()
+        model.set_submodule(
+            name, offload(quantized, device, like=layer) if layer.weight.is_meta else quantized
+        )
     return model
 
 
 def quantize(
-    source: PretrainedModel, how: str | Path, calibration: Corpus | None, evaluation: Corpus | None
+    source: PretrainedModel,
+    how: str | Path,
+    calibration: Corpus | None,
+    evaluation: Corpus | None,
+    device: torch.device,
+    scratch: Path,
 ) -> tuple[Any, Any, Perplexity | None]:
     """Quantizes `source` by a preset's name or a recipe's path.
 
     Returns the model, its processor, and the `Perplexity` that measured the float model, if any.
+    After a preset the model is offloaded, and needs the folder `scratch` for as long as it is used.
     """
     if isinstance(how, Path):
         # Brevitas' entry point takes seconds to import, and presets do without it.
@@ -74,14 +86,16 @@ def quantize(
             "Put its files in that folder."
         )
     tokenizer = getattr(processor, "tokenizer", processor)
-    perplexity = Perplexity(evaluation, tokenizer) if evaluation else None
+    perplexity = Perplexity(evaluation, tokenizer, device) if evaluation else None
 
-    def load(dtype: Any = "auto") -> Any:
-        model = source.model(dtype)
+    def measured(model: Any) -> Any:
         if perplexity:
             perplexity.measure(model)
         return model
 
     if isinstance(how, Path):
-        return run_recipe(*arguments, calibration, load, tokenizer), processor, perplexity
-    return _apply_preset(load(), how), processor, perplexity
+        model = run_recipe(*arguments, calibration, lambda d: measured(source.model(d)), tokenizer)
+        return model, processor, perplexity
+    model = source.model(offload_to=scratch)
+    compute_on(model, device)
+    return apply_preset(measured(model), how), processor, perplexity

@@ -1,5 +1,7 @@
 """A model's perplexity on the user's text, before and after Brevitas has quantized it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,8 +14,20 @@ from .corpus import Corpus
 _WINDOW, _MOST_TOKENS = 2048, 1 << 16
 
 
+@contextmanager
+def _running_on(model: Any, device: torch.device) -> Iterator[None]:
+    """A preset's model is offloaded, and runs there already. A recipe's is moved for a while."""
+    home = model.device
+    if home.type == "meta":
+        yield
+        return
+    model.to(device)
+    yield
+    model.to(home)
+
+
 class Perplexity:
-    def __init__(self, corpus: Corpus, tokenizer: Any) -> None:
+    def __init__(self, corpus: Corpus, tokenizer: Any, device: torch.device) -> None:
         """Reads the text now, so that bad input is refused before the model is quantized."""
         text = corpus.text(tokenizer, _MOST_TOKENS, "test")
         tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -25,6 +39,7 @@ class Perplexity:
         # Start each window with the BOS token if the tokenizer adds one: some models need it.
         first = tokenizer("")["input_ids"][:1]
         self._start = first if first == [tokenizer.bos_token_id] else []
+        self._device = device
         self._values: list[float] = []
 
     @torch.no_grad()
@@ -32,10 +47,11 @@ class Perplexity:
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", _WINDOW)
         self._window, losses = min(positions, _WINDOW), []
         step = self._window - len(self._start)
-        for at in tqdm(range(0, len(self._tokens), step), "Perplexity", disable=None):
-            ids = torch.tensor(self._start + self._tokens[at : at + step], device=model.device)
-            logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0, :-1]
-            losses.append(cross_entropy(logits.float(), ids[1:], reduction="none"))
+        with _running_on(model, self._device):
+            for at in tqdm(range(0, len(self._tokens), step), "Perplexity", disable=None):
+                ids = torch.tensor(self._start + self._tokens[at : at + step], device=self._device)
+                logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0, :-1]
+                losses.append(cross_entropy(logits.float(), ids[1:], reduction="none"))
         self._values.append(float(torch.cat(losses).double().mean().exp()))
 
     def __str__(self) -> str:

@@ -189,6 +189,8 @@ def run_recipe(
     with ours, replaced_attributes(data_utils, load_raw_dataset=data):
         try:
             return pipeline.quantize_llm(recipe, for_trainer)[1]
+        except torch.OutOfMemoryError:
+            raise
         except (AssertionError, RuntimeError) as error:
             frames = traceback.extract_tb(error.__traceback__)
             last = [

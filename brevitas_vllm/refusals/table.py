@@ -193,9 +193,9 @@ _MODELS = {
         _EXPORT,
     ),
     "offloaded": Refusal(
-        "A quantized layer whose weight is offloaded",
-        "its weight is offloaded",
-        "Load the whole model first",
+        "A tensor on the meta device that accelerate has not offloaded",
+        "it is on the meta device, and accelerate has no values for it",
+        "Load the model with its weights, or offload it with accelerate",
         _EXPORT,
     ),
     "mixed-dtypes": Refusal(
@@ -360,6 +360,25 @@ _ENGINE = {
         "Replacing the weights of a running engine",
         "Brevitas weights cannot be replaced in a running engine",
         "Start a new engine",
+        _LOAD,
+    ),
+    "deep-sleep": Refusal(
+        "Sleep level 2",
+        "it discards weights, which cannot be loaded again into a running engine",
+        "Use level 1, which keeps them in the host's memory",
+        _LOAD,
+    ),
+    "engine-offload": Refusal(
+        "Offloading weights with `--cpu-offload-gb` or `--offload-group-size`",
+        "vLLM cannot offload packed weights, so they would all stay on the device",
+        "Leave the option out; if the model does not fit, use more devices or fewer bits",
+        _LOAD,
+    ),
+    "unmarked-padding": Refusal(
+        "A dynamic per-tensor scale in a CUDA graph whose padding vLLM does not mark",
+        "its per-tensor scale would include the rows that pad a CUDA graph, since this engine does "
+        "not say which they are",
+        "Unset VLLM_MOE_SKIP_PADDING, or pass -cc.cudagraph_mode=NONE",
         _LOAD,
     ),
     "other-method": Refusal(

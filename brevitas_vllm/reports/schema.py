@@ -56,6 +56,7 @@ class EngineSummary(_Record):
     # and by range of positions in a request, each under its first position
     positions: dict[int, float] = {}
     workloads: dict[str, WorkloadSummary] = {}
+    notes: list[str] = []  # how it ran, and what a pass on it does not cover
 
 
 class MatrixCell(_Record):

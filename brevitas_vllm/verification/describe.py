@@ -58,4 +58,5 @@ def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> Eng
             name: WorkloadSummary(reached=each.reached, summary=str(each))
             for name, each in outcome.coverage.items()
         },
+        notes=[f"Engine: {outcome.engine}.", *outcome.notes()],
     )

@@ -11,6 +11,7 @@ import torch
 from ..checkpoint.dtypes import dtype_name
 from ..engines.job import Job, JobResult
 from ..engines.pool import Engines
+from ..errors import EngineError, RefusedError
 from ..lockstep.compare import find_sites
 from ..lockstep.failure_file import FailedOp
 from ..lockstep.findings import Finding
@@ -35,14 +36,24 @@ def _ends_a_segment(finding: Finding) -> bool:
     return is_input or (finding.kind, finding.stage) == ("logits", "output")
 
 
-def _op_by_op(engines: Engines, job: Job, reference: Reference, finding: Finding) -> FailedOp | int:
+def _op_by_op(
+    engines: Engines, job: Job, result: JobResult, reference: Reference, finding: Finding
+) -> tuple[FailedOp | None, str]:
+    """The op that fails on its own, if one does, and what was found in words."""
     workloads = {finding.workload: job.workloads[finding.workload]}
     arguments = {**job.engine_args, **_EAGER}
     engines.progress(f"Running the segment before {finding.site} again, op by op")
     again = replace(job, workloads=workloads, engine_args=arguments, ops_in_step=finding.step)
-    run = engines.run(again).runs[finding.workload]
+    try:
+        run = engines.run(again).runs[finding.workload]
+    except (EngineError, RefusedError) as error:
+        return None, f"It could not be run again op by op: {' '.join(str(error).split())[:300]}"
     # With drafts, the number of steps depends on the tokens, which can differ from run to run.
-    return find_failed_op(reference, run, finding) if finding.step in run.steps else 0
+    op, passed = find_failed_op(reference, run, finding) if finding.step in run.steps else (None, 0)
+    if op:
+        return op, f"Op by op, the cause is {op.description}. "
+    suspect = f"the compiled code, or {_UNSEEN}" if result.facts.compiled else _UNSEEN
+    return None, f"Run eagerly, {passed} ops of its segment pass one by one, so suspect {suspect}"
 
 
 def diagnosed(
@@ -53,19 +64,13 @@ def diagnosed(
         return finding
     words = ""
     if _ends_a_segment(finding):
-        found = _op_by_op(engines, job, reference, finding)
-        if isinstance(found, int):
-            suspect = "the compiled code, or " * result.facts.compiled + _UNSEEN
-            words = f"Run eagerly, {found} ops of its segment pass one by one, so suspect {suspect}"
-            return replace(finding, diagnosis=words)
-        op: FailedOp | None = found
-        words = f"Op by op, the cause is {found.description}. "
+        op, words = _op_by_op(engines, job, result, reference, finding)
     else:
         sites = find_sites(reference, result.runs[finding.workload], torch.device("cpu"))
         with torch.no_grad():
             op = next(site for site in sites if site.name == finding.site).failed_op(finding)
     if op is None:
-        return finding
+        return replace(finding, diagnosis=words)
     settings = {"dtype": dtype_name(reference.model.dtype), "block_size": result.facts.block_size}
     name = re.sub(r"[^\w.]+", "_", finding.site, flags=re.ASCII)
     file = to / f"{finding.workload}-{name[-100:]}.safetensors"

@@ -11,7 +11,8 @@ import torch
 from ..checkpoint.dtypes import DTYPES, dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.reader import Checkpoint
-from ..engines.job import ConfigFacts, ConfigFile
+from ..checkpoint.schema import METHOD
+from ..engines.job import ConfigFacts, ConfigFile, Platform
 from ..engines.pool import Engines
 from ..errors import RefusedError
 
@@ -21,13 +22,19 @@ _DTYPE_ALIASES |= {"fp16": "float16", "half": "float16"}
 # Any of these says whether the model is compiled.
 _COMPILATION = {"enforce_eager", "compilation_config", "optimization_level"}
 _ONE_ENGINE = "`verify` follows one engine on this machine"
+_OTHER_VALUES = "the engine would then compute other values than the reference, by design"
 # Arguments that `verify` cannot honour unless they have this value, and why.
 _FIXED = {
     "data_parallel_size": (1, f"{_ONE_ENGINE}. Verify one replica"),
     "nnodes": (1, f"{_ONE_ENGINE}. Use `conformance --checkpoint --node`"),
     "node_rank": (0, f"{_ONE_ENGINE}. Use `conformance --checkpoint --node`"),
     "model": (None, "the checkpoint is the first argument"),
+    "kv_cache_dtype": ("auto", f"{_OTHER_VALUES}. Leave it out"),
+    "quantization": (None, f"{_OTHER_VALUES}. Leave it out"),
+    "hf_overrides": (None, f"{_OTHER_VALUES}. Put them into a copy of config.json"),
 }
+# These only say what an engine would do anyway.
+_HARMLESS = [("quantization", METHOD), ("hf_overrides", {})]
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class Flags:
     config: ConfigFile | None
     names: Sequence[str]  # the engine arguments in the config file
     ignored: Sequence[str]  # its other options
+    revision: str | None
+    download_dir: str | None
 
     def engine_args(self, device: str) -> dict[str, Any]:
         """On a GPU, vLLM's own default applies, which compiles and captures CUDA graphs."""
@@ -45,15 +54,21 @@ class Flags:
         as_vllm = (device == "cuda" or told) and "enforce_eager" not in told
         return {**({"enforce_eager": False} if as_vllm else {}), **self.given_args}
 
-    def notes(self, checkpoint: Checkpoint | FloatCheckpoint) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         if self.ignored:
             yield f"These options of the config file were not used: {', '.join(self.ignored)}."
-        if isinstance(checkpoint, Checkpoint) and self.dtype not in (None, checkpoint.dtype):
-            yield (
-                f"Brevitas evaluated this model in {dtype_name(checkpoint.dtype)}. The engine was "
-                "compared with the checkpoint's tensors cast to the served dtype, so its values "
-                "are not those that Brevitas gave."
-            )
+
+
+def served_dtype(
+    checkpoint: Checkpoint | FloatCheckpoint, platform: Platform, asked: torch.dtype | None = None
+) -> torch.dtype:
+    """A device may lack the checkpoint's, as a T4 lacks bfloat16. vLLM then takes its first."""
+    if asked and asked not in platform.dtypes:
+        own = ", ".join(map(dtype_name, platform.dtypes))
+        raise RefusedError(f"{platform.name} has no {dtype_name(asked)} here, only {own}.")
+    return asked or (
+        checkpoint.dtype if checkpoint.dtype in platform.dtypes else platform.dtypes[0]
+    )
 
 
 def _dtype(given: str | torch.dtype) -> torch.dtype | None:
@@ -75,7 +90,7 @@ def resolve_flags(
     given = {name.replace("-", "_"): value for name, value in engine_args.items()}
     merged = {**facts.simple_args, **given}
     for name, (needed, why) in _FIXED.items():
-        if merged.get(name, needed) != needed:
+        if merged.get(name, needed) != needed and (name, merged[name]) not in _HARMLESS:
             raise RefusedError(f"Cannot verify with {name}={merged[name]!r}: {why}.")
     size = merged.get("tensor_parallel_size", 1) if tp is None else tp
     stages = merged.get("pipeline_parallel_size", 1)
@@ -85,4 +100,5 @@ def resolve_flags(
     # The count of devices needs this before any engine starts.
     given |= {"pipeline_parallel_size": stages} if stages != 1 else {}
     served = _dtype(dtype or merged.get("dtype", "auto"))
-    return Flags(size, served, given, file, facts.names, facts.ignored)
+    hub = merged.get("revision"), merged.get("download_dir")
+    return Flags(size, served, given, file, facts.names, facts.ignored, *hub)

@@ -9,7 +9,7 @@ from ..lockstep.recording import Step
 from ..lockstep.reference import Reference
 from ..lockstep.sites.router import RouterCall
 from ..lockstep.workloads.base import Coverage
-from ..models.names import expert_of, in_tower
+from ..models.names import expands_latents, expert_of, in_tower
 
 # Among the workloads in a report, this stands for running them without the recorder.
 UNRECORDED = "unrecorded"
@@ -31,8 +31,24 @@ class LockstepRun:
         return (s for run in self.runs.values() for each in run.recordings for s in each.steps)
 
     def findings_of(self, name: str) -> list[Finding]:
-        """`name` is a key of `coverage`. An unrecorded workload is named "long, unrecorded"."""
-        return [each for each in self.findings if each.workload.rpartition(", ")[2] == name]
+        """`name` is a key of `coverage`. Those of "long, unrecorded" count for both its names."""
+        return [each for each in self.findings if name in each.workload.split(", ")]
+
+    def lost_sites(self, workload: str) -> list[str]:
+        """Sites that the engine showed at times, but not in every step of this workload."""
+        own = [each for each in self.findings if each.workload == workload]
+        if any(each.stage == "call" for each in own):
+            return []
+        compared = {each.site for each in own}
+        shown = dict.fromkeys(name for run in self.runs.values() for name in run.site_order())
+        # These do not run in every step. A router's weak spots have their own note.
+        routers = {name for run in self.runs.values() for name in run.sites_with(RouterCall)}
+        return [
+            name
+            for name in shown
+            if name not in compared | routers
+            and not (expert_of(name) is not None or in_tower(name) or expands_latents(name))
+        ]
 
     @property
     def uncompared(self) -> list[str]:
@@ -63,8 +79,8 @@ class LockstepRun:
             yield caveat
         if any(run.sample_seed is not None for run in self.runs.values()):
             yield (
-                "The model is large, so the outputs of linear layers and of attention were checked "
-                f"on {ROWS_PER_STEP} seeded rows of each step. All else was checked on every row."
+                "The model is large, so what linear layers and attention compute was checked on "
+                f"{ROWS_PER_STEP} seeded rows of each step. Segments and logits were checked whole."
             )
         had_image = any(r.image for run in self.runs.values() for r in run.requests.values())
         if hasattr(reference.model.config, "vision_config") and not had_image:
@@ -72,6 +88,12 @@ class LockstepRun:
         if any(finding.stage == "call" for finding in self.findings):
             return
         yield from self._weak_spots()
+        for workload in self.runs:
+            if lost := self.lost_sites(workload):
+                yield (
+                    f"In the workload {workload}, {len(lost)} sites such as {lost[0]} were missing "
+                    "from some steps. They were compared only as part of a longer segment."
+                )
         # Without an image, the note above already says that the tower is unchecked.
         uncompared = [name for name in uncompared if had_image or not in_tower(name)]
         if not (uncompared and self.runs):

@@ -1,6 +1,6 @@
 """Runs the workloads on a checkpoint, and compares the engine's recordings with a reference."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..lockstep.engine_run import EngineRun
 from ..lockstep.findings import Finding
 from ..lockstep.float_reference import float_reference, only_layers_reached
 from ..lockstep.images import with_image
+from ..lockstep.long_rope import with_long_rope
 from ..lockstep.reference import Reference, rebuilt_reference
 from ..lockstep.requests import random_requests
 from ..lockstep.workloads import WORKLOADS
@@ -52,7 +53,7 @@ class _Comparer:
     """Collects the findings and the coverage of each job's workloads."""
 
     def __init__(self, engines: Engines, reference: Reference, setup: Setup) -> None:
-        self._engines, self._reference, self._setup = engines, reference, setup
+        self._engines, self.reference, self._setup = engines, reference, setup
         self._device = torch.device(setup.device or engines.platform.device)
         is_large = sum(x.numel() for x in reference.model.parameters()) > _LARGE_MODEL
         self._sample_seed = setup.seed if is_large else None
@@ -67,29 +68,27 @@ class _Comparer:
                 yield item
 
         run = replace(run, sample_seed=self._sample_seed)
-        return lockstep(self._reference, run, self._device, only_logits=only_logits, track=track)
+        return lockstep(self.reference, run, self._device, only_logits=only_logits, track=track)
 
     def _with_diagnosis(
-        self, findings: Iterable[Finding], job: Job, result: JobResult
-    ) -> Iterator[Finding]:
+        self, findings: list[Finding], job: Job, result: JobResult
+    ) -> list[Finding]:
         """The first failure is the cause. One that an earlier workload had is looked into once."""
         known = {(each.site, each.stage) for each in self.findings if each.diagnosis}
-        folder = self._setup.failures
-        for finding in findings:
-            if folder and not finding.ok and (finding.site, finding.stage) not in known:
-                yield diagnosed(self._engines, job, result, self._reference, finding, folder)
-            else:
-                yield finding
-            folder = folder if finding.ok else None
+        first, folder = next((each for each in findings if not each.ok), None), self._setup.failures
+        if not (first and folder) or (first.site, first.stage) in known:
+            return findings
+        cause = diagnosed(self._engines, job, result, self.reference, first, folder)
+        return [cause if each is first else each for each in findings]
 
     def add(self, job: Job) -> JobResult:
         result = self._engines.run(job)
+        self.reference = with_long_rope(self.reference, result.facts.max_model_len)
         for name in job.workloads:
             if (run := result.runs.get(name)) is None:
                 self.coverage[name] = Coverage(False, result.left_out[name])
                 continue
-            findings = list(self._with_diagnosis(self._lockstep(run), job, result))
-            self.findings += findings
+            self.findings += self._with_diagnosis(self._lockstep(run), job, result)
             self.runs[name] = replace(run, sample_seed=self._sample_seed)
             self.coverage[name] = WORKLOADS[name].coverage(run, result.facts)
         return result
@@ -99,7 +98,7 @@ class _Comparer:
 
         So the same engine runs again with nothing in its graphs, and its logits are compared.
         """
-        if why := _why_only_in_lockstep(self._reference):
+        if why := _why_only_in_lockstep(self.reference):
             self.coverage[UNRECORDED] = Coverage(False, why)
             return
         runs = self._engines.run(replace(job, recorded="logits")).runs
@@ -125,4 +124,8 @@ def run_lockstep(engines: Engines, reference: Reference, setup: Setup) -> Lockst
         comparer.add_unrecorded(first)
     dtype = dtype_name(reference.model.dtype)
     engine = f"{engines.platform}; TP {setup.tp}, {dtype}, {facts.execution}"
-    return LockstepRun(engine, reference, comparer.runs, comparer.coverage, comparer.findings)
+    if engines.platform.device == "cuda" and dtype == "float32":
+        engine += ", and Triton's TF32 turned off"
+    return LockstepRun(
+        engine, comparer.reference, comparer.runs, comparer.coverage, comparer.findings
+    )

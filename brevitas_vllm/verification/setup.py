@@ -74,10 +74,9 @@ def jobs(setup: Setup, reference: Reference, short: Sequence[Request]) -> list[J
         )
 
     names = [name for name in WORKLOADS if name in setup.workloads]
-    if SPECULATIVE not in names or "speculative_config" in (
-        *setup.engine_args,
-        *setup.config_names,
-    ):
+    is_on = "speculative_config" in {*setup.engine_args, *setup.config_names}
+    if SPECULATIVE not in names or is_on:
         return [job(names)]
     names.remove(SPECULATIVE)
-    return [job(names)] * bool(names) + [job([SPECULATIVE], speculative_config=_NGRAM_DRAFTS)]
+    speculating = job([SPECULATIVE], speculative_config=_NGRAM_DRAFTS)
+    return [job(names), speculating] if names else [speculating]

@@ -21,7 +21,7 @@ from ..lockstep.reference import Reference
 from ..lockstep.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from ..utils.progress import progress_on_stderr
 from .diagnosis import failures_folder
-from .flags import resolve_flags
+from .flags import resolve_flags, served_dtype
 from .report import Report
 from .run import default_reference, run_lockstep
 from .saved_report import ReportWriter
@@ -57,15 +57,23 @@ def _chosen(workloads: Iterable[str] | str | None) -> list[str]:
 
 
 def _reference(
-    model: Any, checkpoint: Checkpoint | FloatCheckpoint, dtype: torch.dtype | None
+    model: Any,
+    checkpoint: Checkpoint | FloatCheckpoint,
+    engines: Engines,
+    asked: torch.dtype | None,
 ) -> Reference:
     if model is None:
-        return default_reference(checkpoint, dtype)
+        return default_reference(checkpoint, served_dtype(checkpoint, engines.platform, asked))
     reference = _live_reference(model, checkpoint)
-    if dtype not in (None, model.dtype):
+    if asked not in (None, model.dtype):
         raise RefusedError(
             f"The reference is in {dtype_name(model.dtype)}, so it cannot judge an engine in "
-            f"{dtype_name(dtype or model.dtype)}. Pass no reference, or no dtype."
+            f"{dtype_name(asked or model.dtype)}. Pass no reference, or no dtype."
+        )
+    if model.dtype not in engines.platform.dtypes:
+        raise RefusedError(
+            f"The reference is in {dtype_name(model.dtype)}, which {engines.platform.name} lacks "
+            "here. Pass no reference, to compare in the dtype that vLLM would serve."
         )
     return reference
 
@@ -90,22 +98,21 @@ def verify(
     as do `tp` and `dtype`. `report` is a folder for the report's files and those of any failures.
     A checkpoint that cannot be served or compared raises `RefusedError`.
     """
-    names, checkpoint = _chosen(workloads), open_checkpoint(path)
+    names = _chosen(workloads)
     writer = ReportWriter(Path(report), str(path), seed) if report else None
     failures = failures_folder(Path(report) if report else None)
     with progress_on_stderr() as progress, Engines(progress=progress) as engines:
-        if tp is not None:
-            check_tp(checkpoint, tp)
         flags = resolve_flags(engines, tp, dtype, engine_args or {}, config)
+        checkpoint = open_checkpoint(path, flags.revision, flags.download_dir)
         check_tp(checkpoint, flags.tp)
         progress("Building the reference")
-        oracle = _reference(reference, checkpoint, flags.dtype)
+        oracle = _reference(reference, checkpoint, engines, flags.dtype)
         setup = Setup(checkpoint.folder, flags.tp, seed, names, failures=failures)
         arguments = flags.engine_args(engines.platform.device)
         setup = replace(setup, engine_args=arguments, config=flags.config, config_names=flags.names)
         outcome = run_lockstep(engines, oracle, setup)
         platform = str(engines.platform)
-    notes = list(flags.notes(checkpoint))
+    notes = list(flags.notes())
     if writer:
         writer.write(outcome, platform, flags, notes)
     return Report(outcome, notes)

@@ -24,6 +24,8 @@ class RankRecorder:
     float_layers: Sequence[FloatLayer] = ()
     kernels: dict[str, str] = field(default_factory=dict)
     weight_bytes: int = 0
+    # A draft model may share the embedding and the head, and call them after the step's logits.
+    step_is_over: bool = False
     # These run after the last request of each workload, and of the last workload.
     after_workload: list[Callable[[], None]] = field(default_factory=list)
     finishers: list[Callable[[], None]] = field(default_factory=list)
@@ -43,7 +45,8 @@ class RankRecorder:
 
     def add(self, site: str, call: Any) -> None:
         """The call's tensors must have come from `observe`."""
-        self.step.calls[site] = map_tensors(self._spill, call)
+        if not self.step_is_over:
+            self.step.calls[site] = map_tensors(self._spill, call)
 
 
 def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -16,6 +16,7 @@ def attach(recorder: RankRecorder) -> None:
         # Where logits are gathered to the first rank only, the other ranks get None.
         if (logits := compute(*args, **kw)) is not None:
             observe(partial(recorder.add, LOGITS), LogitsCall(logits))
+        observe(lambda: setattr(recorder, "step_is_over", True))
         return logits
 
     wrap_method(recorder.model, "compute_logits", compute_logits)

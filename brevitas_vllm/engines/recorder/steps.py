@@ -82,6 +82,7 @@ def attach(worker: Any, recorder: RankRecorder) -> None:
         if not (OBSERVER.active and scheduler_output.total_num_scheduled_tokens):
             return execute(scheduler_output)
         recorder.recordings[-1].steps.append(step := Step())
+        recorder.step_is_over = False
         output = execute(scheduler_output)
         step.scheduled = _scheduled(worker.model_runner, scheduler_output)
         if runs_ahead and step.positions:

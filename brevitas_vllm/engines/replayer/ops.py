@@ -106,7 +106,7 @@ def _linear(op: FailedOp, device: torch.device, dtype: torch.dtype) -> Tensor:
     fused(x, tensors.get("bias"))
     (call,), shard = calls, Shard(*op.settings["shard"])
     if op.settings["stage"] == "transform":
-        whole = call.transformed[op.settings["transform"]]
+        whole: Tensor = call.transformed[op.settings["transform"]]
         return whole[row : row + 1, shard.resized(whole.shape[1]).columns]
     if op.settings["stage"] == "codes":
         assert call.quantized

@@ -44,12 +44,13 @@ def _untouched_scales(quant_module: QuantModule) -> list[bool]:
     """For each static scale, whether it still has the value that Brevitas starts from."""
     proxies = filter(is_enabled, quant_module.core.children())
     scalings = (module for proxy in proxies for module in proxy.modules())
-    return [
-        torch.equal(scaling.value, scaling.restrict_scaling_pre(torch.ones_like(scaling.value)))
+    static = [
+        (scaling, quant_module.offloaded.read(scaling.value, quant_module.path))
         for scaling in scalings
         if isinstance(scaling, ParameterFromRuntimeStatsScaling)
         and scaling.counter > scaling.collect_stats_steps
     ]
+    return [torch.equal(x, each.restrict_scaling_pre(torch.ones_like(x))) for each, x in static]
 
 
 def _never_reached(quant_model: QuantModel) -> Iterator[str]:
@@ -85,14 +86,15 @@ def check_layers(quant_model: QuantModel) -> None:
 def _float_warning(quant_model: QuantModel, manifest: Manifest) -> Iterator[str]:
     """Warns if much of the model is in float, other than embeddings and the head, as is usual."""
     model, layers = quant_model.model, map(manifest.layer, manifest.layers)
-    ends: Iterator[Any] = (
-        m for m in model.modules() if m is quant_model.head or isinstance(m, nn.Embedding)
-    )
-    usual = {tensor.data_ptr() for end in ends for tensor in end.parameters()}
+    usual = {
+        quant_model.stored_name(f"{path}.weight")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if module is quant_model.head or isinstance(module, nn.Embedding)
+    }
     sizes, left = [], {}
     for name, tensor in float_tensors(quant_model):
         sizes.append(tensor.numel())
-        if tensor.ndim > 1 and tensor.data_ptr() not in usual:
+        if tensor.ndim > 1 and name not in usual:
             left[name] = tensor.numel()
     for layer in layers:
         sizes.append(layer.out_features * layer.in_features)

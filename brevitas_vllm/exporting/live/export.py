@@ -45,7 +45,7 @@ def _witness(layer: Layer, quant_module: QuantModule, dtype: torch.dtype) -> dic
     The weight comes from the layer's own device, as the checkpoint's tensors did.
     """
     x = sample_input(layer.kind, layer.out_features, layer.in_features, dtype)
-    device = quant_module.core.weight.device
+    device = quant_module.device
     call = LiveLayer(quant_module, _CPU)(x)
     if device != _CPU:
         call = replace(call, weight=LiveLayer(quant_module, device)(x.to(device)).weight)
@@ -88,8 +88,9 @@ def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
     way_out = f"The config does not describe a change to the model. {_CHANGED.way_out}."
     rebuilt, live = rebuilt_reference(checkpoint, way_out), live_reference(quant_model, checkpoint)
     rebuilt.model.config._attn_implementation = model.config._attn_implementation
-    run = run_reference(rebuilt, request, model.device)
-    findings = lockstep(live, run, model.device)
+    device = next(iter(quant_model.layers.values())).device
+    run = run_reference(rebuilt, request, device)
+    findings = lockstep(live, run, device)
     site = next((str(finding) for finding in findings if not finding.ok), None)
     # Only the same class is sure to round its constants, such as rotary angles, at the same points.
     if not site and type(rebuilt.model) is type(model):
@@ -105,6 +106,7 @@ def export(
 
     For a model that takes images, pass its processor as `tokenizer`. The checkpoint is proven
     against the live model before the folder appears, or with `overwrite` replaces an earlier one.
+    accelerate may have spread or offloaded the model; it is then read a layer at a time.
     Anything that cannot be served exactly raises `RefusedError`. The model is left as it was.
     """
     check_model(model)

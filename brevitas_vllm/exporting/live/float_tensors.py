@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...checkpoint.dtypes import dtype_name
 from ...models.configs import Config
+from ...models.offloading import Offloaded
 from ...models.preparation import as_stored
 from .quant_model import QuantModel
 
@@ -26,7 +27,10 @@ def is_tied(quant_model: QuantModel) -> bool:
     quantized = any(
         quant_module.module in (head, embedding) for quant_module in quant_model.layers.values()
     )
-    return not quantized and torch.equal(head.get_parameter("weight"), embedding.weight)
+    if quantized or head.weight is embedding.weight:
+        return not quantized
+    weights = (each.get_parameter("weight") for each in (head, embedding))
+    return torch.equal(*(quant_model.offloaded.read(weight).cpu() for weight in weights))
 
 
 def stored_config(quant_model: QuantModel) -> Config:
@@ -42,27 +46,29 @@ def stored_config(quant_model: QuantModel) -> Config:
     return stored | {"dtype": dtype_name(model.dtype), "tie_word_embeddings": tied}
 
 
-def _float_modules(module: nn.Module, path: str, skipped: set[str]) -> Iterator[tuple[str, Any]]:
+def _float_modules(
+    module: nn.Module, path: str, skipped: set[str], offloaded: Offloaded
+) -> Iterator[tuple[str, Any]]:
     """Yields the modules outside `skipped`, with their paths.
 
     This avoids `state_dict`, which Brevitas overrides and which would visit every quantizer.
     """
     if path in skipped:
         return
-    stored = as_stored(module)
-    module = module if stored is None else stored
+    if as_stored(module) is not None:
+        module = as_stored(offloaded.resident(module))  # type: ignore[assignment]
     yield path, module
     # A Brevitas layer that gets here has its quantizers off, and their state is not exported.
     if not isinstance(module, QuantWeightMixin):
         for name, child in module._modules.items():
             if child is not None:
-                yield from _float_modules(child, f"{path}.{name}".lstrip("."), skipped)
+                yield from _float_modules(child, f"{path}.{name}".lstrip("."), skipped, offloaded)
 
 
 def float_tensors(quant_model: QuantModel) -> Iterator[tuple[str, Tensor]]:
     model, tied_head = quant_model.model, quant_model.head if is_tied(quant_model) else None
     quantized = {quant_module.path for quant_module in quant_model.layers.values()}
-    for path, module in _float_modules(model, "", quantized):
+    for path, module in _float_modules(model, "", quantized, quant_model.offloaded):
         unstored = set(module._non_persistent_buffers_set)
         if module is tied_head:
             unstored.add("weight")
@@ -73,7 +79,8 @@ def float_tensors(quant_model: QuantModel) -> Iterator[tuple[str, Tensor]]:
             if suffix not in unstored and (
                 name := quant_model.stored_name(f"{path}.{suffix}".lstrip("."))
             ):
-                yield name, _as_configured(quant_model, path, module, tensor.detach())
+                values = quant_model.offloaded.read(tensor, name)
+                yield name, _as_configured(quant_model, path, module, values)
 
 
 def _as_configured(quant_model: QuantModel, path: str, module: nn.Module, tensor: Tensor) -> Tensor:

@@ -122,12 +122,10 @@ def export_layer(
     """Runs on the layer's own device. The layer is not changed."""
     weight, columns = quant_module.core.weight, quant_module.in_features
     try:
-        if weight.is_meta:
-            raise LayerRefusedError("offloaded")
         if weight.dtype != dtype:
             raise LayerRefusedError("mixed-dtypes", dtype=weight.dtype)
-        live = LiveLayer(quant_module, weight.device)
-        x = sample_input(quant_module.kind, len(weight), columns, dtype).to(weight.device)
+        live = LiveLayer(quant_module, quant_module.device)
+        x = sample_input(quant_module.kind, len(weight), columns, dtype).to(quant_module.device)
         stored = _read(live, x)
         # A per-tensor scale follows the largest row, so each row is also tried on its own.
         apart = any(spec.depends_on_batch for spec in stored.scheme.activations.values())

@@ -1,7 +1,7 @@
 """Brevitas' own forward as the oracle: what a live layer computes, observed through hooks."""
 
-import copy
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +13,7 @@ from brevitas.core.zero_point import ZeroZeroPoint
 from brevitas.quant_tensor import QuantTensor
 from torch import Tensor, nn
 
+from ...models.offloading import copy_without_hooks
 from ...numerics.linear import Evaluation, LowRank, Overrides
 from ...numerics.sharding import Shard
 from ...numerics.tensors import Quantized
@@ -122,7 +123,7 @@ class _Hooks(ExitStack):
         return seen
 
 
-def copy_layer(layer: nn.Module) -> nn.Module:
+def copy_layer(layer: nn.Module, memo: Mapping[int, Tensor] | None = None) -> nn.Module:
     # Most of a quantizer is its modules' empty tables of hooks, which deepcopy is slow to rebuild.
     fields = (value for module in layer.modules() for value in vars(module).values())
     empty = {id(v): type(v)() for v in fields if isinstance(v, dict | set) and not v}
@@ -130,16 +131,16 @@ def copy_layer(layer: nn.Module) -> nn.Module:
     # copy would stay in memory until a full garbage collection.
     weights = (module.weight for module in layer.modules() if isinstance(module, _WEIGHTED))
     shared = {id(w): nn.Parameter(w.detach(), w.requires_grad) for w in weights}
-    return copy.deepcopy(layer, empty | shared)
+    return copy_without_hooks(layer, {**empty, **shared, **(memo or {})})
 
 
 class LiveLayer:
     """A private copy of a layer, since even a forward pass can change a Brevitas quantizer."""
 
     def __init__(self, quant_module: QuantModule, device: torch.device) -> None:
-        self.quant_module = replace(
-            quant_module, module=copy_layer(quant_module.module).to(device).eval()
-        )
+        values = quant_module.offloaded.memo(quant_module.module, quant_module.path)
+        module = copy_layer(quant_module.module, values).to(device).eval()
+        self.quant_module = replace(quant_module, module=module)
         self.weight_codes: QuantizerOutput | None = None
         for proxy in filter(is_enabled, self.quant_module.core.children()):
             # Inference mode would put Brevitas' handlers in the place of its ordinary forward.

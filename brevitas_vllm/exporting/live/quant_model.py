@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from brevitas.graph.equalize import EqualizedModule, RotatedModule
 from brevitas.nn import QuantEmbedding
 from brevitas.proxy.quant_proxy import QuantProxyFromInjector
@@ -15,6 +16,7 @@ from ...checkpoint.schema import Bias, Kind
 from ...models.architectures import architecture_of, head_of
 from ...models.building import weight_shape, without_parameters
 from ...models.names import rename
+from ...models.offloading import Offloaded
 from ...models.preparation import as_stored, replace_modules
 from ...refusals import REFUSALS
 
@@ -37,10 +39,15 @@ class QuantModule:
     kind: Kind = "linear"
     bias: Bias | None = None
     path: str = ""  # in the live model
+    offloaded: Offloaded = field(default_factory=Offloaded)
 
     @property
     def core(self) -> Any:
         return unwrap(self.module)[-1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.offloaded.device_of(self.core.weight)
 
     @property
     def transforms(self) -> list[Any]:
@@ -74,7 +81,7 @@ class QuantModel:
     """A live model with its quantized `layers`, and the modules that its config would build."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.head = model, head_of(model)
+        self.model, self.head, self.offloaded = model, head_of(model), Offloaded(model)
         self.architecture = architecture_of(model.config.model_type)
         self._rules = self.architecture.stored.rules(model.config.to_dict())
         with without_parameters():
@@ -100,9 +107,9 @@ class QuantModel:
             if getattr(core, "bias", None) is not None:
                 bias = "model" if self.has_bias(path) else "added"
             # Bias correction gives every linear layer a bias, and leaves it at zero in float ones.
-            corrected = bias == "added" and (core.bias.is_meta or bool(core.bias.any()))
+            corrected = bias == "added" and bool(self.offloaded.read(core.bias, path).any())
             if module is not core or corrected or any(map(is_enabled, core.children())):
                 kind: Kind = "head" if module is self.head else "linear"
                 kind = "embedding" if isinstance(core, QuantEmbedding) else kind
                 columns = weight_shape(self.configured.get(path, core))[1]
-                yield path, QuantModule(module, columns, kind, bias, path)
+                yield path, QuantModule(module, columns, kind, bias, path, self.offloaded)

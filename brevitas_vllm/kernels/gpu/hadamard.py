@@ -66,7 +66,7 @@ class TritonHadamard(RotationKernel):
     def forward(self, x: Tensor) -> Tensor:
         if self.spec.padded_width:
             x = pad(x, (0, self.spec.padded_width - x.shape[1]))
-        x, (left, right) = x.contiguous(), self._factors
+        x, (left, right) = gpu.aligned(x), self._factors
         out, count = torch.empty_like(x), x.numel() // self._width
         # Without a left factor, a program takes several blocks at once.
         height, block_height = (32, 32) if left is None else (self._height, len(left))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 # Tiles are chosen by the number of tokens. These are the ranges' upper ends; the last range also
 # covers any larger batch.
@@ -49,6 +50,12 @@ def launch(program: str, grid: tuple[int, ...], arguments: Mapping[str, Any]) ->
 
     if all(grid):
         getattr(programs, program)[grid](**arguments)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous and at a multiple of 16 bytes. For any other, Triton compiles another binary."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def power_of_two(at_least: int) -> int:

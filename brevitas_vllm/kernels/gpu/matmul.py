@@ -54,8 +54,8 @@ class TritonScaled(Kernel):
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__(weight, input_spec)
         self._narrow = byte_dtype(weight.spec.element)
-        self.register_buffer("packed", weight.packed.contiguous(), persistent=False)
-        self.register_buffer("scale", weight.scale.contiguous(), persistent=False)
+        self.register_buffer("packed", gpu.aligned(weight.packed), persistent=False)
+        self.register_buffer("scale", gpu.aligned(weight.scale), persistent=False)
 
     @staticmethod
     def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
@@ -71,11 +71,11 @@ class TritonScaled(Kernel):
         tile = gpu.tile("scaled_matmul", tokens, out.device)
         tiles = gpu.ceil_div(tokens, tile["block_tokens"]) * gpu.ceil_div(rows, tile["block_rows"])
         arguments = {
-            "x_at": x.codes.to(self._narrow).contiguous().view(tokens, columns),
-            "x_scale_at": x.scale.contiguous(),
+            "x_at": gpu.aligned(x.codes.to(self._narrow)).view(tokens, columns),
+            "x_scale_at": gpu.aligned(x.scale),
             "weight_at": self.packed.view(self._narrow),
             "scale_at": self.scale,
-            "bias_at": None if bias is None else bias.contiguous(),
+            "bias_at": None if bias is None else gpu.aligned(bias),
             "out_at": out,
             "tokens": tokens,
             "rows": rows,
@@ -126,7 +126,7 @@ class TritonDecode(GroupedKernel):
         planes = _planes(weight.packed, element.bits, shard.size)
         self.register_buffer("packed", planes, persistent=False)
         for name, values in (("scale", weight.scale), ("zero_point", weight.zero_point)):
-            self.register_buffer(name, None if values is None else values.contiguous(), False)
+            self.register_buffer(name, None if values is None else gpu.aligned(values), False)
 
     @staticmethod
     def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
@@ -136,7 +136,7 @@ class TritonDecode(GroupedKernel):
     def forward(
         self, x: Tensor | Quantized, bias: Tensor | None, ends: Tensor | None = None
     ) -> Tensor:
-        values, experts = values_of(x).contiguous(), 1 if ends is None else len(ends)
+        values, experts = gpu.aligned(values_of(x)), 1 if ends is None else len(ends)
         tokens, rows = len(values), len(self.packed) // experts
         out = (values.new_empty if ends is None else values.new_zeros)(tokens, rows)
         tile = gpu.tile("decode_matmul", gpu.ceil_div(tokens, experts), out.device)
@@ -150,7 +150,7 @@ class TritonDecode(GroupedKernel):
             "weight_at": self.packed,
             "scale_at": self.scale,
             "zero_point_at": self.zero_point,
-            "bias_at": None if bias is None else bias.contiguous(),
+            "bias_at": None if bias is None else gpu.aligned(bias),
             "ends_at": ends,
             "out_at": out,
             "tokens": tokens,

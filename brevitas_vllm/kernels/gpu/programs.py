@@ -11,7 +11,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Under the interpreter, helpers stay plain functions: each call of a jitted one takes milliseconds.
 _helper = (lambda function: function) if INTERPRETED else triton.jit
 # Compile one binary for any number of tokens, so that the binary that serves is the probed one.
-_program = triton.jit(do_not_specialize=["tokens"])
+_program = triton.jit(do_not_specialize=["tokens", "scale_pitch", "x_scale_pitch"])
 
 
 @_helper

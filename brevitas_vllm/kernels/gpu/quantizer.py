@@ -38,16 +38,17 @@ class TritonQuantizer(FusedQuantizer):
     def _run(self, work: QuantizeArgs) -> tuple[Tensor, Tensor | None]:
         import triton.language as tl
 
-        x, scale, groups = work.x, work.scale, work.scale.shape[1]
+        x, scale, groups = gpu.aligned(work.x), gpu.aligned(work.scale), work.scale.shape[1]
         narrow = None if self.with_values else _narrow_lookup(self.spec, x.dtype, x.device)
         codes = torch.empty_like(x, dtype=x.dtype if narrow is None else narrow.dtype)
         values = torch.empty_like(x) if self.with_values else None
         block = min(gpu.power_of_two(min(work.group_size, x.shape[1])), _TILE)
         block_groups = _TILE // block
+        zero_point = None if work.zero_point is None else gpu.aligned(work.zero_point)
         tensors = {
             "x_at": x,
             "scale_at": scale,
-            "zero_point_at": work.zero_point,
+            "zero_point_at": zero_point,
             "scales_at": work.scales,
             "lookup_at": code_lookup(self.spec, x.dtype, x.device),
             "narrow_lookup_at": narrow,

@@ -3,6 +3,7 @@
 vLLM applies the bias and the allowed tokens, then the temperature, min-p, top-k and top-p.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ def _check_token(draw: _Draw, scores: Tensor, bound: float) -> Iterator[tuple[st
         yield "greedy tokens that are not the likeliest", float(score < scores.max()), 0
         return
     if sampling.min_p:
-        lowest = scores.max() + torch.tensor(sampling.min_p).double().log()
+        lowest = scores.max() + math.log(sampling.min_p)
         yield "below min-p", max(0.0, float(lowest - score)), bound
         scores = scores[scores >= lowest - bound]
     if 0 < sampling.top_k < len(scores):
@@ -95,10 +96,41 @@ def _check_logprobs(
     yield "log-probabilities that are missing", float(not (complete and draw.token in returned)), 0
 
 
-def _log_ratios(scores: Tensor, token: int) -> Tensor:
-    """How much likelier the token is under each of the other distributions, as a logarithm."""
-    others = scores * _OTHER_SCALES[:, None]
-    return others[:, token] - others.logsumexp(1) - (scores[token] - scores.logsumexp(0))
+def _surely_kept(scores: Tensor, sampling: Sampling, bound: float) -> Tensor:
+    """The scores of the tokens that any sound sampler keeps, however it rounds or breaks ties."""
+    if sampling.min_p:
+        scores = scores[scores >= scores.max() + math.log(sampling.min_p) + bound]
+    if 0 < sampling.top_k < len(scores):
+        scores = scores[scores > scores.topk(sampling.top_k + 1).values[-1]]
+    if sampling.top_p < 1:
+        scores = scores.sort(descending=True).values
+        shares = scores.softmax(0)
+        doubtful = scores[shares.cumsum(0) - shares >= sampling.top_p - bound]
+        scores = scores[scores > doubtful[0]] if len(doubtful) else scores
+    return scores[scores > -torch.inf]
+
+
+def _log_ratios(kept: Tensor, score: Tensor) -> Tensor:
+    """How much likelier a draw is under each of the other distributions, as a logarithm.
+
+    Given that it is among the tokens that are surely `kept`, its distribution is known exactly.
+    """
+    own = score - kept.logsumexp(0)
+    scaled = score * _OTHER_SCALES - (kept * _OTHER_SCALES[:, None]).logsumexp(1)
+    # A sampler that truncates too much keeps only the likeliest tokens. It may do so for only some
+    # requests, so each of these distributions is mixed half and half with the right one.
+    counts = [max(1, len(kept) // part) for part in (2, 4, 16, len(kept))]
+    lowest = kept.topk(counts[0]).values[[count - 1 for count in counts]]
+    narrowed = score - kept.where(kept >= lowest[:, None], -torch.inf).logsumexp(1)
+    mixed = narrowed.where(score >= lowest, -torch.inf).logaddexp(own) - math.log(2)
+    return torch.cat([scaled, mixed]) - own
+
+
+def _groups(sampling: Sampling) -> list[str]:
+    """The draws of each group are tested together."""
+    used = {"top-k": sampling.top_k, "top-p": sampling.top_p < 1, "min-p": sampling.min_p}
+    truncated = [f"with {name}" for name, is_used in used.items() if is_used]
+    return truncated or [f"at temperature {sampling.temperature:g}"]
 
 
 class SamplerSite(Site):
@@ -116,7 +148,7 @@ class SamplerSite(Site):
         recorded, mode = LogitsSite(LOGITS, self.run, required=True), self.run.logprobs_mode
         rank = min(recorded.first_calls)
         results: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
-        ratios: dict[float, list[tuple[int, Tensor]]] = defaultdict(list)
+        ratios: dict[str, list[tuple[int, Tensor]]] = defaultdict(list)
         seeded: dict[tuple[str, int], tuple[Tensor, int]] = {}
         for draw in _draws(self.run):
             step, sampling = int(self.run.step_of[draw.row]), draw.sampling
@@ -133,17 +165,19 @@ class SamplerSite(Site):
                 # This repeats another request's seed, so it is no independent draw.
                 if torch.equal(seeded[key][0], logits):
                     checks += [("other tokens from one seed", draw.token != seeded[key][1], 0)]
-            elif sampling.temperature and sampling.draws_from_all:
-                ratios[sampling.temperature].append((draw.row, _log_ratios(scores, draw.token)))
+            elif sampling.temperature:
+                kept, score = _surely_kept(scores, sampling, bound), scores[draw.token]
+                for group in _groups(sampling) if len(kept) and score >= kept.min() else ():
+                    ratios[group].append((draw.row, _log_ratios(kept, score)))
             seeded.setdefault(key, (logits, draw.token))
             for measure, error, allowed in checks:
                 results[measure].append((draw.row, error, allowed))
         for measure, triples in results.items():
             rows, errors, bounds = torch.tensor(triples, dtype=torch.float64).T
             yield self.finding("result", measure, rows.long(), [rank], closest(errors, bounds))
-        for temperature, pairs in ratios.items():
+        for group, pairs in ratios.items():
             distance = compare_likelihoods(torch.stack([ratio for _, ratio in pairs]).sum(0))
-            measure = f"misfit of {len(pairs)} draws at temperature {temperature:g}"
+            measure = f"misfit of {len(pairs)} draws {group}"
             step = int(self.run.step_of[pairs[0][0]])
             yield Finding(
                 self.name, self.kind, "result", measure, step, (rank,), distance, self.run.workload

@@ -14,15 +14,15 @@ _CROWD = (
     *((20, 0), (11, 0), (6, 0), (3, 0), (2, 0), (1, 0)),
 )
 _TEMPERATURES = 0.5, 1.5
-_DRAWING_REQUESTS, _DRAWS = 24, 8
+_DRAWING_REQUESTS, _UNSEEDED_REQUESTS, _DRAWS = 20, 4, 8
 _TRUNCATED = (
     Sampling(1.5, top_k=2),
     Sampling(1.0, top_k=20),
-    Sampling(1.0, top_p=0.3),
-    Sampling(1.5, min_p=0.5),
+    Sampling(1.5, top_p=0.3),
+    Sampling(1.0, top_p=0.6),
+    Sampling(1.5, min_p=0.3),
     Sampling(1.5, top_k=4, top_p=0.5),
     Sampling(0.7, top_k=40, top_p=0.9, min_p=0.05),
-    Sampling(),
 )
 
 
@@ -116,11 +116,16 @@ def sampled(prompts: Prompts, facts: EngineFacts) -> Plan | str:
         return Request(prompts.tokens(2), max_tokens=_DRAWS, sampling=sampling)
 
     requests = [request(Sampling(t), None) for t in _TEMPERATURES for _ in range(_DRAWING_REQUESTS)]
-    requests += [request(each, logprobs) for each in _TRUNCATED for logprobs in (0, 5)]
+    requests += [request(each, count) for each in (*_TRUNCATED, Sampling()) for count in (0, 5)]
     # Twins have the same prompt and seed, and so must draw the same tokens.
     requests += requests[_DRAWING_REQUESTS : _DRAWING_REQUESTS + 2]
     # A sampler that gives one row another's settings then fails.
     prompts.generator.shuffle(requests)
+    # On a GPU, vLLM has a fused sampler for batches in which no request is seeded or greedy.
+    requests += [
+        Request(prompts.tokens(2), max_tokens=_DRAWS, sampling=each, arrival=_DRAWS + 2)
+        for each in _TRUNCATED * _UNSEEDED_REQUESTS
+    ]
     return _fitted(facts, Plan(requests))
 
 

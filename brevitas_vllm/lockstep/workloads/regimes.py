@@ -45,8 +45,8 @@ def crowded(run: EngineRun, facts: EngineFacts) -> Coverage:
     largest = min(facts.max_num_batched_tokens, facts.max_num_seqs * (facts.max_model_len // 2))
     # Class n has the sizes above 2 ** (n - 1), and up to 2 ** n.
     classes = {(size - 1).bit_length() for size in sizes}
-    missing = [f"{2**n // 2 + 1} to {2**n}" for n in range(max(classes)) if n not in classes]
-    gaps = [f"no step had {', '.join(missing)} tokens"] * bool(missing)
+    missing = [str(2**n) for n in range(max(classes)) if n not in classes]
+    gaps = [f"no step's size rounds up to {', '.join(missing)}"] if missing else []
     if facts.max_num_seqs < _MANY_REQUESTS or largest <= _MANY_TOKENS:
         gaps.append("it was shrunk to fit the engine's limits on a batch")
     many_requests = most >= min(_MANY_REQUESTS, facts.max_num_seqs, facts.max_num_batched_tokens)

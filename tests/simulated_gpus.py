@@ -1,0 +1,190 @@
+"""`python -m tests.simulated_gpus GPU [--full] [DIR]`: builds the suite's cases for an absent GPU.
+
+vLLM's real CUDA or ROCm platform class is told which device it has. Each case then gets its engine
+config and its model, on the CPU, and so its back ends. No kernel runs. A back end does not depend
+on what is quantized, so a case's control stands for it. DIR is a quantized mixtral, which is built
+too. The last line of the output is JSON.
+"""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from brevitas_vllm.engines import LOCAL_ONLY
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    gigabytes: int
+    architecture: str = ""  # AMD's name for it
+
+
+GPUS = {
+    "A100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 80),
+    "H100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 80),
+    "B200": Gpu("NVIDIA B200", (10, 0), 180),
+    "MI300X": Gpu("AMD Instinct MI300X", (9, 4), 192, "gfx942"),
+}
+# vLLM's compiled libraries link against these functions of the driver.
+DRIVER = "cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled"
+DRIVER += "cuDriverGetVersion", "cuGetErrorString"
+NO_DEVICE = 100
+OURS = SimpleNamespace(name="ours")
+
+
+def load_a_driver_without_devices(folder):
+    source = "".join(f"int {name}() {{ return {NO_DEVICE}; }}" for name in DRIVER)
+    options = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"
+    subprocess.run(["cc", *options, "-xc", "-"], input=source, text=True, check=True)
+    ctypes.CDLL(str(folder / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+
+
+def simulate(gpu, folder):
+    """Call this before anything asks vLLM for its platform."""
+    # An empty list of devices makes vLLM keep Triton, as it does in a Ray actor.
+    os.environ.update(LOCAL_ONLY, CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    load_a_driver_without_devices(folder)
+    properties = SimpleNamespace(
+        name=gpu.name,
+        major=gpu.capability[0],
+        minor=gpu.capability[1],
+        total_memory=gpu.gigabytes << 30,
+        gcnArchName=gpu.architecture,
+        multi_processor_count=108,
+        is_integrated=False,
+    )
+    torch.cuda.get_device_properties = lambda *_: properties
+    torch.cuda.Stream = type("Stream", (), {})
+    torch.cuda.Event = type("Event", (), {})
+    torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
+
+    import vllm.platforms
+
+    name = "rocm.RocmPlatform" if gpu.architecture else "cuda.NonNvmlCudaPlatform"
+    vllm.platforms.resolve_current_platform_cls_qualname = lambda: f"vllm.platforms.{name}"
+    vllm.platforms._current_platform = None
+    type(vllm.platforms.current_platform).device_count = classmethod(lambda _: 16)
+
+
+class AllocatingOnTheCpu(TorchFunctionMode):
+    """Some back ends allocate a workspace on "cuda" as they are imported."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = {k: v for k, v in (kwargs or {}).items() if k != "device" or "cuda" not in str(v)}
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def as_first_rank(config):
+    """The groups of a real engine, as far as building a model needs them."""
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import parallel_state
+
+    from brevitas_vllm.utils.patching import replaced_attributes
+
+    def group(size):
+        ends = {"is_first_rank": True, "is_last_rank": size == 1, "device_communicator": None}
+        ends["device_group"] = SimpleNamespace(size=lambda: size, rank=lambda: 0)
+        return SimpleNamespace(world_size=size, rank_in_group=0, rank=0, **ends)
+
+    parallel = config.parallel_config
+    tp = group(parallel.tensor_parallel_size)
+    groups = {"_TP": tp, "_EP": tp, "_PP": group(parallel.pipeline_parallel_size)}
+    groups |= dict.fromkeys(("_DP", "_DCP", "_PCP"), group(1))
+    with replaced_attributes(parallel_state, **groups), set_current_vllm_config(config):
+        yield
+
+
+def back_ends(case, folder):
+    from vllm import EngineArgs
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from brevitas_vllm.checkpoint.dtypes import dtype_name
+    from brevitas_vllm.engines.arguments import engine_arguments
+    from brevitas_vllm.engines.job import Job
+    from brevitas_vllm_fixtures.models import DTYPES
+
+    job = Job(str(folder), dtype_name(DTYPES[case.dtype]), case.tp, {}, case.engine_args("cuda"))
+    config = EngineArgs(**engine_arguments(job)).create_engine_config()
+    config.device_config.device = torch.device("cpu")
+    with as_first_rank(config), set_default_torch_dtype(DTYPES[case.dtype]), AllocatingOnTheCpu():
+        modules = list(initialize_model(config).modules())
+    methods = [module.quant_method for module in modules if isinstance(module, RoutedExperts)]
+    return {
+        "attention": sorted({m.attn_backend.get_name() for m in modules if hasattr(m, "impl")}),
+        "experts": sorted({getattr(m, "unquantized_backend", OURS).name for m in methods}),
+        "graphs": config.compilation_config.cudagraph_mode.name,
+    }
+
+
+def outcome(case, folder):
+    from brevitas_vllm.engines.failures import failure_of
+    from brevitas_vllm.errors import NoBackendError
+    from brevitas_vllm.utils.patching import temporary_environment
+    from brevitas_vllm_fixtures.model_types import MODEL_TYPES
+
+    try:
+        with temporary_environment(MODEL_TYPES[case.architecture].environment):
+            return back_ends(case, folder)
+    except Exception as error:
+        if isinstance(lack := failure_of(error).error(""), NoBackendError):
+            return {"skipped": str(lack)}
+        raise
+
+
+def kernels_offered():
+    """The types of code for which `vllm_scaled` offers itself."""
+    from brevitas_vllm.plugin.vllm_kernels import VllmScaled
+
+    from .gpu.simulated_device import GPU, SimulatedDevice
+    from .kernel_layers import CASES, Layer
+
+    for name in "w8a8", "e4m3":
+        weight = Layer((), CASES[name], torch.float16).packed
+        with SimulatedDevice():
+            if VllmScaled.supports(
+                replace(weight, packed=weight.packed.to(GPU)), CASES[name].input
+            ):
+                yield name
+
+
+def main(gpu, *options):
+    from brevitas_vllm.engines.engine_server import find_platform
+    from brevitas_vllm_conformance.cases import DEFAULT, FULL, Case
+    from brevitas_vllm_conformance.engine_cache import save_float_model
+    from brevitas_vllm_fixtures.models import DTYPES, tiny_model
+
+    with tempfile.TemporaryDirectory() as scratch:
+        simulate(GPUS[gpu], Path(scratch))
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda fn: fn()
+        cases = FULL if "--full" in options else DEFAULT
+        found, folders = {}, {}
+        for case in dict.fromkeys(replace(c, table="control", kernels=None) for c in cases):
+            if (folder := folders.get(case.model)) is None:
+                folder = folders[case.model] = Path(scratch, str(len(folders)))
+                model = tiny_model(case.architecture, DTYPES[case.dtype], **case.shape("cuda"))
+                save_float_model(model, folder)
+            found[str(case)] = outcome(case, folder)
+        for folder in set(options) - {"--full"}:
+            found["quantized"] = outcome(Case("", "mixtral", "bf16", 2, compiled=True), folder)
+    print(json.dumps([find_platform().name, found, list(kernels_offered())]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,87 @@
+"""vLLM's GPU code without a GPU: its platforms, told of a device, and its Triton kernels."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from brevitas_vllm import export, prepare
+from brevitas_vllm.checkpoint.opening import open_checkpoint
+from brevitas_vllm.engines.pool import Engines
+from brevitas_vllm.quantize.apply import apply_preset
+from brevitas_vllm.verification.report import Report
+from brevitas_vllm.verification.run import default_reference, run_lockstep
+from brevitas_vllm.verification.setup import Setup
+from brevitas_vllm_conformance.cases import DEFAULT
+from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
+from brevitas_vllm_fixtures.models import tiny_model
+
+MLA_IN_FLOAT32 = {"control-deepseek_v2-fp32-tp2", "control-deepseek_v2-fp32-tp2_workloads"}
+# The platform, the codes that CUTLASS multiplies there, and the cases that it has no back end for.
+EXPECTED = {
+    "A100": ("NonNvmlCudaPlatform", ["w8a8"], MLA_IN_FLOAT32),
+    "H100": ("NonNvmlCudaPlatform", ["w8a8", "e4m3"], MLA_IN_FLOAT32),
+    "B200": ("NonNvmlCudaPlatform", ["e4m3"], MLA_IN_FLOAT32),
+    # MLA's prefill needs AITER or flash-attn there, and vLLM's CUDA wheel brings neither.
+    "MI300X": ("RocmPlatform", [], {*MLA_IN_FLOAT32, "control-deepseek_v2-bf16-tp2_real_heads"}),
+}
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    folder, model = (
+        tmp_path_factory.mktemp("out"),
+        tiny_model("mixtral", torch.bfloat16, 1, 0, True),
+    )
+    export(apply_preset(prepare(model), "w8a8"), folder)
+    return folder
+
+
+@pytest.mark.parametrize("gpu", EXPECTED)
+def test_each_case_finds_its_back_ends_on_a_simulated_gpu(quantized, gpu):
+    command = [sys.executable, "-m", "tests.simulated_gpus", gpu, quantized]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    platform, cases, offered = json.loads(printed.splitlines()[-1])
+    skipped = {name: found["skipped"] for name, found in cases.items() if "skipped" in found}
+    assert (platform, offered, skipped.keys()) == EXPECTED[gpu]
+    for name, reason in skipped.items():
+        assert ("dtype not supported" if "fp32" in name else "dependencies not avail") in reason
+    for case in DEFAULT:
+        name = str(case.control) + "_compiled" * case.compiled
+        if name not in skipped:
+            assert cases[name]["attention"], name
+            assert bool(cases[name]["experts"]) == (MODEL_TYPES[case.architecture].kind == EXPERTS)
+            assert (cases[name]["graphs"] != "NONE") == (case.compiled or case.workloads)
+    assert cases["quantized"]["experts"] == ["ours"]
+
+
+@pytest.fixture(scope="module")
+def interpreting():
+    # With an empty list of devices, vLLM keeps Triton although it finds no driver.
+    with Engines(600, {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}) as engines:
+        yield engines
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("mixtral", torch.float32),
+        ("mixtral", torch.float16),
+        ("mistral", torch.float16),
+        ("bloom", torch.float32),
+    ],
+    ids=str,
+)
+def test_the_triton_kernels_of_vllm_pass_lockstep(interpreting, tmp_path, name, dtype):
+    heads = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    tiny_model(name, dtype, 1, real_heads=True, **heads).save_pretrained(tmp_path)
+    setup = Setup(tmp_path, engine_args={"worker_extension_cls": "tests.triton_back_ends.OnTriton"})
+    outcome = run_lockstep(interpreting, default_reference(open_checkpoint(tmp_path)), setup)
+    assert Report(outcome), str(Report(outcome))
+    kinds = {finding.kind for finding in outcome.findings}
+    assert "attention" in kinds
+    assert "Triton attention ran, with ieee" in interpreting.log
+    assert ("experts" in kinds) == ("Triton experts ran" in interpreting.log) == (name == "mixtral")

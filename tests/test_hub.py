@@ -1,0 +1,118 @@
+"""Models by name, from a mock of Hugging Face's hub on loopback. It has only the revision `v2`."""
+
+import hashlib
+import json
+import re
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from brevitas_vllm.checkpoint.hub import model_file
+from brevitas_vllm.checkpoint.schema import EXTRAS
+from brevitas_vllm.cli import main
+from brevitas_vllm.engines.job import Job, just
+from brevitas_vllm.engines.pool import Engines
+from brevitas_vllm.lockstep.requests import Request
+
+COMMIT = "c" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def answer(self):
+        path = self.path.partition("?")[0]
+        found = re.fullmatch(r"(?:/api/models)?/acme/(\w+)/(\w+)/(\w+)/?(.*)", path)
+        if not found or found[3] not in ("v2", COMMIT):
+            return 404, "RevisionNotFound", b""
+        folder, kind, name = self.server.folders[found[1]], found[2], found[4]
+        files = {str(f.relative_to(folder)): f for f in folder.rglob("*") if f.is_file()}
+        if kind == "resolve":
+            return (
+                (200, "", files[name].read_bytes())
+                if name in files
+                else (404, "EntryNotFound", b"")
+            )
+        listed = [
+            {"type": "file", "path": name, "rfilename": name, "size": f.stat().st_size, "oid": "0"}
+            for name, f in files.items()
+            if name.startswith(found[4])
+        ]
+        about = {"id": f"acme/{found[1]}", "sha": COMMIT, "siblings": listed}
+        return 200, "", json.dumps(listed if kind == "tree" else about).encode()
+
+    def do_HEAD(self):
+        status, error, body = self.answer()
+        self.send_response(status)
+        self.send_header("X-Error-Code", error)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(source, exported, tmp_path, monkeypatch):
+    from huggingface_hub import hf_api
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folders = {"float": source, "ours": exported}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        # The variables are for other processes, since this one has read them already.
+        for name, value in {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "cache")}.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setattr(constants, name.replace("HF_END", "END"), value)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        yield server
+        server.shutdown()
+
+
+def test_a_lost_connection_is_not_taken_for_a_missing_file(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # The library waits between its retries.
+    assert model_file("acme/float", "tokenizer.json", "v2").exists()
+    assert model_file("acme/float", "processor_config.json", "v2") is None
+    hub.shutdown(), hub.server_close()
+    assert model_file("acme/float", "tokenizer.json", "v2").exists()
+    assert model_file("acme/float", "processor_config.json", "v2") is None
+    with pytest.raises(OSError, match="connection"):
+        model_file("acme/float", "tokenizer_config.json", "v2")
+
+
+def test_quantize_takes_a_revision(hub, tmp_path, capsys):
+    command = "quantize", "acme/float", "--scheme=w8a16", "-o", str(tmp_path / "out")
+    assert main(command) == 2
+    assert "Cannot load the model acme/float" in capsys.readouterr().err
+    assert main([*command, "--revision=v2"]) == 0
+    assert (tmp_path / "out/tokenizer.json").exists()
+
+
+def test_verify_takes_a_revision_and_a_download_folder(hub, tmp_path, capsys):
+    command = (
+        "verify",
+        "acme/ours",
+        "--tp=5",
+        f"--engine-arg=download_dir={json.dumps(str(tmp_path))}",
+    )
+    assert main(command) == 2
+    assert "could be fetched" in capsys.readouterr().err
+    assert main([*command, "--revision=v2"]) == 2
+    assert "divisible" in capsys.readouterr().err
+    assert (tmp_path / "models--acme--ours/snapshots" / COMMIT / EXTRAS).exists()
+
+
+def test_an_engine_fetches_our_files_into_its_download_folder(hub, tmp_path):
+    arguments = {"revision": "v2", "download_dir": str(tmp_path / "own")}
+    with Engines(600) as engines:
+        engines.run(Job("acme/ours", "bfloat16", 1, just(Request([5])), arguments))
+    assert [file.relative_to(tmp_path).parts[0] for file in tmp_path.rglob(EXTRAS)] == ["own"]
