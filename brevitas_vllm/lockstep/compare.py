@@ -107,7 +107,9 @@ def _in_float64(reference: Reference, run: EngineRun) -> dict[str, Tensor]:
     sites = _recorded(find_sites(reference, run, torch.device("cpu")))
     values: dict[str, Tensor] = {}
     (batch,) = batches(run)
-    _attached(reference, sites, torch.float64).run(batch, lambda k, _, v: values.update({k: v}))
+    _attached(reference, sites, torch.float64).run(
+        batch, lambda k, _, v: values.update({k: v.clone()})
+    )
     return values
 
 

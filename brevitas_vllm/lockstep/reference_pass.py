@@ -91,7 +91,8 @@ class ReferencePass:
         """Hand over what the reference computed for a site, for the batch's rows in `among`."""
         own = self.batch.own[among]
         if own.any():
-            self.on_values(site, self.batch.rows[among][own], values[own])
+            own_values = values if own.all() else values.index_select(0, own.nonzero()[:, 0])
+            self.on_values(site, self.batch.rows[among][own], own_values)
 
     def run(self, batch: Batch, on_values: OnValues) -> None:
         self.batch, self.on_values = batch, outside_float64_mode(on_values)

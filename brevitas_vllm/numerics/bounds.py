@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ SAME_IN_FLOAT64 = 2.0**-30
 _FALSE_ALARM = 1e-9
 # A bound needs several float64 copies of the weight, so a large head is done in tiles.
 _WEIGHTS_PER_TILE = 1 << 21
+_VALUES_PER_TILE = 1 << 17
 _REDUCED_PRECISION = (
     "allow_bf16_reduced_precision_reduction",
     "allow_fp16_reduced_precision_reduction",
@@ -99,7 +101,7 @@ def exactly(wrong: Tensor) -> Distance:
 
 
 def _row_norm(rows: Tensor) -> Tensor:
-    return rows.square().sum(-1).sqrt()
+    return cast(Tensor, torch.linalg.vector_norm(rows, dim=-1))
 
 
 def _exact(tensor: Tensor) -> Tensor:
@@ -153,7 +155,7 @@ def _tile_bound(
         results += [sum(map(torch.abs, partials), offset.abs())] * (ranks - 1)
     # Below the smallest normal number, a rounding error stops shrinking with the value.
     rounded = torch.stack(results * (2 if scheme.low_rank else 1)).abs().clamp_min(tiny)
-    x_size, weight_size = x.abs().clamp_min(tiny), weight.abs().clamp_min(tiny)
+    x_size, weight_size = x.abs().clamp_min(tiny), weight.abs().clamp_min_(tiny)
 
     total = x_size @ weight_size.T
     worst_case = (
@@ -165,7 +167,7 @@ def _tile_bound(
     # add up instead of cancelling.
     aligned = torch.outer(x.mean(1), weight_size.sum(1)).square()
     aligned += torch.outer(x_size.sum(1), weight.mean(1)).square()
-    products = x_size.square() @ weight_size.square().T + aligned
+    products = x_size.square() @ weight_size.square_().T + aligned
     sums = rounded.square().sum(0)
     variance = u**2 * (roundings * products + sums) + terms * u_sum**2 * (products + sums) / 3
     return OutputBound(worst_case * (1 + u), variance.sqrt())
@@ -263,11 +265,14 @@ def transform_bound(spec: Transform, dtype: torch.dtype) -> float:
 
 def relative_error(actual: Tensor, precise: Tensor, columns: slice = slice(None)) -> Tensor:
     """For each row, how far `actual` is from the given columns of `precise`."""
-    precise = _exact(precise)
     # The square of float64's smallest number would be zero.
     tiny = max(torch.finfo(actual.dtype).tiny, torch.finfo(torch.float32).tiny)
-    size = _row_norm(precise.abs().clamp_min(tiny))
-    return _row_norm(_exact(actual) - precise[:, columns]) / size
+    # A few rows at a time stay in the cache, and need no new memory from the system.
+    rows, errors = _VALUES_PER_TILE // precise.shape[1] + 1, []
+    for ours, theirs in zip(actual.split(rows), map(_exact, precise.split(rows)), strict=True):
+        size = _row_norm(theirs.abs().clamp_min_(tiny))
+        errors.append(_row_norm(theirs[:, columns] - ours.detach().cpu()) / size)
+    return torch.cat(errors)
 
 
 def segment_bound(served: Tensor, precise: Tensor) -> float:

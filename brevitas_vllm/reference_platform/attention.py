@@ -94,7 +94,7 @@ class ReferenceAttention(AttentionImpl[Any]):
         behind = torch.arange(length - queries, length)[:, None] - torch.arange(length)
         hidden = (behind < 0) | (behind >= (self._window or length))
         slopes = torch.zeros(1) if self._slopes is None else self._slopes
-        return (-slopes[:, None, None] * behind).masked_fill(hidden, -torch.inf)
+        return (-slopes[:, None, None] * behind).masked_fill_(hidden, -torch.inf)
 
     def forward(
         self,

@@ -81,10 +81,12 @@ class Site(ABC):
         rows, order = rows.sort()
         steps, counts = self.run.step_of[rows].unique_consecutive(return_counts=True)
         pieces = [
-            tensor_of(self.calls[step][rank])[torch.searchsorted(self.rows(step), own)]
+            tensor_of(self.calls[step][rank]).index_select(
+                0, torch.searchsorted(self.rows(step), own)
+            )
             for step, own in zip(steps.tolist(), rows.split(counts.tolist()), strict=True)
         ]
-        return torch.cat(pieces)[order.argsort()]
+        return torch.cat(pieces).index_select(0, order.argsort())
 
     def sample(self, step: int) -> Tensor:
         """The indices of the rows of a step's calls that a costly comparison checks."""
