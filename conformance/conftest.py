@@ -139,6 +139,10 @@ def engine_cache(
 
     option, results = request.config.option, request.config.stash[_RESULTS]
     with EngineCache(option, tmp_path_factory.mktemp("models"), results) as engine_cache:
+        for item in request.session.items:
+            if item.originalname == "test_workload":
+                chosen = engine_cache.chosen_workloads.setdefault(case_of(item), [])
+                chosen.append(item.callspec.params["workload"])
         platform = engine_cache.engines.platform
         results.platform = str(platform)
         if platform.chosen_for_lack_of_another and (option.device or "cpu") != "cpu":

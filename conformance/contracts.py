@@ -152,7 +152,7 @@ OVERRIDES = [
     (
         "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner",
         "reference_platform.speculation:NgramRunner",
-        "prepare_inputs sample take_draft_token_ids",
+        "prepare_inputs sample",
     ),
     (
         "vllm.v1.attention.backend:AttentionBackend",

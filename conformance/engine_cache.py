@@ -88,6 +88,8 @@ class EngineCache(ExitStack):
             self.enter_context(Engines(option.engine_timeout, environment, option.node))
             for environment in ({}, {"TRITON_INTERPRET": "1"})
         )
+        # With -k, a case runs only the workloads whose tests were chosen.
+        self.chosen_workloads: dict[Case, list[str]] = {}
         self._numbers, self._failures = count(), failures_folder(option.report)
         self.exported = lru_cache(1)(self._export)
         self._attempted = lru_cache(1)(self._attempt)
@@ -114,12 +116,12 @@ class EngineCache(ExitStack):
             environment[VARIABLE] = ",".join(KERNELS[case.kernels])
             if on_cpu and "triton" in environment[VARIABLE]:
                 engines = self._interpreting
-        workloads = DEFAULT_WORKLOADS if case.folder else [SHORT]
+        workloads = DEFAULT_WORKLOADS if case.folder else WORKLOADS if case.workloads else [SHORT]
         setup = Setup(
             folder,
             case.tp,
             self._option.seed + case.seed,
-            list(WORKLOADS) if case.workloads else workloads,
+            self.chosen_workloads.get(case, list(workloads)),
             case.engine_args(engines.platform.device) | dict(self._option.engine_arg),
             environment,
             device=self._option.device,

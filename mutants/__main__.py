@@ -63,6 +63,8 @@ def _run_suite(mutant: Mutant) -> Verdict:
         shutil.copy(ROOT / "mutants/top_n.py", copy / _PACKAGES["conformance"] / "test_top_n.py")
         mutant.plant(copy)
         tests = f"({mutant.tests or mutant.case}) or test_top_n[{mutant.case}]"
+        if mutant.workload:
+            tests = f"{mutant.case}-{SHORT}] or {mutant.case}-{mutant.workload}]"
         # An engine whose ranks wait for each other is given up well before the suite's default.
         options = "-k", tests, f"--report={copy}", "--engine-timeout=240"
         run = subprocess.run(

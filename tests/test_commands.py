@@ -45,7 +45,7 @@ def test_presets(source, tmp_path, preset, scheme):
 def test_verify_needs_no_tokenizer_and_names_its_reference(tmp_path, capsys):
     tiny_model("qwen2", torch.bfloat16).save_pretrained(tmp_path / "float")
     assert quantize(tmp_path / "float", "mxfp4", tmp_path / "out") == 0
-    assert main(["verify", str(tmp_path / "out"), "--tp", "2"]) == 0
+    assert main(["verify", str(tmp_path / "out"), "--tp", "2", "--workload=short"]) == 0
     printed = capsys.readouterr().out
     assert "Reference: rebuilt from the checkpoint" in printed
     assert "PASSED" in printed

@@ -90,4 +90,4 @@ def test_ctrl_c_stops_every_worker(exported):
 def test_a_node_that_stalls_inside_a_message_is_given_up(script):
     node = Node(["sh", "-c", script], {}, timeout=1)
     with pytest.raises(EngineError, match="stalled"), closing(node):
-        node.send(bytes(1 << 23)), answers([node], 60)
+        node.send(bytes(1 << 23)), answers([node], 60, print)

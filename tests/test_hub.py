@@ -89,6 +89,11 @@ def test_a_lost_connection_is_not_taken_for_a_missing_file(hub, monkeypatch):
         model_file("acme/float", "tokenizer_config.json", "v2")
 
 
+def test_a_mirror_that_gives_no_reason_for_a_404_lacks_the_file(hub, monkeypatch):
+    monkeypatch.setattr(Hub, "answer", lambda _: (404, "", b""))
+    assert model_file("acme/float", "processor_config.json", "v2") is None
+
+
 def test_quantize_takes_a_revision(hub, tmp_path, capsys):
     command = "quantize", "acme/float", "--scheme=w8a16", "-o", str(tmp_path / "out")
     assert main(command) == 2

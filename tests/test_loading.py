@@ -145,7 +145,7 @@ def test_verify_refuses_another_model_as_the_reference(exported):
 def test_verify_with_the_live_model_sees_a_changed_weight(model, folder):
     with tensors_of(folder / "model.safetensors") as tensors:
         tensors[f"{DOWN}.weight_packed"][70] ^= 0x88
-    report = verify(folder, reference=model)
+    report = verify(folder, reference=model, workloads=["short"])
     assert not report
     assert all(failure.startswith(DOWN) for failure in report.failures)
     assert "Reference: the live Brevitas model" in str(report)

@@ -27,7 +27,10 @@ SCHEME = "weights int8 per channel, inputs dynamic int8 per token"
 
 def test_format_1_opens_whole(tmp_path):
     pages.write(load(FORMAT_1), tmp_path)
-    assert json.loads((tmp_path / "report.json").read_bytes()) == json.loads(FORMAT_1.read_bytes())
+    # Fields that the format has gained since then are not set.
+    kept = load(FORMAT_1).model_dump_json(exclude_unset=True)
+    assert json.loads(kept) == json.loads(FORMAT_1.read_bytes())
+    assert load(tmp_path) == load(FORMAT_1)
     assert "PASSED" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

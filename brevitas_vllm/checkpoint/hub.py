@@ -1,10 +1,9 @@
 """Single files of a model that is in a folder or on Hugging Face."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 
 def model_file(
@@ -13,11 +12,17 @@ def model_file(
     """None if the model has no such file. If that cannot be found out, it raises an `OSError`."""
     if Path(model).is_dir():
         return file if (file := Path(model, name)).exists() else None
-    with suppress(RemoteEntryNotFoundError):
-        try:
-            return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache_dir))
-        except LocalEntryNotFoundError:
-            # The cache remembers which files a model lacks. Offline, the user vouches for it.
-            if not (is_offline_mode() or try_to_load_from_cache(model, name, cache_dir, revision)):
-                raise
-    return None
+    try:
+        return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache_dir))
+    except RemoteEntryNotFoundError:
+        return None
+    except LocalEntryNotFoundError as error:
+        # A mirror answers with a bare 404. Without an answer, the cache may remember that the model
+        # lacks the file, and in offline mode the user vouches that the cache is complete.
+        cause = error.__cause__
+        is_404 = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
+        if not (
+            is_404 or is_offline_mode() or try_to_load_from_cache(model, name, cache_dir, revision)
+        ):
+            raise
+        return None

@@ -1,4 +1,4 @@
-"""Compares a kernel with the portable one at load time, before it serves any request.
+"""Compares a kernel with plain torch at load time, before it serves any request.
 
 Kernels that are right on one processor have been wrong on the next, most often at extreme codes.
 Triton compiles a program anew for each kind of argument, so a probe makes every kind of call that
@@ -10,6 +10,7 @@ from itertools import product
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..numerics.activations import quantize
 from ..numerics.bounds import compare_relative, output_bound, transform_bound
@@ -19,7 +20,7 @@ from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation, Scheme
 from ..numerics.tensors import PackedWeight, Quantized, count_differences, mismatches
 from .base import Kernel, RotationKernel, values_of
-from .portable import Portable, PortableRotation
+from .portable import PortableRotation
 from .quantizers import PortableQuantizer, QuantizerKernel
 
 # The probe's weight repeats this many distinct rows. It is a prime, so that the repetition does not
@@ -98,7 +99,7 @@ def matmul_fault(
         block, samples = _block(like), _inputs(like.shard.size, like.scale.dtype).to(device)
         rows = torch.arange(height * (experts or 1)) % _ROWS
         biases = [None] if experts else [torch.linspace(-1, 1, _ROWS).to(like.scale), None]
-    tested, portable = kernel(_take(block, rows), input_spec), Portable(block, input_spec)
+    tested = kernel(_take(block, rows), input_spec)
     # For experts, the path depends on the tokens that each has on average.
     counts = sorted({*_TOKENS, *(tokens * experts for tokens in _TOKENS[2:] if experts)})
     for bias, tokens in product(biases, counts):
@@ -115,9 +116,11 @@ def matmul_fault(
         if tokens > _TOKENS[-1]:
             order = torch.linspace(0, tokens - 1, _TOKENS[-1], device="cpu").long()
             x = _operand(samples[order % len(samples)], input_spec, like.shard)
-        actual, expected = actual[order], portable(x, bias)
-        bound = output_bound(values_of(x), block.decode(), bias, Scheme(block.spec, input_spec))
-        usable = expected.isfinite().all(1).cpu()
+        actual, operands = actual[order], (values_of(x), block.decode(), bias)
+        # On the extreme codes, a matmul in float32 would itself round the same way at every term.
+        expected = linear(*(None if t is None else t.cpu().double() for t in operands))
+        bound = output_bound(*operands, Scheme(block.spec, input_spec))
+        usable = expected.to(actual.dtype).isfinite().all(1)
         parts = (
             (usable & (order < split), rows[:height]),
             (usable & (order >= split), rows[-height:]),
