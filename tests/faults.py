@@ -175,9 +175,12 @@ class TroubledByType(ScalesOfKForV):
 
     def brevitas_attach(self, recorder):
         kind = self.model_config.hf_config.model_type
-        if kind == "mistral" and self.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
         (Planted if kind == "qwen2" else Recorder).brevitas_attach(self, recorder)
+
+    def brevitas_start_recording(self):
+        if self.model_config.hf_config.model_type == "mistral" and self.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        Recorder.brevitas_start_recording(self)
 
 
 class SaysWhereItIs(Recorder):

@@ -99,7 +99,7 @@ def troubled(site, exported, tmp_path_factory):
 
 def test_a_failure_says_where_and_how_to_repeat_it(troubled):
     assert troubled.returncode == 1
-    place = r"model\.layers\.0\.self_attn\.v_proj, rank 0, step 0"
+    place = r"model\.layers\.0\.self_attn\.v_proj, rank 0, step \d"
     assert re.search(place + r": output, worst case: error [\d.]+, bound [\d.e-]+", troubled.stdout)
     assert re.search(r"rows +1 FAIL +FAIL", troubled.stdout)
     result = troubled.report.tests[WRONG]
@@ -165,8 +165,10 @@ def test_the_page_in_a_browser(troubled):
 
         failure = page.locator("article", has_text=WRONG)
         assert failure.locator(".layer").inner_text() == "model.layers.0.self_attn.v_proj"
-        bound, over = (failure.locator(name).bounding_box() for name in (".bound", "circle.over"))
-        others = [dot.bounding_box()["y"] for dot in failure.locator("circle:not(.over)").all()]
+        assert failure.locator(".positions circle.over").count() > 5
+        layers = failure.locator(".layers")
+        bound, over = (layers.locator(name).bounding_box() for name in (".bound", "circle.over"))
+        others = [dot.bounding_box()["y"] for dot in layers.locator("circle:not(.over)").all()]
         assert over["y"] < bound["y"] < min(others)
 
         assert MARKUP in page.inner_text("article[data-outcome=expected]")
@@ -194,6 +196,10 @@ def vendor(site, tmp_path_factory):
 
 def test_the_example_vendor_passes(vendor):
     assert vendor.returncode == 0
+    assert re.search(
+        r"Only \d+ of the \d+ tests were chosen. Workloads not compared: long", vendor.stdout
+    )
+    assert 'class="partial"' in (vendor.folder / "report.html").read_text(encoding="utf-8")
     assert {result.outcome for result in vendor.report.tests.values()} == {"passed"}
     assert "test_kernels[kernels-llama-bf16-tp1_example_int8]" in vendor.report.tests
     for case in ("types-qwen2-fp32-tp2", "schemes-qwen2-bf16-tp2"):
