@@ -6,6 +6,7 @@ import pytest
 import torch
 from accelerate import cpu_offload, dispatch_model
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from brevitas_vllm import RefusedError, export, prepare
@@ -40,6 +41,19 @@ def test_a_preset_keeps_the_model_on_disk_and_gives_the_same_files(tmp_path, nam
     assert all(x.is_meta for name, x in on_disk.named_parameters() if "_quant." not in name)
     export(apply.apply_preset(source.model(), preset), tmp_path / "in memory")
     assert files(tmp_path / "on disk") == files(tmp_path / "in memory")
+
+
+@pytest.mark.parametrize(
+    ("file", "left_out"),
+    [("pytorch_model.bin", "lm_head.weight"), ("model.safetensors", "model.embed_tokens.weight")],
+)
+def test_a_tied_weight_may_be_stored_under_either_name(tmp_path, file, left_out):
+    model, tokens = tiny_model("qwen2", torch.float32), torch.arange(9)[None]
+    model.config.save_pretrained(tmp_path)
+    tensors = {name: x for name, x in model.state_dict().items() if name != left_out}
+    (torch.save if file.endswith("bin") else save_file)(tensors, tmp_path / file)
+    on_disk = PretrainedModel(str(tmp_path)).model(offload_to=tmp_path / "scratch")
+    assert torch.equal(on_disk(tokens).logits, model(tokens).logits)
 
 
 def offloaded(model):
@@ -87,6 +101,11 @@ def test_prepare_keeps_the_outputs_of_an_offloaded_model():
     prepared = prepare(offloaded(copy.deepcopy(model)))
     assert all(parameter.is_meta for parameter in prepared.parameters())
     assert torch.equal(prepared(tokens).logits, prepare(model)(tokens).logits)
+
+
+def test_prepare_refuses_a_model_whose_blocks_are_loaded_whole():
+    with pytest.raises(RefusedError, match="Call `prepare` before offloading"):
+        prepare(offloaded_by_block(tiny_model("mixtral", torch.float32)))
 
 
 def test_a_tensor_without_values_is_refused(featured, tmp_path):

@@ -14,7 +14,7 @@ from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 from ..errors import RefusedError
 from ..models.architectures import architecture_of
 from ..models.building import auto_class, use_default_implementations
-from ..models.offloading import Offloaded
+from ..models.offloading import Offloaded, share_tied_weights
 from ..models.preparation import prepare
 from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
 from .hub import model_file
@@ -104,6 +104,8 @@ class PretrainedModel:
                 **self._options,
                 **on_disk,
             )
+            if offload_to:
+                share_tied_weights(model)
             unused = () if allow_unused else info["unexpected_keys"]
             if problem := next(_problems(model, info, unused), None):
                 raise RefusedError(problem)

@@ -66,6 +66,9 @@ class Offloaded:
         device = self._sources[id(tensor)][2].execution_device
         return torch.device("cpu" if device is None else device)
 
+    def is_offloaded_by_a_parent(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._sources and bool(self._sources[id(tensor)][2].place_submodules)
+
     def memo(self, module: nn.Module, path: str = "") -> dict[int, Tensor]:
         """For `copy_without_hooks`: the values of the module's offloaded tensors."""
         found = {}
@@ -95,6 +98,16 @@ def offload(module: Module, device: torch.device, like: nn.Module | None = None)
             torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta"), False))
     add_hook_to_module(module, AlignDevicesHook(device, offload=True, weights_map=weights))
     return module
+
+
+def share_tied_weights(model: Any) -> None:
+    """A file has a tied weight under only one of its names, and accelerate looks up both."""
+    hooks = (hook for module in model.modules() for hook in _hooks(module) if hook.offload)
+    index = next(hooks).weights_map.dataset.index
+    for names in model.all_tied_weights_keys.items():
+        for stored in [name for name in names if name in index][:1]:
+            for name in names:
+                index.setdefault(name, {"weight_name": stored, **index[stored]})
 
 
 def compute_on(model: nn.Module, device: torch.device) -> None:

@@ -11,6 +11,7 @@ from torch.nn.functional import linear, normalize
 from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
+from ..errors import RefusedError
 from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative
 from .offloading import Offloaded, offload
 
@@ -153,6 +154,11 @@ def _replaced(
     resident = offloaded.resident(module)
     if (new := replacement(resident)) is None or resident is module:
         return new if new is None else _with_own_memory(new)
+    if any(map(offloaded.is_offloaded_by_a_parent, module.parameters())):
+        raise RefusedError(
+            f"{type(module).__name__} is offloaded with a larger module, whose hook would not "
+            "find new layers. Call `prepare` before offloading the model."
+        )
     for layer in new.modules():
         if next(layer.parameters(recurse=False), None) is not None:
             offload(layer, offloaded.device_of(next(module.parameters())))

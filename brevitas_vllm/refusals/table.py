@@ -365,7 +365,7 @@ _ENGINE = {
     "deep-sleep": Refusal(
         "Sleep level 2",
         "it discards weights, which cannot be loaded again into a running engine",
-        "Use level 1, which keeps them in the host's memory",
+        "Wake the engine, which vLLM has paused, and use level 1, which keeps them on the host",
         _LOAD,
     ),
     "engine-offload": Refusal(

@@ -8,13 +8,17 @@ if torch.cuda.is_available():
 
 from torch import nn
 
+from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.live.layers import export_layer
 from brevitas_vllm.exporting.live.quant_model import QuantModule
 from brevitas_vllm.kernels.gpu import launch
+from brevitas_vllm.models.offloading import compute_on
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.plugin.grouped_experts import group_experts
 from brevitas_vllm.plugin.logical_layer import LogicalLayer, OutputSlice
+from brevitas_vllm.quantize.corpus import Corpus
+from brevitas_vllm.quantize.perplexity import Perplexity
 from brevitas_vllm_conformance.layer_harness import LayerHarness, Shape, platform
 from brevitas_vllm_fixtures.building import apply_row, calibrate
 from brevitas_vllm_fixtures.models import tiny_model
@@ -115,6 +119,26 @@ def test_grouped_experts_run_without_waiting_for_the_host(device, row):
         assert is_on_gpu(output := experts(*inputs))
         assert device.syncs == []
         assert output.any()
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_perplexity_runs_on_the_device(device, tmp_path, on_disk):
+    """A preset's model is on disk, and a recipe's in memory."""
+    tiny_model("mistral", torch.float32, 1).save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("5 6 7 8")
+
+    def tokenizer(text, **_):
+        return {"input_ids": list(map(int, text.split()))}
+
+    tokenizer.bos_token_id = None
+    model, seen = PretrainedModel(str(tmp_path)).model(offload_to=tmp_path if on_disk else None), []
+    model.lm_head.register_forward_hook(lambda _, args, __: seen.append(is_on_gpu(args[0])))
+    with device:
+        if on_disk:
+            compute_on(model, GPU)
+        Perplexity(Corpus(str(tmp_path / "text")), tokenizer, GPU).measure(model)
+    assert seen == [True]
+    assert not any(map(is_on_gpu, model.parameters()))
 
 
 def test_quantize_uses_the_device_and_writes_the_same_files(device, tmp_path):
