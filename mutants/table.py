@@ -57,9 +57,9 @@ MUTANTS: dict[str, Mutant] = {
     "cut_group_restarts": Mutant(
         "Group",
         QWEN2,
-        "kernels/portable.py",
-        "shard=self._shard, **buffers",
-        "shard=type(self._shard)(self._shard.size), **buffers",
+        "numerics/tensors.py",
+        "[:, skipped : skipped + shard.size]",
+        "[:, : shard.size]",
     ),
     "cut_group_has_two_scales": Mutant(
         "Group",

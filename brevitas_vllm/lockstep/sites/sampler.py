@@ -172,7 +172,8 @@ class SamplerSite(Site):
             seeded.setdefault(key, (logits, draw.token))
             for measure, error, allowed in checks:
                 results[measure].append((draw.row, error, allowed))
-        for measure, triples in results.items():
+        # top-p is applied last, so it also fails after a fault in min-p or top-k.
+        for measure, triples in sorted(results.items(), key=lambda item: "top-p" in item[0]):
             rows, errors, bounds = torch.tensor(triples, dtype=torch.float64).T
             yield self.finding("result", measure, rows.long(), [rank], closest(errors, bounds))
         for group, pairs in ratios.items():
