@@ -1,13 +1,15 @@
 """Lockstep: compares an engine's recordings with a reference, at every site."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative, summing_in_float32
+from ..utils.memory import release_freed_memory
 from .engine_run import EngineRun
 from .findings import STAGES, WRONG, Finding
 from .reference import Reference
@@ -100,32 +102,35 @@ def lockstep(
     for site in track(sites, "sites"):
         findings += sorted(site.compare(precise.model), key=lambda f: STAGES.index(f.stage))
         run.release_memory()
+        release_freed_memory()
     return findings
 
 
-def _in_float64(reference: Reference, run: EngineRun) -> dict[str, Tensor]:
-    sites = _recorded(find_sites(reference, run, torch.device("cpu")))
-    values: dict[str, Tensor] = {}
-    (batch,) = batches(run)
-    _attached(reference, sites, torch.float64).run(
-        batch, lambda k, _, v: values.update({k: v.clone()})
-    )
-    return values
+@dataclass(frozen=True)
+class FloatParts:
+    """What a reference's segments compute in float64 for one request, by site, and its buffers."""
+
+    sites: Mapping[str, Tensor]
+    buffers: Mapping[str, Tensor]
+
+    def first_difference(self, other: "FloatParts") -> str | None:
+        """Two models of one class must agree here far more closely than an engine can."""
+        for name, expected in other.sites.items():
+            if not compare_relative(self.sites[name].double(), expected, SAME_IN_FLOAT64).ok:
+                return name
+        # A short request says little about far positions, so also compare the rotary frequencies.
+        for name, buffer in other.buffers.items():
+            if name in self.buffers and not torch.equal(self.buffers[name].to(buffer), buffer):
+                return name
+        return None
 
 
 @torch.no_grad()
-def first_float_difference(a: Reference, b: Reference, run: EngineRun) -> str | None:
-    """The first site at which the segments of two models of one class differ, on one request.
-
-    Both run the same code in float64, so they must agree far more closely than an engine can.
-    """
-    first = _in_float64(a, run)
-    for name, expected in _in_float64(b, run).items():
-        if not compare_relative(first[name].double(), expected, SAME_IN_FLOAT64).ok:
-            return name
-    # A short request says little about far positions, so also compare the rotary frequencies.
-    buffers = dict(a.model.named_buffers())
-    for name, buffer in (dict(b.model.named_buffers()) | dict(b.buffers)).items():
-        if name in buffers and not torch.equal(buffers[name].to(buffer), buffer):
-            return name
-    return None
+def float_parts(reference: Reference, run: EngineRun) -> FloatParts:
+    sites = _recorded(find_sites(reference, run, torch.device("cpu")))
+    values: dict[str, Tensor] = {}
+    (batch,) = batches(run)
+    precise = _attached(reference, sites, torch.float64)
+    precise.run(batch, lambda site, _, own: values.update({site: own.clone()}))
+    buffers = {name: reference.values_of(name, x) for name, x in reference.model.named_buffers()}
+    return FloatParts(values, buffers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..checkpoint.rebuild import LayerRef, rebuild_model
 from ..checkpoint.schema import DAMAGED, Layer
 from ..checkpoint.witness import check_witnesses
 from ..models.architectures import Architecture, architecture_of
+from ..models.offloading import Offloaded
 from ..numerics.linear import Evaluation, Overrides, StoredLayer
 
 # Runs one whole layer of the reference on an input.
@@ -44,6 +46,20 @@ class Reference:
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     # Given a quantized layer's name, its tensors in the checkpoint. A failure's file has them.
     stored: Callable[[str], StoredLayer] | None = None
+    # An offloaded tensor is read only once, so that all copies of the model share its memory.
+    _values: dict[int, Tensor] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def _offloaded(self) -> Offloaded:
+        return Offloaded(self.model)
+
+    def values_of(self, name: str, tensor: Tensor) -> Tensor:
+        """One of the model's tensors as the reference uses it, on the CPU."""
+        if not tensor.is_meta:
+            return self.buffers.get(name, tensor).detach().cpu()
+        if id(tensor) not in self._values:
+            self._values[id(tensor)] = self._offloaded.read(tensor, name).cpu()
+        return self._values[id(tensor)]
 
 
 def rebuilt_reference(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..numerics.bounds import summing_in_float32
 from ..numerics.linear import Evaluation
 from ..numerics.sharding import Shard
+from ..utils.memory import release_freed_memory
 from ..utils.nested import map_tensors
 from ..vllm_utils.tracing import LinearCall, OutputQuantization
 from .engine_run import EngineRun
@@ -40,6 +41,7 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
     step = Step([ScheduledTokens("0", 0, len(request.tokens))])
 
     def layer_output(name: str, x: Tensor) -> Tensor:
+        release_freed_memory()
         kind, tokens = reference.layers[name].kind, len(x)
         x = x[-1:] if kind == "head" else x  # An engine computes only the last token's logits.
         evaluation = reference.evaluator(name, device)(x.to(device), None)

@@ -12,7 +12,7 @@ from ..checkpoint.rebuild import LayerRef
 from ..errors import RefusedError
 from ..models.architectures import head_of
 from ..models.names import block_of
-from ..models.offloading import Offloaded, copy_without_hooks
+from ..models.offloading import copy_without_hooks
 from ..models.preparation import Experts, as_stored, expert_blocks, replace_modules
 from ..refusals import REFUSALS
 from .float64 import Float64Mode
@@ -83,7 +83,6 @@ class SegmentModel:
     ) -> None:
         self._reference, self._float64 = reference, float64
         model, vllm_modules = reference.model, reference.architecture.vllm_modules
-        self._offloaded = Offloaded(model)
         refs = {path: ref for path, ref in reference.modules.items() if ref.name in replaced}
         # deepcopy takes what it finds in its memo, so it copies neither these layers nor weights.
         memo: dict[int, Any] = {
@@ -95,7 +94,7 @@ class SegmentModel:
         parameters = model.named_parameters(remove_duplicate=False)
         for name, tensor in (*parameters, *model.named_buffers()):
             if not name.startswith(inside_replaced) and id(tensor) not in memo:
-                moved = self._offloaded.read(reference.buffers.get(name, tensor), name).cpu()
+                moved = reference.values_of(name, tensor)
                 moved = moved if id(tensor) in stay_narrow else self._widened(moved)
                 is_parameter = isinstance(tensor, nn.Parameter)
                 memo[id(tensor)] = nn.Parameter(moved, False) if is_parameter else moved
@@ -116,7 +115,7 @@ class SegmentModel:
                 raise WeightReadError(REFUSALS["weight-read"].message(ref.name))
             value = getattr(original, name)
             if isinstance(value, Tensor):
-                return self._widened(self._offloaded.read(value, f"{path}.{name}").cpu())
+                return self._widened(self._reference.values_of(f"{path}.{name}", value))
             return value
 
         return _Placeholder(ref, lambda name, x: self._layer_output(name, x), attribute)

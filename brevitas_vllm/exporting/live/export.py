@@ -1,5 +1,6 @@
 """`brevitas_vllm.export`: a whole model to a checkpoint, proven against the live one."""
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from ...checkpoint.schema import EXTRAS, Layer, Manifest, make_manifest
 from ...checkpoint.staging import staged
 from ...checkpoint.witness import witness, witnessed_layers
 from ...checkpoint.writer import save_tensors, write_config, write_weights
-from ...lockstep.compare import first_float_difference, lockstep
+from ...lockstep.compare import float_parts, lockstep
 from ...lockstep.images import with_image
 from ...lockstep.reference import rebuilt_reference
 from ...lockstep.reference_run import run_reference
@@ -27,6 +28,7 @@ from ...models.names import in_tower
 from ...numerics.bounds import summing_in_float32
 from ...numerics.samples import sample_input
 from ...refusals import REFUSALS
+from ...utils.memory import release_freed_memory
 from ..checks import LayerChecker
 from .checks import caveats, check_layers, check_model
 from .float_tensors import float_tensors, stored_config
@@ -65,6 +67,7 @@ def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
             layer, stored = export_layer(name, quant_module, model.dtype)
             checker.check(layer, quant_module.path)
             layers.append(layer)
+            release_freed_memory()
             extras.update({f"{name}.{key}": stored.tensors[key] for key in layer.extra_shapes()})
             yield from ((f"{name}.{key}", stored.tensors[key]) for key in layer.row_shapes())
 
@@ -86,15 +89,19 @@ def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
     if not request.image and (tower := next(filter(in_tower, checkpoint.layers), None)):
         raise REFUSALS["tower-without-image"].error(tower)
     way_out = f"The config does not describe a change to the model. {_CHANGED.way_out}."
-    rebuilt, live = rebuilt_reference(checkpoint, way_out), live_reference(quant_model, checkpoint)
-    rebuilt.model.config._attn_implementation = model.config._attn_implementation
     device = next(iter(quant_model.layers.values())).device
+    rebuilt = rebuilt_reference(checkpoint, way_out)
+    rebuilt.model.config._attn_implementation = model.config._attn_implementation
     run = run_reference(rebuilt, request, device)
-    findings = lockstep(live, run, device)
-    site = next((str(finding) for finding in findings if not finding.ok), None)
     # Only the same class is sure to round its constants, such as rotary angles, at the same points.
-    if not site and type(rebuilt.model) is type(model):
-        site = first_float_difference(rebuilt, live, run)
+    expected = float_parts(rebuilt, run) if type(rebuilt.model) is type(model) else None
+    # Each model has an embedding and a head, and only one model's need be in memory at a time.
+    del rebuilt
+    gc.collect()
+    live = live_reference(quant_model, checkpoint)
+    site = next((str(finding) for finding in lockstep(live, run, device) if not finding.ok), None)
+    if expected and not site:
+        site = expected.first_difference(float_parts(live, run))
     if site:
         raise _CHANGED.error(type(model).__name__, site=site)
 
