@@ -15,6 +15,7 @@ from brevitas_vllm.lockstep.sequences import ScheduleError
 from brevitas_vllm.lockstep.sites.sampler import SAMPLER, SamplerSite
 from brevitas_vllm.lockstep.workloads import SHORT, WORKLOADS
 from brevitas_vllm.lockstep.workloads.base import EngineFacts, Prompts
+from brevitas_vllm.numerics.bounds import attention_bound
 from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
@@ -182,6 +183,23 @@ def test_long_rope_has_the_factors_that_the_engine_chose(engines, tmp_path):
         report = Report(outcome_of(engines, tmp_path, [SHORT, "long"], max_model_len=length))
         assert report, str(report)
         assert ("LongRoPE's long factors throughout" in str(report)) == (length > 64)
+
+
+def test_only_a_segment_with_attention_allows_for_a_sum_over_its_keys(
+    engines, tmp_path, monkeypatch
+):
+    """Without a rotary embedding, whose own error would be larger, that sum decides the bound."""
+    most_keys = []
+
+    def bound(measured, keys):
+        most_keys.append(int(keys.max()))
+        return attention_bound(measured, keys)
+
+    monkeypatch.setattr("brevitas_vllm.lockstep.sites.base.attention_bound", bound)
+    tiny_model("gpt2", torch.float32, 1, max_position_embeddings=2100).save_pretrained(tmp_path)
+    assert Report(outcome_of(engines, tmp_path, ["long"]))
+    # The segments end at the block's four layers, at the head and at the logits.
+    assert most_keys == [0, 2099, 0, 0, 0, 0]
 
 
 @pytest.fixture(scope="module")

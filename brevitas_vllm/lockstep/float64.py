@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear
+from torch.nn.functional import embedding, linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 _WEIGHTS_PER_TILE = 1 << 20
@@ -40,6 +40,9 @@ class Float64Mode(TorchFunctionMode):
     it. Weights that are too large to hold in float64 may stay narrow, and are widened on use.
     """
 
+    # This is set at each attention, and whoever reads it may clear it.
+    has_attended = False
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -50,6 +53,11 @@ class Float64Mode(TorchFunctionMode):
         def widen(value: Any) -> Any:
             return torch.float64 if value is torch.float32 else value
 
+        is_softmax = getattr(func, "__name__", "") == "softmax"
+        # Scores are [batch, heads, queries, keys], unlike a router's.
+        self.has_attended |= func is scaled_dot_product_attention or (
+            is_softmax and args[0].ndim == 4
+        )
         if func is embedding:
             return func(*args, **(kwargs or {})).double()
         if func is linear and args[1].dtype != torch.float64:

@@ -81,7 +81,7 @@ class SegmentModel:
     def __init__(
         self, reference: Reference, replaced: Collection[str], *, float64: bool = False
     ) -> None:
-        self._reference, self._float64 = reference, float64
+        self._reference, self._float64, self.float64_mode = reference, float64, Float64Mode()
         model, vllm_modules = reference.model, reference.architecture.vllm_modules
         refs = {path: ref for path, ref in reference.modules.items() if ref.name in replaced}
         # deepcopy takes what it finds in its memo, so it copies neither these layers nor weights.
@@ -124,7 +124,7 @@ class SegmentModel:
     def running(self, layer_output: LayerOutput) -> Iterator[None]:
         """Inside this, the model or any of its modules can be called."""
         self._layer_output = layer_output
-        with torch.no_grad(), Float64Mode() if self._float64 else contextlib.nullcontext():
+        with torch.no_grad(), self.float64_mode if self._float64 else contextlib.nullcontext():
             yield
 
     def logits(self, inputs: Mapping[str, Tensor], layer_output: LayerOutput) -> Tensor:

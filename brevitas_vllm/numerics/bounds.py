@@ -285,6 +285,16 @@ def segment_bound(served: Tensor, precise: Tensor) -> float:
     return max(_SEGMENT_FACTOR * own, _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(served.dtype))
 
 
+def attention_bound(measured: float, keys: Tensor) -> Tensor:
+    """A `segment_bound` for queries that attend to this many keys each.
+
+    A back end may add up the keys' weights and their values one by one, as in decode. The reference
+    adds them in blocks, which rounds far less. So this has the RMS bound of both float32 sums too.
+    """
+    sums = _RMS_FACTOR * unit_roundoff(torch.float32) * (2 * keys.double() / 3).sqrt()
+    return sums.hypot(sums.new_tensor(measured))
+
+
 def compare_relative(
     actual: Tensor, precise: Tensor, bound: float, columns: slice = slice(None)
 ) -> Distance:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...numerics.bounds import compare_relative, segment_bound
+from ...numerics.bounds import attention_bound, closest, relative_error, segment_bound
 from ..engine_run import EngineRun
 from ..failure_file import FailedOp
 from ..findings import Finding
@@ -94,8 +94,8 @@ class AttentionSite(Site):
                 )
                 pieces.append((queries, *_attend(call, positions)))
         rows, rounded, precise = map(torch.cat, zip(*pieces, strict=True))
-        bound = segment_bound(rounded, precise)
-        distance = compare_relative(whole.output[rows].flatten(1), precise, bound)
+        bound = attention_bound(segment_bound(rounded, precise), self.keys_of(rows))
+        distance = closest(relative_error(whole.output[rows].flatten(1), precise), bound)
         return self.finding("output", "relative", rows, [rank], distance)
 
     def compare(self, model: SegmentModel) -> Iterator[Finding]:

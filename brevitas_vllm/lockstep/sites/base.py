@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...numerics.bounds import Distance, closest, relative_error, segment_bound
+from ...numerics.bounds import Distance, attention_bound, closest, relative_error, segment_bound
 from ..engine_run import ROWS_PER_STEP, EngineRun
 from ..failure_file import FailedOp
 from ..findings import POSITION_RANGES, WRONG, Finding, Stage, WorstToken
@@ -34,6 +34,8 @@ class Site(ABC):
     kind: ClassVar[str]
     # Whether the reference's own layer gives way to a placeholder, which `attach` then serves.
     replaces_layer = False
+    # Whether the reference attended on its way here from the last site. `lockstep` sets this.
+    segment_has_attention = False
 
     def __init__(self, name: str, run: EngineRun, *, required: bool) -> None:
         """A required site fails if the engine did not record it. Any other is just left out."""
@@ -88,6 +90,10 @@ class Site(ABC):
         ]
         return torch.cat(pieces).index_select(0, order.argsort())
 
+    def keys_of(self, rows: Tensor) -> Tensor:
+        """The most keys that each of these rows can attend to."""
+        return self.run.position_of[rows] + 1
+
     def sample(self, step: int) -> Tensor:
         """The indices of the rows of a step's calls that a costly comparison checks."""
         count = len(self.rows(step))
@@ -117,7 +123,8 @@ class Site(ABC):
     def compare_segment(self, stage: Stage) -> Iterator[Finding]:
         for ranks, pieces in self._segment_errors.items():
             rows, errors = map(torch.cat, zip(*pieces, strict=True))
-            distance = closest(errors, errors.new_tensor(self._segment_bound))
+            keys = self.keys_of(rows) * self.segment_has_attention
+            distance = closest(errors, attention_bound(self._segment_bound, keys))
             yield self.finding(stage, "relative", rows, ranks, distance)
 
     @abstractmethod

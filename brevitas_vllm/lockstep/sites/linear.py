@@ -149,6 +149,9 @@ class _UnlabelledLayerSite(LinearSite):
     def rows(self, step: int) -> Tensor:
         return torch.arange(max(len(c.output) for c in self.run.calls(self.name)[step].values()))
 
+    def keys_of(self, rows: Tensor) -> Tensor:
+        return torch.full_like(rows, len(rows))
+
     def check_calls(self) -> Iterator[Finding]:
         if not self.calls:
             yield self.wrong_call("calls missing")
