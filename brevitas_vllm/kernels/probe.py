@@ -10,7 +10,6 @@ from itertools import product
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ..numerics.activations import quantize
 from ..numerics.bounds import compare_relative, output_bound, transform_bound
@@ -116,10 +115,11 @@ def matmul_fault(
         if tokens > _TOKENS[-1]:
             order = torch.linspace(0, tokens - 1, _TOKENS[-1], device="cpu").long()
             x = _operand(samples[order % len(samples)], input_spec, like.shard)
-        actual, operands = actual[order], (values_of(x), block.decode(), bias)
+        actual, values, weight = actual[order], values_of(x), block.decode()
         # On the extreme codes, a matmul in float32 would itself round the same way at every term.
-        expected = linear(*(None if t is None else t.cpu().double() for t in operands))
-        bound = output_bound(*operands, Scheme(block.spec, input_spec))
+        expected = values.cpu().double() @ weight.cpu().double().T
+        expected = expected if bias is None else expected + bias.cpu()
+        bound = output_bound(values, weight, bias, Scheme(block.spec, input_spec))
         usable = expected.to(actual.dtype).isfinite().all(1)
         parts = (
             (usable & (order < split), rows[:height]),

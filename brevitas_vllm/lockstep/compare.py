@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative, summing_in_float32
-from ..utils.memory import release_freed_memory
 from .engine_run import EngineRun
 from .findings import STAGES, WRONG, Finding
 from .reference import Reference
@@ -105,7 +104,6 @@ def lockstep(
     for site in track(sites, "sites"):
         findings += sorted(site.compare(precise.model), key=lambda f: STAGES.index(f.stage))
         run.release_memory()
-        release_freed_memory()
     return findings
 
 

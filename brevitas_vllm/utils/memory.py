@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
@@ -14,3 +16,10 @@ def release_freed_memory() -> None:
     """
     if _TRIM:
         _TRIM(0)
+
+
+def releasing_memory(work: Iterable[Any]) -> Iterator[Any]:
+    """Releases it after each item. That takes time, since the next item gets its pages anew."""
+    for item in work:
+        yield item
+        release_freed_memory()

@@ -23,6 +23,7 @@ from ..lockstep.workloads import WORKLOADS
 from ..lockstep.workloads.base import Coverage
 from ..models.preparation import expert_blocks
 from ..numerics.specs import Scheme
+from ..utils.memory import release_freed_memory
 from .diagnosis import diagnosed
 from .outcome import UNRECORDED, LockstepRun
 from .setup import Setup, jobs
@@ -67,6 +68,7 @@ class _Comparer:
                 self._engines.progress(f"Comparing {run.workload}: {what}, {done} of {len(work)}")
                 yield item
 
+        release_freed_memory()
         run = replace(run, sample_seed=self._sample_seed)
         return lockstep(self.reference, run, self._device, only_logits=only_logits, track=track)
 

@@ -28,7 +28,7 @@ from ...models.names import in_tower
 from ...numerics.bounds import summing_in_float32
 from ...numerics.samples import sample_input
 from ...refusals import REFUSALS
-from ...utils.memory import release_freed_memory
+from ...utils.memory import release_freed_memory, releasing_memory
 from ..checks import LayerChecker
 from .checks import caveats, check_layers, check_model
 from .float_tensors import float_tensors, stored_config
@@ -99,7 +99,8 @@ def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
     del rebuilt
     gc.collect()
     live = live_reference(quant_model, checkpoint)
-    site = next((str(finding) for finding in lockstep(live, run, device) if not finding.ok), None)
+    findings = lockstep(live, run, device, track=lambda work, _: releasing_memory(work))
+    site = next((str(finding) for finding in findings if not finding.ok), None)
     if expected and not site:
         site = expected.first_difference(float_parts(live, run))
     if site:
