@@ -33,7 +33,8 @@ def quick_start(tmp_path_factory):
     own = (block.replace("8000", str(port)) for block in blocks("sh") if "pip install" not in block)
     commands, request = own
     checking, serve = commands.split("\n\n")
-    printed = bash(checking, folder)
+    # The other workloads take two minutes on this model, and the suite runs them on small ones.
+    printed = bash(checking.replace("verify smol", "verify smol --workload short,prefix"), folder)
     with serving(["bash", "-ec", serve], port, folder):
         yield printed, bash(request, folder), port
 
