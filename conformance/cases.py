@@ -30,7 +30,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "portable": ("portable",),
     "cpu": ("cpu_w8a8", "cpu_decode", "cpu_quantizer"),
     "triton": ("triton_scaled", "triton_decode", "triton_quantizer", "triton_hadamard"),
-    "grouped": ("triton_decode", "triton_quantizer"),
+    "grouped": ("triton_scaled", "triton_decode", "triton_quantizer"),
 }
 _LISTED = {name for names in KERNELS.values() for name in names}
 KERNELS |= {kernel.name: (kernel.name,) for kernel in kernels() if kernel.name not in _LISTED}

@@ -8,6 +8,10 @@ _LAYERS = "vllm.model_executor.layers"
 _LINEAR, _VOCABULARY = f"{_LAYERS}.linear", f"{_LAYERS}.vocab_parallel_embedding"
 _MOE = f"{_LAYERS}.fused_moe"
 _LOADER = "vllm.model_executor.model_loader"
+_UTILS = f"{_LAYERS}.quantization.utils"
+_MARLIN = (
+    "b_bias= b_scales= global_scale= workspace= b_q_type= size_m= size_n= size_k= use_fp32_reduce="
+)
 _BUILT = "params_dtype= quant_config= prefix="
 
 # The arguments that we pass, by position, or as `keyword=`.
@@ -60,6 +64,21 @@ CALLS = {
         "full_weight_shape= partition_weight_shape= weight_type= act_type= group_size= zero_points="
     ),
     "vllm._custom_ops:cutlass_scaled_mm": "a b scale_a scale_b out_dtype bias",
+    "vllm._custom_ops:cutlass_scaled_mm_azp": "a b scale_a scale_b out_dtype azp_adj azp bias",
+    "vllm._custom_ops:marlin_gemm": f"a= c= b_q_weight= b_zeros= {_MARLIN}",
+    "vllm._custom_ops:moe_wna16_marlin_gemm": (
+        "input= output= b_qweight= b_qzeros= sorted_token_ids= expert_ids= num_tokens_past_padded= "
+        "topk_weights= moe_block_size= top_k= mul_topk_weights= use_atomic_add= is_zp_float= "
+        f"{_MARLIN}"
+    ),
+    f"{_MOE}.fused_moe:invoke_fused_moe_triton_kernel": (
+        "A= B= C= A_scale= B_scale= topk_weights= sorted_token_ids= expert_ids= top_k= config= "
+        "num_tokens_post_padded= mul_routed_weight= compute_type= use_fp8_w8a8= use_int8_w8a8= "
+        "use_int8_w8a16= use_int4_w4a16= per_channel_quant="
+    ),
+    f"{_UTILS}.marlin_utils:get_marlin_workspace": "device",
+    f"{_UTILS}.marlin_utils_fp4:prepare_fp4_layer_for_marlin": "layer",
+    f"{_UTILS}.marlin_utils_fp8:prepare_mxfp8_layer_for_marlin": "layer",
 }
 
 # We replace or wrap these, or depend on each argument, so they must have just these parameters.
@@ -184,9 +203,11 @@ OVERRIDES = [
 
 # What we read or set on instances. We read some with a default, so their loss would be silent.
 ATTRIBUTES = {
-    "vllm.config:VllmConfig": "quant_config load_config compilation_config additional_config",
+    "vllm.config:VllmConfig": (
+        "quant_config load_config compilation_config additional_config offload_config"
+    ),
     "vllm.config:CompilationConfig": "static_forward_context cudagraph_mode",
-    "vllm.forward_context:ForwardContext": "no_compile_layers",
+    "vllm.forward_context:ForwardContext": "no_compile_layers is_padding cudagraph_runtime_mode",
     "vllm:LLM": "llm_engine",
     "vllm.v1.engine.llm_engine:LLMEngine": "engine_core",
     "vllm.v1.engine.core_client:EngineCoreClient": "shutdown",
@@ -235,7 +256,7 @@ ATTRIBUTES = {
         "expert_map_manager ckpt_gate_proj_name ckpt_up_proj_name ckpt_down_proj_name"
     ),
     f"{_MOE}.config:FusedMoEConfig": (
-        "num_logical_experts has_bias tp_size tp_rank is_sequence_parallel"
+        "num_logical_experts experts_per_token has_bias tp_size tp_rank is_sequence_parallel"
     ),
     f"{_MOE}.runner.moe_runner:MoERunner": (
         "routed_experts layer_name routed_scaling_factor moe_config _fused_output_is_reduced"

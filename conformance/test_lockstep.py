@@ -124,7 +124,8 @@ def test_kernels(engine_cache, case):
     calls = (call for step in steps for call in step.calls.values())
     ran = {name for call in calls for name in getattr(call, "kernels", ())}
     assert ran >= set(KERNELS[case.kernels])
-    assert ("grouped triton_decode" in ran) == (case.kernels == "grouped")
+    grouped = {"grouped triton_scaled", "grouped triton_decode"}
+    assert ran & grouped == (grouped if case.kernels == "grouped" else set())
     assert (ran == {"portable"}) == (case.kernels == "portable")
 
 

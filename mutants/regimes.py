@@ -104,30 +104,35 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         "crowded",
         KERNELS,
         _MATMUL,
-        "_floats(values), None, bias)",
-        "_floats(values) * (1.05 if tokens > 32 else 1), None, bias)",
+        "(dot, tokens, values, bias)",
+        "(dot, tokens, values * (1.05 if 32 < tokens < 64 else 1), bias)",
         r".*_proj, .*: output, .* in a step of 40",
     ),
     "tiles_skip_the_last_token": _in(
         "crowded",
         KERNELS,
         _MATMUL,
-        "own)\n        return out",
-        "own)\n        out[1024:][-1:] = 0\n        return out",
+        *followed_by(
+            "tokens = self._count_tokens(values)",
+            "values = values.clone()",
+            "values[1024:][-1:] = 0",
+        ),
         r".*_proj, .*: output, .* in a step of 1040",
     ),
     "w8a8_reads_256_token_scales": _in(
         "crowded",
         MISTRAL,
         _MATMUL,
-        *followed_by("run(loops().narrowing(), job)", "terms[256:] = terms[0]"),
+        *followed_by(
+            "x.codes), x.scale, x.zero_point", "scale = scale.clone()", "scale[256:] = scale[0]"
+        ),
         r".*_proj, .*: output",
     ),
     "quantizer_skips_a_large_batch_end": _in(
         "crowded",
         KERNELS,
         "kernels/cpu/quantizer.py",
-        *followed_by("run(loops().quantization(), job, threads)", "codes[512:, -1] = 0"),
+        *followed_by("run(loops().quantize_loop(), fields, threads)", "codes[512:, -1] = 0"),
         r".*_proj, .*: codes",
     ),
     "expert_takes_256_tokens": _in(

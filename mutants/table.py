@@ -195,27 +195,31 @@ MUTANTS: dict[str, Mutant] = {
     "pairs_summed_in_16_bits": Mutant(
         "Saturation",
         KERNELS,
-        "kernels/cpu/vectors.py",
-        *followed_by(
-            "both = b.add(_pick(b, products, evens), _pick(b, products, odds))",
-            "both = b.sext(b.trunc(both, _vector(I16, LANES)), both.type)",
-            indent=24,
-        ),
+        "kernels/cpu/loops/dots.py",
+        "b.store(self._dot.add(b, b.load(slot), weights, words), slot)",
+        "step = self._dot.add(b, self._dot.sums(None), weights, words)\n"
+        "            if self._dot.sums == WORDS:\n"
+        "                step = b.add(b.load(slot), b.sext(b.trunc(step, v.vector(I16)), WORDS))\n"
+        "            else:\n"
+        "                step = b.fadd(b.load(slot), step)\n"
+        "            b.store(step, slot)",
     ),
     "kernel_wrong_for_16_tokens": Mutant(
         "Kernel",
         KERNELS,
         "kernels/cpu/matmul.py",
-        "self._run(0, self._rows, tokens, x.data_ptr(), address(terms), out.data_ptr())",
-        "self._run(0, self._rows, tokens, x.data_ptr(), address(terms), out.data_ptr())\n"
-        "            out[-1] *= 1.05 if tokens == 16 else 1",
+        *followed_by(
+            "run(loops().matmul_loop(dot), fields, self._threads(tokens))",
+            "out[-1] *= 1.05 if tokens == 16 and scale is not None else 1",
+            indent=12,
+        ),
     ),
     "quantizer_in_float32": Mutant(
         "Kernel",
         MX,
         _OPS,
         *followed_by(
-            "quantized = self.kernel(x, self.scale, self.zero_point)",
+            "quantized = self.kernel(x, self.scale, self.zero_point, is_padding)",
             "if self.scale is not None and self.zero_point is None and x.dtype != torch.float32:",
             "    from dataclasses import replace",
             "    from ..numerics.activations import to_codes",

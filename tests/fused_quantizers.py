@@ -41,6 +41,9 @@ QUANTIZER_CASES = {
     "int8": QuantizerCase(A8, _A8, 3000),
     "int8-two-ranks": QuantizerCase(A8, _A8, 384, ranks=2),
     "int8-per-tensor": QuantizerCase(replace(A8, granularity="tensor"), _A8 | _PER_TENSOR, 70),
+    "per-tensor-zero-point-two-ranks": QuantizerCase(
+        replace(UA8, granularity="tensor"), _UA8 | _PER_TENSOR, 96, ranks=2
+    ),
     "fp8": QuantizerCase(
         ActivationSpec(
             E4M3, "token", None, ScaleRule("absmax", 448.0, 1e-4), log2_guard=LOG2_GUARD
@@ -174,9 +177,12 @@ def _check_batch(kind, case: QuantizerCase, x: Tensor, brevitas, with_values: bo
             for key, tensor in brevitas.items()
         }
         if result.codes.dtype == torch.int8:
-            # No integer stands for NaN, so its code is 0. A dynamic scale still carries the NaN.
-            for key in ("codes",) if spec.dynamic else ("codes", "values"):
-                expected[key] = expected[key].masked_fill(expected[key].isnan(), 0)
+            # No integer stands for NaN, so its byte is 0. A dynamic scale still carries the NaN.
+            is_nan, code = expected["codes"].isnan(), 128 * (spec.element.max_value > 127)
+            expected["codes"] = expected["codes"].masked_fill(is_nan, code)
+            if not spec.dynamic:
+                value = (code - expected.get("zero_point", 0)) * expected["scale"]
+                expected["values"] = expected["values"].where(~is_nan, value)
         actual = {**vars(result.widened()), "values": result.dequantize()}
         assert (result.zero_point is not None) == ("zero_point" in expected)
         for key, tensor in expected.items():

@@ -1,9 +1,9 @@
 """`python -m tests.simulated_gpus GPU [--full] [DIR]`: builds the suite's cases for an absent GPU.
 
 vLLM's real CUDA or ROCm platform class is told which device it has. Each case then gets its engine
-config and its model, on the CPU, and so its back ends. No kernel runs. A back end does not depend
+config and its model, on the CPU, and so its back ends. None of them runs. They do not depend
 on what is quantized, so a case's control stands for it. DIR is a quantized mixtral, which is built
-too. The last line of the output is JSON.
+too. Then each preset gets its kernels. The last line of the output is JSON.
 """
 
 import ctypes
@@ -63,6 +63,7 @@ def simulate(gpu, folder):
         total_memory=gpu.gigabytes << 30,
         gcnArchName=gpu.architecture,
         multi_processor_count=108,
+        shared_memory_per_block_optin=163 << 10,
         is_integrated=False,
     )
     torch.cuda.get_device_properties = lambda *_: properties
@@ -146,22 +147,6 @@ def outcome(case, folder):
         raise
 
 
-def kernels_offered():
-    """The types of code for which `vllm_scaled` offers itself."""
-    from brevitas_vllm.plugin.vllm_kernels import VllmScaled
-
-    from .gpu.simulated_device import GPU, SimulatedDevice
-    from .kernel_layers import CASES, Layer
-
-    for name in "w8a8", "e4m3":
-        weight = Layer((), CASES[name], torch.float16).packed
-        with SimulatedDevice():
-            if VllmScaled.supports(
-                replace(weight, packed=weight.packed.to(GPU)), CASES[name].input
-            ):
-                yield name
-
-
 def main(gpu, *options):
     from brevitas_vllm.engines.engine_server import find_platform
     from brevitas_vllm_conformance.cases import DEFAULT, FULL, Case
@@ -171,6 +156,8 @@ def main(gpu, *options):
     with tempfile.TemporaryDirectory() as scratch:
         simulate(GPUS[gpu], Path(scratch))
         from vllm.model_executor.models import registry
+
+        from .simulated_kernels import chosen_kernels
 
         registry._run_in_subprocess = lambda fn: fn()
         cases = FULL if "--full" in options else DEFAULT
@@ -183,8 +170,9 @@ def main(gpu, *options):
             found[str(case)] = outcome(case, folder)
         for folder in set(options) - {"--full"}:
             found["quantized"] = outcome(Case("", "mixtral", "bf16", 2, compiled=True), folder)
-    print(json.dumps([find_platform().name, found, list(kernels_offered())]))
+    print(json.dumps([find_platform().name, found, *chosen_kernels()]))
 
 
 if __name__ == "__main__":
+    os.environ["TRITON_INTERPRET"] = "1"
     main(*sys.argv[1:])

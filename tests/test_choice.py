@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import linear
 
 from brevitas_vllm import Kernel, RefusedError, export
 from brevitas_vllm.engines.job import Job, just
-from brevitas_vllm.kernels import choice
-from brevitas_vllm.kernels.base import values_of
+from brevitas_vllm.kernels import choice, timing
+from brevitas_vllm.kernels.base import KernelFamily, values_of
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
 from brevitas_vllm.kernels.portable import Portable, PortableRotation
-from brevitas_vllm.kernels.probe import quantizer_fault, rotation_fault
+from brevitas_vllm.kernels.probe import matmul_fault, quantizer_fault, rotation_fault
 from brevitas_vllm.kernels.quantizers import PortableQuantizer
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.numerics.sharding import Shard
@@ -21,7 +22,8 @@ from brevitas_vllm.quantize.presets import PRESETS
 from brevitas_vllm_fixtures.building import LayerQuantization, quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
-from .kernel_layers import A8, CASES, Layer
+from .kernel_layers import A8, CASES, INT4, Layer
+from .kernel_models import fast_accumulation, machete_weights
 from .test_faults import failures
 
 
@@ -37,7 +39,7 @@ class Sound(Kernel):
         return True
 
     def forward(self, x, bias):
-        return torch.nn.functional.linear(values_of(x), self.weight.dequantize(), bias)
+        return linear(values_of(x), self.weight.dequantize(), bias)
 
 
 class OptIn(Sound):
@@ -119,12 +121,92 @@ def test_the_user_can_force_a_kernel(choose):
 )
 def test_a_wrong_kernel_is_passed_over_or_refused(choose, kernel, fault, monkeypatch):
     logged = []
-    monkeypatch.setattr(choice._logger, "warning", lambda text, *args: logged.append(text % args))
+    monkeypatch.setattr(choice._logger, "log", lambda _, text, *args: logged.append(text % args))
     assert choose(kernel) == "cpu_w8a8"
     (line,) = logged
     assert re.match(f"Not using the kernel {kernel.name} for weights int8 .*{fault}", line)
     with pytest.raises(RefusedError, match=f"{kernel.name} is wrong here .*{fault}"):
         choose(kernel, kernel.name)
+
+
+class Machete(Sound):
+    def forward(self, x, bias):
+        codes, scale, zero_point = self.weight.codes, self.weight.scale, self.weight.zero_point
+        offset = torch.zeros_like(scale) if zero_point is None else -scale * zero_point
+        parts = (part.repeat_interleave(128, 1) for part in (scale, offset))
+        return linear(x, machete_weights(codes, *parts), bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_formula_of_machete_passes_only_without_zero_points(dtype):
+    case = replace(CASES["w4a16-ragged"], shard=Shard(4096))
+    symmetric = replace(case, weight=replace(case.weight, element=INT4, zero_point=False))
+    fault = matmul_fault(Machete, Layer((), case, dtype).packed, None)
+    assert "one-hot inputs show that it changes" in fault
+    assert matmul_fault(Machete, Layer((), symmetric, dtype).packed, None) is None
+
+
+@pytest.mark.parametrize(("promote_every", "passes"), [(None, False), (128, True)])
+def test_fast_accumulation_passes_only_if_it_is_promoted(promote_every, passes):
+    class Hopper(Sound):
+        takes_codes = True
+
+        def forward(self, x, bias):
+            sums = fast_accumulation(x.codes, self.weight.codes, promote_every)
+            scaled = sums * x.scale.float() * self.weight.scale.float().T
+            return (scaled if bias is None else scaled + bias).to(x.codes.dtype)
+
+    case = replace(CASES["e4m3"], shard=Shard(4096))
+    fault = matmul_fault(Hopper, Layer((), case, torch.bfloat16).packed, case.input)
+    assert (fault is None) == passes, fault
+
+
+class GoodForFew(Sound):
+    name, keeps_layout = "few", True
+
+
+class GoodForMany(Sound):
+    name, keeps_layout = "many", True
+
+
+class Repacked(Sound):
+    name = "repacked"
+
+
+class Family(KernelFamily):
+    name = "family"
+
+    @staticmethod
+    def variants(weight, input_spec, grouping):
+        return [Crashing, GoodForFew, GoodForMany, Repacked]
+
+
+@pytest.mark.parametrize(("repacked", "chosen"), [(2, "few/few/many"), (0.9, "repacked")])
+def test_kernels_that_pass_are_timed_once(monkeypatch, tmp_path, repacked, chosen):
+    seconds = {"few": [1, 1, 9], "many": [5, 2, 1], "repacked": [repacked] * 3, "cpu_w8a8": [3] * 3}
+    logged, case = [], CASES["w8a8"]
+    monkeypatch.setattr(choice._logger, "info", lambda text, *args: logged.append(text % args))
+    monkeypatch.setattr(timing, "_measure", lambda kind, *_: seconds.pop(kind.name))
+    monkeypatch.setattr(choice, "kernels", lambda: (Family, *choice._BUILT_IN))
+    layer = Layer((), case, torch.float32)
+    # The second round is another engine's, and would find no times left to measure.
+    for _ in range(2):
+        monkeypatch.setattr(choice, "_fastest", {})
+        layer.kernels = [choice.choose_kernel(layer.packed, case.input, tmp_path / "times")]
+        assert layer.kernels[0].name == chosen
+    assert "16/64/2048 tokens: GoodForFew 1000000.0/1000000.0/9000000.0" in logged[0]
+    for tokens in 1, 65:
+        layer.check(layer.random_input(tokens))
+
+
+def test_a_damaged_file_of_times_is_replaced(tmp_path):
+    arguments = [Sound], Layer((), CASES["w8a8"], torch.float32).packed, A8, None, tmp_path
+    timing.times_of(*arguments)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-5])
+    times = timing.times_of(*arguments)
+    assert times == timing.times_of(*arguments)
+    assert len(times[Sound]) == 3
 
 
 @pytest.mark.parametrize("shard", [Shard(192), Shard(192, 1, 2)], ids=str)
@@ -144,7 +226,7 @@ def test_a_rotation_in_other_blocks_fails_its_probe():
         def __init__(self, spec, matrix):
             super().__init__(Rotation(spec.size // 2), matrix)
 
-    assert "relative error" in rotation_fault(Halved, Rotation(32), torch.ones(1, 1))
+    assert "relative error" in rotation_fault(Halved, Rotation(32), torch.ones(1, 1), 64)
 
 
 def test_the_compile_cache_is_never_shared_between_kernels(engines, exported):

@@ -1,6 +1,7 @@
 """vLLM's GPU code without a GPU: its platforms, told of a device, and its Triton kernels."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from brevitas_vllm import export, prepare
 from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.quantize.apply import apply_preset
+from brevitas_vllm.quantize.presets import PRESETS
 from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
@@ -20,14 +22,26 @@ from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model
 
 MLA_IN_FLOAT32 = {"control-deepseek_v2-fp32-tp2", "control-deepseek_v2-fp32-tp2_workloads"}
-# The platform, the codes that CUTLASS multiplies there, and the cases that it has no back end for.
+# The platform, and the cases that it has no back end for.
 EXPECTED = {
-    "A100": ("NonNvmlCudaPlatform", ["w8a8"], MLA_IN_FLOAT32),
-    "H100": ("NonNvmlCudaPlatform", ["w8a8", "e4m3"], MLA_IN_FLOAT32),
-    "B200": ("NonNvmlCudaPlatform", ["e4m3"], MLA_IN_FLOAT32),
+    **dict.fromkeys(("A100", "H100", "B200"), ("NonNvmlCudaPlatform", MLA_IN_FLOAT32)),
     # MLA's prefill needs AITER or flash-attn there, and vLLM's CUDA wheel brings neither.
-    "MI300X": ("RocmPlatform", [], {*MLA_IN_FLOAT32, "control-deepseek_v2-bf16-tp2_real_heads"}),
+    "MI300X": ("RocmPlatform", {*MLA_IN_FLOAT32, "control-deepseek_v2-bf16-tp2_real_heads"}),
 }
+# For a linear layer and for experts, on each of those GPUs in turn.
+MARLIN, MARLIN_MX = "MarlinLinearKernel MarlinExperts", "MarlinMx MarlinExperts"
+DECODE, SCALED = "TritonDecode TritonDecode", "TritonScaled TritonScaled"
+CUTLASS, FUSED_MOE = "Cutlass FusedMoe", "TritonScaled FusedMoe"
+KERNELS = {
+    "w4a16": (MARLIN, MARLIN, MARLIN, DECODE),
+    "w8a16": (MARLIN, "MacheteLinearKernel MarlinExperts", MARLIN, DECODE),
+    "w8a8": (CUTLASS, CUTLASS, FUSED_MOE, FUSED_MOE),
+    "fp8": (DECODE, FUSED_MOE, CUTLASS, SCALED),
+    "mxfp4": (MARLIN_MX, MARLIN_MX, MARLIN_MX, DECODE),
+    "mxfp8": (MARLIN_MX, MARLIN_MX, MARLIN_MX, DECODE),
+    "w8a8-asym": ("Cutlass TritonScaled", "Cutlass TritonScaled", SCALED, SCALED),
+}
+REJECTED = {"H100": [r"Machete.* one-hot inputs", r"Cutlass.* worst case error"]}
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +55,16 @@ def quantized(tmp_path_factory):
 
 
 @pytest.mark.parametrize("gpu", EXPECTED)
-def test_each_case_finds_its_back_ends_on_a_simulated_gpu(quantized, gpu):
+def test_back_ends_and_kernels_on_a_simulated_gpu(quantized, gpu):
     command = [sys.executable, "-m", "tests.simulated_gpus", gpu, quantized]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
-    platform, cases, offered = json.loads(printed.splitlines()[-1])
+    platform, cases, kernels, faults = json.loads(printed.splitlines()[-1])
+    assert kernels.keys() >= PRESETS.keys()
+    assert kernels == {name: row[list(EXPECTED).index(gpu)] for name, row in KERNELS.items()}
+    for pattern, fault in zip(REJECTED.get(gpu, []), faults, strict=True):
+        assert re.search(pattern, fault)
     skipped = {name: found["skipped"] for name, found in cases.items() if "skipped" in found}
-    assert (platform, offered, skipped.keys()) == EXPECTED[gpu]
+    assert (platform, skipped.keys()) == EXPECTED[gpu]
     for name, reason in skipped.items():
         assert ("dtype not supported" if "fp32" in name else "dependencies not avail") in reason
     for case in DEFAULT:

@@ -113,7 +113,7 @@ def test_tensors_need_not_be_contiguous(name, dtype):
     layer.check(layer.input(torch.randn(5, 2 * columns).to(dtype)[:, 1::2]), bias)
 
 
-@pytest.mark.parametrize("columns", [64, 14336, 1 << 18])
+@pytest.mark.parametrize("columns", [64, 14336, 1 << 16])
 @pytest.mark.parametrize("code", [-128, 127, 255])
 def test_integer_sums_neither_saturate_nor_overflow(columns, code):
     weight = WeightSpec(UINT8 if code == 255 else INT8, "channel")
@@ -123,6 +123,11 @@ def test_integer_sums_neither_saturate_nor_overflow(columns, code):
         codes = torch.tensor(extremes * 4)[:7, None].expand(-1, columns)
         exact = (codes[:, :3].double() * code * columns).float()
         assert torch.equal(kernel(given_codes(codes, 1.0, None), None), exact)
+
+
+def test_a_row_that_could_overflow_is_summed_in_floats():
+    layer = Layer(replace(CASES["w8a8"], shard=Shard((1 << 16) + 8)), torch.float32, 3)
+    assert layer.kernels[0].name == "cpu_decode"
 
 
 @tuned_cases
@@ -170,11 +175,11 @@ def test_inputs_that_are_not_finite_spoil_the_same_outputs(name, dtype, poison):
 
 
 @pytest.mark.parametrize("name", ["w4a16-fractional", "e4m3"])
-@pytest.mark.parametrize("matmul", [torch.float32, torch.bfloat16])
-def test_many_tokens_go_through_several_tiles(name, matmul, monkeypatch):
-    monkeypatch.setattr("brevitas_vllm.kernels.cpu.matmul.fastest_dtype", lambda _: matmul)
+@pytest.mark.parametrize("amx", [False, True])
+def test_many_tokens_go_through_several_tiles(name, amx, monkeypatch):
+    monkeypatch.setattr("brevitas_vllm.kernels.cpu.matmul.has_amx", lambda: amx)
     layer = Layer(replace(CASES[name], shard=Shard(8192)), torch.bfloat16, 530)
-    layer.check(layer.random_input(64), torch.randn(530).bfloat16())
+    layer.check(layer.random_input(271), torch.randn(530).bfloat16())
 
 
 @tuned_cases
@@ -193,7 +198,8 @@ def test_weights_are_kept_packed_and_once(name, rows):
     for kernel in layer.kernels:
         kernel(layer.random_input(3), None)
         held = sum(buffer.untyped_storage().nbytes() for buffer in kernel.buffers())
-        assert packed_bytes <= held <= 1.05 * packed_bytes
+        # Each tensor may be followed by one vector of padding.
+        assert packed_bytes <= held <= packed_bytes + 128 * len(list(kernel.buffers()))
         assert not kernel.state_dict()
         assert not [v for v in vars(kernel).values() if isinstance(v, Tensor | PackedWeight)]
 
@@ -277,7 +283,7 @@ def test_a_second_process_compiles_nothing(tmp_path):
     environment = {"NUMBA_CPU_NAME": "generic", "NUMBA_DEBUG_CACHE": "1"}
     cold, warm = (python(script, NUMBA_CACHE_DIR=str(tmp_path), **environment) for _ in range(2))
     assert cold.endswith("built\n")
-    assert cold.count("data saved") == warm.count("data loaded") == 4
+    assert cold.count("data saved") == warm.count("data loaded") == 5
     assert "saved" not in warm
 
 

@@ -1,12 +1,21 @@
 """The interfaces that matmul kernels and rotation kernels implement."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from ..numerics.specs import ActivationSpec, IntFormat, Rotation, WeightSpec
 from ..numerics.tensors import PackedWeight, Quantized
+
+# Tiles and kernels are chosen by the number of tokens. These are the size classes' upper ends; the
+# last class also covers any larger batch.
+SIZE_CLASSES = 16, 64, 2048
+
+
+def size_class(tokens: int) -> int:
+    return sum(tokens > most for most in SIZE_CLASSES[:-1])
 
 
 class Kernel(nn.Module, ABC):
@@ -17,6 +26,8 @@ class Kernel(nn.Module, ABC):
     opt_in: ClassVar[bool] = False
     # Whether the kernel multiplies the input's codes, and so needs no dequantized values.
     takes_codes: ClassVar[bool] = False
+    # Whether it can use the packed weight as it comes, and so share it with another such kernel.
+    keeps_layout: ClassVar[bool] = False
 
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__()
@@ -34,14 +45,63 @@ class Kernel(nn.Module, ABC):
         """
 
 
+@dataclass(frozen=True)
+class Routing:
+    """Which expert gets which pair of a token and one of its choices, in int32 tensors.
+
+    The last three are laid out as by vLLM's `moe_align_block_size`, so that its kernels take them.
+    """
+
+    experts: int  # on this rank
+    block: int
+    expert_of_pair: Tensor  # `experts` for one that is on another rank
+    # Each expert's pairs, padded to whole blocks of slots with the number of pairs.
+    sorted_pairs: Tensor
+    expert_of_block: Tensor
+    used_slots: Tensor
+
+    @property
+    def pairs(self) -> int:
+        return len(self.expert_of_pair)
+
+    @staticmethod
+    def block_for(pairs: int, experts: int) -> int:
+        return SIZE_CLASSES[pairs > SIZE_CLASSES[0] * experts]
+
+
 class GroupedKernel(Kernel):
     """A kernel whose weight can also be several experts' matrices, stacked along dimension 0."""
 
     @abstractmethod
     def forward(
-        self, x: Tensor | Quantized, bias: Tensor | None, ends: Tensor | None = None
+        self, x: Tensor | Quantized, bias: Tensor | None, routing: Routing | None = None
     ) -> Tensor:
-        """Expert `e` gets tokens `ends[e - 1]` to `ends[e]`. Tokens past `ends[-1]` give zeros."""
+        """With a `routing`, `x` has a row for each token or for each pair.
+
+        The output then has a row for each pair. Those of other ranks' experts hold anything.
+        """
+
+
+class Grouping(NamedTuple):
+    """How a `GroupedKernel` will be called."""
+
+    experts: int
+    top_k: int  # pairs for each row of the input
+
+
+class KernelFamily(Kernel):
+    """One name for several kernels of another library, which compete with ours on speed."""
+
+    @staticmethod
+    @abstractmethod
+    def variants(
+        weight: PackedWeight, input_spec: ActivationSpec | None, grouping: Grouping | None
+    ) -> list[type[Kernel]]:
+        """Those that serve this layer. Each has the family's `name`."""
+
+    @classmethod
+    def supports(cls, weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
+        return bool(cls.variants(weight, input_spec, None))
 
 
 class RotationKernel(nn.Module, ABC):

@@ -3,8 +3,10 @@
 import logging
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,15 +16,18 @@ from ..errors import RefusedError
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation
 from ..numerics.tensors import PackedWeight
-from .base import GroupedKernel, Kernel, RotationKernel
+from .base import GroupedKernel, Grouping, Kernel, KernelFamily, RotationKernel
 from .cpu.matmul import CpuDecode, CpuW8A8
 from .cpu.quantizer import CpuQuantizer
+from .gpu.decode import TritonDecode
 from .gpu.hadamard import TritonHadamard
-from .gpu.matmul import TritonDecode, TritonScaled
 from .gpu.quantizer import TritonQuantizer
+from .gpu.scaled import TritonScaled
 from .portable import Portable, PortableRotation
-from .probe import matmul_fault, quantizer_fault, rotation_fault
+from .probe import TOKENS_FOR_VLLM, matmul_fault, quantizer_fault, rotation_fault
 from .quantizers import PortableQuantizer, QuantizerKernel
+from .synthetic import traits
+from .timing import BySizeClass, describe, fastest, times_of
 
 VARIABLE = "BREVITAS_VLLM_KERNELS"
 ENTRY_POINTS = "brevitas_vllm.kernels"
@@ -36,13 +41,15 @@ Candidate = TypeVar("Candidate", bound=type[Kernel | QuantizerKernel | RotationK
 # vLLM prints only loggers under its own name.
 _logger = logging.getLogger("vllm.brevitas")
 _faults: dict[Hashable, str | None] = {}
+_fastest: dict[Hashable, tuple[type[Kernel], ...]] = {}
 
 
 @cache
 def kernels() -> tuple[type[Kernel], ...]:
-    """All matmul kernels, starting with those that other packages have registered."""
-    registered = sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name)
-    return *(entry.load() for entry in registered), *_BUILT_IN
+    """All matmul kernels: those that other packages have registered, then vLLM's, then ours."""
+    entries = sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name)
+    registered = (entry.load() for entry in entries)
+    return *sorted(registered, key=lambda kind: issubclass(kind, KernelFamily)), *_BUILT_IN
 
 
 def forced_names() -> list[str]:
@@ -54,11 +61,10 @@ def forced_names() -> list[str]:
     return names
 
 
-def _is_sound(name: str, case: Hashable, what: str, probe: Callable[[], str | None]) -> bool:
-    """Whether the kernel passes its probe, which runs once for each case.
-
-    Raises if the user forced a kernel that fails.
-    """
+def _fault(
+    name: str, case: Hashable, what: str, probe: Callable[[], str | None], level: int
+) -> str | None:
+    """What the probe finds. It runs once for each case."""
     if (name, case) not in _faults:
         try:
             fault = probe()
@@ -66,9 +72,19 @@ def _is_sound(name: str, case: Hashable, what: str, probe: Callable[[], str | No
             fault = f"it raises {type(error).__name__}: {error}"
         _faults[name, case] = fault
         if fault:
-            _logger.warning("Not using the kernel %s for %s: %s.", name, what, fault)
-    if (fault := _faults[name, case]) and name in forced_names():
+            _logger.log(level, "Not using the kernel %s for %s: %s.", name, what, fault)
+    return _faults[name, case]
+
+
+def _refuse_if_forced(name: str, what: str, fault: str | None) -> None:
+    if name in forced_names():
         raise RefusedError(f"{name} is wrong here for {what}: {fault}. Take it out of {VARIABLE}.")
+
+
+def is_sound(name: str, case: Hashable, what: str, probe: Callable[[], str | None]) -> bool:
+    """Whether the kernel passes its probe. Raises if the user forced a kernel that fails."""
+    if fault := _fault(name, case, what, probe, logging.WARNING):
+        _refuse_if_forced(name, what, fault)
     return not fault
 
 
@@ -77,35 +93,91 @@ def _in_order(table: Sequence[Candidate]) -> Iterable[Candidate]:
     return dict.fromkeys([*forced, *(k for k in table if not getattr(k, "opt_in", False))])
 
 
-def _passes(
-    kernel: type[Kernel], weight: PackedWeight, input_spec: ActivationSpec | None, experts: int
-) -> bool:
-    if not kernel.supports(weight, input_spec):
-        return False
-    form = weight.spec, weight.shard, len(weight.packed), weight.scale.dtype, weight.packed.device
-    case = form, weight.has_whole_zero_points, bool((weight.scale < 0).any()), input_spec, experts
-    what = f"weights {weight.spec}, inputs {input_spec or 'float'}"
-    return _is_sound(
-        kernel.name, case, what, partial(matmul_fault, kernel, weight, input_spec, experts)
-    )
+@dataclass(frozen=True)
+class _Matmul:
+    """A matmul that needs a kernel."""
+
+    weight: PackedWeight
+    input_spec: ActivationSpec | None
+    grouping: Grouping | None
+
+    def __str__(self) -> str:
+        shape = f"{len(self.weight.packed)} x {self.weight.shard.size}"
+        return f"weights {self.weight.spec}, inputs {self.input_spec or 'float'}, {shape}"
+
+    @cached_property
+    def case(self) -> Hashable:
+        """Matmuls that are equal in this get the same kernels."""
+        weight = self.weight
+        form = weight.spec, weight.shard, len(weight.packed), weight.scale.dtype
+        return form, weight.packed.device, traits(weight), self.input_spec, self.grouping
+
+    def passing(self, kind: type[Kernel]) -> list[type[Kernel]]:
+        """The kernel, or those of a family, that can serve this and that pass the probe."""
+        arguments, what = (self.weight, self.input_spec, self.grouping), str(self)
+        if not issubclass(kind, KernelFamily):
+            fits = not self.grouping or issubclass(kind, GroupedKernel)
+            probe = partial(matmul_fault, kind, *arguments)
+            serves = fits and kind.supports(self.weight, self.input_spec)
+            return [kind] if serves and is_sound(kind.name, self.case, what, probe) else []
+        # Some of vLLM's kernels are known to be inexact for some schemes, so that is no warning.
+        faults = {
+            variant: _fault(
+                f"{kind.name} ({variant.__name__})",
+                self.case,
+                what,
+                partial(matmul_fault, variant, *arguments, TOKENS_FOR_VLLM),
+                logging.INFO,
+            )
+            for variant in kind.variants(*arguments)
+        }
+        if faults and all(faults.values()):
+            _refuse_if_forced(kind.name, what, next(iter(faults.values())))
+        return [variant for variant, fault in faults.items() if not fault]
+
+    def candidates(self) -> list[type[Kernel]]:
+        """The first kernel that passes, and unless it is forced, any of vLLM's before it."""
+        found: list[type[Kernel]] = []
+        for kind in _in_order(kernels()):
+            is_forced, is_family = kind.name in forced_names(), issubclass(kind, KernelFamily)
+            if kind is Portable:
+                break
+            passing = self.passing(kind)
+            found += passing
+            if passing and (is_forced or not is_family):
+                break
+            # The user wants this kernel, so the experts run on it one at a time.
+            if is_forced and not is_family and kind.supports(self.weight, self.input_spec):
+                break
+        return found
+
+    def kernel(self, times_folder: Path | None) -> Kernel | BySizeClass | None:
+        kinds = tuple(self.candidates())
+        if len(kinds) > 1:
+            if (key := (kinds, self.case)) not in _fastest:
+                times = times_of(kinds, self.weight, self.input_spec, self.grouping, times_folder)
+                _fastest[key] = fastest(times)
+                _logger.info("For %s: %s", self, describe(times, _fastest[key]))
+            kinds = _fastest[key]
+        if len(set(kinds)) > 1:
+            return BySizeClass(kinds, self.weight, self.input_spec)
+        return kinds[0](self.weight, self.input_spec) if kinds else None
 
 
-def choose_kernel(weight: PackedWeight, input_spec: ActivationSpec | None) -> Kernel:
-    table = _in_order(kernels())
-    best = next(k for k in table if k is Portable or _passes(k, weight, input_spec, 0))
-    return best(weight, input_spec)
+def choose_kernel(
+    weight: PackedWeight, input_spec: ActivationSpec | None, times_folder: Path | None = None
+) -> Kernel | BySizeClass:
+    return _Matmul(weight, input_spec, None).kernel(times_folder) or Portable(weight, input_spec)
 
 
 def choose_grouped_kernel(
-    weight: PackedWeight, input_spec: ActivationSpec | None, experts: int
-) -> Kernel | None:
+    weight: PackedWeight,
+    input_spec: ActivationSpec | None,
+    grouping: Grouping,
+    times_folder: Path | None = None,
+) -> Kernel | BySizeClass | None:
     """A kernel that runs all experts in one call, or None if they should run one at a time."""
-    for kernel in _in_order(kernels()):
-        if issubclass(kernel, GroupedKernel) and _passes(kernel, weight, input_spec, experts):
-            return kernel(weight, input_spec)
-        if kernel.name in forced_names() and kernel.supports(weight, input_spec):
-            break
-    return None
+    return _Matmul(weight, input_spec, grouping).kernel(times_folder)
 
 
 def choose_quantizer(
@@ -118,20 +190,22 @@ def choose_quantizer(
         if kind is PortableQuantizer
         or (
             kind.supports(spec, dtype, device)
-            and _is_sound(kind.name, case, str(spec), partial(quantizer_fault, kind, *case))
+            and is_sound(kind.name, case, str(spec), partial(quantizer_fault, kind, *case))
         )
     )
 
 
-def choose_rotation(spec: Rotation, matrix: Tensor) -> RotationKernel:
-    case = spec, matrix.dtype, matrix.device
+def choose_rotation(spec: Rotation, matrix: Tensor, columns: int) -> RotationKernel:
+    case = spec, columns, matrix.dtype, matrix.device
     best = next(
         kind
         for kind in _in_order(ROTATIONS)
         if kind is PortableRotation
         or (
             kind.supports(spec, matrix)
-            and _is_sound(kind.name, case, str(spec), partial(rotation_fault, kind, spec, matrix))
+            and is_sound(
+                kind.name, case, str(spec), partial(rotation_fault, kind, spec, matrix, columns)
+            )
         )
     )
     return best(spec, matrix)

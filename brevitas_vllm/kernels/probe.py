@@ -1,136 +1,184 @@
 """Compares a kernel with plain torch at load time, before it serves any request.
 
 Kernels that are right on one processor have been wrong on the next, most often at extreme codes.
-Triton compiles a program anew for each kind of argument, so a probe makes every kind of call that
-serving will.
+Triton compiles a program anew for each kind of argument, and vLLM's kernels have a template for
+each range of tokens. So a probe makes every kind of call that serving will.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
-from ..numerics.activations import quantize
-from ..numerics.bounds import compare_relative, output_bound, transform_bound
-from ..numerics.packing import code_table, pack
-from ..numerics.samples import sample_rows
+from ..numerics.bounds import compare_relative, output_bound, segment_bound, transform_bound
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation, Scheme
 from ..numerics.tensors import PackedWeight, Quantized, count_differences, mismatches
-from .base import Kernel, RotationKernel, values_of
+from . import synthetic
+from .base import SIZE_CLASSES, Grouping, Kernel, RotationKernel, values_of
+from .gpu.experts import combine, route, silu_and_mul
 from .portable import PortableRotation
 from .quantizers import PortableQuantizer, QuantizerKernel
 
-# The probe's weight repeats this many distinct rows. It is a prime, so that the repetition does not
-# line up with any kernel's tiles.
-_ROWS = 23
+# Our kernels take other paths for one token, for a few, and for many.
+TOKENS = 1, 2, 7, 32, 70
+# Marlin has a template for each 16 tokens up to 64. CUTLASS and Machete choose by powers of two.
+TOKENS_FOR_VLLM = 1, 7, 16, 32, 48, 64, 70, 200, 400, 1000, 2000
 _TALLEST = 1 << 14
-# Kernels take other paths for one token, for a few, and for many.
-_TOKENS = 1, 7, 32, 70
+# Of a larger batch, only this many rows of the output are compared.
+_COMPARED = 70
 
 
-def _block(like: PackedWeight) -> PackedWeight:
-    """A small weight in the format of `like`.
+def _spread(first: int, last: int, count: int) -> Tensor:
+    # While vLLM loads a model, torch's default dtype is the model's, which cannot hold an index.
+    return torch.linspace(first, last, count, dtype=torch.float64, device="cpu").long()
 
-    Its first rows have the largest code, the smallest, and the two in turn. The others are random.
+
+def _height(like: PackedWeight, experts: int, whole: bool) -> int:
+    """Ours are compiled only for what divides the height, so a lower weight stands for it."""
+    height = len(like.packed) // experts
+    return height if whole else min(height, -(-_TALLEST // experts // 256) * 256 + height % 256)
+
+
+def _counts(tokens: Sequence[int], grouping: Grouping | None) -> Sequence[int]:
+    """For experts, the path depends on the pairs that each has on average."""
+    if grouping is None:
+        return tokens
+    crowded = (SIZE_CLASSES[0] * grouping.experts // grouping.top_k // 16 + 1) * 16
+    return sorted({1, 3, 16, crowded, crowded + 1})
+
+
+def _exact_weights(block: PackedWeight) -> tuple[Tensor, Tensor]:
+    """Brevitas' weights, and those of a kernel that decodes in float32 and rounds once.
+
+    They differ only with fractional zero-points.
     """
-    spec, columns, random = like.spec, like.shard.size, torch.Generator().manual_seed(0)
-    table = code_table(spec.element, torch.float64, torch.device("cpu"))
-    valid = ((table >= spec.element.min_value) & (table <= spec.element.max_value)).nonzero()[:, 0]
-    valid = valid[table[valid].argsort()]
-    choice = torch.randint(len(valid), (_ROWS, columns), generator=random)
-    choice[0], choice[1], choice[2] = -1, 0, -(torch.arange(columns) % 2)
-    shape = _ROWS, like.scale.shape[1]
-    noise = torch.rand(2, *shape, generator=random, dtype=torch.float32)
-    scale = (1 + noise[0]) / spec.element.max_value / 16
-    if (like.scale < 0).any():
-        scale[::2] *= -1
-    zero_point = noise[1] * spec.element.max_value
-    zero_point = zero_point.round() if like.has_whole_zero_points else zero_point
-    return replace(
-        like,
-        packed=pack(valid[choice], spec.element.bits).to(like.packed.device),
-        scale=scale.to(like.scale),
-        zero_point=None if like.zero_point is None else zero_point.to(like.scale),
-        row_group=None if like.row_group is None else torch.arange(_ROWS).to(like.row_group),
-    )
+    codes = block.unpack()
+    once = replace(codes, codes=codes.codes.float()).dequantize()
+    return codes.dequantize().cpu(), once.to(block.scale.dtype).cpu()
 
 
-def _take(weight: PackedWeight, rows: Tensor) -> PackedWeight:
-    names = (
-        ("packed", "scale", "zero_point") if weight.row_group is None else ("packed", "row_group")
-    )
-    tensors = {name: getattr(weight, name) for name in names}
-    return replace(weight, **{name: t[rows] for name, t in tensors.items() if t is not None})
+class _MatmulProbe:
+    """A kernel on a weight that repeats a few rows, so that checking its outputs costs little."""
 
+    def __init__(
+        self,
+        kernel: type[Kernel],
+        like: PackedWeight,
+        input_spec: ActivationSpec | None,
+        grouping: Grouping | None,
+        height: int,
+    ) -> None:
+        self._block, self._spec, self._grouping = synthetic.weight_like(like), input_spec, grouping
+        self._samples = synthetic.input_rows(like.shard.size, like.scale.dtype, like.packed.device)
+        self._experts, self._top_k = grouping or (1, 1)
+        rows = torch.arange(self._experts * height, device="cpu") % synthetic.ROWS
+        self._rows_of_expert = rows.view(self._experts, height)
+        self._tested = kernel(self._block.take(rows), input_spec)
+        self._weights = _exact_weights(self._block)
 
-def _inputs(columns: int, dtype: torch.dtype) -> Tensor:
-    extremes = torch.tensor([[4.0], [-4.0]], dtype=dtype).expand(-1, columns)
-    return torch.cat([extremes, sample_rows(columns, dtype)])
+    def _outputs(
+        self, x: Tensor | Quantized, tokens: int, bias: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each expert: some of its outputs, their tokens, and its rows of the block."""
+        pairs, height = tokens * self._top_k, self._rows_of_expert.shape[1]
+        # The first expert and the last share the pairs, and any others get none.
+        expert_of_pair = (torch.arange(pairs, device="cpu") % 3 == 0) * (self._experts - 1)
+        if self._grouping:
+            routing = synthetic.routing_of(expert_of_pair, self._experts, self._samples.device)
+            actual = self._tested(x, None, routing)
+        else:
+            actual = self._tested(x, None if bias is None else bias[self._rows_of_expert[0]])
+        if (actual.shape, actual.dtype) != ((pairs, height), self._samples.dtype):
+            raise ValueError(f"it returns {list(actual.shape)} in {actual.dtype}")
+        compared = _spread(0, pairs - 1, min(pairs, _COMPARED))
+        for expert in expert_of_pair[compared].unique():
+            own = compared[expert_of_pair[compared] == expert]
+            yield actual[own].cpu(), own // self._top_k, self._rows_of_expert[expert]
 
+    def input(self, tokens: int) -> Tensor | Quantized:
+        order = torch.arange(tokens, device="cpu") % len(self._samples)
+        return synthetic.operand(self._samples[order], self._spec, self._block.shard)
 
-def _static(spec: ActivationSpec, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    if spec.dynamic:
-        return None, None
-    dtype = torch.float32 if spec.float32_scale else like.dtype
-    scale, zero_point = like.new_tensor([3 / spec.element.max_value, 1.3], dtype=dtype)
-    return scale, zero_point if spec.zero_point else None
+    def bound_fault(self, x: Tensor | Quantized, bias: Tensor | None) -> str | None:
+        all_values, weight = values_of(x), self._weights[0]
+        for actual, tokens, rows in self._outputs(x, len(all_values), bias):
+            values = all_values[tokens].cpu()
+            # On the extreme codes, a matmul in float32 would round the same way at every term.
+            expected = values.double() @ weight.double().T + (0 if bias is None else bias.cpu())
+            usable = expected.to(actual.dtype).isfinite().all(1)
+            if not usable.any():
+                continue
+            bound = output_bound(values[usable], weight, bias, Scheme(self._block.spec, self._spec))
+            for measure, distance in bound.compare(actual[usable], expected[usable], rows).items():
+                if not distance.ok:
+                    return f"its {measure} error is {distance}"
+        return None
 
-
-def _operand(x: Tensor, spec: ActivationSpec | None, shard: Shard) -> Tensor | Quantized:
-    if spec is None:
-        return x
-    return quantize(
-        x, spec, *_static(spec, x), shard=shard, gather=lambda t: t.repeat(1, shard.ranks)
-    )
+    def one_hot_fault(self, like: Tensor | Quantized, tokens: int) -> str | None:
+        """The bound allows for a rounding of each weight, so it cannot show a wrong rounding."""
+        last = self._block.shard.size - 1
+        columns = _spread(last, 0, tokens)
+        for actual, own, rows in self._outputs(synthetic.one_hot(columns, like), tokens, None):
+            brevitas, once = (weight[:, columns[own]].T[:, rows] for weight in self._weights)
+            if wrong := int(((actual != brevitas) & (actual != once)).sum()):
+                return (
+                    f"one-hot inputs show that it changes {wrong / actual.numel():.1%} of weights"
+                )
+        return None
 
 
 @torch.no_grad()
 def matmul_fault(
-    kernel: type[Kernel], like: PackedWeight, input_spec: ActivationSpec | None, experts: int = 0
+    kernel: type[Kernel],
+    like: PackedWeight,
+    input_spec: ActivationSpec | None,
+    grouping: Grouping | None = None,
+    counts: Sequence[int] = TOKENS,
 ) -> str | None:
     """What the kernel gets wrong on a weight of this format, shape and device, if anything."""
-    device, height = like.packed.device, len(like.packed) // (experts or 1)
-    # A kernel may be compiled for the number of experts, and for what divides the height.
-    height = min(height, -(-_TALLEST // (experts or 1) // 256) * 256 + height % 256)
-    with torch.device("cpu"):
-        block, samples = _block(like), _inputs(like.shard.size, like.scale.dtype).to(device)
-        rows = torch.arange(height * (experts or 1)) % _ROWS
-        biases = [None] if experts else [torch.linspace(-1, 1, _ROWS).to(like.scale), None]
-    tested = kernel(_take(block, rows), input_spec)
-    # For experts, the path depends on the tokens that each has on average.
-    counts = sorted({*_TOKENS, *(tokens * experts for tokens in _TOKENS[2:] if experts)})
-    for bias, tokens in product(biases, counts):
-        order, split = torch.arange(tokens, device="cpu"), tokens // 2
-        x = _operand(samples[order % len(samples)], input_spec, like.shard)
-        if experts:
-            # The first expert and the last share the tokens, and any others get none.
-            ends = torch.tensor([split] * (experts - 1) + [tokens], device=device)
-            actual = tested(x, None, ends)
-        else:
-            actual = tested(x, None if bias is None else bias[rows])
-        if (actual.shape, actual.dtype) != ((tokens, height), samples.dtype):
-            return f"it returns {list(actual.shape)} in {actual.dtype}"
-        if tokens > _TOKENS[-1]:
-            order = torch.linspace(0, tokens - 1, _TOKENS[-1], device="cpu").long()
-            x = _operand(samples[order % len(samples)], input_spec, like.shard)
-        actual, values, weight = actual[order], values_of(x), block.decode()
-        # On the extreme codes, a matmul in float32 would itself round the same way at every term.
-        expected = values.cpu().double() @ weight.cpu().double().T
-        expected = expected if bias is None else expected + bias.cpu()
-        bound = output_bound(values, weight, bias, Scheme(block.spec, input_spec))
-        usable = expected.to(actual.dtype).isfinite().all(1)
-        parts = (
-            (usable & (order < split), rows[:height]),
-            (usable & (order >= split), rows[-height:]),
-        )
-        for own, outputs in (part for part in parts if part[0].any()):
-            distances = bound.of_tokens(own).compare(actual[own], expected[own], outputs)
-            for measure, distance in distances.items():
-                if not distance.ok:
-                    return f"with {tokens} tokens, its {measure} error is {distance}"
+    # vLLM also chooses a template by the height.
+    whole = counts == TOKENS_FOR_VLLM and not grouping
+    height = _height(like, grouping.experts if grouping else 1, whole)
+    probe = _MatmulProbe(kernel, like, input_spec, grouping, height)
+    bias = torch.linspace(-1, 1, synthetic.ROWS, device="cpu").to(like.scale)
+    # A kernel that multiplies codes never forms a weight, and float32 leaves a rounding no room.
+    forms_weights = not kernel.takes_codes and like.scale.itemsize == 2
+    for tokens in _counts(counts, grouping):
+        x = probe.input(tokens)
+        fault = None if grouping else probe.bound_fault(x, bias)
+        fault = fault or probe.bound_fault(x, None)
+        if fault := fault or (probe.one_hot_fault(x, tokens) if forms_weights else None):
+            return f"with {tokens} tokens, {fault}"
     return None
+
+
+def _on_each_rank(
+    kind: type[QuantizerKernel],
+    spec: ActivationSpec,
+    shards: Sequence[Shard],
+    with_values: bool,
+    x: Tensor,
+    *others: Tensor | None,
+) -> list[Quantized]:
+    """With several ranks, a first round collects what each would send to the others."""
+    sent: dict[Shard, Tensor] = {}
+
+    def gather(shard: Shard, own: Tensor) -> Tensor:
+        sent[shard] = own
+        return torch.cat([sent.get(each, own) for each in shards], dim=1)
+
+    results = []
+    for shard in [*shards[1:], *shards]:
+        quantizer = kind(spec, shard, partial(gather, shard))
+        quantizer.with_values = with_values
+        results.append(quantizer(x[:, shard.columns], *others))
+    return results[-len(shards) :]
 
 
 @torch.no_grad()
@@ -141,29 +189,80 @@ def quantizer_fault(
     dtype: torch.dtype,
     device: torch.device,
 ) -> str | None:
-    with torch.device("cpu"):
-        x = _inputs(shard.size, dtype)
-        # Some divisions flush subnormal numbers to zero.
-        x = torch.cat([x, x[2:3] * torch.finfo(dtype).tiny / 4]).to(device)
-    pair = [
-        each(spec, shard, lambda t: t.repeat(1, shard.ranks)) for each in (kind, PortableQuantizer)
-    ]
+    # Ranks that exchange statistics must choose the same quantizer, so each of them probes all.
+    shards = shard.of_all_ranks() if spec.dynamic and shard.cuts(spec.group_size) else [shard]
+    x = synthetic.input_rows(shard.width, dtype, device)
+    # Some divisions flush subnormal numbers to zero.
+    x = torch.cat([x, x[2:3] * torch.finfo(dtype).tiny / 4])
+    static = synthetic.static_parameters(spec, x)
     # A single token has a single row of scales, for which a kernel may be compiled separately.
-    for pair[0].with_values, batch in product((False, True), (x, x[2:3].clone())):
-        actual, expected = (each(batch, *_static(spec, x)) for each in pair)
-        counts = count_differences(actual.widened(), expected)
-        counts["values that differ"] = mismatches(actual.dequantize(), expected.dequantize())
-        if wrong := [f"{count} {what}" for what, count in counts.items() if count]:
-            return f"it has {wrong[0]}"
+    calls: list[tuple[Any, ...]] = [(x, *static), (x[2:3].clone(), *static)]
+    if spec.depends_on_batch:
+        calls.append((x, *static, torch.arange(len(x), device=device) > 2))
+    for with_values, call in product((False, True), calls):
+        # The rows that pad a batch may come out as anything.
+        real = slice(3 if len(call) > 3 else None)
+        both = (
+            _on_each_rank(k, spec, shards, with_values, *call) for k in (kind, PortableQuantizer)
+        )
+        for pair in zip(*both, strict=True):
+            actual, expected = (each.of_tokens(real) for each in pair)
+            counts = count_differences(actual.widened(), expected)
+            counts["values that differ"] = mismatches(actual.dequantize(), expected.dequantize())
+            if wrong := [f"{count} {what}" for what, count in counts.items() if count]:
+                return f"it has {wrong[0]}"
     return None
 
 
 @torch.no_grad()
-def rotation_fault(kind: type[RotationKernel], spec: Rotation, matrix: Tensor) -> str | None:
-    with torch.device("cpu"):
-        x = _inputs(spec.padded_width or 2 * spec.size, matrix.dtype).to(matrix.device)
+def rotation_fault(
+    kind: type[RotationKernel], spec: Rotation, matrix: Tensor, columns: int
+) -> str | None:
+    x = synthetic.input_rows(columns, matrix.dtype, matrix.device)
     expected = PortableRotation(spec, matrix)(x)
     usable = expected.isfinite().all(1)
     actual = kind(spec, matrix)(x)[usable]
     distance = compare_relative(actual, expected[usable], transform_bound(spec, x.dtype))
     return None if distance.ok else f"its relative error is {distance}"
+
+
+@torch.no_grad()
+def experts_fault(
+    local_ids: Tensor,
+    experts: int,
+    table: Tensor | None,
+    widths: Sequence[int],
+    dtype: torch.dtype,
+) -> str | None:
+    """For the programs around the matmuls. `widths` are the inputs of gate and up, and of down."""
+    device, hidden, intermediate = local_ids.device, *widths
+    x = synthetic.input_rows(2 * intermediate, dtype, device)
+    outputs = synthetic.input_rows(hidden, dtype, device)
+    ids = torch.arange(len(outputs), device=device).view(-1, 2) * 5 % len(local_ids) - 1
+    routing, gathered = route(ids, local_ids, experts, table)
+    local = local_ids[ids.flatten() + 1]
+    slots = routing.sorted_pairs[: int(routing.used_slots)]
+    filled = (slots < len(local)).nonzero()[:, 0]
+    pairs = slots[filled]
+    is_routed = (
+        torch.equal(routing.expert_of_pair, local)
+        and torch.equal(pairs.sort().values.long(), (local < experts).nonzero()[:, 0])
+        and torch.equal(routing.expert_of_block[filled // routing.block], local[pairs])
+        and (table is None or torch.equal(torch.stack(gathered)[..., 0], table[:, local]))
+    )
+    if not is_routed:
+        return "it sorts pairs to the wrong experts"
+    weights = torch.linspace(0.1, 1, len(local), device=device, dtype=torch.float32).view(-1, 2)
+    shares = (weights.flatten() * (local < experts)).cpu().double()
+    gate, up = x.cpu().double().chunk(2, dim=1)
+    weighted = (outputs.cpu().double() * shares[:, None]).view(-1, 2, hidden).sum(1)
+    results = {
+        "activation": (silu_and_mul(x), silu(gate) * up),
+        "weighted sum": (combine(outputs, weights, routing), weighted),
+    }
+    for name, (actual, precise) in results.items():
+        usable = precise.to(dtype).isfinite().all(1)
+        bound = segment_bound(precise[usable].to(dtype), precise[usable])
+        if not (distance := compare_relative(actual[usable], precise[usable], bound)).ok:
+            return f"the relative error of its {name} is {distance}"
+    return None

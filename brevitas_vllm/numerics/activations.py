@@ -90,8 +90,7 @@ def _at_least(value: Tensor, minimum: float | None) -> Tensor:
     return torch.where(value < 0, -magnitude, magnitude)
 
 
-def _scale(summary: Tensor, rule: ScaleRule, zero: Tensor) -> Tensor:
-    value = _STATISTIC[rule.statistic](summary, zero)
+def _scale(value: Tensor, rule: ScaleRule, zero: Tensor) -> Tensor:
     if rule.power_of_two:
         if rule.minimum_first:
             value = _at_least(value, rule.minimum)
@@ -100,9 +99,16 @@ def _scale(summary: Tensor, rule: ScaleRule, zero: Tensor) -> Tensor:
     return _at_least(value, rule.minimum) / torch.full_like(zero, rule.divisor)
 
 
-def scale_of_peaks(peaks: Tensor, rule: ScaleRule) -> Tensor:
-    """The scale of a token or group with each of these largest magnitudes, under "absmax"."""
-    return _scale(peaks[:, None], rule, peaks.new_zeros((), dtype=torch.float32))
+def _zero(like: Tensor, spec: ActivationSpec) -> Tensor:
+    """Torch lets a float32 scalar widen another scalar, but not a tensor with dimensions."""
+    widens = spec.granularity != "tensor" or spec.float32_scale
+    return like.new_zeros((), dtype=torch.float32 if widens else like.dtype)
+
+
+def scale_of_statistics(values: Tensor, spec: ActivationSpec) -> Tensor:
+    """The dynamic scale for each of these values of its statistic."""
+    assert spec.dynamic is not None
+    return _scale(values, spec.dynamic, _zero(values, spec))
 
 
 def to_codes(scaled: Tensor, spec: ActivationSpec) -> Tensor:
@@ -126,10 +132,8 @@ def dynamic_parameters(
         summary = _complete_cut_groups(summary, rule, spec.group_size, shard, gather)
     if spec.granularity == "tensor" and len(x):
         summary = summary.flatten()
-    # Torch lets a float32 scalar widen another scalar, but not a tensor with dimensions.
-    widens = summary.ndim > 1 or spec.float32_scale
-    zero = x.new_zeros((), dtype=torch.float32 if widens else x.dtype)
-    scale = _scale(summary, rule, zero)
+    zero = _zero(x, spec)
+    scale = _scale(_STATISTIC[rule.statistic](summary, zero), rule, zero)
     if spec.zero_point is None:
         return scale, None
     zero_point = -_lowest(summary, zero) / scale + spec.element.min_value

@@ -1,6 +1,7 @@
 """Quantized activations and packed weights, and the values that they stand for."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Quantized:
     """Codes [rows, columns] as numbers, with scales and zero-points [rows or 1, groups].
 
     They cover only the columns and groups of `shard`. All three have the model's dtype, except with
-    an input's `float32_scale`, and where a fused quantizer has narrowed the codes to one byte.
+    an input's `float32_scale`, and in the kernels' subclass for one-byte codes.
     """
 
     codes: Tensor
@@ -36,16 +37,30 @@ class Quantized:
     values: Tensor | None = None  # what `dequantize` gives, if that is known already
 
     def widened(self) -> "Quantized":
-        """A copy with one-byte codes cast to the model's dtype, and without the cached `values`."""
-        codes = self.codes.to(self.scale.dtype) if self.codes.itemsize == 1 else self.codes
-        return replace(self, codes=codes, values=None)
+        """A copy with the codes in the model's dtype, and without the cached `values`."""
+        return replace(self, values=None)
+
+    def of_tokens(self, tokens: slice | Tensor) -> "Quantized":
+        """Some of the rows. A scale that all rows share is kept."""
+
+        def own(value: Any) -> Any:
+            by_token = torch.is_tensor(value) and len(value) == len(self.codes)
+            return value[tokens] if by_token else value
+
+        return replace(self, **{name: own(value) for name, value in vars(self).items()})
 
     def take(self, shard: Shard) -> "Quantized":
         """One rank's part of a whole row."""
         groups = shard.groups(self.group_size)
         zero_point = None if self.zero_point is None else self.zero_point[:, groups]
-        codes = self.codes[:, shard.columns]
-        return Quantized(codes, self.scale[:, groups], zero_point, self.group_size, shard)
+        return replace(
+            self,
+            codes=self.codes[:, shard.columns],
+            scale=self.scale[:, groups],
+            zero_point=zero_point,
+            shard=shard,
+            values=None if self.values is None else self.values[:, shard.columns],
+        )
 
     def dequantize(self) -> Tensor:
         """Brevitas' fake-quantized value, rounded at the same two steps."""
@@ -78,6 +93,16 @@ class PackedWeight:
             return True
         element = self.spec.element
         return torch.equal(points, points.round().clamp(element.min_value, element.max_value))
+
+    @property
+    def has_mx_scales(self) -> bool:
+        """Whether each scale is a power of two, and at most 1, as for MX weights of usual sizes."""
+        return bool(((self.scale.float().frexp().mantissa == 0.5) & (self.scale <= 1)).all())
+
+    def take(self, rows: slice | Tensor) -> "PackedWeight":
+        by_row = ("scale", "zero_point") if self.row_group is None else ("row_group",)
+        tensors = {name: getattr(self, name) for name in ("packed", *by_row)}
+        return replace(self, **{name: t[rows] for name, t in tensors.items() if t is not None})
 
     def unpack(self, rows: slice | Tensor = slice(None)) -> Quantized:
         element = self.spec.element

@@ -10,6 +10,7 @@ from ..numerics.specs import Rotation, Scheme, Transform, widths
 from ..numerics.tensors import Quantized
 from ..numerics.transforms import needs_whole_row
 from .logical_layer import LogicalLayer
+from .padding import padding_mask
 
 
 class ActivationOp(nn.Module):
@@ -42,10 +43,10 @@ class TransformOp(ActivationOp):
 
     tensor: Tensor
 
-    def __init__(self, spec: Transform, tensor: Tensor, result_shard: Shard) -> None:
+    def __init__(self, spec: Transform, tensor: Tensor, columns: int, result_shard: Shard) -> None:
         super().__init__(spec, tensor=tensor)
         self.result_shard = result_shard
-        self.kernel = choose_rotation(spec, tensor) if isinstance(spec, Rotation) else None
+        self.kernel = choose_rotation(spec, tensor, columns) if isinstance(spec, Rotation) else None
 
     def forward(self, x: Tensor) -> Tensor:
         transformed: Tensor = self.kernel(x) if self.kernel else x * self.tensor
@@ -71,13 +72,14 @@ class QuantizeOp(ActivationOp):
         spec, sample = logical.layer.scheme.activations[side], logical.float_tensor
         scale, zero_point = (logical.extras.get(f"{side}_{n}") for n in ("scale", "zero_point"))
         super().__init__(spec, scale=scale, zero_point=zero_point)
-        self._result_shard = shard if gathered else None
+        self._name, self._result_shard = logical.layer.name, shard if gathered else None
         input_shard = Shard(shard.width) if gathered else shard
         kernel = choose_quantizer(spec, input_shard, sample.dtype, sample.device)
         self.kernel = kernel(spec, input_shard, gather)
 
     def forward(self, x: Tensor) -> Quantized:
-        quantized = self.kernel(x, self.scale, self.zero_point)
+        is_padding = padding_mask(len(x), self._name) if self.kernel.spec.depends_on_batch else None
+        quantized = self.kernel(x, self.scale, self.zero_point, is_padding)
         return quantized.take(self._result_shard) if self._result_shard else quantized
 
 
@@ -103,7 +105,8 @@ def input_ops(logical: LogicalLayer, shard: Shard, gather: Gather) -> list[Activ
         tensor = logical.extras[f"transform_{index}"]
         if not gathered and not isinstance(spec, Rotation):
             tensor = tensor[shard.resized(sizes[index]).columns].clone()
-        ops.append(TransformOp(spec, tensor, shard.resized(sizes[index + 1])))
+        columns = sizes[index] if gathered else shard.resized(sizes[index]).size
+        ops.append(TransformOp(spec, tensor, columns, shard.resized(sizes[index + 1])))
     if scheme.input:
         last = shard.resized(sizes[-1])
         ops.append(QuantizeOp(logical, "input", last, gather, gathered=gathered))

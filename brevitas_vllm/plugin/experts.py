@@ -137,8 +137,8 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         experts: dict[int, list[list[LogicalLayer]]] = {}
         for (expert, _), loader in self._loaders.items():
             experts.setdefault(expert, []).append(self._finish_loading(loader))
-        shards = list(self._shards.values())
-        if grouped := group_experts(experts, len(self.names) // 3, shards, gather):
+        shards, top_k = list(self._shards.values()), self.moe.experts_per_token
+        if grouped := group_experts(experts, len(self.names) // 3, top_k, shards, gather):
             layer.brevitas = grouped
             matmuls = grouped.gate_up, grouped.down
             for matmul, layers in zip(matmuls, next(iter(experts.values())), strict=True):

@@ -15,6 +15,7 @@ from ..numerics.sharding import Shard
 from ..numerics.tensors import Quantized
 from .activation_ops import ActivationOp, QuantizeOp, input_ops, local_features
 from .logical_layer import LogicalLayer
+from .vllm_kernels import times_folder
 
 
 class FloatWeight(nn.Module):
@@ -52,7 +53,7 @@ class KernelGroup(nn.Module):
         tensors |= first.sharded_extras(self.shard, tensors)
         if spec := self.scheme.weight:
             weight = packed_weight(spec, tensors, self.shard)
-            self.kernel: Any = choose_kernel(weight, self.scheme.input)
+            self.kernel: Any = choose_kernel(weight, self.scheme.input, times_folder())
         else:
             self.kernel = FloatWeight(tensors["weight"])
         if ops and isinstance(ops[-1], QuantizeOp):

@@ -4,82 +4,95 @@ The same kernels launch whatever the routing is. That needs all experts to share
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
-from ..kernels.base import Kernel
-from ..kernels.choice import choose_grouped_kernel, choose_quantizer
+from ..kernels.base import Grouping, Routing
+from ..kernels.choice import choose_grouped_kernel, choose_quantizer, is_sound
+from ..kernels.gpu.experts import combine, expert_map, route, silu_and_mul
+from ..kernels.probe import experts_fault
 from ..numerics.activations import Gather
 from ..numerics.linear import packed_weight
 from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
 from ..numerics.tensors import Quantized
 from .logical_layer import LogicalLayer
+from .vllm_kernels import times_folder
 
 # For each expert, its layers in one of the two matmuls: gate and up, or down.
 LayersByExpert = Sequence[Sequence[LogicalLayer]]
+_STATIC = "input_scale", "input_zero_point"
+
+
+def _static_values(experts: LayersByExpert) -> list[Tensor]:
+    """Any static scales, and any zero-points. Other ranks' experts get one more, of any value."""
+    names = [name for name in _STATIC if name in experts[0][0].extras]
+    return [torch.stack([own[0].extras[name] for own in (*experts, experts[0])]) for name in names]
 
 
 class GroupedLinear(nn.Module):
-    input_scale: Tensor | None
-    input_zero_point: Tensor | None
-
-    def __init__(
-        self, experts: LayersByExpert, kernel: Kernel, shard: Shard, gather: Gather
-    ) -> None:
+    def __init__(self, experts: LayersByExpert, kernel: Any, shard: Shard, gather: Gather) -> None:
         super().__init__()
         first = experts[0][0]
         self.kernel, self.shard = kernel, shard
         self.output_slices = [[logical.output_slice for logical in layers] for layers in experts]
+        self.static_count = sum(name in first.extras for name in _STATIC)
         self.quantizer = None
         if spec := first.layer.scheme.input:
             sample = first.float_tensor
             quantizer = choose_quantizer(spec, shard, sample.dtype, sample.device)
             self.quantizer = quantizer(spec, shard, gather)
             self.quantizer.with_values = not kernel.takes_codes
-        for name in "input_scale", "input_zero_point":
-            # Tokens for other ranks' experts get one more entry, whose value does not matter.
-            padded = [*experts, experts[0]] if name in first.extras else []
-            values = [layers[0].extras[name] for layers in padded]
-            self.register_buffer(name, torch.stack(values)[:, None] if values else None, False)
 
     @property
     def kernel_names(self) -> tuple[str, ...]:
         return *([self.quantizer.name] if self.quantizer else []), f"grouped {self.kernel.name}"
 
-    def forward(self, x: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
-        """The rows of `x` are sorted by their `experts`, and `ends` is where each expert's end."""
+    def forward(
+        self,
+        x: Tensor,
+        routing: Routing,
+        scale: Tensor | None = None,
+        zero_point: Tensor | None = None,
+    ) -> Tensor:
+        """From a row for each token, or for each pair, to a row for each pair."""
         operand: Tensor | Quantized = x
         if self.quantizer is not None:
-            static = self.input_scale, self.input_zero_point
-            operand = self.quantizer(x, *(None if t is None else t[experts] for t in static))
-        output: Tensor = self.kernel(operand, None, ends)
+            # A dynamic quantizer gives a token the same codes for all of its experts.
+            if scale is not None and len(x) < routing.pairs:
+                x = x[:, None].expand(-1, routing.pairs // len(x), -1).flatten(0, 1)
+            operand = self.quantizer(x, scale, zero_point)
+        output: Tensor = self.kernel(operand, None, routing)
         return output
 
 
 class GroupedExperts(nn.Module):
-    expert_map: Tensor
+    local_ids: Tensor
+    static_values: Tensor | None
 
-    def __init__(self, gate_up: GroupedLinear, down: GroupedLinear, expert_map: Tensor) -> None:
-        """`expert_map` takes global ids to local ones. Other ranks' experts map past the last."""
+    def __init__(
+        self, matmuls: Sequence[GroupedLinear], local_ids: Tensor, static_values: Tensor | None
+    ) -> None:
         super().__init__()
-        self.gate_up, self.down = gate_up, down
-        self.register_buffer("expert_map", expert_map, persistent=False)
+        self.gate_up, self.down = matmuls
+        self.register_buffer("local_ids", local_ids, persistent=False)
+        self.register_buffer("static_values", static_values, persistent=False)
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        experts, order = self.expert_map[topk_ids.flatten()].sort(stable=True)
-        local_ids = torch.arange(len(self.down.output_slices), device=x.device)
-        ends = torch.searchsorted(experts, local_ids, right=True)
-        gate, up = self.gate_up(x[order // topk_ids.shape[1]], experts, ends).chunk(2, dim=1)
-        outputs = self.down(silu(gate) * up, experts, ends)
-        by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
-        weighted = by_token.view(*topk_ids.shape, x.shape[1]).float() * topk_weights[..., None]
-        return weighted.sum(1).to(x.dtype)
+        if not len(x):
+            return torch.empty_like(x)
+        experts, split = len(self.down.output_slices), self.gate_up.static_count
+        routing, static = route(topk_ids, self.local_ids, experts, self.static_values)
+        activated = silu_and_mul(self.gate_up(x, routing, *static[:split]))
+        return combine(self.down(activated, routing, *static[split:]), topk_weights, routing)
 
 
-def _grouped_linear(experts: LayersByExpert, shard: Shard, gather: Gather) -> GroupedLinear | None:
+def _grouped_linear(
+    experts: LayersByExpert, top_k: int, shard: Shard, gather: Gather
+) -> GroupedLinear | None:
     layers, first = [logical for own in experts for logical in own], experts[0][0]
     weight_spec, input_spec = first.layer.scheme.weight, first.layer.scheme.input
     plain = Scheme(weight_spec, input_spec)
@@ -98,24 +111,31 @@ def _grouped_linear(experts: LayersByExpert, shard: Shard, gather: Gather) -> Gr
         return None
     tensors = {key: torch.cat([x.tensors[key] for x in layers]) for key in first.tensors}
     weight = packed_weight(weight_spec, tensors, shard)
-    kernel = choose_grouped_kernel(weight, input_spec, len(experts))
+    grouping = Grouping(len(experts), 1 if input_spec and not input_spec.dynamic else top_k)
+    kernel = choose_grouped_kernel(weight, input_spec, grouping, times_folder())
     return None if kernel is None else GroupedLinear(experts, kernel, shard, gather)
 
 
 def group_experts(
     experts: Mapping[int, Sequence[Sequence[LogicalLayer]]],
     num_experts: int,
+    top_k: int,
     shards: Sequence[Shard],
     gather: Gather,
 ) -> GroupedExperts | None:
     """None if no kernel can group them. `experts` has this rank's w13 and w2, by global id."""
-    matmuls = []
-    for layers, shard in zip(zip(*experts.values(), strict=True), shards, strict=True):
-        if (grouped := _grouped_linear(layers, shard, gather)) is None:
+    matmuls, static = [], []
+    by_matmul = zip(*experts.values(), strict=True)
+    for layers, pairs_per_row, shard in zip(by_matmul, (top_k, 1), shards, strict=True):
+        if (grouped := _grouped_linear(layers, pairs_per_row, shard, gather)) is None:
             return None
         matmuls.append(grouped)
-    # The last entry is for the id -1, which vLLM gives to the padding of a batch.
-    expert_map = torch.full((num_experts + 1,), len(experts), device="cpu")
-    expert_map[list(experts)] = torch.arange(len(experts), device="cpu")
-    device = next(matmuls[0].buffers()).device
-    return GroupedExperts(matmuls[0], matmuls[1], expert_map.to(device))
+        static += _static_values(layers)
+    sample, widths = layers[0][0].float_tensor, tuple(shard.size for shard in shards)
+    local_ids = expert_map(list(experts), num_experts, sample.device)
+    table = torch.stack(static) if static else None
+    case = len(experts), len(static), widths, sample.dtype, sample.device
+    probe = partial(experts_fault, local_ids, len(experts), table, widths, sample.dtype)
+    if not is_sound("triton_experts", case, f"{len(experts)} experts", probe):
+        return None
+    return GroupedExperts(matmuls, local_ids, table)

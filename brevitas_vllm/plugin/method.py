@@ -30,7 +30,6 @@ from ..numerics.specs import Scheme
 from ..refusals import REFUSALS
 from ..vllm_utils.tracing import OnCall
 from .logical_layer import LogicalLayer
-from .padding import with_neutral_padding
 from .served_checkpoint import ServedCheckpoint
 from .shard_loader import ShardLoader
 from .tracing import trace_layer
@@ -49,7 +48,7 @@ def _opaque(
     dtype: torch.dtype,
 ) -> Tensor:
     layer = get_forward_context().no_compile_layers[_resolve_layer_name(key)]
-    output: Tensor = layer.quant_method.call_module(layer, module, x, *rest)
+    output: Tensor = getattr(layer, module)(x, *rest)
     return output
 
 
@@ -93,7 +92,6 @@ class BrevitasMethod(QuantizeMethodBase):
     Once loaded, the layer has a module `brevitas` that holds the weights and does the work.
     """
 
-    _depends_on_batch = False
     runs_a_collective = False  # besides any of vLLM's own
 
     def __init__(self, checkpoint: ServedCheckpoint, names: list[str]) -> None:
@@ -188,15 +186,8 @@ class BrevitasMethod(QuantizeMethodBase):
             key = _encode_layer_name(self._key)
             output = _opaque(tokens, list(rest), key, module, output_size, self._dtype)
         else:
-            output = self.call_module(layer, module, tokens, *rest)
+            output = getattr(layer, module)(tokens, *rest)
         return output.view(*x.shape[:-1], output_size)
-
-    def call_module(self, layer: Any, module: str, x: Tensor, *rest: Tensor | None) -> Tensor:
-        """This is what runs inside the custom operator."""
-        if self._depends_on_batch:
-            x = with_neutral_padding(x, self.names[0])
-        output: Tensor = getattr(layer, module)(x, *rest)
-        return output
 
 
 class DenseMethod(BrevitasMethod):
@@ -248,8 +239,6 @@ class DenseMethod(BrevitasMethod):
             padding=self._output_size - unpadded,
         )
         self._register_parameters(layer, self._layers)
-        specs = (spec for each in self._layers for spec in each.scheme.activations.values())
-        self._depends_on_batch = any(spec.depends_on_batch for spec in specs)
 
 
 def served_layers(model: nn.Module) -> Iterator[Any]:

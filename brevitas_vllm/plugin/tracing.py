@@ -70,29 +70,34 @@ def _trace_grouped_experts(grouped: GroupedLinear, on_call: OnCall) -> dict[str,
     operands = _watch_operands(grouped.kernel)
     dynamic = grouped.quantizer and grouped.quantizer.spec.dynamic
 
-    def codes_of(whole: Quantized, rows: slice) -> Quantized:
-        # A static scale has been repeated for each token, but the expert has just one.
-        scale_rows = rows if dynamic else slice(rows.start, rows.start + 1)
-        zero_point = None if whole.zero_point is None else whole.zero_point[scale_rows]
-        return replace(
-            whole, codes=whole.codes[rows], scale=whole.scale[scale_rows], zero_point=zero_point
-        )
+    def codes_of(whole: Quantized, rows: Tensor) -> Quantized:
+        own = whole.of_tokens(rows)
+        if dynamic:
+            return own
+        # A static scale has been repeated for each pair, but the expert has just one.
+        zero_point = None if own.zero_point is None else own.zero_point[:1]
+        return replace(own, scale=own.scale[:1], zero_point=zero_point)
 
-    def report(x: Tensor, expert_ends: Tensor, output: Tensor) -> None:
-        ends, quantized = expert_ends.tolist(), operands.pop()
-        for slices, rows in zip(grouped.output_slices, map(slice, [0, *ends], ends), strict=True):
-            for each in slices if rows.start < rows.stop else ():
+    def report(x: Tensor, expert_of_pair: Tensor, output: Tensor) -> None:
+        quantized = operands.pop()
+        for expert, slices in enumerate(grouped.output_slices):
+            pairs = (expert_of_pair == expert).nonzero()[:, 0]
+            # The input and its codes each have a row for each token, or for each pair.
+            codes = quantized and codes_of(quantized, pairs * len(quantized.codes) // len(output))
+            for each in slices if len(pairs) else ():
                 call = LinearCall(
-                    x[rows],
+                    x[pairs * len(x) // len(output)],
                     grouped.shard,
-                    _columns(output[rows], each),
+                    _columns(output[pairs], each),
                     each.out_indices,
-                    quantized=quantized and codes_of(quantized, rows),
+                    quantized=codes,
                     kernels=grouped.kernel_names,
                 )
                 on_call(each.name, call)
 
-    grouped.register_forward_hook(lambda _, args, out: observe(report, args[0], args[2], out))
+    grouped.register_forward_hook(
+        lambda _, args, output: observe(report, args[0], args[1].expert_of_pair, output)
+    )
     return {each.name: grouped.kernel.name for slices in grouped.output_slices for each in slices}
 
 

@@ -1,21 +1,13 @@
 """Which releases of vLLM the plugin works with."""
 
-from importlib.metadata import PackageNotFoundError, version
-
 from packaging.version import Version
 
 from ..errors import RefusedError
+from ..utils.packages import installed
 
 OLDEST_VLLM = Version("0.34")
 # What vLLM calls itself when it is built from a clone without tags.
 _UNTAGGED = Version("0.2")
-
-
-def installed(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
 
 
 def too_old(vllm: str) -> str | None:

@@ -1,79 +1,102 @@
-"""Compiles what the kernels would launch, for a GPU that need not be here. Prints a line for each.
+"""`python -m tests.gpu.compile TARGET [--full]`: compiles what would serve a 4096 x 4096 layer.
 
-A process of its own, because Triton cannot both interpret and compile in one.
+The GPU need not be here. It prints a line of JSON for each binary. It is a process of its own,
+because Triton cannot both interpret and compile in one.
 """
 
 import json
+import math
 import sys
 from dataclasses import replace
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
-from brevitas_vllm.kernels.gpu import launch, programs
+from brevitas_vllm.kernels.gpu import experts, launch, programs, tiles
+from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
-from brevitas_vllm.kernels.gpu.matmul import TritonDecode, TritonScaled
 from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
+from brevitas_vllm.kernels.gpu.scaled import TritonScaled
 from brevitas_vllm.numerics.sharding import Shard
-from brevitas_vllm.numerics.specs import Rotation
+from brevitas_vllm.numerics.specs import Rotation, packed_width
+from brevitas_vllm.numerics.tensors import PackedWeight
 
 from ..fused_quantizers import QUANTIZER_CASES
-from ..kernel_layers import CASES, Layer
+from ..kernel_layers import Layer
+from .assembly import compile_launch
+from .targets import FORMATS, GPUS, IN_CI, SIZE, TOKENS
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-TARGET = sys.argv[1]
-
-
-def compile_instead(program, grid, arguments):
-    function = getattr(programs, program)
-    options = {key: value for key, value in arguments.items() if key not in function.arg_names}
-    signature, constants, aligned = {}, {}, {}
-    for at, parameter in enumerate(function.params):
-        value = arguments[parameter.name]
-        special = type(value) is int and not parameter.do_not_specialize
-        constant = parameter.is_constexpr or (special and value == 1)
-        signature[parameter.name] = "constexpr" if constant else mangle_type(value)
-        if signature[parameter.name] == "constexpr":
-            constants[parameter.name] = value
-        elif isinstance(value, torch.Tensor) or (special and value % 16 == 0):
-            aligned[at,] = [["tt.divisibility", 16]]
-    source = ASTSource(function, signature, constants, aligned)
-    compiled = triton.compile(source, TARGETS[TARGET], options)
-    assembly = compiled.asm["amdgcn" if TARGET.startswith("gfx") else "ptx"]
-    words = {word for line in assembly.splitlines() for word in line.split()[:2]}
-    print(json.dumps([program, compiled.metadata.shared, sorted(words)]))
+DTYPE = torch.bfloat16
+_TARGETS = {f"sm_{n}": GPUTarget("cuda", n, 32) for n in (80, 90, 100)}
+_TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 
 
-launch.launch = compile_instead
-dtype = torch.bfloat16
-for name, narrow, own_dtype in (
-    ("int8", True, dtype),
-    ("mxfp4", False, dtype),
-    ("static-zero-point", False, torch.float16),
-):
-    quantizer = TritonQuantizer(QUANTIZER_CASES[name].spec, Shard(4096), None)
-    quantizer.with_values = not narrow
-    static = [None if quantizer.spec.dynamic else torch.ones((), dtype=own_dtype)] * 2
-    quantizer(torch.ones(2, 4096, dtype=own_dtype), *static)
+def real_weight(case):
+    """A binary depends on the weight's values only through the traits of these."""
+    spec, shard = case.weight, case.shard
+    packed = torch.zeros(SIZE, packed_width(shard.size, spec.element.bits), dtype=torch.uint8)
+    ones = torch.ones(SIZE, shard.group_count(spec.group_size), dtype=DTYPE)
+    scale = ones if spec.element.kind == "float" and spec.group_size else 3 * ones
+    zero_point = ones / 2 if case.fractional else ones
+    return PackedWeight(spec, packed, scale, zero_point if spec.zero_point else None, shard)
 
-# Only sm_90 of the three multiplies OCP FP8.
-products = [(TritonScaled, "w8a8", n, None) for n in (2, 32, 256)]
-products += [(TritonScaled, "e4m3", 256, None)] * (TARGET == "sm_90")
-products += [(TritonDecode, "w4a16-ragged", n, None) for n in (2, 32, 256)]
-products += [(TritonDecode, name, 2, None) for name in ("e4m3", "mxfp4", "int7")]
-products += [(TritonDecode, "w4a16-ragged", 8, torch.tensor([2, 8]))]
-for kind, name, tokens, ends in products:
-    layer = Layer((), replace(CASES[name], shard=Shard(1024)), dtype, 64)
-    rest = (torch.ones(64, dtype=dtype),) if ends is None else (None, ends)
-    kind(layer.packed, layer.case.input)(layer.random_input(tokens), *rest)
 
-for spec in (Rotation(32), Rotation(14336, 28)):
-    matrix = torch.ones(spec.order, spec.order, dtype=dtype)
-    TritonHadamard(spec, matrix)(torch.ones(2, spec.size, dtype=dtype))
+def matmuls(full):
+    """Makes the launches for each name and number of tokens that it has yielded."""
+    ids = experts.expert_map(range(8), 8, torch.device("cpu"))
+    for name, case in FORMATS.items():
+        counts = TOKENS if full else IN_CI.get(name, ())
+        if not counts:
+            continue
+        weight, layer = real_weight(case), Layer((), case, DTYPE, 1)
+        kind = TritonScaled if TritonScaled.supports(weight, case.input) else TritonDecode
+        kernel = kind(weight, case.input)
+        for tokens in counts:
+            yield name, tokens
+            routing = []
+            if "experts" in name:
+                routing = experts.route(torch.zeros(tokens, 2), ids, 8)[:1]
+            kernel(layer.random_input(tokens), None, *routing)
+
+
+def others():
+    for name, with_values, dtype in (
+        ("int8-two-ranks", False, DTYPE),
+        ("mxfp4", True, DTYPE),
+        ("zero-points", False, torch.float16),
+    ):
+        case = QUANTIZER_CASES[name]
+        shard = Shard(SIZE * case.ranks, 0, case.ranks)
+        quantizer = TritonQuantizer(case.spec, shard, lambda own: own.repeat(1, 2))
+        quantizer.with_values = with_values
+        quantizer(torch.ones(2, SIZE, dtype=dtype), None, None)
+    for spec in (Rotation(32), Rotation(14336, 28)):
+        matrix = torch.ones(spec.order, spec.order, dtype=DTYPE)
+        TritonHadamard(spec, matrix)(torch.ones(2, spec.size, dtype=DTYPE))
+    x, ids = torch.ones(2, SIZE, dtype=DTYPE), torch.zeros(9, dtype=torch.int32)
+    routing, _ = experts.route(torch.zeros(1, 2), ids, 8)
+    experts.combine(experts.silu_and_mul(x), torch.ones(1, 2), routing)
+
+
+def main(target, *options):
+    label = {}
+
+    def compile_instead(program, grid, arguments):
+        if label and not program.endswith("matmul"):
+            return
+        binary = compile_launch(getattr(programs, program), arguments, _TARGETS[target])
+        words = {word for line in binary.text.splitlines() for word in line.split()[:2]}
+        tile = {key: arguments.get(key) for key in tiles.Tile.__annotations__}
+        found = vars(replace(binary, text=sorted(words))) | label
+        print(json.dumps(found | tile | {"program": program, "programs": math.prod(grid)}))
+
+    launch.launch, launch.runs_on = compile_instead, lambda _: True
+    for module in tiles, sys.modules[TritonScaled.__module__]:
+        module.gpu_of = lambda _: GPUS[target]
+    others()
+    for label["format"], label["tokens"] in matmuls("--full" in options):
+        pass
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

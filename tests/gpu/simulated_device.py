@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 GPU, CPU = torch.device("cuda", 1), torch.device("cpu")
@@ -37,10 +38,28 @@ def _is_gpu(device):
     return device == GPU
 
 
+class _Launches(TorchDispatchMode):
+    """Lists torch's operators, but for those that only allocate or make a view."""
+
+    def __init__(self, names):
+        super().__init__()
+        self._names = names
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not (operator.is_view or "empty" in operator.name() or "view" in operator.name()):
+            self._names.append(operator.name())
+        return operator(*args, **kwargs or {})
+
+
 class SimulatedDevice(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.syncs = []
+        self.syncs, self.launches = [], []
+
+    def counting(self):
+        """A context in which `launches` starts anew, and gets torch's operators too."""
+        self.launches.clear()
+        return _Launches(self.launches)
 
     def _move(self, name, tensor, args, kwargs):
         like = next(iter(_tensors(args, kwargs)), None)

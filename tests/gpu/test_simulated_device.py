@@ -1,12 +1,17 @@
 """Our layers, `quantize` and `export` on a simulated `cuda:1`. These also need vLLM."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 if torch.cuda.is_available():
     pytest.skip("the simulation needs Triton's interpreter", allow_module_level=True)
 
+from types import SimpleNamespace
+
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.cli import main
@@ -28,6 +33,13 @@ from .simulated_device import GPU, SimulatedDevice, is_on_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ROWS = SCHEMES | FEATURES
+PROPERTIES = SimpleNamespace(
+    name="simulated",
+    major=9,
+    minor=0,
+    multi_processor_count=2,
+    shared_memory_per_block_optin=227 << 10,
+)
 # The other features differ from one of these only in a constant or in their stored values.
 DISTINCT = [
     *("w4a16", "w8a8", "fp8", "mxfp4", "w8a8-static-asym", "w4a4-token-asym", "w3a6-odd-groups"),
@@ -41,14 +53,15 @@ def device(monkeypatch):
     def launch_on_the_cpu(program, grid, arguments, launch=launch.launch):
         tensors = {k: v for k, v in arguments.items() if isinstance(v, torch.Tensor)}
         assert [name for name, tensor in tensors.items() if not is_on_gpu(tensor)] == []
-        with torch._C.DisableTorchFunction():
+        simulated.launches.append(program)
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
             launch(program, grid, arguments)
 
+    simulated = SimulatedDevice()
     platform()
     monkeypatch.setattr(launch, "launch", launch_on_the_cpu)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "simulated")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-    return SimulatedDevice()
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: PROPERTIES)
+    return simulated
 
 
 @pytest.mark.parametrize(
@@ -99,8 +112,49 @@ def test_a_layer_loads_and_runs_without_waiting_for_the_host(device, row, shape)
         harness.check()
 
 
-@pytest.mark.parametrize("row", ["w4a16", "w8a8", "w8a8-static-asym"])
-def test_grouped_experts_run_without_waiting_for_the_host(device, row):
+@pytest.mark.parametrize(
+    ("row", "ranks", "launches"),
+    [
+        ("w4a16", 2, "decode_matmul"),
+        ("w8a8", 1, "quantize scaled_matmul"),
+        ("w8a8", 2, "summarize quantize scaled_matmul"),
+        ("fp8", 2, "summarize quantize scaled_matmul"),
+        ("mxfp4", 2, "quantize decode_matmul"),
+        ("w8a8-static-asym", 2, "quantize scaled_matmul"),
+        ("w4a4-token-asym", 2, "summarize quantize decode_matmul"),
+        ("dynamic-tensor", 2, "summarize quantize scaled_matmul"),
+        ("expansion", 1, "hadamard quantize decode_matmul"),
+    ],
+)
+def test_the_launches_of_a_layer(device, row, ranks, launches):
+    shape = Shape("row", ranks, 128, (32,), bias=True)
+    with LayerHarness(shape, [replace(ROWS[row], cast=True)], torch.bfloat16) as harness, device:
+        with GPU:
+            harness.start()
+        harness.send_all()
+        harness.finish()
+        x, layer = harness.x.to(GPU).flatten(0, -2)[:, : 128 // ranks].clone(), harness.engine[0]
+        gathered = []
+
+        def gather(own):
+            gathered.append(own)
+            with _disable_current_modes():
+                return own.repeat(1, ranks)
+
+        for op in layer.brevitas.groups[0].ops:
+            op.kernel._gather = gather
+        layer.brevitas(x, layer.bias)
+        gathered.clear()
+        with device.counting():
+            layer.brevitas(x, layer.bias)
+    assert device.launches == launches.split()
+    assert len(gathered) == ("summarize" in launches)
+
+
+@pytest.mark.parametrize(
+    ("row", "launches"), [("w4a16", 5), ("w8a8", 7), ("mxfp4", 7), ("w8a8-static-asym", 8)]
+)
+def test_grouped_experts_take_few_launches_and_never_wait_for_the_host(device, row, launches):
     module = apply_row(nn.Linear(32, 32, bias=False, dtype=torch.bfloat16), ROWS[row])
     calibrate(module, [module] * ROWS[row].is_static, torch.randn(1, 4, 32).bfloat16())
     layer, stored = export_layer("layer", QuantModule(module, 32), torch.bfloat16)
@@ -111,13 +165,17 @@ def test_grouped_experts_run_without_waiting_for_the_host(device, row):
         )
         one = LogicalLayer(layer, OutputSlice("", slice(0, 32), torch.arange(32)), rows, extras)
         own = dict.fromkeys((1, 2), ([one, one], [one]))
-        experts = group_experts(own, 4, [Shard(32)] * 2, None)
-        inputs = torch.randn(3, 32).bfloat16(), torch.rand(3, 2), torch.tensor([[0, 1]] * 3)
+        experts = group_experts(own, 4, 2, [Shard(32)] * 2, None)
+        inputs = torch.randn(3, 32).bfloat16(), torch.rand(3, 2), torch.tensor([[0, 1]] * 3).int()
         inputs = [tensor.to(GPU) for tensor in inputs]
         experts(*inputs)
         device.syncs.clear()
-        assert is_on_gpu(output := experts(*inputs))
+        with device.counting():
+            output = experts(*inputs)
+        assert is_on_gpu(output)
         assert device.syncs == []
+        assert len(device.launches) == launches, device.launches
+        assert ("scaled_matmul" in device.launches) == row.startswith("w8a8")
         assert output.any()
 
 

@@ -6,15 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 
+from brevitas_vllm.kernels.base import Grouping
 from brevitas_vllm.kernels.gpu import launch, programs
+from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
-from brevitas_vllm.kernels.gpu.matmul import TritonDecode, TritonScaled
 from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
+from brevitas_vllm.kernels.gpu.scaled import TritonScaled
 from brevitas_vllm.kernels.probe import matmul_fault, quantizer_fault, rotation_fault
+from brevitas_vllm.kernels.synthetic import routing_of
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
 
-from ..kernel_layers import A8, CASES, MXFP4, Layer
+from ..kernel_layers import A8, CASES, MXFP4, UA8, Layer
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 TOKENS = 1, 2, 16, 17, 48, 64, 65, 80, 400
@@ -76,13 +79,14 @@ def test_a_matmul(unprobed, kind, name):
 def test_grouped_experts(unprobed):
     case = replace(CASES["w4a16-ragged"], shard=Shard(64))
     layer = Layer((TritonDecode,), case, torch.bfloat16, 5 * 32)
-    others = unprobed(matmul_fault, TritonDecode, layer.packed, None, 5)
+    others = unprobed(matmul_fault, TritonDecode, layer.packed, None, Grouping(5, 2))
     for tokens in TOKENS:
-        layer.kernels[0](layer.random_input(tokens), None, torch.full((5,), tokens))
+        routing = routing_of(torch.arange(2 * tokens) % 5, 5, layer.weight.device)
+        layer.kernels[0](layer.random_input(tokens), None, routing)
     assert others == set()
 
 
-@pytest.mark.parametrize("spec", [A8, MXFP4], ids=str)
+@pytest.mark.parametrize("spec", [A8, MXFP4, UA8, replace(A8, granularity="tensor")], ids=str)
 def test_a_quantizer(unprobed, spec):
     x = torch.ones(max(TOKENS), 64, dtype=torch.bfloat16)
     others = unprobed(quantizer_fault, TritonQuantizer, spec, Shard(64), x.dtype, x.device)
@@ -93,7 +97,7 @@ def test_a_quantizer(unprobed, spec):
 
 def test_a_rotation(unprobed):
     x = torch.ones(max(TOKENS), 96, dtype=torch.bfloat16)
-    others = unprobed(rotation_fault, TritonHadamard, Rotation(32), x[:1, :1])
+    others = unprobed(rotation_fault, TritonHadamard, Rotation(32), x[:1, :1], 96)
     for tokens in TOKENS:
         TritonHadamard(Rotation(32), x[:1, :1])(misaligned(x[:tokens]))
     assert others == set()

@@ -1,15 +1,19 @@
 """The tuned CPU kernels: what they serve, and how tensors reach their compiled loops."""
 
+from functools import cache
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ...numerics.packing import code_table
 from ...numerics.specs import ActivationSpec, Element, IntFormat
 from ...numerics.tensors import PackedWeight, Quantized
 from ..base import Kernel, decodes_in_float32, values_of
-from .panels import DTYPES, LANES, MatmulArgs, Narrowing, address, loops, step, to_panels
+from ..byte_codes import offset_of
+from . import panels
+from .panels import DTYPES, FEW_TOKENS, address, loops, step, to_panels
 from .threads import run
 
 # Below this many products, waking the other threads takes longer than the work.
@@ -17,6 +21,8 @@ _PARALLEL_PRODUCTS = 1 << 17
 # From this many tokens on, it pays to decode a tile of weights once, for torch's matmul.
 _MANY_TOKENS = 64
 _TILE_WEIGHTS = 1 << 21
+# An int32 holds the sum of this many products, since 255 * 128 * 2**16 < 2**31.
+_LONGEST_INTEGER_SUM = 1 << 16
 
 
 def _is_byte(element: Element) -> bool:
@@ -35,95 +41,106 @@ def _fits(weight: PackedWeight) -> bool:
     )
 
 
-def _floats(tensor: Tensor) -> Tensor:
-    return tensor.float().contiguous()
-
-
-def fastest_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which torch's matmul is fastest for values of `dtype`.
-
-    bfloat16 is slower than float32 unless the CPU has instructions for it.
-    """
-    native = dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    return dtype if native else torch.float32
-
-
 class _Panels(Kernel):
     """Stores the weight as panels (see panels.py), and runs a compiled loop over them."""
 
-    packed: Tensor
-    scale: Tensor
-    zero_point: Tensor | None
-
-    def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
-        super().__init__(weight, input_spec)
-        element, shard = weight.spec.element, weight.shard
-        rows, size = len(weight.packed), weight.spec.group_size or shard.width
-        groups = shard.group_count(size)
-        self._rows, self._columns, self._groups = rows, shard.size, groups
-        if isinstance(element, IntFormat):
-            kind, minifloat = "int" if element.signed else "uint", (0, 0)
-        else:
-            # One instruction converts a float16, subnormal or not, and these formats fit inside it.
-            fits = (
-                element.exponent_bits <= 4
-                and abs(element.exponent_bias) < 32
-                and loops().has("f16c")
-            )
-            kind, minifloat = (
-                "half" if fits else "float",
-                (element.mantissa_bits, element.exponent_bias),
-            )
-        self._variant = kind, element.bits, self.takes_codes
-        self._format = size, groups, shard.start % size, *minifloat
-        self._row_bytes = shard.size * element.bits // 8
-
+    def _lay_out(self, weight: PackedWeight, packed: Tensor, word: torch.dtype, *own: int) -> None:
+        """`own` are the fields of `MatmulArgs` from `weight_offset` to `table`."""
+        shard, self._dtype = weight.shard, weight.scale.dtype
+        rows, size = len(packed), weight.spec.group_size or shard.width
+        self._rows, self._columns, groups = rows, shard.size, shard.group_count(size)
+        dtype = DTYPES.index(self._dtype)
+        self._fields = rows, shard.size, size, groups, shard.start % size, dtype, *own
         # The loops check no bounds, so `view` and `expand` check the tensors' shapes here. The
         # weight is copied because a slice of another tensor may not be aligned for wider words.
-        packed = weight.packed.clone(memory_format=torch.contiguous_format)
-        words = packed.view(rows, self._row_bytes).view(
-            torch.int16 if self.takes_codes or kind == "half" else torch.int32
-        )
+        packed = packed.clone(memory_format=torch.contiguous_format)
+        words = packed.view(rows, shard.size * weight.spec.element.bits // 8).view(word)
         self.register_buffer("packed", to_panels(words), persistent=False)
         for name, values in (("scale", weight.scale), ("zero_point", weight.zero_point)):
             if values is not None:
-                values = to_panels(values.detach().to(weight.scale.dtype).expand(rows, groups))
+                values = to_panels(values.detach().to(self._dtype).expand(rows, groups))
             self.register_buffer(name, values, persistent=False)
-        loops().matmul(*self._variant)
 
     def _count_tokens(self, x: Tensor) -> int:
-        if x.shape[1:] != (self._columns,) or not x.is_cpu or x.dtype not in DTYPES:
+        shape = x.shape
+        if (
+            len(shape) != 2
+            or shape[1] != self._columns
+            or x.dtype is not self._dtype
+            or not x.is_cpu
+        ):
             raise ValueError(
-                f"{self.name} takes [tokens, {self._columns}] in float32, bfloat16 or float16 on "
-                f"the CPU, not {list(x.shape)} in {x.dtype} on {x.device}"
+                f"{self.name} takes [tokens, {self._columns}] in {self._dtype} on the CPU, "
+                f"not {list(shape)} in {x.dtype} on {x.device}"
             )
-        return x.shape[0]
+        return shape[0]
 
-    def _run(self, top: int, rows: int, tokens: int, *rest: int) -> None:
-        """`rest` are the last fields of the `MatmulArgs`, and `top` is the first row of a panel."""
-        scale, zero_point = self.scale, self.zero_point
-        skipped = top * self._groups * scale.itemsize
-        job = MatmulArgs(
-            rows,
-            self._columns,
-            *self._format,
-            DTYPES.index(scale.dtype),
-            self.packed.data_ptr() + top * self._row_bytes,
-            scale.data_ptr() + skipped,
-            0 if zero_point is None else zero_point.data_ptr() + skipped,
-            tokens,
-            *rest,
-        )
-        parallel = (tokens or 1) * rows * self._columns >= _PARALLEL_PRODUCTS
-        run(loops().matmul(*self._variant), job, torch.get_num_threads() if parallel else 1)
+    def _weight_fields(self) -> tuple[int, ...]:
+        # A module's attributes take several times longer to look up than these.
+        return *self._fields, *map(address, self._buffers.values())
+
+    def _threads(self, tokens: int) -> int:
+        is_large = tokens * self._rows * self._columns >= _PARALLEL_PRODUCTS
+        return torch.get_num_threads() if is_large else 1
 
     def _multiply(
-        self, tokens: int, x: Tensor, terms: Tensor | None, bias: Tensor | None
+        self,
+        dot: str,
+        tokens: int,
+        x: Tensor,
+        bias: Tensor | None,
+        scale: Tensor | None = None,
+        zero_point: Tensor | None = None,
     ) -> Tensor:
-        out = x.new_empty((tokens, self._rows), dtype=torch.float32)
+        # The loops read bfloat16 and float32, so float16 goes as the latter.
+        dtype = torch.float32 if self._dtype is torch.float16 else self._dtype
+        x = _as(x, dtype)
+        bias = bias if bias is None else _as(bias.expand(self._rows), dtype)
+        spans = -(-self._columns // (panels.SPAN_WORDS * panels.COLUMNS_PER_WORD[dot]))
+        room = (tokens + 1) * (spans * panels.SPAN_BYTES + 8 * panels.TERMS)
+        copy, out = x.new_empty(room // dtype.itemsize), x.new_empty((tokens, self._rows))
+        inputs = tokens, dtype is torch.float32, x.data_ptr(), copy.data_ptr(), address(bias)
+        parameters = 0, 0, 0, 0
+        if scale is not None:
+            wide = scale.dtype is not torch.bfloat16
+            scale = _as(scale, torch.float32 if wide else torch.bfloat16)
+            zero_point = zero_point if zero_point is None else _as(zero_point, dtype)
+            parameters = scale.data_ptr(), wide, address(zero_point), scale.numel() > 1
+        fields = *self._weight_fields(), *inputs, out.data_ptr(), *parameters
         if tokens:
-            self._run(0, self._rows, tokens, x.data_ptr(), address(terms), out.data_ptr())
-        return out if bias is None else out.add_(bias)
+            run(loops().matmul_loop(dot), fields, self._threads(tokens))
+        return out if dtype is self._dtype else out.to(self._dtype)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
+
+
+@cache
+def _lookup_table(element: Element) -> Tensor:
+    """Cached for the life of the process, so that its address stays valid."""
+    codes = code_table(element, torch.bfloat16, torch.device("cpu"))
+    return torch.cat([torch.arange(-16, 0, device="cpu").to(codes), codes])
+
+
+def _kind_of(weight: PackedWeight, has_bfloat16_dot: bool) -> str:
+    """How loops/formats.py decodes this weight."""
+    element = weight.spec.element
+    # The table has a code's difference from a zero-point only if both are unsigned codes.
+    in_table = not weight.spec.zero_point or (
+        element.min_value == 0 and weight.has_whole_zero_points
+    )
+    if has_bfloat16_dot and element.bits == 4 and in_table:
+        return "lookup"
+    if isinstance(element, IntFormat):
+        return "int" if element.signed else "uint"
+    # One instruction converts a float16, subnormal or not, and these formats fit inside it.
+    fits = element.exponent_bits <= 4 and abs(element.exponent_bias) < 32
+    return "half" if fits and loops().HAS_HALF_CONVERSION else "float"
+
+
+def has_amx() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported())
 
 
 class CpuDecode(_Panels):
@@ -131,29 +148,55 @@ class CpuDecode(_Panels):
 
     name = "cpu_decode"
 
+    def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
+        super().__init__(weight, input_spec)
+        element = weight.spec.element
+        in_pairs = weight.scale.dtype == torch.bfloat16 and loops().HAS_BFLOAT16_DOT
+        kind = _kind_of(weight, in_pairs)
+        self._dot_for_few = "bfloat16" if kind == "lookup" else "float32"
+        self._dot = "bfloat16" if in_pairs else "float32"
+        # Our loop keeps up with torch's matmul on bfloat16 dot products, but not on AMX.
+        self._uses_torch = not in_pairs or has_amx()
+        self._lay_out(
+            weight,
+            weight.packed,
+            torch.int16 if kind == "half" else torch.int32,
+            *(0, 0, loops().decode_loop(kind, element.bits).address),
+            *(getattr(element, name, 0) for name in ("mantissa_bits", "exponent_bias")),
+            address(_lookup_table(element) if kind == "lookup" else None),
+        )
+        # Compile now, so that no request waits for it.
+        for dot in self._dot_for_few, self._dot:
+            loops().matmul_loop(dot)
+        if self._uses_torch:
+            loops().tile_loop()
+
     @staticmethod
     def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
         return _fits(weight)
 
     def _by_tiles(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        height = (
-            min(-(-self._rows // LANES), max(_TILE_WEIGHTS // self._columns // LANES, 16)) * LANES
-        )
+        lanes = loops().LANES
+        height = min(self._rows, max(_TILE_WEIGHTS // self._columns, 256))
+        height += -height % lanes
         # Pad the stride: a power of two would map all of a panel's columns to one cache set.
-        tile = x.new_empty((self._columns, height + LANES), dtype=torch.float32)
-        out, x = x.new_empty(len(x), self._rows), x.to(fastest_dtype(x.dtype))
+        tile = x.new_empty((self._columns, height + 16), dtype=torch.float32)
+        out, x = x.new_empty(len(x), self._rows), x if self._dot == "bfloat16" else x.float()
+        fields = *self._weight_fields(), 0, 0, 0, 0, 0, tile.data_ptr(), 0, 0, 0, 0
         for top in range(0, self._rows, height):
             rows = min(height, self._rows - top)
-            self._run(top, rows, 0, 0, 0, tile.data_ptr(), tile.shape[1])
+            run(loops().tile_loop(), (top, top + rows, tile.shape[1], *fields), self._threads(1))
             own = None if bias is None else bias[top : top + rows].to(x.dtype)
             out[:, top : top + rows] = linear(x, tile[:, :rows].to(x.dtype).T, own)
         return out
 
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         values = values_of(x)
-        if (tokens := self._count_tokens(values)) >= _MANY_TOKENS:
+        tokens = self._count_tokens(values)
+        if tokens >= _MANY_TOKENS and self._uses_torch:
             return self._by_tiles(values, bias)
-        return self._multiply(tokens, _floats(values), None, bias).to(values.dtype)
+        dot = self._dot if tokens > FEW_TOKENS else self._dot_for_few
+        return self._multiply(dot, tokens, values, bias)
 
 
 class CpuW8A8(_Panels):
@@ -165,8 +208,11 @@ class CpuW8A8(_Panels):
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__(weight, input_spec)
         assert input_spec is not None
-        self._code_range = int(input_spec.element.min_value), int(input_spec.element.max_value)
-        loops().narrowing()
+        self._dot, offset = loops().INTEGER_DOT, 128 - offset_of(weight.spec.element)
+        word = torch.int32 if self._dot == "int8" else torch.int16
+        offsets = offset, offset_of(input_spec.element)
+        self._lay_out(weight, weight.packed ^ offset, word, *offsets, 0, 0, 0, 0)
+        loops().matmul_loop(self._dot)
 
     @staticmethod
     def supports(weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:
@@ -176,32 +222,16 @@ class CpuW8A8(_Panels):
             and input_spec.group_size is None
             and weight.spec.group_size is None
             and _is_byte(weight.spec.element)
+            and weight.shard.size <= _LONGEST_INTEGER_SUM
             and _fits(weight)
         )
 
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         assert isinstance(x, Quantized)
-        tokens, scale = self._count_tokens(x.codes), _floats(x.scale)
-        codes = x.codes.contiguous() if x.codes.dtype == torch.bfloat16 else _floats(x.codes)
+        tokens, scale, zero_point = self._count_tokens(x.codes), x.scale, x.zero_point
         if scale.numel() not in (1, tokens):
             raise ValueError(f"{self.name} got {scale.numel()} scales for {tokens} tokens")
-        zero_point = x.zero_point
         if zero_point is not None:
             # Brevitas subtracts a float32 zero-point from 16-bit codes, and torch rounds it first.
-            zero_point = _floats(zero_point.to(x.codes.dtype).expand_as(scale))
-        narrowed = codes.new_empty((tokens + 1, self._columns), dtype=torch.int16)
-        terms = codes.new_empty((tokens, 3), dtype=torch.float64)
-        job = Narrowing(
-            tokens,
-            self._columns,
-            *self._code_range,
-            scale.numel() > 1,
-            codes.dtype == torch.float32,
-            codes.data_ptr(),
-            scale.data_ptr(),
-            address(zero_point),
-            narrowed.data_ptr(),
-            terms.data_ptr(),
-        )
-        run(loops().narrowing(), job)
-        return self._multiply(tokens, narrowed, terms, bias).to(x.codes.dtype)
+            zero_point = zero_point.to(self._dtype).expand_as(scale)
+        return self._multiply(self._dot, tokens, x.codes, bias, scale, zero_point)

@@ -1,6 +1,6 @@
-"""The CPU kernels' weight layout, and the record that describes a multiplication to their loops.
+"""The CPU kernels' weight layout, and the records that describe a call to their loops.
 
-A panel is 16 rows, interleaved word by word, so that each lane of a vector works on one row.
+A panel is 16 or 32 rows, interleaved word by word, so that each lane of a vector works on one row.
 Nothing is summed across lanes, and a panel is read from its first byte to its last.
 """
 
@@ -13,9 +13,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LANES = 16
 # Loops get a dtype at run time, as an index into this tuple, so that one compilation serves all.
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# For each kind of dot product, the columns in a word of the input. A word has 32 bits.
+COLUMNS_PER_WORD = {"float32": 1, "bfloat16": 2, "int16": 2, "int8": 4}
+# The loops copy the input to [spans, tokens, `SPAN_WORDS`], so that they read it in order.
+SPAN_WORDS = 128
+SPAN_BYTES = 4 * SPAN_WORDS
+# Up to this many tokens, weights are decoded in registers. For more, they go through a buffer.
+FEW_TOKENS = 2
+# The float64 numbers that an integer loop keeps for each token.
+TERMS = 4
 
 
 def step(bits: int) -> int:
@@ -35,66 +43,66 @@ def address(tensor: Tensor | None) -> int:
 
 def to_panels(matrix: Tensor) -> Tensor:
     """[rows, words] to a flat [panels, words, rows of the panel]."""
-    rows, words = matrix.shape
-    whole, left = rows - rows % LANES, rows % LANES
-    # A last panel with fewer rows is not padded to 16. Its unused lanes read the words that follow,
-    # and their results are discarded.
-    flat = matrix.new_zeros(rows * words + -rows % LANES)
-    panels = matrix[:whole].unflatten(0, (whole // LANES, LANES)).transpose(1, 2)
+    (rows, words), lanes = matrix.shape, loops().LANES
+    whole, left = rows - rows % lanes, rows % lanes
+    # A last panel with fewer rows is not padded. Its unused lanes read the words that follow, and
+    # their results are discarded.
+    flat = matrix.new_zeros(rows * words + -rows % lanes)
+    panels = matrix[:whole].unflatten(0, (whole // lanes, lanes)).transpose(1, 2)
     flat[: whole * words].view(panels.shape).copy_(panels)
     flat[whole * words : rows * words].view(words, left).copy_(matrix[whole:].T)
     return flat
 
 
 class MatmulArgs(NamedTuple):
-    """Sizes, and addresses of contiguous tensors. An address of 0 stands for None."""
+    """Sizes, and addresses of contiguous tensors. An address of 0 stands for None.
 
+    A call passes these as a plain tuple, which is several times quicker to make.
+    """
+
+    # These depend only on the layer.
     rows: int
     columns: int
     group_size: int
     groups: int
     skipped: int  # Columns of the first group that belong to earlier ranks.
-    mantissa_bits: int  # Of minifloats.
+    dtype: int  # Of the scales, zero-points and bias.
+    # For an integer loop, these make the weight's codes unsigned and the input's signed.
+    weight_offset: int
+    x_offset: int
+    # A float loop takes the loop for the weight's format, and what that needs to know of it.
+    decode: int
+    mantissa_bits: int
     exponent_bias: int
-    dtype: int  # Of the scales and zero-points.
+    table: int
+    # These change from call to call.
     packed: int
     scale: int
     zero_point: int
-    tokens: int  # With 0, the loop writes the decoded weights to `out` instead.
-    x: int  # [tokens, columns]: float32 values, or int16 codes.
-    terms: int  # With codes: see `Narrowing`.
-    out: int  # [tokens, rows] float32; or for weights, [columns, `pitch`].
-    pitch: int = 0
-
-
-class Narrowing(NamedTuple):
-    """Arguments of the loop that turns codes into int16, minus the code nearest the zero-point."""
-
     tokens: int
-    columns: int
-    lowest: int
-    highest: int
+    wide: int  # 1 if `x` and `out` are float32, and 0 if they are bfloat16.
+    x: int  # [tokens, columns]: values, or for an integer loop, codes.
+    spans: int  # Room for the copy of `x`, and for an integer loop's terms.
+    bias: int
+    out: int  # [tokens, rows]
+    x_scale: int
+    wide_scale: int
+    x_zero_point: int  # In the dtype of `x`.
     per_token: int  # 0 if all tokens share a scale and a zero-point.
-    wide: int  # 1 for codes in float32, and 0 for bfloat16.
-    codes: int
-    scale: int
-    zero_point: int
-    narrowed: int  # [tokens + 1, columns]. A last row of ones gives the weight's row sums.
-    terms: int  # [tokens, 3] float64: scale, rest of the zero-point, sum of the narrowed codes.
 
 
-class Quantization(NamedTuple):
-    """A `QuantizeArgs` for the compiled loop, with the addresses of its bfloat16 tensors."""
+class QuantizeArgs(NamedTuple):
+    """Sizes, and addresses of contiguous bfloat16 tensors."""
 
-    tokens: int
     columns: int
     group_size: int
     skipped: int
+    scales: int  # With this lookup table, the loop finds each absolute maximum and writes `scale`.
+    lookup: int
+    tokens: int
     scale_pitch: int  # 0 if all tokens share their scales.
     x: int
     scale: int
     zero_point: int
-    scales: int
-    lookup: int
     codes: int
     values: int

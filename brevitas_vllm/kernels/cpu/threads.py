@@ -12,11 +12,13 @@ from typing import Protocol
 
 import torch
 
+# The bytes that come before a record's own fields; see `run`.
+HEADER = 32
 _pool_owner: int | None = None
 
 
 class Loop(Protocol):
-    """A C function that takes one address. Threads that call it at once share the work."""
+    """A C function. If it takes one address, threads that call it at once share the work."""
 
     @property
     def address(self) -> int: ...
@@ -52,10 +54,9 @@ def _claim_pool() -> bool:
 def run(loop: Loop, fields: Iterable[int], threads: int = 1) -> None:
     """Calls `loop` with the address of an int64 array.
 
-    The array has a counter of the work that threads have taken, the number of threads, and
-    `fields`.
+    The array has the number of threads, three counters by which they share the work, and `fields`.
     """
-    record = array("q", (0, threads, *fields))
+    record = array("q", (threads, 0, 0, 0, *fields))
     address = record.buffer_info()[0]
     if threads > 1 and (parallel := _parallel()) and _claim_pool():
         parallel(loop.address, address, threads, 0)

@@ -64,10 +64,9 @@ class TritonHadamard(RotationKernel):
         return fits and gpu.runs_on(matrix.device)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.spec.padded_width:
-            x = pad(x, (0, self.spec.padded_width - x.shape[1]))
         x, (left, right) = gpu.aligned(x), self._factors
-        out, count = torch.empty_like(x), x.numel() // self._width
+        out = x.new_empty(len(x), self.spec.padded_width or x.shape[1])
+        count = out.numel() // self._width
         # Without a left factor, a program takes several blocks at once.
         height, block_height = (32, 32) if left is None else (self._height, len(left))
         arguments = {
@@ -76,6 +75,8 @@ class TritonHadamard(RotationKernel):
             "right_at": right,
             "out_at": out,
             "count": count,
+            "columns": x.shape[1],
+            "padded_width": self.spec.padded_width,
             "height": height,
             "width": self._width,
             "left_factor": self._height**-0.5,

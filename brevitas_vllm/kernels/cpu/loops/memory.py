@@ -22,24 +22,17 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
 
 
 @intrinsic
-def address_of(typing: Any, target: Any) -> Any:
-    def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
-        return b.ptrtoint(arguments[0], ir.IntType(64))
-
-    return types.int64(target), emit
-
-
-@intrinsic
-def zeros(typing: Any, count: Any, kind: Any) -> Any:
-    """A constant number of zeros on the stack, cleared each time the call is reached."""
+def on_stack(typing: Any, size: Any) -> Any:
+    """The address of a constant number of bytes, which begin a cache line and hold anything."""
 
     def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
-        array = ir.ArrayType(context.get_value_type(kind.dtype), count.literal_value)
-        slot = cgutils.alloca_once(b, array)
-        cgutils.memset(b, slot, ir.IntType(64)(context.get_abi_sizeof(array)), 0)
-        return b.bitcast(slot, array.element.as_pointer())
+        # numba's own helper would store zeros, and LLVM compiles that store byte by byte.
+        with b.goto_entry_block():
+            slot = b.alloca(ir.IntType(8), size.literal_value)
+        slot.align = 64
+        return b.ptrtoint(slot, ir.IntType(64))
 
-    return types.CPointer(kind.dtype)(count, kind), emit
+    return types.int64(size), emit
 
 
 @intrinsic
@@ -69,6 +62,17 @@ def fetch_add(typing: Any, counter: Any, amount: Any) -> Any:
     """Add to `counter[0]` atomically, and return what it was."""
 
     def emit(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
-        return b.atomic_rmw("add", *arguments, "monotonic")
+        return b.atomic_rmw("add", *arguments, "acq_rel")
 
     return types.int64(counter, types.int64), emit
+
+
+@intrinsic
+def call(typing: Any, address: Any, arguments: Any) -> Any:
+    """Calls the loop at `address` with a tuple of int64s."""
+
+    def emit(context: Any, b: Any, signature: Any, given: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(arguments))
+        b.call(b.inttoptr(given[0], kind.as_pointer()), cgutils.unpack_tuple(b, given[1]))
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), emit

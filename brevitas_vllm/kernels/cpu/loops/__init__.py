@@ -1,0 +1,17 @@
+"""The CPU kernels' loops, which numba compiles for this machine. Importing this imports numba."""
+
+from .decode import decode_loop, tile_loop
+from .matmul import matmul_loop
+from .quantize import quantize_loop
+from .target import HAS_BFLOAT16_DOT, HAS_HALF_CONVERSION, INTEGER_DOT, LANES
+
+__all__ = [
+    "HAS_BFLOAT16_DOT",
+    "HAS_HALF_CONVERSION",
+    "INTEGER_DOT",
+    "LANES",
+    "decode_loop",
+    "matmul_loop",
+    "quantize_loop",
+    "tile_loop",
+]

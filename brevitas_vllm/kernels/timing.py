@@ -1,0 +1,121 @@
+"""Times the kernels that have passed the probe for a layer, and picks the fastest."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ..numerics.specs import ActivationSpec
+from ..numerics.tensors import PackedWeight, Quantized
+from ..utils.packages import installed
+from . import synthetic
+from .base import SIZE_CLASSES, Grouping, Kernel, Routing, size_class
+from .byte_codes import byte_codes
+
+# For each kernel, its seconds in each size class.
+Times = Mapping[type[Kernel], Sequence[float]]
+_PACKAGES = "brevitas-vllm", "torch", "triton", "vllm"
+
+
+class BySizeClass(nn.Module):
+    """Takes the place of a kernel, where several that share one weight each win a size class."""
+
+    def __init__(
+        self, kinds: Sequence[type[Kernel]], weight: PackedWeight, spec: ActivationSpec | None
+    ) -> None:
+        super().__init__()
+        weight = replace(weight, packed=weight.packed.contiguous())
+        built = {kind: kind(weight, spec) for kind in kinds}
+        self.kernels = nn.ModuleList(built[kind] for kind in kinds)
+        self.name = "/".join(kind.name for kind in kinds)
+        self.takes_codes = all(kind.takes_codes for kind in kinds)
+
+    def forward(self, x: Quantized, bias: Tensor | None, *routing: Routing) -> Tensor:
+        tokens = routing[0].block if routing else len(x.codes)
+        output: Tensor = self.kernels[size_class(tokens)](x, bias, *routing)
+        return output
+
+
+def seconds(call: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cuda":
+        from triton.testing import do_bench
+
+        # This clears the L2 cache before each call, which also hides the time of the launch.
+        return float(do_bench(call, warmup=2, rep=10, return_mode="median")) / 1000
+    from torch.utils.benchmark import Timer
+
+    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
+    return timer.blocked_autorange(min_run_time=0.02).median
+
+
+@torch.no_grad()
+def _measure(
+    kind: type[Kernel], weight: PackedWeight, spec: ActivationSpec | None, grouping: Grouping | None
+) -> list[float]:
+    kernel, device, times = kind(weight, spec), weight.packed.device, []
+    row = synthetic.input_rows(weight.shard.size, weight.scale.dtype, device)[2]
+    for tokens in SIZE_CLASSES:
+        x, routing = synthetic.operand(row.repeat(tokens, 1), spec, weight.shard), []
+        # The operand gets the form that a fused quantizer would give it.
+        if spec and isinstance(x, Quantized):
+            as_bytes = kind.takes_codes and not weight.packed.is_cpu
+            x = byte_codes(x, spec.element) if as_bytes else replace(x, values=x.dequantize())
+        if grouping:
+            ids = torch.arange(tokens * grouping.top_k, device="cpu") % grouping.experts
+            routing = [synthetic.routing_of(ids, grouping.experts, device)]
+        times.append(seconds(partial(kernel, x, None, *routing), device))
+    return times
+
+
+def times_of(
+    kinds: Sequence[type[Kernel]],
+    weight: PackedWeight,
+    spec: ActivationSpec | None,
+    grouping: Grouping | None,
+    folder: Path | None,
+) -> Times:
+    """Times are kept in `folder`, so that later engines start sooner and choose the same."""
+    device, names = weight.packed.device, [kind.__name__ for kind in kinds]
+    hardware = getattr(torch.get_device_module(device), "get_device_name", str)(device)
+    versions = [installed(name) for name in _PACKAGES]
+    shape = len(weight.packed), weight.shard.size
+    case = hardware, versions, names, weight.spec, shape, weight.scale.dtype, spec, grouping
+    name = f"{hashlib.sha256(repr(case).encode()).hexdigest()[:32]}.json"
+    # A file that is missing, or that another rank is still writing, only costs a new timing.
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / name).read_bytes()) if folder else {}
+        return {kind: [float(t) for t in saved[kind.__name__]] for kind in kinds}
+    times = {kind: _measure(kind, weight, spec, grouping) for kind in kinds}
+    if folder:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(json.dumps(dict(zip(names, times.values(), strict=True))))
+    return times
+
+
+def fastest(times: Times) -> tuple[type[Kernel], ...]:
+    """A kernel for each size class, such that the product of their times is the lowest.
+
+    A layer keeps one copy of its weight, so only kernels that keep its layout can be mixed.
+    """
+    classes = range(len(SIZE_CLASSES))
+    options = [(kind,) * len(classes) for kind in times]
+    if sharing := [kind for kind in times if kind.keeps_layout]:
+        options.append(tuple(min(sharing, key=lambda kind: times[kind][at]) for at in classes))
+    return min(options, key=lambda kinds: math.prod(times[kinds[at]][at] for at in classes))
+
+
+def describe(times: Times, chosen: Sequence[type[Kernel]]) -> str:
+    def joined(items: Iterable[object]) -> str:
+        return "/".join(map(str, items))
+
+    each = (f"{k.__name__} {joined(f'{t * 1e6:.1f}' for t in own)}" for k, own in times.items())
+    names = joined(kind.__name__ for kind in (chosen if len(set(chosen)) > 1 else chosen[:1]))
+    return f"using {names}. Microseconds for {joined(SIZE_CLASSES)} tokens: {', '.join(each)}"
