@@ -2,7 +2,7 @@
 
 import torch
 
-from brevitas_vllm.kernels.quantizers import E4M3
+from brevitas_vllm.kernels.byte_codes import E4M3
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import (
     ActivationSpec,
@@ -37,14 +37,21 @@ SCHEMES = {
 }
 # Llama 8B's layers, as outputs and inputs.
 SHAPES = {"o": (4096, 4096), "qkv": (6144, 4096), "up": (14336, 4096), "down": (4096, 14336)}
+# SmolLM2-135M's layers, where a call costs as much as its arithmetic. They are timed at one token.
+SMALL_SHAPES = {
+    "small_qkv": (960, 576),
+    "small_o": (576, 576),
+    "small_gate_up": (3072, 576),
+    "small_down": (576, 1536),
+}
 TOKENS = {"cpu": (1, 16, 256), "cuda": (1, 16, 2048)}[DEVICE.type]
 # The target speedup over the float layer, for each of `TOKENS`. GPU targets are for an H100.
 TARGETS = {
     "cpu": {
-        "w8a8": (2.5, 1.5, 1.2),
-        "fp8": (1.5, 1, 0.8),
-        "w4a16": (3, 1, 0.8),
-        "mxfp4": (1.5, 1, 0.7),
+        "w8a8": (2.5, 1.5, 1.5),
+        "fp8": (1.5, 1, 0.9),
+        "w4a16": (3, 1, 1),
+        "mxfp4": (1.5, 1, 0.9),
     },
     "cuda": {
         "w8a8": (1.5, 1.5, 1.5),
@@ -53,7 +60,7 @@ TARGETS = {
         "mxfp4": (2, 2, 0.8),
     },
 }[DEVICE.type]
-DECODE_TARGETS = {"w8a8": 2, "fp8": 1.2, "w4a16": 2, "mxfp4": 1.2} if DEVICE.type == "cpu" else {}
+DECODE_TARGETS = {"w8a8": 2, "fp8": 1.2, "w4a16": 2.5, "mxfp4": 1.2} if DEVICE.type == "cpu" else {}
 # A one-token case also meets its target if it reaches this share of the memory bandwidth.
 ENOUGH_BANDWIDTH = 0.8
 
@@ -67,6 +74,8 @@ def random_weight(spec: WeightSpec, rows: int, columns: int) -> PackedWeight:
         packed &= 0xFE  # leaves out NaN
     noise = torch.rand(2, rows, shard.group_count(spec.group_size), device=DEVICE)
     scale = (1 + noise[0]) / element.max_value / columns**0.5
+    if spec.group_size and element.kind == "float":
+        scale = scale.log2().floor().exp2()
     zero_point = (element.max_value / 2 + 2 * noise[1] - 1).round().to(DTYPE)
     return PackedWeight(
         spec, packed, scale.to(DTYPE), zero_point if spec.zero_point else None, shard

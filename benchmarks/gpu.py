@@ -7,13 +7,17 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import astuple
 from pathlib import Path
 
 import torch
 from triton.errors import TritonError
 
-from brevitas_vllm.kernels.gpu import launch
-from brevitas_vllm.kernels.gpu.matmul import TritonDecode, TritonScaled
+from brevitas_vllm.kernels.base import SIZE_CLASSES
+from brevitas_vllm.kernels.gpu.decode import TritonDecode
+from brevitas_vllm.kernels.gpu.scaled import TritonScaled
+from brevitas_vllm.kernels.gpu.tiles import TUNED, gpu_of, tiles_of
+from brevitas_vllm.kernels.gpu.tiles import Tile as NamedTile
 
 from . import machine
 from .cases import DEVICE, DTYPE, SHAPES
@@ -23,10 +27,10 @@ Tile = tuple[int, ...]
 # The scheme and shapes on which each program is tuned.
 _SUBJECTS = {"scaled_matmul": ("w8a8", TritonScaled), "decode_matmul": ("w4a16", TritonDecode)}
 _SHAPE = "qkv"
-# The values of each of `launch.FIELDS`.
+# The values of each of a tile's fields.
 _CHOICES = (
     (16, 32, 64, 128, 256),
-    (16, 32, 64, 128, 256),
+    (32, 64, 128, 256),
     (32, 64, 128, 256, 512),
     (2, 4, 8),
     (2, 3, 4, 5),
@@ -52,20 +56,20 @@ def descend(start: Tile, cost) -> Tile:
 
 def _tune(program: str, at: int) -> Tile:
     name, kernel = _SUBJECTS[program]
-    x = torch.randn(launch.RANGES[at], SHAPES[_SHAPE][1], device=DEVICE).to(DTYPE)
-    tiles = launch.tiles_of(x.device)[program]
+    x = torch.randn(SIZE_CLASSES[at], SHAPES[_SHAPE][1], device=DEVICE).to(DTYPE)
+    tiles = tiles_of(gpu_of(x.device))[program]
 
     def cost(tile: Tile) -> float:
-        tiles[at] = tile
+        tiles[at] = NamedTile(*tile)
         try:
             return machine.best_seconds(checked_call(name, _SHAPE, kernel, x)[0], 5)
         except (TritonError, RuntimeError, AssertionError) as error:  # mostly: too large
             print(f"Leaving out {tile}: {error}")
             return float("inf")
 
-    tiles[at] = descend(tuple(tiles[at]), cost)
-    print(program, f"up to {len(x)} tokens:", dict(zip(launch.FIELDS, tiles[at], strict=True)))
-    return tiles[at]
+    tiles[at] = NamedTile(*descend(astuple(tiles[at]), cost))
+    print(program, f"up to {len(x)} tokens:", tiles[at])
+    return astuple(tiles[at])
 
 
 def _pytest(*arguments: str) -> None:
@@ -80,16 +84,15 @@ def main() -> None:
         sys.exit("torch finds no GPU.")
     tests = "tests/gpu", "--confcutdir=tests/gpu"
     _pytest(*tests)
-    tiles = {p: [_tune(p, at) for at in range(len(launch.RANGES))] for p in _SUBJECTS}
-    before = launch.TUNED.read_bytes()
-    tuned = json.loads(before) | {launch.device_name(DEVICE): tiles}
-    launch.TUNED.write_text(json.dumps(tuned, sort_keys=True) + "\n", encoding="utf-8")
+    tiles = {p: [_tune(p, at) for at in range(len(SIZE_CLASSES))] for p in _SUBJECTS}
+    before = TUNED.read_bytes()
+    tuned = json.loads(before) | {gpu_of(DEVICE).name: tiles}
+    TUNED.write_text(json.dumps(tuned, sort_keys=True) + "\n", encoding="utf-8")
     try:
-        _pytest(
-            *tests, "-k", "not compile"
-        )  # test again: the tiles were tuned on one format, but serve all
+        # The tiles were tuned on one format, but they serve all.
+        _pytest(*tests, "--ignore=tests/gpu/test_compilation.py")
     except SystemExit:
-        launch.TUNED.write_bytes(before)
+        TUNED.write_bytes(before)
         raise
     _pytest("benchmarks", "--save", *sys.argv[1:])
 

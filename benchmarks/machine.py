@@ -1,6 +1,5 @@
 """The machine: what it is, what it can do at best, and how to time a call on it."""
 
-import copy
 import re
 import time
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from brevitas_vllm.vllm_utils.versions import installed
+from brevitas_vllm.utils.packages import installed
 
 from .cases import DEVICE, DTYPE
 
@@ -69,12 +68,11 @@ def size_of(layer: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))
 
 
-def out_of_cache(layer: nn.Module) -> Callable[..., Tensor]:
-    """Calls copies of `layer` in turn, so that each call reads its weights from memory."""
-    copies = cycle(
-        [layer, *(copy.deepcopy(layer) for _ in range(_ROTATED_BYTES // size_of(layer)))]
-    )
-    return lambda *arguments: next(copies)(*arguments)
+def out_of_cache(build: Callable[[], nn.Module]) -> tuple[Callable[..., Tensor], int]:
+    """Calls copies of a layer in turn, so that each reads from memory. Also gives one's bytes."""
+    size = size_of(first := build())
+    copies = cycle([first, *(build() for _ in range(_ROTATED_BYTES // size))])
+    return (lambda *arguments: next(copies)(*arguments)), size
 
 
 def best_seconds(call: Callable[[], object], rounds: int = 3) -> float:

@@ -1,13 +1,19 @@
-"""torch's own quantized matmuls, behind our interface, to be timed beside our kernels."""
+"""torch's and vLLM's quantized matmuls, behind our interface, to be timed beside our kernels."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from brevitas_vllm.kernels.base import Kernel, values_of
-from brevitas_vllm.kernels.gpu.matmul import multiplies_bytes
-from brevitas_vllm.kernels.quantizers import E4M3
+from brevitas_vllm.kernels.byte_codes import E4M3, multiplies_bytes
 from brevitas_vllm.numerics.packing import unpack
 from brevitas_vllm.numerics.specs import IntFormat
+from brevitas_vllm.utils.patching import replaced_attributes
 
 
 class _Peer(Kernel):
@@ -93,3 +99,36 @@ class Int4Pack(_Peer):
 
 
 PEERS = Int8Pack, IntMm, ScaledMm, Int4Pack
+
+
+def prepare_vllm() -> None:
+    """Readies vLLM for an engine in this process."""
+    from brevitas_vllm.engines import LOCAL_ONLY
+    from brevitas_vllm.engines.engine_server import find_platform
+
+    os.environ.update({**LOCAL_ONLY, **os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    find_platform()
+    import_module("vllm.model_executor")
+
+
+def vllm_peers(weight, input_spec) -> list[type[Kernel]]:
+    if weight.packed.is_cpu or not find_spec("vllm"):
+        return []
+    from brevitas_vllm.plugin.vllm_kernels import VllmMixed, VllmScaled
+
+    prepare_vllm()
+    families = VllmMixed, VllmScaled
+    return [kind for family in families for kind in family.variants(weight, input_spec, None)]
+
+
+def is_from_vllm(kernel: type[Kernel]) -> bool:
+    return kernel.name.startswith("vllm_")
+
+
+def building(kernel: type[Kernel]) -> AbstractContextManager[object]:
+    """vLLM's parameters ask for their rank, also where no engine has made a process group."""
+    if not is_from_vllm(kernel):
+        return nullcontext()
+    from vllm.distributed import parallel_state
+
+    return replaced_attributes(parallel_state, _TP=SimpleNamespace(world_size=1, rank_in_group=0))

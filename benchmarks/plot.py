@@ -21,6 +21,7 @@ def _panels(runs: list[Run]) -> dict[str, dict[str, dict[int, float]]]:
             kind, scheme, *rest = re.split(r"[\[\]-]", case)[:-1]
             if timing.ours and (timing.target or kind != "kernel"):
                 panel = f"Layers, tokens: {rest[-1]}" if rest else f"Engine, {kind}"
+                panel = "Small layers, 1 token" if "-small_" in case else panel
                 panels[panel][scheme][at] += median(timing.seconds) * 1e3
                 if scheme == next(iter(panels[panel])):
                     panels[panel]["float"][at] += median(timing.float_seconds) * 1e3

@@ -1,6 +1,5 @@
 """Prefill and decode inside vLLM, beside the same engine on a bf16 model."""
 
-import os
 from functools import cache
 from importlib.util import find_spec
 from itertools import count
@@ -12,6 +11,7 @@ from brevitas_vllm.numerics.bounds import layer_bound
 from brevitas_vllm.numerics.linear import StoredLayer
 
 from .cases import DECODE_TARGETS, DEVICE, DTYPE, SCHEMES, random_weight
+from .peers import prepare_vllm
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
 
@@ -119,11 +119,7 @@ class _Served:
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    from brevitas_vllm.engines import LOCAL_ONLY
-    from brevitas_vllm.engines.engine_server import find_platform
-
-    os.environ.update({**LOCAL_ONLY, **os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
-    find_platform()
+    prepare_vllm()
     return cache(lambda name: _Served(tmp_path_factory.mktemp("model"), SCHEMES.get(name)))
 
 

@@ -1,5 +1,7 @@
 """Each kernel, with its activation quantizer, beside the float layer and the alternatives to it."""
 
+from copy import deepcopy
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from brevitas_vllm.kernels.base import KernelFamily
 from brevitas_vllm.kernels.choice import choose_quantizer, kernels
 from brevitas_vllm.kernels.portable import Portable
 from brevitas_vllm.numerics.activations import quantize
@@ -16,29 +19,34 @@ from brevitas_vllm.numerics.tensors import count_differences
 from brevitas_vllm.quantize.presets import PRESETS
 
 from . import machine
-from .cases import DEVICE, DTYPE, SCHEMES, SHAPES, TARGETS, TOKENS, random_weight
-from .peers import PEERS
+from .cases import DEVICE, DTYPE, SCHEMES, SHAPES, SMALL_SHAPES, TARGETS, TOKENS, random_weight
+from .peers import PEERS, building, is_from_vllm, vllm_peers
 
 # The slow alternatives are timed on this shape alone.
 _SQUARE = "o"
+_SHAPES = SHAPES | SMALL_SHAPES
 # Only this many outputs at each end of a layer are checked, because computing the error bound takes
 # float64 products on the CPU.
 _CHECKED = 48
 
 
+def _sample(name):
+    return random_weight(SCHEMES[name].weight, 256, 256), SCHEMES[name].input
+
+
 def _serving(table, name):
-    weight = random_weight(SCHEMES[name].weight, 128, 128)
-    return [k for k in table if not k.opt_in and k.supports(weight, SCHEMES[name].input)]
+    single = (k for k in table if not (k.opt_in or issubclass(k, KernelFamily)))
+    return [kernel for kernel in single if kernel.supports(*_sample(name))]
 
 
 @lru_cache(2)
 def _float_layer(shape, dtype):
-    layer = nn.Linear(*SHAPES[shape][::-1], bias=False, dtype=dtype, device=DEVICE)
-    return machine.out_of_cache(layer)
+    layer = nn.Linear(*_SHAPES[shape][::-1], bias=False, dtype=dtype, device=DEVICE)
+    return machine.out_of_cache(partial(deepcopy, layer))[0]
 
 
 def _input(shape, tokens):
-    return torch.randn(tokens, SHAPES[shape][1], device=DEVICE).to(DTYPE)
+    return torch.randn(tokens, _SHAPES[shape][1], device=DEVICE).to(DTYPE)
 
 
 def _float_call(shape, x, name):
@@ -47,9 +55,9 @@ def _float_call(shape, x, name):
 
 
 @cache
-def _fastest_float(tokens):
-    x = _input(_SQUARE, tokens)
-    return min(machine.FLOATS, key=lambda n: machine.best_seconds(_float_call(_SQUARE, x, n), 3))
+def _fastest_float(tokens, shape=_SQUARE):
+    x = _input(shape, tokens)
+    return min(machine.FLOATS, key=lambda n: machine.best_seconds(_float_call(shape, x, n), 3))
 
 
 @pytest.fixture
@@ -57,9 +65,10 @@ def beside_float(timed, before):
     def time(call, shape, x, size, **described):
         # Keep the baseline's float dtype. Where bf16 and fp32 nearly tie, a switch between them
         # would look like a change in our kernel's speed.
-        name = before.float_dtype if before else _fastest_float(len(x))
+        alike = shape if shape in SMALL_SHAPES else _SQUARE
+        name = before.float_dtype if before else _fastest_float(len(x), alike)
         calls = machine.finished(call), machine.finished(_float_call(shape, x, name))
-        work = size, x.numel() * SHAPES[shape][0]
+        work = size, x.numel() * _SHAPES[shape][0]
         timed(*calls, work=work, calls=machine.CALLS, float_dtype=name, **described)
 
     return time
@@ -68,9 +77,13 @@ def beside_float(timed, before):
 @lru_cache(1)
 def _layer(name, shape, kernel):
     scheme = SCHEMES[name]
-    weight = random_weight(scheme.weight, *SHAPES[shape])
-    layer = kernel(weight, scheme.input)
-    return weight, machine.out_of_cache(layer), machine.size_of(layer)
+    weight = random_weight(scheme.weight, *_SHAPES[shape])
+
+    def build():
+        return kernel(replace(weight, packed=weight.packed.clone()), scheme.input)
+
+    with building(kernel):
+        return weight, *machine.out_of_cache(build)
 
 
 def _check(output, values, weight, rows, scheme):
@@ -80,7 +93,7 @@ def _check(output, values, weight, rows, scheme):
 
 
 def _ends(shape):
-    return torch.arange(-_CHECKED, _CHECKED, device=DEVICE) % SHAPES[shape][0]
+    return torch.arange(-_CHECKED, _CHECKED, device=DEVICE) % _SHAPES[shape][0]
 
 
 def checked_call(name, shape, kernel, x):
@@ -98,31 +111,36 @@ def checked_call(name, shape, kernel, x):
     return (lambda: layer(operand(), None)), size
 
 
+def _label(kernel):
+    return kernel.__name__ if is_from_vllm(kernel) else kernel.name
+
+
 def _cases(triples):
     return [
-        pytest.param(name, shape, kernel, tokens, id=f"{name}-{shape}-{kernel.name}-{tokens}")
+        pytest.param(name, shape, kernel, tokens, id=f"{name}-{shape}-{_label(kernel)}-{tokens}")
         for shape, name, kernel in triples
-        for tokens in TOKENS
+        for tokens in (TOKENS if shape in SHAPES else (1,))
     ]
 
 
 CHOSEN = {name: _serving(kernels(), name)[0] for name in SCHEMES}
 _OURS = [
     (shape, name, kernel)
-    for shape in SHAPES
+    for shape in _SHAPES
     for name in SCHEMES
     for kernel in _serving(kernels(), name)
     if kernel is CHOSEN[name] or (shape == _SQUARE and kernel is not Portable)
 ]
 _OTHERS = [(_SQUARE, name, k) for name in SCHEMES for k in _serving((*PEERS, Portable), name)]
+_OTHERS += [(s, name, k) for name in SCHEMES for k in vllm_peers(*_sample(name)) for s in SHAPES]
 
 
 @pytest.mark.parametrize(("name", "shape", "kernel", "tokens"), _cases(_OURS))
 def test_kernel(beside_float, name, shape, kernel, tokens):
     x = _input(shape, tokens)
     call, size = checked_call(name, shape, kernel, x)
-    target = TARGETS[name][TOKENS.index(tokens)] if kernel is CHOSEN[name] else None
-    beside_float(call, shape, x, size, ours=True, target=target)
+    target = TARGETS[name][TOKENS.index(tokens)] if shape in SHAPES else 1
+    beside_float(call, shape, x, size, ours=True, target=target if kernel is CHOSEN[name] else None)
 
 
 @pytest.mark.parametrize(("name", "shape", "kernel", "tokens"), _cases(_OTHERS))
@@ -131,9 +149,9 @@ def test_other(beside_float, name, shape, kernel, tokens):
     try:
         call, size = checked_call(name, shape, kernel, x)
     except (RuntimeError, AssertionError) as error:
-        if kernel not in PEERS:
+        if kernel is Portable:
             raise
-        pytest.skip(f"torch's kernel is wrong here, or does not run: {error}")
+        pytest.skip(f"this peer is wrong here, or does not run: {error}")
     beside_float(call, shape, x, size, ours=False)
 
 
