@@ -287,6 +287,26 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert "saved" not in warm
 
 
+@pytest.mark.parametrize(
+    ("features", "lanes"), [("+avx2,+fma,+f16c", 16), ("+avx512f,+avx512bw,+f16c", 32)]
+)
+def test_processors_with_fewer_instructions(features, lanes):
+    own = Path("/proc/cpuinfo").read_text().split()
+    if not all(feature[1:] in own for feature in features.split(",")):
+        pytest.skip(f"this processor cannot run {features}")
+    script = f"""
+        import torch
+        from brevitas_vllm.kernels.cpu import loops
+        from tests.test_kernels import CASES, Layer
+        assert (loops.LANES, loops.INTEGER_DOT, loops.HAS_BFLOAT16_DOT) == ({lanes}, "int16", False)
+        for name in "w8a8-zero-points", "w4a16-ragged", "mxfp4":
+            layer = Layer(CASES[name], torch.bfloat16)
+            for tokens in 1, 2, 15, 67:
+                layer.check(layer.random_input(tokens), torch.randn(37).bfloat16())
+    """
+    python(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features)
+
+
 @pytest.mark.parametrize("name", QUANTIZER_CASES)
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_fused_quantizer_gives_the_codes_of_brevitas(name, threads):
