@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from brevitas_vllm.kernels.quantizers import PortableQuantizer
 from brevitas_vllm.numerics.samples import sample_rows
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import ActivationSpec, FloatFormat, IntFormat, ScaleRule
@@ -157,14 +158,17 @@ def _assert_equal(actual: Tensor, expected: Tensor, label: str) -> None:
     assert not differs.any(), f"{label}: {actual[differs]}, but Brevitas has {expected[differs]}"
 
 
-def _check_batch(kind, case: QuantizerCase, x: Tensor, brevitas, with_values: bool) -> None:
+def _check_batch(
+    kind, case: QuantizerCase, x: Tensor, brevitas, with_values: bool, portable_rank=None
+) -> None:
     spec, width = case.spec, case.in_features
     # As in a checkpoint, a static scale and zero-point are scalars.
     stored = {} if spec.dynamic else {key: tensor.squeeze() for key, tensor in brevitas.items()}
     edges = [width * rank // case.ranks for rank in range(case.ranks + 1)]
 
     def run_rank(rank, gather):
-        quantizer = kind(spec, Shard(width, rank, case.ranks), gather)
+        own = kind if rank != portable_rank else PortableQuantizer
+        quantizer = own(spec, Shard(width, rank, case.ranks), gather)
         quantizer.with_values = with_values
         columns = x[:, edges[rank] : edges[rank + 1]]
         return quantizer(columns, stored.get("scale"), stored.get("zero_point"))
@@ -200,3 +204,6 @@ def check_quantizer(kind, name: str, dtype: torch.dtype) -> None:
             brevitas[key] = brevitas[key][: len(x)]
         for with_values in (True, False):
             _check_batch(kind, case, x, brevitas, with_values)
+        if case.ranks > 1:
+            # A rank may have fallen back alone, for instance for lack of memory.
+            _check_batch(kind, case, x, brevitas, True, portable_rank=0)

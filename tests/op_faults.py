@@ -38,8 +38,8 @@ def changed(result):
 
 
 def one_code_lost(result):
-    if len(result[0]) == 16:
-        result[0][:, 0] = 0
+    if len(result.codes) == 16:
+        result.codes[:, 0] = 0
     return result
 
 
@@ -47,7 +47,7 @@ def one_code_lost(result):
 FAULTS = {
     "attention": (ReferenceAttention, "_mask", without_far_keys),
     "kernel": (CpuDecode, "forward", wrong_in_a_large_batch),
-    "quantizer": (CpuQuantizer, "_run", one_code_lost),
+    "quantizer": (CpuQuantizer, "_quantize", one_code_lost),
     "float_layer": (UnquantizedLinearMethod, "apply", changed),
     "norm": (RMSNorm, "forward", changed),
     "activation": (SiluAndMul, "forward", changed),

@@ -1,7 +1,7 @@
 """The kernels that each preset gets on a simulated GPU, for a linear layer and for experts.
 
 vLLM's selector, its code that lays out weights, and our probe are real. Its compiled operators are
-models, except that they leave the order of the codes alone. Its kernel for 8-bit experts runs in
+models, with an order of the codes that is simpler than theirs. Its kernel for 8-bit experts runs in
 Triton's interpreter. Nothing is timed: the first kernel that passes wins, or the first on codes.
 """
 
@@ -55,7 +55,7 @@ def _marlin_weights(words, scale, zero_points, kind, rows, columns, dtype):
         return values.repeat_interleave(columns // len(values), 0)
 
     bits, size = kind.size_bits, columns // len(scale)
-    codes = _fields(words.view(-1, rows), bits)
+    codes = _fields(words.flip(1).view(-1, rows), bits)
     if kind.is_floating_point():
         codes = codes_of(codes.cpu(), E2M1 if bits == 4 else E4M3).to(words.device)
         scale = scale.float().view(-1, 4)[:, [0, 2, 1, 3]].view(scale.shape)
@@ -94,7 +94,7 @@ def machete_mm(a, b_q, b_type, b_group_scales, b_group_zeros, b_group_size):
     parts = (
         part.repeat_interleave(a.shape[1] // len(zeros), 0) for part in (b_group_scales, zeros)
     )
-    return a @ machete_weights(_fields(b_q, b_type.size_bits) - b_type.bias, *parts)
+    return a @ machete_weights(_fields(b_q.flip(1), b_type.size_bits) - b_type.bias, *parts)
 
 
 def cutlass_scaled_mm_azp(a, b, scale_a, scale_b, out_dtype, azp_adj, azp, bias):
@@ -105,10 +105,10 @@ def cutlass_scaled_mm_azp(a, b, scale_a, scale_b, out_dtype, azp_adj, azp, bias)
 
 
 OPERATORS = {
-    "gptq_marlin_repack": lambda b_q_weight, size_k, **_: b_q_weight.view(size_k // 16, -1),
+    "gptq_marlin_repack": lambda b_q_weight, size_k, **_: b_q_weight.view(size_k // 16, -1).flip(1),
     "marlin_gemm": marlin_gemm,
     "moe_wna16_marlin_gemm": moe_wna16_marlin_gemm,
-    "machete_prepack_B": lambda words, **_: words,
+    "machete_prepack_B": lambda words, **_: words.flip(1),
     "machete_mm": machete_mm,
     "cutlass_scaled_mm": lambda *given: cutlass_scaled_mm_azp(*given[:5], 0, 0, given[5]),
     "cutlass_scaled_mm_azp": cutlass_scaled_mm_azp,
@@ -144,7 +144,9 @@ def _replace_operators(patch):
     patch.setattr(envs, "VLLM_DISABLED_KERNELS", UNMODELLED.split(","))
     patch.setattr(choice, "matmul_fault", probe)
     patch.setattr(choice, "TOKENS_FOR_VLLM", (1, 16))
-    patch.setattr(timing, "_measure", lambda kind, *_: [1.0 if kind.takes_codes else 2.0] * 3)
+    patch.setattr(timing, "seconds", lambda call, _: 1.0 if call.func.takes_codes else 2.0)
+    patch.setattr(timing, "SIZE_CLASSES", (1, 2, 3))
+    patch.setattr(torch.cuda, "get_device_name", lambda *_: "simulated")
 
 
 def chosen_kernels():
@@ -170,7 +172,9 @@ def chosen_kernels():
                     k: v.to(GPU) for k, v in vars(layer.packed).items() if torch.is_tensor(v)
                 }
                 weight = replace(layer.packed, **tensors)
+                before = weight.packed.clone()
                 dense = choice.choose_kernel(weight, case.input)
                 grouped = choice.choose_grouped_kernel(weight, case.input, Grouping(2, 2))
+                assert torch.equal(weight.packed, before), name
             found[name] = f"{type(dense).__name__} {type(grouped).__name__}"
     return found, [f"{name}: {fault}" for (name, _), fault in choice._faults.items() if fault]

@@ -72,6 +72,14 @@ class WrongInTheLastRow(Sound):
         return super().forward(x, bias).index_fill(1, torch.tensor([36]), 0)
 
 
+class Overwriting(Sound):
+    name = "overwriting"
+
+    def __init__(self, weight, input_spec):
+        super().__init__(weight, input_spec)
+        weight.packed.zero_()
+
+
 class Crashing(Sound):
     name = "crashing"
 
@@ -116,6 +124,7 @@ def test_the_user_can_force_a_kernel(choose):
         (Saturating, "with 1 tokens, its worst case error"),
         (WrongForManyTokens, "with 70 tokens"),
         (WrongInTheLastRow, "worst case error"),
+        (Overwriting, "it changes `packed` of the weight"),
         (Crashing, "it raises RuntimeError: no such instruction"),
     ],
 )
@@ -194,9 +203,21 @@ def test_kernels_that_pass_are_timed_once(monkeypatch, tmp_path, repacked, chose
         monkeypatch.setattr(choice, "_fastest", {})
         layer.kernels = [choice.choose_kernel(layer.packed, case.input, tmp_path / "times")]
         assert layer.kernels[0].name == chosen
-    assert "16/64/2048 tokens: GoodForFew 1000000.0/1000000.0/9000000.0" in logged[0]
+    assert "by size class: GoodForFew 1000000.0/1000000.0/9000000.0" in logged[0]
     for tokens in 1, 65:
         layer.check(layer.random_input(tokens))
+
+
+def test_a_kernel_that_runs_out_of_memory_loses_but_is_timed_again(tmp_path):
+    class Greedy(Sound):
+        def forward(self, x, bias):
+            raise torch.OutOfMemoryError
+
+    weight = Layer((), CASES["w8a8"], torch.float32).packed
+    assert set(timing.fastest(timing.times_of([Greedy, Sound], weight, A8, None, tmp_path))) == {
+        Sound
+    }
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_damaged_file_of_times_is_replaced(tmp_path):

@@ -21,6 +21,7 @@ from ..numerics.specs import ActivationSpec, Rotation, Scheme
 from ..numerics.tensors import PackedWeight, Quantized, count_differences, mismatches
 from . import synthetic
 from .base import SIZE_CLASSES, Grouping, Kernel, RotationKernel, values_of
+from .byte_codes import ByteCodes, byte_codes
 from .gpu.experts import combine, route, silu_and_mul
 from .portable import PortableRotation
 from .quantizers import PortableQuantizer, QuantizerKernel
@@ -79,7 +80,11 @@ class _MatmulProbe:
         self._experts, self._top_k = grouping or (1, 1)
         rows = torch.arange(self._experts * height, device="cpu") % synthetic.ROWS
         self._rows_of_expert = rows.view(self._experts, height)
-        self._tested = kernel(self._block.take(rows), input_spec)
+        self._tested = kernel(given := self._block.take(rows), input_spec)
+        # Several kernels are built from the real weight in turn, to be timed.
+        for name, tensor in vars(self._block.take(rows)).items():
+            if torch.is_tensor(tensor) and not torch.equal(tensor, getattr(given, name)):
+                raise ValueError(f"it changes `{name}` of the weight that it is given")
         self._weights = _exact_weights(self._block)
 
     def _outputs(
@@ -103,7 +108,8 @@ class _MatmulProbe:
 
     def input(self, tokens: int) -> Tensor | Quantized:
         order = torch.arange(tokens, device="cpu") % len(self._samples)
-        return synthetic.operand(self._samples[order], self._spec, self._block.shard)
+        x, takes_codes = self._samples[order], self._tested.takes_codes
+        return synthetic.operand(x, self._spec, self._block.shard, takes_codes)
 
     def bound_fault(self, x: Tensor | Quantized, bias: Tensor | None) -> str | None:
         all_values, weight = values_of(x), self._weights[0]
@@ -158,6 +164,17 @@ def matmul_fault(
     return None
 
 
+def _wrong_parameters(actual: ByteCodes, expected: ByteCodes) -> dict[str, int]:
+    """Compares the forms of the scale and the zero-point that a matmul on bytes reads."""
+    counts = {"float32 scales that differ": mismatches(actual.token_scale, expected.token_scale)}
+    if actual.rest is not None and expected.rest is not None:
+        # Between two codes, either is the nearest.
+        pairs: list[Any] = [(x.nearest, x.rest) for x in (actual, expected)]
+        parts = (torch.cat([rest.abs(), nearest + rest]) for nearest, rest in pairs)
+        counts["parts of zero-points that differ"] = mismatches(*parts)
+    return counts
+
+
 def _on_each_rank(
     kind: type[QuantizerKernel],
     spec: ActivationSpec,
@@ -209,6 +226,8 @@ def quantizer_fault(
             actual, expected = (each.of_tokens(real) for each in pair)
             counts = count_differences(actual.widened(), expected)
             counts["values that differ"] = mismatches(actual.dequantize(), expected.dequantize())
+            if isinstance(actual, ByteCodes):
+                counts |= _wrong_parameters(actual, byte_codes(expected, spec.element))
             if wrong := [f"{count} {what}" for what, count in counts.items() if count]:
                 return f"it has {wrong[0]}"
     return None
@@ -238,7 +257,12 @@ def experts_fault(
     device, hidden, intermediate = local_ids.device, *widths
     x = synthetic.input_rows(2 * intermediate, dtype, device)
     outputs = synthetic.input_rows(hidden, dtype, device)
-    ids = torch.arange(len(outputs), device=device).view(-1, 2) * 5 % len(local_ids) - 1
+    # The pairs go to this rank's last and first expert, to any of another rank, and to none.
+    own, others = (
+        (match.nonzero()[:, 0] - 1) for match in (local_ids < experts, local_ids == experts)
+    )
+    choices = torch.stack([own[-1], own[0], others[-1], own[-1], others[0]])
+    ids = choices[torch.arange(len(outputs), device=device) % len(choices)].view(-1, 2)
     routing, gathered = route(ids, local_ids, experts, table)
     local = local_ids[ids.flatten() + 1]
     slots = routing.sorted_pairs[: int(routing.used_slots)]

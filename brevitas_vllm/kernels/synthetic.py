@@ -12,6 +12,7 @@ from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec
 from ..numerics.tensors import PackedWeight, Quantized
 from .base import Routing
+from .byte_codes import byte_codes, byte_dtype
 from .gpu.experts import expert_map, route
 
 # A prime, so that repeating these rows does not line up with any kernel's tiles.
@@ -69,12 +70,17 @@ def static_parameters(spec: ActivationSpec, like: Tensor) -> tuple[Tensor | None
     return scale, zero_point if spec.zero_point else None
 
 
-def operand(x: Tensor, spec: ActivationSpec | None, shard: Shard) -> Tensor | Quantized:
-    """What a kernel is given for the input `x`, if all other ranks have the same."""
+def operand(
+    x: Tensor, spec: ActivationSpec | None, shard: Shard, takes_codes: bool
+) -> Tensor | Quantized:
+    """What a fused quantizer gives a kernel for `x`, if all other ranks have the same."""
     if spec is None:
         return x
     static = static_parameters(spec, x)
-    return quantize(x, spec, *static, shard=shard, gather=lambda t: t.repeat(1, shard.ranks))
+    given = quantize(x, spec, *static, shard=shard, gather=lambda t: t.repeat(1, shard.ranks))
+    if takes_codes and not x.is_cpu and not spec.group_size and byte_dtype(spec.element):
+        return byte_codes(given, spec.element)
+    return given
 
 
 def one_hot(columns: Tensor, like: Tensor | Quantized) -> Tensor | Quantized:

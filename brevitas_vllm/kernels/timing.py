@@ -17,10 +17,10 @@ from ..numerics.tensors import PackedWeight, Quantized
 from ..utils.packages import installed
 from . import synthetic
 from .base import SIZE_CLASSES, Grouping, Kernel, Routing, size_class
-from .byte_codes import byte_codes
 
 # For each kernel, its seconds in each size class.
 Times = Mapping[type[Kernel], Sequence[float]]
+_PAIRS_PER_EXPERT = 1, 32, 128
 _PACKAGES = "brevitas-vllm", "torch", "triton", "vllm"
 
 
@@ -38,7 +38,7 @@ class BySizeClass(nn.Module):
         self.takes_codes = all(kind.takes_codes for kind in kinds)
 
     def forward(self, x: Quantized, bias: Tensor | None, *routing: Routing) -> Tensor:
-        tokens = routing[0].block if routing else len(x.codes)
+        tokens = routing[0].pairs // routing[0].experts if routing else len(x.codes)
         output: Tensor = self.kernels[size_class(tokens)](x, bias, *routing)
         return output
 
@@ -55,18 +55,25 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
     return timer.blocked_autorange(min_run_time=0.02).median
 
 
+def _batches(grouping: Grouping | None) -> Sequence[int]:
+    """For experts, the size class is that of the pairs that one of them has on average."""
+    if grouping is None:
+        return SIZE_CLASSES
+    tokens_per_pair_each = grouping.experts / grouping.top_k
+    return [math.ceil(pairs * tokens_per_pair_each) for pairs in _PAIRS_PER_EXPERT]
+
+
 @torch.no_grad()
 def _measure(
     kind: type[Kernel], weight: PackedWeight, spec: ActivationSpec | None, grouping: Grouping | None
 ) -> list[float]:
     kernel, device, times = kind(weight, spec), weight.packed.device, []
     row = synthetic.input_rows(weight.shard.size, weight.scale.dtype, device)[2]
-    for tokens in SIZE_CLASSES:
-        x, routing = synthetic.operand(row.repeat(tokens, 1), spec, weight.shard), []
-        # The operand gets the form that a fused quantizer would give it.
-        if spec and isinstance(x, Quantized):
-            as_bytes = kind.takes_codes and not weight.packed.is_cpu
-            x = byte_codes(x, spec.element) if as_bytes else replace(x, values=x.dequantize())
+    for tokens in _batches(grouping):
+        x = synthetic.operand(row.repeat(tokens, 1), spec, weight.shard, kind.takes_codes)
+        if isinstance(x, Quantized) and not kind.takes_codes:
+            x = replace(x, values=x.dequantize())
+        routing = []
         if grouping:
             ids = torch.arange(tokens * grouping.top_k, device="cpu") % grouping.experts
             routing = [synthetic.routing_of(ids, grouping.experts, device)]
@@ -92,8 +99,12 @@ def times_of(
     with suppress(OSError, ValueError, KeyError, TypeError):
         saved = json.loads((folder / name).read_bytes()) if folder else {}
         return {kind: [float(t) for t in saved[kind.__name__]] for kind in kinds}
-    times = {kind: _measure(kind, weight, spec, grouping) for kind in kinds}
-    if folder:
+    times = {kind: [math.inf] * len(SIZE_CLASSES) for kind in kinds}
+    for kind in kinds:
+        with suppress(torch.OutOfMemoryError):
+            times[kind] = _measure(kind, weight, spec, grouping)
+    # The next engine may have more memory to spare.
+    if folder and all(math.isfinite(own[0]) for own in times.values()):
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(json.dumps(dict(zip(names, times.values(), strict=True))))
@@ -118,4 +129,4 @@ def describe(times: Times, chosen: Sequence[type[Kernel]]) -> str:
 
     each = (f"{k.__name__} {joined(f'{t * 1e6:.1f}' for t in own)}" for k, own in times.items())
     names = joined(kind.__name__ for kind in (chosen if len(set(chosen)) > 1 else chosen[:1]))
-    return f"using {names}. Microseconds for {joined(SIZE_CLASSES)} tokens: {', '.join(each)}"
+    return f"using {names}. Microseconds by size class: {', '.join(each)}"

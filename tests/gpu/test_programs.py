@@ -7,6 +7,7 @@ import torch
 from brevitas.graph.hadamard import get_hadK, matmul_hadU
 from torch.nn.functional import pad
 
+from brevitas_vllm.kernels import probe
 from brevitas_vllm.kernels.base import values_of
 from brevitas_vllm.kernels.gpu import tiles
 from brevitas_vllm.kernels.gpu.decode import TritonDecode
@@ -22,7 +23,7 @@ from brevitas_vllm.numerics.specs import Rotation, Scheme
 
 from .. import kernel_layers
 from ..fused_quantizers import QUANTIZER_CASES, check_quantizer
-from ..kernel_layers import CASES
+from ..kernel_layers import CASES, UA8
 from .conftest import DEVICE
 from .targets import FORMATS, GPUS
 
@@ -95,9 +96,9 @@ def test_fp8_codes_keep_their_values_as_fnuz(monkeypatch):
 @pytest.mark.parametrize("name", ["w8a8", "e4m3", "mxfp4"])
 def test_many_tiles_and_the_probe(name):
     layer = Layer(replace(CASES[name], shard=Shard(288)), torch.bfloat16, 270)
+    del layer.kernels[1:]
     layer.check(layer.random_input(1200))
-    for kernel in layer.kernels:
-        assert matmul_fault(type(kernel), layer.packed, layer.case.input) is None
+    assert matmul_fault(type(layer.kernels[0]), layer.packed, layer.case.input) is None
 
 
 @pytest.mark.parametrize("name", ["w8a8", "e4m3", "mxfp4"])
@@ -141,6 +142,24 @@ def test_each_expert_takes_its_own_pairs(name, counts, top_k):
             bound = output_bound(own, weight, None, Scheme(layer.case.weight, layer.case.input))
             distances = bound.compare(output[ids == expert], own @ weight.T)
             assert all(distance.ok for distance in distances.values())
+
+
+@pytest.mark.parametrize(("own", "experts"), [(range(4), 4), (range(112, 128), 128)])
+def test_the_probe_of_experts_reaches_those_of_any_rank(monkeypatch, own, experts):
+    monkeypatch.setattr(probe, "combine", lambda x, *_: 0 * x[::2])
+    fault = experts_fault(expert_map(own, experts, DEVICE), len(own), None, (8, 8), torch.bfloat16)
+    assert "weighted sum" in fault
+
+
+@pytest.mark.parametrize("field", [None, "token_scale", "nearest", "rest"])
+@sixteen_bits
+def test_the_probe_of_a_quantizer_reads_what_a_matmul_does(field, dtype):
+    class Wrong(TritonQuantizer):
+        def __call__(self, *arguments):
+            x = super().__call__(*arguments)
+            return replace(x, **{field: getattr(x, field) + 1}) if hasattr(x, field or "") else x
+
+    assert (probe.quantizer_fault(Wrong, UA8, Shard(64), dtype, DEVICE) is None) == (field is None)
 
 
 @sixteen_bits

@@ -27,7 +27,7 @@ _CHUNK = 1 << 24
 _WHOLE_ROW = 1 << 30
 
 
-class Form(NamedTuple):
+class WeightForm(NamedTuple):
     """What a program is compiled for."""
 
     bits: int
@@ -55,7 +55,7 @@ def _has_body(weight: PackedWeight) -> bool:
     return element.exponent_bits < exponent_bits and 0 <= element.exponent_bias < 16
 
 
-def _form(weight: PackedWeight, has_ptx: bool) -> tuple[Form, torch.dtype, int]:
+def _form(weight: PackedWeight, has_ptx: bool) -> tuple[WeightForm, torch.dtype, int]:
     """Also returns the dtype of the words, and the number of periods."""
     element, size = weight.spec.element, weight.spec.group_size
     # In 32 bits, fewer fields need a shift. For other widths, a period would be too long.
@@ -68,7 +68,7 @@ def _form(weight: PackedWeight, has_ptx: bool) -> tuple[Form, torch.dtype, int]:
     # zero-point, or with the next scale if a period has both, or else with padding.
     is_padded = periods > 0 and not (run == size and run < fields * slab)
     is_bfloat16 = weight.scale.dtype == torch.bfloat16
-    form = Form(
+    form = WeightForm(
         bits=element.bits,
         middle=(element.kind == "int" and element.min_value < 0) << element.bits - 1,
         mantissa_bits=getattr(element, "mantissa_bits", None),
@@ -88,7 +88,7 @@ def _form(weight: PackedWeight, has_ptx: bool) -> tuple[Form, torch.dtype, int]:
 
 
 def _lay_out(
-    packed: Tensor, form: Form, word: torch.dtype, columns: int, body_columns: int
+    packed: Tensor, form: WeightForm, word: torch.dtype, columns: int, body_columns: int
 ) -> tuple[Tensor, Tensor]:
     """The body and the tail of some rows."""
     patterns, rows = unpack(packed, form.bits, columns) ^ form.middle, len(packed)

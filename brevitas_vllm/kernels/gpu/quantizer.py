@@ -22,10 +22,9 @@ _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _TILE = 2048
 # For a per-tensor scale, each program reads all tokens' summaries, so it takes several tokens.
 _TOKENS_PER_PROGRAM = 8
-_SUMMARY = 3
 
 
-class Form(NamedTuple):
+class QuantizerForm(NamedTuple):
     """What a program is compiled for."""
 
     statistic: str | None
@@ -40,13 +39,19 @@ class Form(NamedTuple):
     offset: int
 
 
-def _form(spec: ActivationSpec, shard: Shard) -> Form:
+def _summary_size(spec: ActivationSpec) -> int:
+    """It is the portable quantizer's, because a rank whose probe fails falls back to that."""
+    return 3 if spec.dynamic and spec.dynamic.statistic == "signed_absmax" else 2
+
+
+def _form(spec: ActivationSpec, shard: Shard) -> QuantizerForm:
     size, pieces = spec.group_size, None
     if size and shard.cuts(size):
         owners = shard.edge_groups(size)
         spans = [(owners.index(g), owners.count(g)) for g in owners[2 * shard.rank :][:2]]
-        pieces = tuple(_SUMMARY * at for first, count in spans for at in (first, first + count))
-    return Form(
+        each = _summary_size(spec)
+        pieces = tuple(each * at for first, count in spans for at in (first, first + count))
+    return QuantizerForm(
         statistic=spec.dynamic.statistic if spec.dynamic else None,
         per_tensor=spec.depends_on_batch,
         pieces=pieces,
@@ -102,7 +107,7 @@ class TritonQuantizer(QuantizerKernel):
         if not (self._spans_ranks or self._form.per_tensor):
             return None
         edges, signed = 2 if self._form.pieces else 1, self._form.statistic == "signed_absmax"
-        own = x.new_empty(len(x), edges * _SUMMARY)
+        own = x.new_empty(len(x), edges * _summary_size(self.spec))
         tensors = {"x_at": x, "is_padding_at": is_padding, "summaries_at": own}
         self._launch(
             "summarize", len(x) * edges, tensors, tokens=len(x), edges=edges, signed=signed

@@ -37,7 +37,9 @@ class MarlinMx(Kernel):
             ),
         }[weight.spec]
         layer = empty_layer(weight)
-        layer.weight = nn.Parameter(weight.packed.contiguous().view(dtype), requires_grad=False)
+        # vLLM writes the repacked weight over this one, which other kernels may still need.
+        codes = weight.packed.clone(memory_format=torch.contiguous_format).view(dtype)
+        layer.weight = nn.Parameter(codes, requires_grad=False)
         # A power of two in bfloat16 is its e8m0 bits, followed by seven zeros.
         exponents = (weight.scale.contiguous().view(torch.int16) >> 7).byte()
         layer.weight_scale = nn.Parameter(exponents, requires_grad=False)

@@ -1,8 +1,8 @@
 """The programs of the activation quantizers. Floats are passed as their bits, in int16.
 
-A unit is one group of one token. Its summary is three of its values: the first of the largest
-magnitude, the lowest and the highest. Those decide its scale and its zero-point. A summary of
-several summaries is that of all their values, so ranks and tokens exchange nothing else.
+A unit is one group of one token. Its summary is as in numerics/activations.py: for a signed scale
+the first value of the largest magnitude, and then the lowest and the highest. A summary of several
+summaries is that of all their values, so ranks and tokens exchange nothing else.
 """
 
 import triton.language as tl
@@ -57,7 +57,7 @@ def summarize(
     block_groups: tl.constexpr,
     block: tl.constexpr,
 ):
-    """Writes [tokens, edges, 3], for each token's first group, and with two edges for its last."""
+    """Summarizes each token's first group, and with two edges its last group too."""
     unit = tl.program_id(0) * block_groups + tl.arange(0, block_groups)[:, None]
     token = tl.minimum(unit // edges, tokens - 1)
     if is_padding_at is not None:
@@ -68,8 +68,11 @@ def summarize(
     summary = _summary(
         x_at + token.to(tl.int64) * columns, first, columns, begin, end, signed, block
     )
-    for index in tl.static_range(3):
-        tl.store(summaries_at + 3 * unit + index, summary[index], unit < tokens * edges)
+    size: tl.constexpr = 3 if signed else 2
+    for index in tl.static_range(size):
+        tl.store(
+            summaries_at + size * unit + index, summary[index + 3 - size], unit < tokens * edges
+        )
 
 
 @helper
