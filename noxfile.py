@@ -137,11 +137,11 @@ def install_browser(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the unit tests, and the tests of the suite itself. Takes pytest's arguments."""
+    """Run the unit tests, and those of the suite itself. Takes --full and pytest's arguments."""
     install(session, "conformance,serve", *GROUPS["tests"])
     install_browser(session)
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
-    if not session.posargs:
+    if set(session.posargs) <= {"--full"}:
         session.run("pytest", "--numprocesses=2", *TRITON_TESTS)
 
 

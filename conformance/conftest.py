@@ -1,4 +1,3 @@
-import gc
 import os
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -13,6 +12,7 @@ from brevitas_vllm.lockstep.workloads import WORKLOADS
 from brevitas_vllm.models.architectures import architecture_of
 from brevitas_vllm.reports import pages
 from brevitas_vllm.utils.devices import usable_device
+from brevitas_vllm.utils.garbage import collect_less_often
 from brevitas_vllm.vllm_utils.versions import require_vllm
 from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES
@@ -74,8 +74,7 @@ def pytest_configure(config: pytest.Config) -> None:
     BUDGET.examples = config.option.examples or BUDGET.examples
     # xdist would otherwise begin with the largest group, and not with the contracts.
     config.option.loadscopereorder = False
-    # Brevitas' layers are many small objects, and each full collection also walks all of vLLM.
-    gc.set_threshold(100_000, 20, 20)
+    collect_less_often()
     # On tensors this small, more threads only wait for each other.
     torch.set_num_threads(1)
     for name, value in {"OMP_NUM_THREADS": "1", **LOCAL_ONLY}.items():

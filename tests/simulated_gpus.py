@@ -21,6 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from brevitas_vllm.engines import LOCAL_ONLY
+from brevitas_vllm.utils.garbage import collect_less_often
 
 
 @dataclass(frozen=True)
@@ -175,4 +176,5 @@ def main(gpu, *options):
 
 if __name__ == "__main__":
     os.environ["TRITON_INTERPRET"] = "1"
+    collect_less_often()
     main(*sys.argv[1:])

@@ -164,6 +164,7 @@ def test_a_type_in_no_table_takes_the_general_path(engines, tmp_path):
     assert verified(engines, tmp_path)
 
 
+@pytest.mark.breadth("qwen2_vl-None", "bloom-GELU")
 @pytest.mark.parametrize(
     ("architecture", "note"),
     [("hunyuan_v1_moe", None), ("deepseek_v2", None), ("qwen2_vl", None), ("bloom", "GELU")],

@@ -105,6 +105,7 @@ def check(engines, convert, tmp_path):
     return check
 
 
+@pytest.mark.breadth("torch.bfloat16")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_what_the_files_settle_needs_no_option(check, dtype):
     printed = check(
@@ -154,6 +155,7 @@ def test_input_quantizers_that_stayed_in_float32(check):
     check(model, "--float32-scales")
 
 
+@pytest.mark.breadth("mixtral-shape0")
 @pytest.mark.parametrize(
     ("architecture", "shape"),
     [("mixtral", {"num_key_value_heads": 2}), ("phi3", {"num_key_value_heads": 2}), ("gpt2", {})],
@@ -166,6 +168,7 @@ def test_other_layouts(check, architecture, shape):
     )
 
 
+@pytest.mark.breadth("gptq", "act_equalization")
 @pytest.mark.parametrize(
     "recipe",
     [

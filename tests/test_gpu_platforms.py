@@ -83,6 +83,7 @@ def interpreting():
         yield engines
 
 
+@pytest.mark.breadth("mixtral-torch.float16", "bloom-torch.float32")
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

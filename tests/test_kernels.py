@@ -287,6 +287,7 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert "saved" not in warm
 
 
+@pytest.mark.breadth("+avx2,+fma,+f16c-16")
 @pytest.mark.parametrize(
     ("features", "lanes"), [("+avx2,+fma,+f16c", 16), ("+avx512f,+avx512bw,+f16c", 32)]
 )

@@ -29,6 +29,7 @@ def files(folder):
     return {f.relative_to(folder): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 
 
+@pytest.mark.breadth("qwen2-w4a16", "mixtral-fp8")
 @pytest.mark.parametrize(
     ("name", "preset"),
     [("qwen2", "w4a16"), ("gpt2", "mxfp4"), ("mixtral", "fp8"), ("falcon", "w8a8")],

@@ -83,6 +83,7 @@ def test_every_published_recipe_is_accepted(tmp_path, name):
     assert (recipe.model, recipe.dtype) == ("a-model", dtype_name(DTYPES[RECIPES[name].dtype]))
 
 
+@pytest.mark.breadth("axe/benchmark-llama3-groupwise", "qronos/llama3-w4a4-mxfp-spinquant")
 @pytest.mark.parametrize("name", CHECKED)
 def test_our_table_has_the_form_that_a_published_recipe_leaves(quantize, tmp_path, name):
     settings = one_point_of(published(name)) | QUICK

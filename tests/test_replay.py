@@ -44,6 +44,7 @@ def mistral(tmp_path_factory):
     return folder
 
 
+@pytest.mark.breadth("attention", "kernel", "quantizer", "norm")
 @pytest.mark.parametrize("fault", CASES)
 def test_a_failure_names_its_op_and_replays(engines, exported, mistral, tmp_path, fault):
     workload, site, op, words = CASES[fault]

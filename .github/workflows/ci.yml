@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         session:
-          - tests
+          - tests -- --full
           - lint
           - workflows
           - mutants

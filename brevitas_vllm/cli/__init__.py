@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..errors import EngineError, RefusedError
+from ..utils.garbage import collect_less_often
 from ..utils.patching import replaced_attributes
 from ..utils.text import printable
 from . import compare, convert, inspect, quantize, replay, suites, verify
@@ -38,6 +39,7 @@ def _format_warning(message: object, *_: object) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments, parser = sys.argv[1:] if arguments is None else arguments, _parser()
+    collect_less_often()
     # A job scheduler stops us with SIGTERM, which should clean up just as Ctrl-C does.
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..lockstep.requests import Request
 from ..reference_platform import VARIABLE
+from ..utils.garbage import collect_less_often
 from ..utils.patching import temporary_environment
 from .arguments import config_facts, engine_arguments, engine_facts
 from .driver import run_plan, scheduler_of, take_recordings
@@ -161,6 +162,7 @@ def main(requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> N
 
 
 if __name__ == "__main__":
+    collect_less_often()
     try:
         main(*(Connection(int(pipe)) for pipe in sys.argv[1:]))
     except Exception:

@@ -8,6 +8,9 @@ import os
 import pytest
 import torch
 
+from brevitas_vllm.utils.garbage import collect_less_often
+
+collect_less_often()
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
