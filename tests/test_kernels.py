@@ -89,7 +89,7 @@ def test_other_dtypes_and_devices_go_to_the_portable_kernel(name):
 @every_dtype
 def test_outputs_are_within_the_bound(name, dtype):
     layer = Layer(CASES[name], dtype)
-    for tokens in (0, 1, 2, 15, 67):
+    for tokens in (0, 1, 2, 3, 16, 17, 33, 67):
         layer.check(layer.random_input(tokens))
         layer.check(layer.random_input(tokens), torch.randn(37).to(dtype))
 
@@ -174,12 +174,11 @@ def test_inputs_that_are_not_finite_spoil_the_same_outputs(name, dtype, poison):
     layer.check(layer.input(x))
 
 
-@pytest.mark.parametrize("name", ["w4a16-fractional", "e4m3"])
-@pytest.mark.parametrize("amx", [False, True])
-def test_many_tokens_go_through_several_tiles(name, amx, monkeypatch):
-    monkeypatch.setattr("brevitas_vllm.kernels.cpu.matmul.has_amx", lambda: amx)
-    layer = Layer(replace(CASES[name], shard=Shard(8192)), torch.bfloat16, 530)
-    layer.check(layer.random_input(271), torch.randn(530).bfloat16())
+@pytest.mark.parametrize("name", ["w8a8", "w8a8-zero-points", "w4a16-fractional", "e4m3"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_many_tokens_go_through_several_tiles(name, dtype):
+    layer = Layer(replace(CASES[name], shard=Shard(8192)), dtype, 530)
+    layer.check(layer.random_input(271), torch.randn(530).to(dtype))
 
 
 @tuned_cases
@@ -214,11 +213,11 @@ def test_a_copy_uses_its_own_buffers(name):
 
 
 @tuned_cases
-@pytest.mark.parametrize("threads", [2, 3])
-def test_threads_do_not_change_the_result(name, threads):
+@pytest.mark.parametrize(("threads", "dtype"), [(2, torch.bfloat16), (3, torch.float32)])
+def test_threads_do_not_change_the_result(name, threads, dtype):
     # Small products stay on one thread, and would only be compared with themselves.
     out_features = _PARALLEL_PRODUCTS // CASES[name].shard.size + 1001
-    layer = Layer(CASES[name], torch.float32, out_features)
+    layer = Layer(CASES[name], dtype, out_features)
     for x in (layer.random_input(1), layer.random_input(131)):
         torch.set_num_threads(1)
         alone = layer.kernels[0](x, None)
@@ -306,6 +305,40 @@ def test_processors_with_fewer_instructions(features, lanes):
                 layer.check(layer.random_input(tokens), torch.randn(37).bfloat16())
     """
     python(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features)
+
+
+def check_simulated_loops(has_amx):
+    # This imports numba, and another test imports this file without it.
+    from . import simulated_cpu
+
+    simulated_cpu.simulate(simulated_cpu.FEATURES + simulated_cpu.AMX * has_amx)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    # The widths end in a whole span, in part of one, and in words that AMX must leave to vectors.
+    for name, columns in (
+        ("w8a8-zero-points", 576),
+        ("w8a8", 520),
+        ("w4a16-ragged", 264),
+        ("e4m3", 256),
+    ):
+        layer = Layer(replace(CASES[name], shard=Shard(columns)), torch.bfloat16)
+        for tokens in 1, 2, 3, 16, 17, 33:
+            layer.check(layer.random_input(tokens), torch.randn(37).bfloat16())
+    if has_amx:
+        # These have several tiles each way, whose last ones are ragged.
+        for name, threads in ("w8a8-zero-points", 1), ("mxfp4", 2):
+            torch.set_num_threads(threads)
+            layer = Layer(replace(CASES[name], shard=Shard(576)), torch.bfloat16, 300)
+            layer.check(layer.random_input(271), torch.randn(300).bfloat16())
+    assert simulated_cpu.ran == {name for name in simulated_cpu.MODELS if has_amx or "avx" in name}
+    assert not simulated_cpu.registers, "a thread did not release its AMX registers"
+
+
+@pytest.mark.breadth("True")
+@pytest.mark.parametrize("has_amx", [True, False])
+def test_a_simulated_processor_with_more_instructions(has_amx, tmp_path):
+    script = f"import tests.test_kernels as t; t.check_simulated_loops({has_amx})"
+    python(script, NUMBA_CACHE_DIR=str(tmp_path))
 
 
 @pytest.mark.parametrize("name", QUANTIZER_CASES)

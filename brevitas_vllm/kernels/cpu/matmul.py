@@ -18,7 +18,7 @@ from .threads import run
 
 # Below this many products, waking the other threads takes longer than the work.
 _PARALLEL_PRODUCTS = 1 << 17
-# From this many tokens on, it pays to decode a tile of weights once, for torch's matmul.
+# From this many tokens on, it pays to decode a tile of weights once, for torch's float32 matmul.
 _MANY_TOKENS = 64
 _TILE_WEIGHTS = 1 << 21
 # An int32 holds the sum of this many products, since 255 * 128 * 2**16 < 2**31.
@@ -50,7 +50,16 @@ class _Panels(Kernel):
         rows, size = len(packed), weight.spec.group_size or shard.width
         self._rows, self._columns, groups = rows, shard.size, shard.group_count(size)
         dtype = DTYPES.index(self._dtype)
-        self._fields = rows, shard.size, size, groups, shard.start % size, dtype, *own
+        self._fields = (
+            rows,
+            shard.size,
+            weight.spec.element.bits,
+            size,
+            groups,
+            shard.start % size,
+            dtype,
+            *own,
+        )
         # The loops check no bounds, so `view` and `expand` check the tensors' shapes here. The
         # weight is copied because a slice of another tensor may not be aligned for wider words.
         packed = packed.clone(memory_format=torch.contiguous_format)
@@ -98,6 +107,7 @@ class _Panels(Kernel):
         bias = bias if bias is None else _as(bias.expand(self._rows), dtype)
         spans = -(-self._columns // (panels.SPAN_WORDS * panels.COLUMNS_PER_WORD[dot]))
         room = (tokens + 1) * (spans * panels.SPAN_BYTES + 8 * panels.TERMS)
+        room += panels.AMX_ROWS * panels.SPAN_BYTES
         copy, out = x.new_empty(room // dtype.itemsize), x.new_empty((tokens, self._rows))
         inputs = tokens, dtype is torch.float32, x.data_ptr(), copy.data_ptr(), address(bias)
         parameters = 0, 0, 0, 0
@@ -139,10 +149,6 @@ def _kind_of(weight: PackedWeight, has_bfloat16_dot: bool) -> str:
     return "half" if fits and loops().HAS_HALF_CONVERSION else "float"
 
 
-def has_amx() -> bool:
-    return bool(torch.cpu._is_amx_tile_supported())
-
-
 class CpuDecode(_Panels):
     """Decodes any format of up to 8 bits, and multiplies the input's values."""
 
@@ -155,8 +161,6 @@ class CpuDecode(_Panels):
         kind = _kind_of(weight, in_pairs)
         self._dot_for_few = "bfloat16" if kind == "lookup" else "float32"
         self._dot = "bfloat16" if in_pairs else "float32"
-        # Our loop keeps up with torch's matmul on bfloat16 dot products, but not on AMX.
-        self._uses_torch = not in_pairs or has_amx()
         self._lay_out(
             weight,
             weight.packed,
@@ -168,7 +172,7 @@ class CpuDecode(_Panels):
         # Compile now, so that no request waits for it.
         for dot in self._dot_for_few, self._dot:
             loops().matmul_loop(dot)
-        if self._uses_torch:
+        if not in_pairs:
             loops().tile_loop()
 
     @staticmethod
@@ -181,19 +185,19 @@ class CpuDecode(_Panels):
         height += -height % lanes
         # Pad the stride: a power of two would map all of a panel's columns to one cache set.
         tile = x.new_empty((self._columns, height + 16), dtype=torch.float32)
-        out, x = x.new_empty(len(x), self._rows), x if self._dot == "bfloat16" else x.float()
+        out, x = x.new_empty(len(x), self._rows), x.float()
         fields = *self._weight_fields(), 0, 0, 0, 0, 0, tile.data_ptr(), 0, 0, 0, 0
         for top in range(0, self._rows, height):
             rows = min(height, self._rows - top)
             run(loops().tile_loop(), (top, top + rows, tile.shape[1], *fields), self._threads(1))
-            own = None if bias is None else bias[top : top + rows].to(x.dtype)
-            out[:, top : top + rows] = linear(x, tile[:, :rows].to(x.dtype).T, own)
+            own = None if bias is None else bias[top : top + rows].float()
+            out[:, top : top + rows] = linear(x, tile[:, :rows].T, own)
         return out
 
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         values = values_of(x)
         tokens = self._count_tokens(values)
-        if tokens >= _MANY_TOKENS and self._uses_torch:
+        if tokens >= _MANY_TOKENS and self._dot == "float32":
             return self._by_tiles(values, bias)
         dot = self._dot if tokens > FEW_TOKENS else self._dot_for_few
         return self._multiply(dot, tokens, values, bias)

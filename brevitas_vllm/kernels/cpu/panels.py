@@ -22,6 +22,8 @@ SPAN_WORDS = 128
 SPAN_BYTES = 4 * SPAN_WORDS
 # Up to this many tokens, weights are decoded in registers. For more, they go through a buffer.
 FEW_TOKENS = 2
+# AMX takes this many tokens and words at once. Spare tokens read what follows, and are discarded.
+AMX_ROWS = 16
 # The float64 numbers that an integer loop keeps for each token.
 TERMS = 4
 
@@ -63,6 +65,7 @@ class MatmulArgs(NamedTuple):
     # These depend only on the layer.
     rows: int
     columns: int
+    bits: int
     group_size: int
     groups: int
     skipped: int  # Columns of the first group that belong to earlier ranks.

@@ -154,10 +154,15 @@ def add_decoded_products(
 
 def _in_pairs(b: Any, columns: list[Any]) -> list[Any]:
     """Rounds to bfloat16, and so gives the weights that Brevitas multiplies by."""
-    in_turn = [lane + LANES * side for lane in range(LANES) for side in range(2)]
-    rounded = [b.fptrunc(column, v.vector(v.BFLOAT)) for column in columns]
-    bits = [b.bitcast(column, v.vector(I16)) for column in rounded]
-    return [v.pick(b, bits[i], in_turn, bits[i + 4]) for i in range(len(bits)) if i % 8 < 4]
+    # In each register, the instruction puts its second operand's lanes before its first one's.
+    half, register = LANES // 2, v.vector(v.BFLOAT)
+    in_turn = [lane + lane // half * half + side for lane in range(LANES) for side in (0, half)]
+    pairs = [
+        v.avx512(b, "avx512bf16.cvtne2ps2bf16", columns[i + 4], columns[i], result=register)
+        for i in range(len(columns))
+        if i % 8 < 4
+    ]
+    return [v.pick(b, b.bitcast(pair, v.vector(I16, 2 * LANES)), in_turn) for pair in pairs]
 
 
 @intrinsic

@@ -70,7 +70,7 @@ def scale_sums(
     widen(scale_at, job.scale, top, job.dtype)
     widen(zero_point_at, job.zero_point, top, job.dtype)
     scale, zero_point = pointer(scale_at, np.float32), pointer(zero_point_at, np.float32)
-    row_sums = pointer(totals + tokens * VECTOR_BYTES, np.int32)
+    row_sums = pointer(totals - VECTOR_BYTES, np.int32)
     for token in range(tokens):
         own, terms = totals + token * VECTOR_BYTES, _terms(job, first + token, per_word)
         x_scale, x_nearest, x_rest, x_sum = terms[0], terms[1], terms[2], terms[3]

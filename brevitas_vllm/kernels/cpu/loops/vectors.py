@@ -68,25 +68,25 @@ def call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
 
 
-def avx512(b: Any, name: str, *operands: Any) -> Any:
-    """Calls an instruction on each register of the operands. The result is like the first."""
-    count, halves = operands[0].type.count, []
+def avx512(b: Any, name: str, *operands: Any, result: Any = None) -> Any:
+    """Calls an instruction on each register of the operands. `result` defaults to the first's."""
+    halves = []
     for half in range(2):
         own = [
             pick(b, v, range(half * v.type.count // 2, (half + 1) * v.type.count // 2))
             for v in operands
         ]
-        halves.append(call(b, f"llvm.x86.{name}.512", own[0].type, *own))
-    return pick(b, halves[0], range(count), halves[1])
+        halves.append(call(b, f"llvm.x86.{name}.512", result or own[0].type, *own))
+    return pick(b, halves[0], range(2 * halves[0].type.count), halves[1])
 
 
 def multiply_add(b: Any, left: Any, right: Any, addend: Any) -> Any:
     return call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
 
 
-def prefetch(b: Any, address: Any, ahead: int = _PREFETCH_BYTES) -> None:
+def prefetch(b: Any, address: Any, ahead: int = _PREFETCH_BYTES, level: int = 1) -> None:
     target = b.inttoptr(at(b, address, ahead), I8.as_pointer())
-    call(b, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(3), I32(1))
+    call(b, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(4 - level), I32(1))
 
 
 def load_weights(b: Any, address: Any, kind: Any) -> Any:
