@@ -6,9 +6,12 @@ import os
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -41,13 +44,22 @@ def find_platform() -> Platform:
     )
 
 
-def _import_before_forking() -> None:
+def _import_before_forking(platform: Platform) -> None:
     """On a CPU, workers are forked from this process, so importing here saves time in each."""
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.model_executor.models import registry
 
+    from ..kernels.cpu.panels import loops
     from ..plugin import embedding, experts, linear, model_loader  # noqa: F401
     from . import recorder  # noqa: F401
 
+    if platform.name == "ReferencePlatform":
+        from ..reference_platform import worker  # noqa: F401
+    # numba takes seconds to load its first loop. If that fails, the probe will say so later.
+    with suppress(Exception):
+        loops().quantize_loop()
+    # A process that waits for a message would spin, on a core that a worker needs.
+    shm_broadcast.sched_yield = partial(time.sleep, 0.001)  # type: ignore[attr-defined]
     # To inspect a class of model, vLLM would otherwise import itself again in a new process.
     registry._run_in_subprocess = lambda fn: fn()
     # vLLM unfreezes the garbage collector when an engine starts or ends, which makes every process
@@ -146,7 +158,7 @@ def main(requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> N
     try:
         platform = find_platform()
         if platform.devices is None:
-            _import_before_forking()
+            _import_before_forking(platform)
     except Exception as error:
         answers.send(failure_of(error, needs_log=True))
         return
