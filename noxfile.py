@@ -142,7 +142,7 @@ def tests(session: nox.Session) -> None:
     install_browser(session)
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
     if set(session.posargs) <= {"--full"}:
-        session.run("pytest", "--numprocesses=2", *TRITON_TESTS)
+        session.run("pytest", "--numprocesses=2", *TRITON_TESTS, *session.posargs)
 
 
 @nox.session

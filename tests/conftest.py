@@ -14,23 +14,12 @@ from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 
+from .breadth import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
+
 # On tensors this small, more threads only wait for each other.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 collect_less_often()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every case of the `breadth` tests")
-
-
-def pytest_collection_modifyitems(config, items):
-    def is_wanted(item):
-        marker = item.get_closest_marker("breadth")
-        return config.option.full or not marker or item.callspec.id in marker.args
-
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,7 @@ def test_presets(source, tmp_path, preset, scheme):
     assert (tmp_path / "tokenizer.json").exists()
 
 
+@pytest.mark.breadth
 def test_verify_needs_no_tokenizer_and_names_its_reference(tmp_path, capsys):
     tiny_model("qwen2", torch.bfloat16).save_pretrained(tmp_path / "float")
     assert quantize(tmp_path / "float", "mxfp4", tmp_path / "out") == 0
@@ -92,6 +93,7 @@ def complete(served):
         yield complete
 
 
+@pytest.mark.breadth
 def test_the_server_gives_the_tokens_of_the_checkpoint(complete, served):
     tokens = complete()["token_ids"]
     # Served in vLLM's default dtype, so only the first token's lead is safe from rounding.
@@ -100,11 +102,13 @@ def test_the_server_gives_the_tokens_of_the_checkpoint(complete, served):
     assert len(tokens) == 6
 
 
+@pytest.mark.breadth
 def test_sampling_honours_the_seed(complete):
     answers = [complete(temperature=2, seed=seed)["token_ids"] for seed in (1, 1, 2)]
     assert answers[0] == answers[1] != answers[2]
 
 
+@pytest.mark.breadth
 def test_limits_on_tokens(complete):
     assert complete(logit_bias={"9": 100})["token_ids"] == [9] * 6
     assert set(complete(allowed_token_ids=[4, 8], temperature=1, top_p=0.9)["token_ids"]) <= {4, 8}
@@ -112,6 +116,7 @@ def test_limits_on_tokens(complete):
     assert len(set(complete(frequency_penalty=2, repetition_penalty=2)["token_ids"])) == 6
 
 
+@pytest.mark.breadth
 def test_prompt_logprobs_are_those_of_the_next_tokens(complete):
     entries = complete(prompt_logprobs=0)["prompt_logprobs"]
     assert [list(entry) for entry in entries[1:]] == [[str(token)] for token in PROMPT[1:]]

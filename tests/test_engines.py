@@ -61,6 +61,7 @@ def test_two_nodes_are_exact_without_a_shared_folder(two_nodes, model, exported,
     assert first[2] == str(exported) != second[2]
 
 
+@pytest.mark.breadth
 def test_a_hung_rank_on_another_node_leaves_no_process(two_nodes, exported, tmp_path, monkeypatch):
     assert two_nodes.platform
     monkeypatch.setattr(two_nodes, "_timeout", 25)
@@ -71,6 +72,7 @@ def test_a_hung_rank_on_another_node_leaves_no_process(two_nodes, exported, tmp_
     wait_for(lambda: all(has_ended(pid) for place in places(tmp_path) for pid in place[:2]))
 
 
+@pytest.mark.breadth
 def test_ctrl_c_stops_every_worker(exported):
     command = [Path(sys.executable).with_name("brevitas-vllm"), "verify", exported, "--tp=2"]
     # A shell starts a background job with SIGINT ignored, and the command would inherit that.

@@ -89,6 +89,7 @@ def test_a_crash_is_no_refusal_whatever_it_says(engines, model, exported):
         failures(engines, model, exported, "CrashesLikeARefusal")
 
 
+@pytest.mark.breadth
 def test_an_output_quantizer_is_refused_where_the_sum_is_deferred_late(engines, model, exported):
     with pytest.raises(RefusedError, match="down_proj: its output quantizer needs the finished"):
         failures(engines, model, exported, "SumDeferredLate")

@@ -33,6 +33,7 @@ def copy(source, tmp_path):
     return shutil.copytree(source, tmp_path / "copy")
 
 
+@pytest.mark.breadth
 def test_a_model_from_the_hub_passes_at_every_layer(capsys):
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
     assert main(["verify", SMOL, "--workload=short"]) == 0
@@ -43,6 +44,7 @@ def test_a_model_from_the_hub_passes_at_every_layer(capsys):
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
 
 
+@pytest.mark.breadth
 def test_a_fault_in_that_model_is_named_by_its_layer(engines):
     report = Report(compared(engines, SMOL, "tests.faults.FloatWeightChanged"))
     assert {failure.partition(",")[0] for failure in report.failures} == {V_PROJ}

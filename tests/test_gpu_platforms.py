@@ -55,6 +55,7 @@ def quantized(tmp_path_factory):
 
 
 @pytest.mark.parametrize("gpu", EXPECTED)
+@pytest.mark.breadth("H100", "MI300X")
 def test_back_ends_and_kernels_on_a_simulated_gpu(quantized, gpu):
     command = [sys.executable, "-m", "tests.simulated_gpus", gpu, quantized]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)

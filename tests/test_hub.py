@@ -116,6 +116,7 @@ def test_verify_takes_a_revision_and_a_download_folder(hub, tmp_path, capsys):
     assert (tmp_path / "models--acme--ours/snapshots" / COMMIT / EXTRAS).exists()
 
 
+@pytest.mark.breadth
 def test_an_engine_fetches_our_files_into_its_download_folder(hub, tmp_path):
     arguments = {"revision": "v2", "download_dir": str(tmp_path / "own")}
     with Engines(600) as engines:

@@ -59,6 +59,7 @@ def test_tp_sizes(tmp_path, architecture, sizes):
     )
 
 
+@pytest.mark.breadth
 def test_the_engine_names_a_size_that_vllm_fails_on_in_float_too(engines, tmp_path):
     def serve(folder):
         arguments = {"kv_cache_memory_bytes": 1 << 26}

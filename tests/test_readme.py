@@ -66,6 +66,7 @@ def test_the_openai_client_streams_sixteen_chats_at_once(quick_start):
             assert len(list(filter(None, pieces))) > 1
 
 
+@pytest.mark.breadth
 def test_the_example(source, tmp_path):
     """On a tiny model, since the quick start has had the real one."""
     (example,) = blocks("python")

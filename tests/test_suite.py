@@ -194,6 +194,7 @@ def vendor(site, tmp_path_factory):
     return conformance([site, plugin], folder, "-k", cases, check)
 
 
+@pytest.mark.breadth
 def test_the_example_vendor_passes(vendor):
     assert vendor.returncode == 0
     assert re.search(
@@ -206,6 +207,7 @@ def test_the_example_vendor_passes(vendor):
         assert any("example_int8" in ran for ran in vendor.report.engines[case].kernels.values())
 
 
+@pytest.mark.breadth
 def test_compare_on_two_real_reports(vendor, troubled, capsys):
     assert main(["compare", str(vendor.folder), str(vendor.folder / "report.json")]) == 0
     assert main(["compare", str(vendor.folder), str(troubled.folder)]) == 1

@@ -120,6 +120,7 @@ def outcome_of(engines, folder, workloads, environment=None, **arguments):
     return run_lockstep(engines, default_reference(open_checkpoint(folder)), setup)
 
 
+@pytest.mark.breadth
 def test_the_verdict_says_what_shrank_and_what_was_not_compared(engines, exported):
     limits = {"max_model_len": 80, "max_num_seqs": 4, "enable_prefix_caching": False}
     report = Report(outcome_of(engines, exported, ["long", "crowded", "prefix"], **limits))

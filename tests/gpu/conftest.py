@@ -10,6 +10,8 @@ import torch
 
 from brevitas_vllm.utils.garbage import collect_less_often
 
+from ..breadth import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
+
 collect_less_often()
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 if DEVICE.type == "cpu":

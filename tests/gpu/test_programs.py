@@ -41,6 +41,7 @@ def test_the_fused_quantizer_gives_the_codes_of_brevitas(name, dtype):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.breadth("torch.bfloat16-*", "*-w4a16-ragged", "*-w8a8-zero-points", "*-e4m3")
 def test_outputs_are_within_the_bound(name, dtype):
     layer = Layer(CASES[name], dtype)
     for tokens in (0, 1, 17, 67):
@@ -57,6 +58,7 @@ def each_decoder(request, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if not re.search("exp|inputs", name)])
 @sixteen_bits
+@pytest.mark.breadth("*-w4a16", "*-mxfp4", "*.bfloat16-int3", "*.bfloat16-w8a8*")
 def test_each_part_of_a_long_row(each_decoder, name, dtype):
     """These rows have whole trips that are split, then single periods, and then a tail."""
     case = replace(FORMATS[name], shard=Shard(2 * 928, 1, 2) if "32" in name else Shard(936))

@@ -96,6 +96,7 @@ def test_the_simulation_refuses_mixed_devices(device, compute):
     ],
     ids=lambda value: getattr(value, "kind", value),
 )
+@pytest.mark.breadth("w4a16-row", "fp8-row", "rotation-*", "*-qkv", "*-head")
 def test_a_layer_loads_and_runs_without_waiting_for_the_host(device, row, shape):
     with LayerHarness(shape, [ROWS[row]] * 3, torch.bfloat16) as harness, device:
         with GPU:
