@@ -89,7 +89,7 @@ def test_other_dtypes_and_devices_go_to_the_portable_kernel(name):
 @every_dtype
 def test_outputs_are_within_the_bound(name, dtype):
     layer = Layer(CASES[name], dtype)
-    for tokens in (0, 1, 2, 3, 16, 17, 33, 67):
+    for tokens in (0, 1, 2, 3, 15, 16, 17, 33, 67):
         layer.check(layer.random_input(tokens))
         layer.check(layer.random_input(tokens), torch.randn(37).to(dtype))
 
