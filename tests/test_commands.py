@@ -42,6 +42,17 @@ def test_presets(source, tmp_path, preset, scheme):
     assert (tmp_path / "tokenizer.json").exists()
 
 
+def test_quantize_says_once_what_stays_in_float(source, tmp_path, capsys):
+    plain = tiny_model("llama", torch.float32)
+    total = plain.num_parameters()
+    quantized = sum(p.numel() for name, p in plain.named_parameters() if "_proj.weight" in name)
+    assert quantize(source, "w8a16", tmp_path) == 0
+    out, err = capsys.readouterr()
+    assert f"MB).\n{quantized / total:.1%} of the {total:,} parameters are quantized." in out
+    assert "model.embed_tokens.weight" in out
+    assert (out + err).count("are quantized") == 1
+
+
 @pytest.mark.breadth
 def test_verify_needs_no_tokenizer_and_names_its_reference(tmp_path, capsys):
     tiny_model("qwen2", torch.bfloat16).save_pretrained(tmp_path / "float")

@@ -115,6 +115,19 @@ def test_what_the_files_settle_needs_no_option(check, dtype):
     assert "no tokenizer" in printed
 
 
+def test_it_says_what_stays_in_float(convert, tmp_path):
+    plain = tiny_model("llama", torch.float32, 1, **SMALL)
+    total, block = plain.num_parameters(), plain.model.layers[0]
+    attention, mlp = (
+        sum(p.numel() for p in part.parameters() if p.ndim == 2) / total
+        for part in (block.self_attn, block.mlp)
+    )
+    model = quantized("llama", torch.float32, [SCHEMES["w8a16"], FEATURES["float"]])
+    printed = convert(brevitas_export(model, tmp_path / "export"))
+    assert f"MB).\n{attention:.1%} of the {total:,} parameters are" in printed
+    assert f"{mlp:.1%}  Linear layers that Brevitas did not quantize" in printed
+
+
 FLOORED = {f"{side}_kwargs": {"float_to_int_impl_type": "floor"} for side in ("weight", "input")}
 E5M2 = both(quant_format="float_fnuz_e5m2", bit_width=8)
 

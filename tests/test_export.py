@@ -200,6 +200,17 @@ def test_a_float_tensor_that_is_not_finite_is_refused(tmp_path):
         export(model, tmp_path)
 
 
+def test_what_stays_in_float_is_announced_once_on_stderr(tmp_path, capsys):
+    plain = tiny_model("llama", torch.float32, 1)
+    total = plain.num_parameters()
+    quantized = sum(p.numel() for name, p in plain.named_parameters() if "_proj.weight" in name)
+    assert export(one_block(), tmp_path) is None
+    out, err = capsys.readouterr()
+    assert err.count(f"{quantized / total:.1%} of the {total:,} parameters are quantized") == 1
+    assert f"{plain.lm_head.weight.numel() / total:.1%}  The head" in err
+    assert not out
+
+
 def test_a_scale_that_depends_on_the_batch_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="other tokens in its batch"):
         export(one_block("dynamic-tensor"), tmp_path)

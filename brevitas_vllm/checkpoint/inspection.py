@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from ..models.names import expert_of
 from .files import TensorHeader
+from .float_share import float_share
 from .headers import CheckpointHeaders
 from .schema import Layer
 from .tp_sizes import tp_sizes
@@ -40,15 +40,11 @@ def bits_per_weight(layers: Iterable[Mapping[str, Any]]) -> float | None:
     return round(8 * sum(s for s, _ in sizes) / sum(n for _, n in sizes), 3) if sizes else None
 
 
-def inspect(folder: Path) -> dict[str, Any]:
-    checkpoint = CheckpointHeaders(folder)
+def inspect(checkpoint: CheckpointHeaders) -> dict[str, Any]:
     manifest, config = checkpoint.manifest, checkpoint.config
     layers = {name: _layer(checkpoint, layer) for name, layer in checkpoint.layers.items()}
     floats = {name: checkpoint.headers[name] for name in checkpoint.float_names()}
-    parameters = sum(header.size for header in floats.values())
-    parameters += sum(
-        x.out_features * (x.in_features + (x.bias == "model")) for x in checkpoint.layers.values()
-    )
+    share = float_share(checkpoint)
     files = {header.file for header in (checkpoint.headers | checkpoint.extra_headers).values()}
     has_experts = any(expert_of(name) is not None for name in checkpoint.headers)
     return {
@@ -56,9 +52,9 @@ def inspect(folder: Path) -> dict[str, Any]:
         "model_type": manifest.model_type,
         "dtype": manifest.dtype,
         "converted": manifest.origin == "converted",
-        "parameters": parameters,
+        "parameters": share.parameters,
         "bytes": sum(file.stat().st_size for file in files),
-        "bytes_in_bf16": 2 * parameters,
+        "bytes_in_bf16": 2 * share.parameters,
         "bits_per_weight": bits_per_weight(x for x in layers.values() if x["quantized_weight"]),
         "tp_sizes": tp_sizes(checkpoint),
         "expert_parallel_sizes": tp_sizes(checkpoint, split_experts=False) if has_experts else None,
@@ -69,4 +65,5 @@ def inspect(folder: Path) -> dict[str, Any]:
             name: {"shape": list(header.shape), "dtype": header.dtype, "bytes": _bytes(header)}
             for name, header in floats.items()
         },
+        **share.to_json(),
     }

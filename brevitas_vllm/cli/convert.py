@@ -25,5 +25,5 @@ def run(options: argparse.Namespace) -> int:
     check_target(options.output, options.overwrite, options.folder)
     with staged(options.output, options.overwrite) as folder:
         assumptions = convert(options.folder, folder, ConvertOptions(**settings))
-    print_lines([*assumptions, wrote(options.output)])
+    print_lines([*assumptions, *wrote(options.output)])
     return 0

@@ -2,18 +2,14 @@
 
 import argparse
 import json
-import math
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..utils.folding import folded
 from ..utils.text import aligned
 from .output import print_lines
-
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def add_parser(commands: Any) -> None:
@@ -24,35 +20,17 @@ def add_parser(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from ..checkpoint.float_share import float_share
+    from ..checkpoint.headers import CheckpointHeaders
     from ..checkpoint.inspection import inspect
 
-    summary = inspect(options.folder)
-    print_lines(json.dumps(summary, indent=2).split("\n") if options.json else lines(summary))
+    checkpoint = CheckpointHeaders(options.folder)
+    summary = inspect(checkpoint)
+    if options.json:
+        print_lines(json.dumps(summary, indent=2).split("\n"))
+    else:
+        print_lines([*lines(summary), "", *float_share(checkpoint).lines()])
     return 0
-
-
-def _ranges(numbers: Iterable[int]) -> str:
-    runs = groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
-    ends = ([number for _, number in run] for _, run in runs)
-    text = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in ends)
-    return text if text.isdecimal() else f"{{{text}}}"
-
-
-def _folded(names: Iterable[str]) -> dict[str, list[str]]:
-    """Names that differ only in the numbers of blocks and experts, as one with ranges."""
-    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for name in names:
-        alike[tuple(_NUMBER.split(name))].append(name)
-    folded: dict[str, list[str]] = {}
-    for parts, group in alike.items():
-        places = [set(map(int, at)) for at in zip(*map(_NUMBER.findall, group), strict=True)]
-        # Ranges must not name a layer that is not in the group.
-        if math.prod(map(len, places)) == len(group):
-            pairs = zip(parts, [*map(_ranges, places), ""], strict=True)
-            folded["".join(map("".join, pairs))] = group
-        else:
-            folded |= {name: [name] for name in group}
-    return folded
 
 
 def _megabytes(size: int) -> str:
@@ -84,13 +62,13 @@ def lines(summary: Mapping[str, Any]) -> Iterator[str]:
         schemes[layer["scheme"]].append(name)
     for scheme, names in schemes.items():
         yield from ["", f"{scheme}:"]
-        groups = _folded(names).items()
+        groups = folded(names).items()
         yield from _table(
             [(k, f"{bits_per_weight(map(layers.get, own)):.2f} bits") for k, own in groups]
         )
     yield from ["", "In float:"]
     rows = [
         (name, _megabytes(sum(floats[each]["bytes"] for each in own)))
-        for name, own in _folded(floats).items()
+        for name, own in folded(floats).items()
     ]
     yield from _table(rows + [("the head", "tied to the embedding")] * summary["tied_head"])

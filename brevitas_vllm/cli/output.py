@@ -11,9 +11,13 @@ def print_lines(lines: Iterable[object]) -> None:
     print(*(printable(str(line), keep="") for line in lines), sep="\n", flush=True)
 
 
-def wrote(folder: Path) -> str:
+def wrote(folder: Path) -> list[str]:
+    from ..checkpoint.float_share import float_share
+    from ..checkpoint.headers import CheckpointHeaders
+
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-    return f"Wrote {folder} ({size / 1e6:.1f} MB)."
+    share = float_share(CheckpointHeaders(folder))
+    return [f"Wrote {folder} ({size / 1e6:.1f} MB).", *share.lines()]
 
 
 def add_output_options(command: argparse.ArgumentParser) -> None:

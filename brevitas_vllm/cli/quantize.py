@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     inputs = options.model, options.config, options.calibration, options.perplexity
     check_target(options.output, options.overwrite, *inputs)
     from ..checkpoint.pretrained import PretrainedModel
-    from ..exporting.live.export import export
+    from ..exporting.live.export import export_quietly
     from ..quantize.apply import quantize
     from ..quantize.corpus import Corpus
     from ..utils.devices import naming_lack_of_memory, usable_device
@@ -68,8 +68,8 @@ def run(options: argparse.Namespace) -> int:
         model, processor, perplexity = quantize(
             source, how, calibration, evaluation, device, Path(scratch)
         )
-        export(model, options.output, processor, overwrite=options.overwrite)
-        print_lines([wrote(options.output)])
+        export_quietly(model, options.output, processor, overwrite=options.overwrite)
+        print_lines(wrote(options.output))
         if perplexity:
             perplexity.measure(model)
             print_lines([perplexity])

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from brevitas.core.scaling.standalone import ParameterFromRuntimeStatsScaling
-from torch import nn
 from transformers import PreTrainedModel
 
 from ...checkpoint.dtypes import DTYPES
+from ...checkpoint.float_share import FloatShare
 from ...checkpoint.schema import BATCH_WARNING, Manifest
 from ...errors import RefusedError
 from ...models.architectures import head_of
@@ -16,7 +16,7 @@ from ...models.names import in_tower
 from ...models.preparation import Expert
 from ...refusals import REFUSALS
 from ..checks import check_tying, serving_caveats
-from .float_tensors import float_tensors, is_tied
+from .float_tensors import is_tied
 from .quant_model import QuantModel, QuantModule, is_enabled
 from .reference import unrounded_frequencies
 
@@ -83,33 +83,19 @@ def check_layers(quant_model: QuantModel) -> None:
         raise REFUSALS["never-reached"].error(missed[0], count=len(missed))
 
 
-def _float_warning(quant_model: QuantModel, manifest: Manifest) -> Iterator[str]:
+def _float_warning(floats: FloatShare) -> Iterator[str]:
     """Warns if much of the model is in float, other than embeddings and the head, as is usual."""
-    model, layers = quant_model.model, map(manifest.layer, manifest.layers)
-    usual = {
-        quant_model.stored_name(f"{path}.weight")
-        for path, module in model.named_modules(remove_duplicate=False)
-        if module is quant_model.head or isinstance(module, nn.Embedding)
-    }
-    sizes, left = [], {}
-    for name, tensor in float_tensors(quant_model):
-        sizes.append(tensor.numel())
-        if tensor.ndim > 1 and name not in usual:
-            left[name] = tensor.numel()
-    for layer in layers:
-        sizes.append(layer.out_features * layer.in_features)
-        if layer.kind == "linear" and not layer.scheme.weight:
-            left[f"{layer.name}.weight"] = sizes[-1]
-    if (share := sum(left.values()) / sum(sizes)) >= _LARGE:
-        largest = max(left, key=left.__getitem__)
+    left = floats.unusual()
+    if (share := floats.share(sum(tensor.size for tensor in left))) >= _LARGE:
+        largest = max(left, key=lambda tensor: tensor.size).name
         yield (
             f"Besides any embedding and head, {share:.0%} of the parameters are in float, such as "
             f"{largest}.{'' if in_tower(largest) else _PREPARE}"
         )
 
 
-def caveats(quant_model: QuantModel, manifest: Manifest) -> Iterator[str]:
-    yield from _float_warning(quant_model, manifest)
+def caveats(quant_model: QuantModel, manifest: Manifest, floats: FloatShare) -> Iterator[str]:
+    yield from _float_warning(floats)
     if manifest.depends_on_batch:
         yield BATCH_WARNING
     if unrounded_frequencies(quant_model.model):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...checkpoint.dtypes import dtype_name
+from ...checkpoint.float_share import FloatShare, float_share
 from ...checkpoint.limits import check_limits
 from ...checkpoint.reader import Checkpoint, check_finite
 from ...checkpoint.schema import EXTRAS, Layer, Manifest, make_manifest
@@ -107,22 +109,14 @@ def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
         raise _CHANGED.error(type(model).__name__, site=site)
 
 
-def export(
-    model: Any, path: str | os.PathLike[str], tokenizer: Any = None, *, overwrite: bool = False
-) -> None:
-    """Write a Brevitas-quantized transformers model to the new or empty folder `path`.
-
-    For a model that takes images, pass its processor as `tokenizer`. The checkpoint is proven
-    against the live model before the folder appears, or with `overwrite` replaces an earlier one.
-    accelerate may have spread or offloaded the model; it is then read a layer at a time.
-    Anything that cannot be served exactly raises `RefusedError`. The model is left as it was.
-    """
+def export_quietly(model: Any, path: Path, tokenizer: Any, *, overwrite: bool) -> FloatShare:
+    """`export` for a caller that says by itself what stayed in float. It still warns."""
     check_model(model)
     quant_model = QuantModel(model)
     config = stored_config(quant_model)
     check_limits(config)
     check_layers(quant_model)
-    with staged(Path(path), overwrite) as folder, summing_in_float32():
+    with staged(path, overwrite) as folder, summing_in_float32():
         manifest = _write_tensors(quant_model, folder)
         write_config(config | {"quantization_config": manifest.to_json()}, folder)
         if getattr(model, "generation_config", None):
@@ -132,5 +126,23 @@ def export(
         checkpoint = Checkpoint(folder, being_written=True)
         _prove_whole(quant_model, checkpoint)
         checkpoint.write_inventory()
-    for caveat in caveats(quant_model, manifest):
-        warnings.warn(caveat, stacklevel=2)
+    floats = float_share(checkpoint)
+    for caveat in caveats(quant_model, manifest, floats):
+        # The warning points at the line that called `export`.
+        warnings.warn(caveat, stacklevel=3)
+    return floats
+
+
+def export(
+    model: Any, path: str | os.PathLike[str], tokenizer: Any = None, *, overwrite: bool = False
+) -> None:
+    """Write a Brevitas-quantized transformers model to the new or empty folder `path`.
+
+    For a model that takes images, pass its processor as `tokenizer`. The checkpoint is proven
+    against the live model before the folder appears, or with `overwrite` replaces an earlier one.
+    accelerate may have spread or offloaded the model; it is then read a layer at a time.
+    Anything that cannot be served exactly raises `RefusedError`. The model is left as it was.
+    The share of the parameters that is quantized, and why the rest is not, goes to stderr.
+    """
+    floats = export_quietly(model, Path(path), tokenizer, overwrite=overwrite)
+    print(*floats.lines(), sep="\n", file=sys.stderr, flush=True)
