@@ -115,6 +115,16 @@ def mutants(session: nox.Session) -> None:
 
 
 @nox.session
+def sweep(session: nox.Session) -> None:
+    """Export and verify a tiny model of every type that transformers and vLLM know. Resumes."""
+    install(session, "conformance,serve")
+    # It runs where nox was called, so that a relative path among the arguments still works.
+    environment = {"PYTHONPATH": str(Path.cwd())}
+    with session.chdir(session.invoked_from):
+        session.run("python", "-m", "sweep", *session.posargs, env=environment)
+
+
+@nox.session
 def fuzz(session: nox.Session) -> None:
     """Run the Hypothesis properties on 100,000 examples, from a new seed."""
     install(session, "conformance,serve")
