@@ -5,6 +5,10 @@ class RefusedError(ValueError):
     """Something cannot be served exactly. The message has the place, cause and way out."""
 
 
+class WeightReadError(RefusedError, AttributeError):
+    """This is an AttributeError too, so that a model can still ask with `hasattr`."""
+
+
 class FormatError(ValueError):
     """A quantizer or a layer that the checkpoint format cannot describe."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from brevitas_vllm.kernels.choice import kernels
-from brevitas_vllm_fixtures.model_types import EXPERTS, LONG_CONFIGS, MODEL_TYPES
+from brevitas_vllm_fixtures.model_types import LONG_CONFIGS, MODEL_TYPES
 
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
 HANDLERS = {
@@ -103,7 +103,7 @@ def case_of(item: Any) -> Case | None:
     return case if isinstance(case, Case) else None
 
 
-_WITH_EXPERTS = [name for name, row in MODEL_TYPES.items() if row.kind == EXPERTS]
+_WITH_EXPERTS = [name for name, row in MODEL_TYPES.items() if row.has_experts]
 # vLLM's loaders for these types reorder, transpose or stack tensors, and must do the same to those
 # that SmoothQuant, SVDQuant and rotations add.
 _REARRANGING = "bloom", "falcon_new", "mixtral", "gpt2"

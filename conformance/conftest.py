@@ -14,7 +14,7 @@ from brevitas_vllm.reports import pages
 from brevitas_vllm.utils.devices import usable_device
 from brevitas_vllm.utils.garbage import collect_less_often
 from brevitas_vllm.vllm_utils.versions import require_vllm
-from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
+from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES
 
 from . import expectations
@@ -37,7 +37,7 @@ _DEVICES = {
 _TABLE_OF = {"test_control": CONTROL, "test_declared_difference": CONTROL, "test_checkpoint": OWN}
 _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_handler": lambda case: case.table == "schemes",
-    "test_routing": lambda case: MODEL_TYPES[case.architecture].kind == EXPERTS,
+    "test_routing": lambda case: MODEL_TYPES[case.architecture].has_experts,
     "test_kernels": lambda case: bool(case.kernels),
     # The declared differences are too small to show in 16 bits.
     "test_declared_difference": lambda case: (

@@ -17,7 +17,7 @@ from brevitas.export.inference.manager import InferenceManager
 from brevitas_vllm import export
 from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.checkpoint.reader import Checkpoint
-from brevitas_vllm.checkpoint.writer import write_weights
+from brevitas_vllm.checkpoint.writer import add_generation_keys, write_weights
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.errors import NoBackendError
 from brevitas_vllm.exporting.live.float_tensors import float_tensors, stored_config
@@ -72,7 +72,9 @@ def save_float_model(model: Any, folder: Path) -> Callable[[str], str | None] | 
         write_weights(float_tensors(quant_model), folder)
         (folder / "config.json").write_text(json.dumps(stored_config(quant_model)))
     else:
+        model.config.get_text_config().update(dict(quant_model.architecture.implied))
         model.save_pretrained(folder)
+    add_generation_keys(model.config, quant_model.architecture.generation_keys, folder)
     if processor := tiny_processor(model):
         processor.save_pretrained(folder)
     return quant_model.stored_name if is_translated else None

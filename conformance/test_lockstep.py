@@ -10,8 +10,8 @@ from brevitas_vllm.lockstep.sites.logits import LOGITS
 from brevitas_vllm.lockstep.sites.router import rows_routed_to
 from brevitas_vllm.lockstep.sites.sampler import SAMPLER
 from brevitas_vllm.lockstep.workloads import SHORT
+from brevitas_vllm.models.experts import expert_blocks
 from brevitas_vllm.models.names import block_of, expert_of
-from brevitas_vllm.models.preparation import expert_blocks
 
 from .assertions import check_findings, findings_for
 from .cases import KERNELS

@@ -1,6 +1,6 @@
 """Rebuilds the transformers model of a checkpoint, and checks that the tensors fit its config."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -51,8 +51,13 @@ def _transformers_reading_config() -> Iterator[None]:
         ) from error
 
 
-def empty_model(folder: Path, architecture: Architecture, dtype: torch.dtype) -> Any:
-    """The model that a folder's config.json describes, without its parameters."""
+def empty_model(
+    folder: Path, architecture: Architecture, dtype: torch.dtype, stored: Iterable[str] = ()
+) -> Any:
+    """The model that a folder's config.json describes, without its parameters.
+
+    Its experts stay fused where the names of the `stored` tensors show that they are.
+    """
     translated = architecture.rebuilt.translate(read_json(folder / "config.json"))
     with _transformers_reading_config():
         if architecture.rebuilt.config:
@@ -64,7 +69,12 @@ def empty_model(folder: Path, architecture: Architecture, dtype: torch.dtype) ->
     builder = auto_class(config)
     with without_parameters(), _transformers_reading_config():
         model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
-    return replace_modules(model, as_stored)
+    names = {rename(name, architecture.rebuilt.rules({})) for name in stored}
+    fused = {id(x) for name, x in model.named_parameters() if x.ndim == 3 and name in names}
+    return replace_modules(
+        model,
+        lambda each: as_stored(each) if fused.isdisjoint(map(id, each.parameters())) else None,
+    )
 
 
 def names_in_model(model: Any, architecture: Architecture, name: str) -> dict[str, Tensor | None]:
@@ -132,7 +142,9 @@ def rebuild_model(
 ) -> tuple[Any, dict[str, LayerRef]]:
     """The model with its float tensors, and the paths of its quantized layers, which stay empty."""
     architecture = architecture_of(checkpoint.manifest.model_type)
-    model = empty_model(checkpoint.folder, architecture, dtype or checkpoint.dtype)
+    model = empty_model(
+        checkpoint.folder, architecture, dtype or checkpoint.dtype, checkpoint.headers
+    )
     refs = {
         path: LayerRef(name, rows)
         for name in checkpoint.layers

@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .files import INDEX, SINGLE_FILE
+from .files import INDEX, SINGLE_FILE, read_json
 
 # A shard stays in memory until it is written.
 SHARD_BYTES = 1 << 29
@@ -80,3 +80,13 @@ def write_weights(
         weight_map |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def add_generation_keys(config: Any, keys: Sequence[str], folder: Path) -> None:
+    """Repeat these values of a transformers config in the folder's generation_config.json."""
+    if keys:
+        file, text = folder / "generation_config.json", config.get_text_config()
+        values = (read_json(file) if file.exists() else {}) | {k: getattr(text, k) for k in keys}
+        # transformers would otherwise take the file for a copy of config.json, and may redo it.
+        values.pop("_from_model_config", None)
+        file.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")

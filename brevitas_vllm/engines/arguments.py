@@ -147,4 +147,5 @@ def engine_facts(config: Any, scheduler: Any) -> EngineFacts:
         compiled=bool(config.compilation_config.mode),
         cudagraph_mode=config.compilation_config.cudagraph_mode.name,
         limits=dict(_limits(model)),
+        disable_chunked_mm_input=batches.disable_chunked_mm_input,
     )

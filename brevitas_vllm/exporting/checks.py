@@ -3,33 +3,21 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-from torch.nn.functional import silu
-
 from ..checkpoint.schema import Layer
 from ..models.architectures import architecture_of
+from ..models.experts import router_names
 from ..models.names import expands_latents, expert_of
-from ..models.preparation import router_names
-from ..refusals import REFUSALS, ExpertFacts, check_layer
-
-
-def _activation(expert: Any) -> str:
-    """Judged by its values, since transformers has several classes for SiLU."""
-    function, samples = getattr(expert, "act_fn", silu), torch.linspace(-8, 8, 33)
-    return "silu" if torch.allclose(function(samples), silu(samples)) else type(function).__name__
+from ..refusals import REFUSALS, check_layer
 
 
 class LayerChecker:
     def __init__(self, model: Any) -> None:
-        self._model, self._routers = model, router_names(model)
+        self._routers = router_names(model)
 
     def check(self, layer: Layer, path: str) -> None:
         """`path` is that of the layer's module in the model."""
-        expert = None
-        if expert_of(layer.name) is not None:
-            owner = self._model.get_submodule(path.rpartition(".")[0])
-            expert = ExpertFacts(_activation(owner), has_bias=layer.bias == "model")
-        check_layer(layer.facts(in_router=f"{path}.".startswith(self._routers), expert=expert))
+        in_router, in_expert = f"{path}.".startswith(self._routers), expert_of(path) is not None
+        check_layer(layer.facts(in_router=in_router, in_expert=in_expert))
 
 
 def check_tying(model_type: str, head: str, tied: bool) -> None:

@@ -13,8 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from ..checkpoint.rebuild import LayerRef
 from ..checkpoint.schema import Kind, Layer
 from ..models.architectures import architecture_of, head_of
+from ..models.experts import expert_blocks, router_names
 from ..models.offloading import Offloaded
-from ..models.preparation import as_plain_linear, expert_blocks, router_names
+from ..models.preparation import as_plain_linear
 from ..numerics.linear import Evaluation, Overrides
 from ..numerics.specs import Scheme
 from .reference import Evaluate, Reference

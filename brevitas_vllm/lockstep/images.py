@@ -34,7 +34,10 @@ def insert_image(text: Request, processor: Any, prompt: str, seed: int) -> Reque
     def around(tokens: list[int]) -> list[int]:
         return [*text.tokens[:middle], *tokens, *text.tokens[middle:]]
 
+    # Some processors' `image_token_id` is that of the placeholder, and not that of each patch.
+    token = getattr(processor.tokenizer, "image_token_id", processor.image_token_id)
     placeholder = processor.tokenizer.encode(prompt, add_special_tokens=False)
     tokens = around(inputs.pop("input_ids")[0].tolist())
-    arrays = {key: inputs[key] for key in processor.image_processor.model_input_names}
-    return Request(tokens, Image(pixels, around(placeholder), processor.image_token_id, arrays))
+    arrays = {k: v for k, v in inputs.items() if k in processor.image_processor.model_input_names}
+    masks = [key for key in inputs if key.endswith("token_type_ids")]
+    return Request(tokens, Image(pixels, around(placeholder), token, arrays, masks))

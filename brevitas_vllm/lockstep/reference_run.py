@@ -18,7 +18,7 @@ from .requests import Request
 from .segment_model import SegmentModel
 from .sites.embedding import EmbeddingCall
 from .sites.logits import LOGITS, LogitsCall
-from .sites.router import RouterCall, router_site
+from .sites.router import RouterCall, router_site, watch_logits
 
 
 def _linear_call(x: Tensor, evaluation: Evaluation) -> LinearCall:
@@ -50,10 +50,14 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
         step.calls[name] = map_tensors(lambda tensor: tensor.to("cpu", copy=True), call)
         return evaluation.result.expand(tokens, -1)
 
+    logits: dict[int, Tensor] = {}
+
     def record_routing(block: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        step.calls[router_site(block)] = RouterCall(*args)
+        step.calls[router_site(block)] = RouterCall(*args[:3], logits.get(block))
 
     model = SegmentModel(reference, reference.layers)
+    for number, router in model.separate_routers.items():
+        watch_logits(router, partial(logits.__setitem__, number))
     for number, block in model.expert_blocks.items():
         block.experts.register_forward_pre_hook(partial(record_routing, number))
     step.calls[LOGITS] = LogitsCall(model.logits(request.model_inputs(), layer_output)[-1:])

@@ -22,6 +22,7 @@ class Image:
     prompt: list[int]  # the request's prompt as vLLM takes it, with a single token for the image
     token: int  # the image's token, which the model's processor repeats for each patch
     arrays: Mapping[str, NDArray[Any]]  # what the model's processor made of the pixels
+    mask_names: Sequence[str]  # the model's inputs that say which tokens are the image's
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Request:
             return {"input_ids": ids}
         is_image = (ids == self.image.token).int()
         tensors = {key: torch.from_numpy(array) for key, array in self.image.arrays.items()}
-        return {"input_ids": ids, "mm_token_type_ids": is_image, **tensors}
+        return {"input_ids": ids, **dict.fromkeys(self.image.mask_names, is_image), **tensors}
 
 
 def reserved_tokens(config: Any) -> list[int]:

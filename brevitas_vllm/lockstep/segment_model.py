@@ -9,21 +9,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..checkpoint.rebuild import LayerRef
-from ..errors import RefusedError
+from ..errors import WeightReadError
 from ..models.architectures import head_of
+from ..models.experts import Experts, as_sparse_block, expert_blocks, fused_layout, separate_router
 from ..models.names import block_of
 from ..models.offloading import copy_without_hooks
-from ..models.preparation import Experts, as_stored, expert_blocks, replace_modules
+from ..models.preparation import replace_modules
 from ..refusals import REFUSALS
 from .float64 import Float64Mode
 from .reference import Reference
 
 # Given a layer's name and its input, the output that the model goes on with.
 LayerOutput = Callable[[str, Tensor], Tensor]
-
-
-class WeightReadError(RefusedError, AttributeError):
-    """This is an AttributeError too, so that a model can still ask with `hasattr`."""
 
 
 class _Placeholder(nn.Module):
@@ -59,17 +56,21 @@ def _large_weights(model: nn.Module) -> Iterator[Any]:
         if isinstance(module, nn.Embedding) or module is head:
             yield getattr(module, "weight", None)
     for _, block in expert_blocks(model):
-        if isinstance(block.experts, Experts) or as_stored(block.experts) is not None:
+        # transformers multiplies by a transposed weight with `@`, which is not widened.
+        layout = fused_layout(block.experts)
+        is_separate = isinstance(block.experts, Experts) or as_sparse_block(block) is not None
+        if is_separate or (layout and not layout.is_transposed):
             yield from block.experts.parameters()
 
 
 def routing_blocks(model: nn.Module) -> dict[int, Any]:
-    """The modules whose routing can be run on its own, by the number of their decoder block.
+    """The modules that route tokens to experts, by the number of their decoder block."""
+    return {block_of(f"{path}."): block for path, block in expert_blocks(model)}
 
-    That rules out a decoder block that does its routing itself, between its other layers.
-    """
-    blocks = ((path, block) for path, block in expert_blocks(model) if not path[-1].isdigit())
-    return {block_of(path): block for path, block in blocks}
+
+def separate_routers(model: nn.Module) -> dict[int, nn.Module]:
+    found = ((path, separate_router(path, block)) for path, block in expert_blocks(model))
+    return {block_of(f"{path}."): router for path, router in found if router is not None}
 
 
 class SegmentModel:
@@ -100,9 +101,11 @@ class SegmentModel:
                 memo[id(tensor)] = nn.Parameter(moved, False) if is_parameter else moved
         self.model: Any = copy_without_hooks(model, memo).eval()
         replace_modules(self.model, lambda m: vllm_modules.get(type(m).__name__, lambda: None)())
+        replace_modules(self.model, as_sparse_block)
         for module in self.model.modules():
             _make_portable(module)
         self.expert_blocks = routing_blocks(self.model)
+        self.separate_routers = separate_routers(self.model)
 
     def _widened(self, tensor: Tensor) -> Tensor:
         return tensor.double() if self._float64 and tensor.is_floating_point() else tensor

@@ -63,6 +63,12 @@ class Architecture:
     stored: Layout = Layout()
     # From the checkpoint to the transformers model that rebuilds it.
     rebuilt: Layout = Layout()
+    # Values that transformers' model has built in, but that vLLM's reads from the text config.
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    # Keys of the text config that vLLM's model takes from generation_config.json instead.
+    generation_keys: tuple[str, ...] = ()
+    # From a layer's name to the `prefix` that vLLM's model builds it with, if no mapper says so.
+    vllm_prefixes: Rules = ()
     # The rows of q, k and v in a `qkv_proj`, if the rebuilt model has them as separate layers.
     qkv_rows: Callable[[int, int, int], list[Tensor]] = contiguous_qkv
     # The head's name, if `get_output_embeddings` does not find it.
@@ -78,6 +84,11 @@ class Architecture:
     vllm_modules: Mapping[str, Callable[[], nn.Module]] = field(default_factory=dict)
     # What `export` and `verify` must tell the user.
     caveat: str | None = None
+
+    def with_implied(self, config: Config) -> Config:
+        if self.implied and "text_config" in config:
+            return config | {"text_config": self.with_implied(config["text_config"])}
+        return {**config, **self.implied}
 
 
 _QWEN = {
@@ -115,6 +126,8 @@ _INTERNLM2 = {
 }
 # Older models save their rotary frequencies. vLLM computes them from the config instead.
 _NO_FREQUENCIES: Rules = [(r"\.inv_freq\.", None)]
+_SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 _MLLAMA = Architecture(
     Layout(configs.mllama_as_llama, configs.mllama_text_names),
     trims_embedding=True,
@@ -137,9 +150,16 @@ ARCHITECTURES: dict[str, Architecture] = {
         Layout(configs.chatglm_as_glm, swaps(_CHATGLM)),
         head="transformer.output_layer",
     ),
+    "deepseek_v3": Architecture(implied=_SIGMOID_ROUTING),
     "gemma3": Architecture(
         Layout(names=swaps({"vision_tower": "vision_tower.vision_model"})),
         Layout(names=swaps({"vision_tower.vision_model": "vision_tower"})),
+        image_prompt="<start_of_image>",
+    ),
+    "granitemoehybrid": Architecture(
+        Layout(names=swaps({"router": "router.layer"})),
+        Layout(names=swaps({"router.layer": "router"})),
+        vllm_prefixes=swaps({"mamba": "mixer"}),
     ),
     "internlm2": Architecture(
         Layout(configs.internlm2_config, _NO_FREQUENCIES),
@@ -147,6 +167,10 @@ ARCHITECTURES: dict[str, Architecture] = {
         qkv_rows=qkv_by_kv_head,
         head="output",
     ),
+    **dict.fromkeys(
+        ("llama4", "llama4_text"), Architecture(generation_keys=("attn_temperature_tuning",))
+    ),
+    "mistral3": Architecture(image_prompt="[IMG]"),
     "mixtral": Architecture(
         Layout(names=swaps({"mlp": "block_sparse_moe"})),
         Layout(names=swaps({"block_sparse_moe": "mlp"})),
@@ -156,7 +180,11 @@ ARCHITECTURES: dict[str, Architecture] = {
     "qwen": Architecture(
         Layout(configs.qwen_as_qwen2, [*_NO_FREQUENCIES, *swaps(_QWEN)]), head="lm_head"
     ),
-    "qwen2_vl": Architecture(image_prompt="<|vision_start|><|image_pad|><|vision_end|>"),
+    **dict.fromkeys(
+        ("qwen2_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
+        Architecture(image_prompt=_QWEN_IMAGE),
+    ),
+    "qwen3_vl_moe": Architecture(implied={"norm_topk_prob": True}, image_prompt=_QWEN_IMAGE),
 }
 
 

@@ -35,10 +35,9 @@ def expert_of(name: str) -> int | None:
 
 
 def in_tower(name: str) -> bool:
-    """Whether the layer works on images, and not on the tokens of a request."""
-    return bool(
-        re.search(r"\.(visual|vision_model|vision_tower|multi_modal_projector)\.", f".{name}")
-    )
+    """Whether the layer works on images or audio, and not on the tokens of a request."""
+    towers = "visual|vision_model|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)"
+    return bool(re.search(rf"\.({towers})\.", f".{name}"))
 
 
 def expands_latents(name: str) -> bool:

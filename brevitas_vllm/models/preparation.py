@@ -1,72 +1,20 @@
 """`brevitas_vllm.prepare`: makes plain `nn.Linear` layers, the only class that Brevitas sees."""
 
-from collections.abc import Callable, Iterator
-from inspect import signature
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import linear, normalize
-from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import RefusedError
 from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative
+from .experts import as_separate_experts, linear_from, router_names
 from .offloading import Offloaded, offload
 
 Model = TypeVar("Model", bound=nn.Module)
-
-# The attributes that transformers sets on experts that compute `down(act(gate(x)) * up(x))`.
-_PLAIN_EXPERTS = {
-    "has_gate": True,
-    "is_concatenated": True,
-    "is_transposed": False,
-    "has_bias": False,
-    "has_post_expert_norm": False,
-}
-
-
-def _linear(weight: Tensor, bias: nn.Parameter | None = None) -> nn.Linear:
-    """Shares the memory of `weight`, and stays tied if that is a parameter."""
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    is_parameter = isinstance(weight, nn.Parameter)
-    layer.weight = weight if is_parameter else nn.Parameter(weight.detach(), weight.requires_grad)
-    layer.register_parameter("bias", bias)
-    return layer
-
-
-class Expert(nn.Module):
-    def __init__(self, gate_up: Tensor, down: Tensor, act_fn: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj = map(_linear, gate_up.chunk(2))
-        self.down_proj, self.act_fn = _linear(down), act_fn
-        # We keep this flag because Brevitas marks every scale as calibrated, even without data.
-        self.was_calibrated = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        self.was_calibrated = self.was_calibrated or any(
-            module.training and hasattr(module, "collect_stats_steps") for module in self.modules()
-        )
-        output: Tensor = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
-        return output
-
-
-class Experts(nn.ModuleList):
-    """Each expert sees only its own tokens, in their order, and is not called without any."""
-
-    @property
-    def num_experts(self) -> int:
-        return len(self)
-
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        total = torch.zeros_like(x)
-        for expert in chosen.unique().tolist():
-            tokens, slots = torch.where(chosen == expert)
-            # Brevitas' algorithms take the first dimension for the batch, so add one of size 1.
-            output = self[expert](x[None, tokens])[0] * weights[tokens, slots, None]
-            total = total.index_add(0, tokens, output.to(total.dtype))
-        return total
 
 
 class Router(nn.Module):
@@ -80,29 +28,11 @@ class Router(nn.Module):
         return linear(x, self.weight, self.bias)
 
 
-def expert_blocks(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The modules that route tokens to their `experts`, fused or not."""
-    for name, module in model.named_modules():
-        experts: Any = getattr(module, "experts", None)
-        # Experts take three arguments: the tokens, their chosen experts and the routing weights.
-        if hasattr(experts, "num_experts") and len(signature(experts.forward).parameters) == 3:
-            yield name, module
-
-
-def router_names(model: nn.Module) -> tuple[str, ...]:
-    """The prefixes of the paths of all modules that are part of a router."""
-    return tuple(f"{name}.{own}." for name, _ in expert_blocks(model) for own in ("gate", "router"))
-
-
 def as_stored(module: Any) -> nn.Module | None:
     """Plain layers for fused experts or a normalizing head, as a checkpoint stores them."""
-    plain = all(getattr(module, key, None) == value for key, value in _PLAIN_EXPERTS.items())
-    if plain and type(module)._apply_gate is _default_apply_gate:
-        pairs = zip(module.gate_up_proj, module.down_proj, strict=True)
-        return Experts(Expert(*pair, module.act_fn) for pair in pairs)
     if type(module).__name__ == "NormHead":  # Baichuan 2's
-        return _linear(normalize(module.weight))
-    return None
+        return linear_from(normalize(module.weight))
+    return as_separate_experts(module)
 
 
 @torch.no_grad()
@@ -125,9 +55,9 @@ def as_plain_linear(module: nn.Module) -> nn.Linear | None:
     if type(module) is nn.Linear:
         return module
     if type(module) is Conv1D:
-        return _linear(module.weight.T, module.bias)
+        return linear_from(module.weight.T, module.bias)
     if isinstance(module, nn.Linear) and _is_merely_linear(module):
-        return _linear(module.weight, module.bias)
+        return linear_from(module.weight, module.bias)
     return None
 
 

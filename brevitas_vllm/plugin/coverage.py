@@ -1,6 +1,7 @@
 """Fails the load if the checkpoint has a quantized layer that vLLM would not run through us."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from vllm.distributed import get_pp_group
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
-from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.layers.linear import LinearBase, ReplicatedLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -16,6 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from ..checkpoint.schema import Manifest
+from ..errors import WeightReadError
 from ..models.names import in_tower
 from ..refusals import REFUSALS, check_layer
 from .method import BrevitasMethod, served_layers
@@ -80,6 +82,21 @@ def check_all_layers_are_served(model: nn.Module, manifest: Manifest) -> None:
     if unserved := [name for name in manifest.layers if name not in served]:
         refusal = REFUSALS["unserved-layer"]
         raise refusal.error(unserved[0], model=type(model).__name__, count=len(unserved))
+
+
+@cache
+def refuse_weight_reads() -> None:
+    """Turns the bare AttributeError for a packed layer's `weight` into a refusal that names it."""
+
+    def attribute(layer: nn.Module, name: str) -> Any:
+        if name == "weight" and name not in layer._parameters:
+            method = vars(layer).get("quant_method")
+            if isinstance(method, BrevitasMethod):
+                raise WeightReadError(REFUSALS["vllm-weight-read"].message(method.names[0]))
+        return nn.Module.__getattr__(layer, name)
+
+    for kind in LinearBase, VocabParallelEmbedding:
+        kind.__getattr__ = attribute  # type: ignore[assignment]
 
 
 def check_mla(model: nn.Module, manifest: Manifest) -> None:

@@ -9,7 +9,7 @@ from ..kernels.portable import PackedWeightBuffers
 from ..numerics.linear import packed_weight
 from ..refusals import REFUSALS
 from ..vllm_utils.tracing import OnCall
-from .method import DenseMethod
+from .dense_method import DenseMethod
 
 
 class PackedEmbedding(PackedWeightBuffers):

@@ -1,22 +1,25 @@
-"""The method for routed experts. Each is three packed layers, with quantizers of their own."""
+"""The method for routed experts. Each layer of an expert is packed, with quantizers of its own."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+from ..checkpoint.schema import Layer
+from ..numerics.expert_activations import ExpertActivation
 from ..numerics.sharding import Shard
-from ..refusals import REFUSALS, ExpertFacts, check_layer
+from ..refusals import REFUSALS, check_layer
 from .fused_linear import FusedLinear
 from .grouped_experts import group_experts
 from .logical_layer import LogicalLayer
-from .method import BrevitasMethod, empty_parameter
+from .method import BrevitasMethod, check_bias, empty_parameter
 from .served_checkpoint import ServedCheckpoint
 from .shard_loader import ShardLoader
 
@@ -25,14 +28,18 @@ _PARAMETER_OF = {"w1": "w13", "w3": "w13", "w2": "w2"}
 
 
 def expert_names(layer: Any, prefix: str) -> list[str]:
-    """Gate, up and down of each expert in turn."""
+    """Gate, up and down of each expert in turn. Without a gate, vLLM gives up the gate's place."""
     parts = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
     experts = range(layer.moe_config.num_logical_experts)
-    return [f"{prefix}.{expert}.{part}" for expert in experts for part in parts]
+    return [f"{prefix}.{expert}.{part}" for expert in experts for part in parts if part]
 
 
 class SequentialExperts(nn.ModuleDict):
     """Runs this rank's experts one at a time. It maps each one's id to its w13 and w2."""
+
+    def __init__(self, activation: ExpertActivation, weights_inputs: bool) -> None:
+        super().__init__()
+        self.activation, self.weights_inputs = activation, weights_inputs
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
@@ -41,9 +48,10 @@ class SequentialExperts(nn.ModuleDict):
             if str(expert) in self:
                 gate_up, down = self[str(expert)].children()
                 tokens, slots = torch.where(topk_ids == expert)
-                gate, up = gate_up(x[tokens], None).chunk(2, dim=1)
-                output = down(silu(gate) * up, None)
-                total.index_add_(0, tokens, output.float() * topk_weights[tokens, slots, None])
+                own, weights = x[tokens], topk_weights[tokens, slots, None]
+                own = own * weights.to(x.dtype) if self.weights_inputs else own
+                output = down(self.activation(gate_up(own, None)), None).float()
+                total.index_add_(0, tokens, output if self.weights_inputs else output * weights)
         return total.to(x.dtype)
 
 
@@ -52,7 +60,9 @@ def _load_w13_rows(
 ) -> None:
     """vLLM's loader expects all experts stacked, so `param` is shown to it as each of them."""
     stacked = nn.Parameter(param.data.expand(num_experts, -1, -1), requires_grad=False)
-    layer.weight_loader(stacked, rows, "w13_weight", shard_id, expert)
+    # A model's subclass may expect its own layout of the fused tensors, which we do not have.
+    load = RoutedExperts.weight_loader if layer.moe_config.has_bias else type(layer).weight_loader
+    load(layer, stacked, rows, "w13_weight", shard_id, expert)
 
 
 def _load_w2_rows(param: nn.Parameter, rows: Tensor, shard_id: str) -> None:
@@ -68,14 +78,19 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         self._loaders: dict[tuple[int, str], ShardLoader] = {}
 
     def _check_supported(self, layer: Any) -> None:
-        limit = "" if layer.swiglu_limit is None else " with a limit"
-        expert = ExpertFacts(
-            layer.activation.value + limit, self.moe.has_bias, layer.apply_router_weight_on_input
-        )
+        if not self._activation.is_known:
+            name = self._activation.name
+            raise REFUSALS["expert-activation"].error(layer.layer_name, activation=name)
         manifest = self._checkpoint.manifest
         for name in self.names:
             if name in manifest.layers:
-                check_layer(manifest.layer(name).facts(expert=expert))
+                check_layer(manifest.layer(name).facts(in_expert=True))
+                check_bias(manifest.layer(name), self.has_bias)
+
+    def _checkpoint_layer(self, name: str, out_features: int, in_features: int) -> Layer:
+        """vLLM does not add an expert's bias, so we do, as we do one from bias correction."""
+        layer = super()._checkpoint_layer(name, out_features, in_features)
+        return replace(layer, bias="added") if self.has_bias else layer
 
     def create_weights(
         self,
@@ -86,6 +101,8 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
+        alpha, beta = layer.swiglu_alpha or 1.0, layer.swiglu_beta or 0.0
+        self._activation = ExpertActivation(layer.activation.value, layer.swiglu_limit, alpha, beta)
         self._check_supported(layer)
         self._set_up(layer, layer.layer_name, params_dtype)
         local_size, ranks = intermediate_size_per_partition, self.moe.tp_size
@@ -94,20 +111,33 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
             "w2": Shard(local_size * ranks, self.moe.tp_rank, ranks),
         }
         all_layers = []
-        for expert in range(len(self.names) // 3):
-            *names, down_name = self.names[3 * expert : 3 * expert + 3]
+        shard_ids = ("w1", "w3", "w2") if self._activation.is_gated else ("w1", "w2")
+        for expert in range(self.moe.num_logical_experts):
+            *names, down_name = self.names[len(shard_ids) * expert :][: len(shard_ids)]
+            if self.has_bias:
+                pairs = zip((*names, down_name), shard_ids, strict=True)
+                self.direct_loaders |= {
+                    n: partial(self._load_directly, expert, s) for n, s in pairs
+                }
             gate_up = [self._checkpoint_layer(n, local_size * ranks, hidden_size) for n in names]
             down = self._checkpoint_layer(down_name, hidden_size, local_size * ranks)
             all_layers += [*gate_up, down]
             if layer.expert_map_manager.map_global_to_local(expert) >= 0:
                 load_rows = partial(_load_w13_rows, layer, expert, num_experts)
                 self._loaders[expert, "w13"] = self._shard_loader(
-                    gate_up, [local_size, local_size], self._shards["w13"], load_rows
+                    gate_up, [local_size] * len(gate_up), self._shards["w13"], load_rows
                 )
                 self._loaders[expert, "w2"] = self._shard_loader(
                     [down], [hidden_size], self._shards["w2"], _load_w2_rows
                 )
         self._register_parameters(layer, all_layers)
+
+    def _load_directly(self, expert: int, shard_id: str, suffix: str, tensor: Tensor) -> None:
+        """vLLM's models load experts with biases only as fused tensors, so ours bypass them."""
+        if loader := self._loaders.get((expert, _PARAMETER_OF[shard_id])):
+            if suffix == "bias":
+                suffix, tensor = "added_bias", tensor[:, None]
+            loader.load(suffix, tensor, (shard_id,))
 
     def _weight_loader(
         self,
@@ -138,7 +168,9 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         for (expert, _), loader in self._loaders.items():
             experts.setdefault(expert, []).append(self._finish_loading(loader))
         shards, top_k = list(self._shards.values()), self.moe.experts_per_token
-        if grouped := group_experts(experts, len(self.names) // 3, top_k, shards, gather):
+        kind = self._activation, layer.apply_router_weight_on_input
+        count = self.moe.num_logical_experts
+        if grouped := group_experts(experts, count, top_k, shards, gather, *kind):
             layer.brevitas = grouped
             matmuls = grouped.gate_up, grouped.down
             for matmul, layers in zip(matmuls, next(iter(experts.values())), strict=True):
@@ -146,7 +178,7 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
             return
         if self._vllm_config.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE):
             raise REFUSALS["experts-in-cuda-graph"].error(layer.layer_name)
-        layer.brevitas = SequentialExperts()
+        layer.brevitas = SequentialExperts(*kind)
         for expert, w13_and_w2 in experts.items():
             pair = [FusedLinear(*each, gather) for each in zip(w13_and_w2, shards, strict=True)]
             layer.brevitas[str(expert)] = nn.ModuleList(pair)

@@ -15,6 +15,7 @@ from ..kernels.choice import choose_grouped_kernel, choose_quantizer, is_sound
 from ..kernels.gpu.experts import combine, expert_map, route, silu_and_mul
 from ..kernels.probe import experts_fault
 from ..numerics.activations import Gather
+from ..numerics.expert_activations import ExpertActivation
 from ..numerics.linear import packed_weight
 from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
@@ -25,6 +26,7 @@ from .vllm_kernels import times_folder
 # For each expert, its layers in one of the two matmuls: gate and up, or down.
 LayersByExpert = Sequence[Sequence[LogicalLayer]]
 _STATIC = "input_scale", "input_zero_point"
+_SWIGLU = ExpertActivation()
 
 
 def _static_values(experts: LayersByExpert) -> list[Tensor]:
@@ -33,13 +35,24 @@ def _static_values(experts: LayersByExpert) -> list[Tensor]:
     return [torch.stack([own[0].extras[name] for own in (*experts, experts[0])]) for name in names]
 
 
+def _biases(experts: LayersByExpert, shard: Shard) -> Tensor | None:
+    """A row for each expert, and one for other ranks' experts. Only one partial sum may have it."""
+    if not experts[0][0].layer.bias or shard.rank:
+        return None
+    rows = ([x.tensors["added_bias"][:, 0] for x in own] for own in (*experts, experts[0]))
+    return torch.stack([torch.cat(row) for row in rows])
+
+
 class GroupedLinear(nn.Module):
+    biases: Tensor | None
+
     def __init__(self, experts: LayersByExpert, kernel: Any, shard: Shard, gather: Gather) -> None:
         super().__init__()
         first = experts[0][0]
         self.kernel, self.shard = kernel, shard
         self.output_slices = [[logical.output_slice for logical in layers] for layers in experts]
         self.static_count = sum(name in first.extras for name in _STATIC)
+        self.register_buffer("biases", _biases(experts, shard), persistent=False)
         self.quantizer = None
         if spec := first.layer.scheme.input:
             sample = first.float_tensor
@@ -66,7 +79,7 @@ class GroupedLinear(nn.Module):
                 x = x[:, None].expand(-1, routing.pairs // len(x), -1).flatten(0, 1)
             operand = self.quantizer(x, scale, zero_point)
         output: Tensor = self.kernel(operand, None, routing)
-        return output
+        return output if self.biases is None else output + self.biases[routing.expert_of_pair]
 
 
 class GroupedExperts(nn.Module):
@@ -74,10 +87,18 @@ class GroupedExperts(nn.Module):
     static_values: Tensor | None
 
     def __init__(
-        self, matmuls: Sequence[GroupedLinear], local_ids: Tensor, static_values: Tensor | None
+        self,
+        matmuls: Sequence[GroupedLinear],
+        local_ids: Tensor,
+        static_values: Tensor | None,
+        activation: ExpertActivation,
+        weights_inputs: bool,
     ) -> None:
         super().__init__()
         self.gate_up, self.down = matmuls
+        # Only the usual activation has a program. The others take a launch for each of their steps.
+        self.activation = silu_and_mul if activation == _SWIGLU else activation
+        self.weights_inputs = weights_inputs
         self.register_buffer("local_ids", local_ids, persistent=False)
         self.register_buffer("static_values", static_values, persistent=False)
 
@@ -86,7 +107,10 @@ class GroupedExperts(nn.Module):
             return torch.empty_like(x)
         experts, split = len(self.down.output_slices), self.gate_up.static_count
         routing, static = route(topk_ids, self.local_ids, experts, self.static_values)
-        activated = silu_and_mul(self.gate_up(x, routing, *static[:split]))
+        if self.weights_inputs:
+            x = (x[:, None] * topk_weights[..., None].to(x.dtype)).flatten(0, 1)
+            topk_weights = torch.ones_like(topk_weights)
+        activated = self.activation(self.gate_up(x, routing, *static[:split]))
         return combine(self.down(activated, routing, *static[split:]), topk_weights, routing)
 
 
@@ -100,7 +124,7 @@ def _grouped_linear(
         weight_spec is None
         or weight_spec.group_dim == 0
         or (input_spec and (input_spec.depends_on_batch or input_spec.float32_scale))
-        or any(logical.layer.scheme != plain or logical.layer.bias for logical in layers)
+        or any((x.layer.scheme, x.layer.bias) != (plain, first.layer.bias) for x in layers)
         # An expert's gate and up share one quantized input, so their static scales must be equal.
         or not all(
             torch.equal(own[0].extras[name], own[-1].extras[name])
@@ -122,11 +146,14 @@ def group_experts(
     top_k: int,
     shards: Sequence[Shard],
     gather: Gather,
+    activation: ExpertActivation = _SWIGLU,
+    weights_inputs: bool = False,
 ) -> GroupedExperts | None:
     """None if no kernel can group them. `experts` has this rank's w13 and w2, by global id."""
     matmuls, static = [], []
     by_matmul = zip(*experts.values(), strict=True)
-    for layers, pairs_per_row, shard in zip(by_matmul, (top_k, 1), shards, strict=True):
+    pairs = 1 if weights_inputs else top_k, 1
+    for layers, pairs_per_row, shard in zip(by_matmul, pairs, shards, strict=True):
         if (grouped := _grouped_linear(layers, pairs_per_row, shard, gather)) is None:
             return None
         matmuls.append(grouped)
@@ -138,4 +165,4 @@ def group_experts(
     probe = partial(experts_fault, local_ids, len(experts), table, widths, sample.dtype)
     if not is_sound("triton_experts", case, f"{len(experts)} experts", probe):
         return None
-    return GroupedExperts(matmuls, local_ids, table)
+    return GroupedExperts(matmuls, local_ids, table, activation, weights_inputs)

@@ -7,19 +7,14 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearMethodBase
 
-from ..checkpoint.schema import Layer
-from ..refusals import REFUSALS, check_layer
+from ..numerics.sharding import Shard
+from ..refusals import check_layer
 from .activation_ops import input_needs_other_ranks
+from .dense_method import DenseMethod
 from .fused_linear import FusedLinear
 from .logical_layer import LogicalLayer
-from .method import DenseMethod
+from .method import check_bias
 from .output_quantizers import OutputQuantizers, output_shard
-
-
-def _check_bias(layer: Layer, vllm_has_bias: bool) -> None:
-    if layer.bias and vllm_has_bias != (layer.bias == "model"):
-        word = "with" if vllm_has_bias else "without"
-        raise REFUSALS["other-bias"].error(layer.name, with_or_without=word)
 
 
 def _group_of(layer: Any) -> Any:
@@ -37,7 +32,7 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
             # vLLM's Transformers backend adds the head's bias only on finding it in the file, and
             # a vendor's layer may not say beforehand whether it has one.
             if each.kind != "head" and hasattr(layer, "has_bias"):
-                _check_bias(each, layer.has_bias)
+                check_bias(each, layer.has_bias)
             if each.scheme.output:
                 shard = output_shard(each, sizes, layer.tp_rank, layer.tp_size)
                 self._output_shards[each.name] = shard
@@ -45,17 +40,23 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
             input_needs_other_ranks(each.scheme, self._shard) for each in self._layers
         ) or any(shard.ranks > 1 for shard in self._output_shards.values())
 
+    def _repeats_outputs(self, logical: LogicalLayer) -> bool:
+        indices = logical.output_slice.out_indices
+        return self._misfit is not None or len(indices.unique()) < len(indices)
+
     def _check_loaded(self, layer: Any, logical: LogicalLayer) -> None:
         """This waits until after loading, because a model may change a layer that it has built."""
         has_bias = layer.bias is not None
         if logical.layer.bias == "model" or logical.layer.kind != "head":
-            _check_bias(logical.layer, has_bias)
+            check_bias(logical.layer, has_bias)
         unreduced = self._shard.ranks > 1 and not layer.reduce_results
         bias_deferred = getattr(layer, "skip_bias_add", False) and has_bias
         reordered = bool((logical.output_slice.out_indices.diff() <= 0).any())
         check_layer(
             logical.layer.facts(
-                sum_is_deferred=unreduced or bias_deferred, outputs_reordered=reordered
+                sum_is_deferred=unreduced or bias_deferred,
+                outputs_reordered=reordered,
+                outputs_repeated=self._repeats_outputs(logical),
             )
         )
 
@@ -63,6 +64,10 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
         logical_layers = self._finish_loading(self._loader)
         for logical in logical_layers:
             self._check_loaded(layer, logical)
+            if logical.layer.scheme.output and self._repeats_outputs(logical):
+                self._output_shards[logical.layer.name] = Shard(
+                    len(logical.output_slice.out_indices)
+                )
         gather = partial(_group_of(layer).all_gather, dim=-1)
         layer.brevitas = FusedLinear(logical_layers, self._shard, gather)
         if self._output_shards:

@@ -22,7 +22,7 @@ from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoade
 from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_layer_name
 
 from ..checkpoint.dtypes import DTYPES, dtype_name, dtype_of
-from ..checkpoint.schema import DAMAGED, METHOD, Layer
+from ..checkpoint.schema import METHOD, Layer
 from ..errors import RefusedError
 from ..numerics.bounds import sum_in_float32
 from ..numerics.sharding import Shard
@@ -67,14 +67,16 @@ def _loads_dummy_weights(load_config: LoadConfig) -> bool:
     return isinstance(loader, DummyModelLoader)
 
 
-def _unsharded_partition_sizes(layer: Any) -> list[int]:
-    """The size of each of a layer's partitions over all ranks, without replicas or padding."""
-    if hasattr(layer, "org_vocab_size"):
-        return [layer.org_vocab_size]
-    first, *others = layer.output_partition_sizes
-    ranks = layer.output_size // sum(layer.output_partition_sizes)
-    replicas = getattr(layer, "num_kv_head_replicas", 1)
-    return [first * ranks, *(size * ranks // replicas for size in others)]
+def other_shape(layer: Layer, out_features: int, in_features: int) -> RefusedError:
+    found = f"{layer.out_features} outputs and {layer.in_features} inputs"
+    needed = f"{out_features} and {in_features}"
+    return REFUSALS["other-shape"].error(layer.name, found=found, needed=needed)
+
+
+def check_bias(layer: Layer, vllm_has_bias: bool) -> None:
+    if layer.bias and vllm_has_bias != (layer.bias == "model"):
+        word = "with" if vllm_has_bias else "without"
+        raise REFUSALS["other-bias"].error(layer.name, with_or_without=word)
 
 
 def empty_parameter(
@@ -96,10 +98,15 @@ class BrevitasMethod(QuantizeMethodBase):
 
     def __init__(self, checkpoint: ServedCheckpoint, names: list[str]) -> None:
         self._checkpoint, self.names = checkpoint, names
+        # By name, the layers whose tensors must not go through the model's `load_weights`.
+        self.direct_loaders: dict[str, Callable[[str, Tensor], None]] = {}
 
     @abstractmethod
     def make_parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
         """Empty parameters, through which vLLM's loader brings us tensors with these suffixes."""
+
+    def before_loading(self, layer: Any) -> None:
+        """Called once vLLM has built the whole model."""
 
     def trace(self, layer: Any, on_call: OnCall) -> Mapping[str, str]:
         """Implements `Traceable`, for lockstep."""
@@ -130,10 +137,7 @@ class BrevitasMethod(QuantizeMethodBase):
             return Layer(name, Scheme(), out_features, in_features)
         layer = self._checkpoint.manifest.layer(name)
         if (layer.out_features, layer.in_features) != (out_features, in_features):
-            raise RefusedError(
-                f"{name}: the checkpoint has {layer.out_features} outputs and {layer.in_features} "
-                f"inputs, but vLLM's layer has {out_features} and {in_features}. {DAMAGED}"
-            )
+            raise other_shape(layer, out_features, in_features)
         return layer
 
     def _shard_loader(
@@ -152,6 +156,7 @@ class BrevitasMethod(QuantizeMethodBase):
             stored_dtype=DTYPES[self._checkpoint.manifest.dtype],
             params_dtype=self._dtype,
             padding=padding,
+            layer_of_probe=self._checkpoint.layer_of_probe,
         )
 
     def _register_parameters(self, layer: nn.Module, layers: Iterable[Layer]) -> None:
@@ -188,57 +193,6 @@ class BrevitasMethod(QuantizeMethodBase):
         else:
             output = getattr(layer, module)(tokens, *rest)
         return output.view(*x.shape[:-1], output_size)
-
-
-class DenseMethod(BrevitasMethod):
-    """For every layer but routed experts: a linear layer, the head or an embedding."""
-
-    def make_parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
-        def weight_loader(param: nn.Parameter, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
-            self._loader.load(vars(param)["suffix"], tensor, (*args, *kwargs.values()))
-
-        return {suffix: empty_parameter(suffix, weight_loader, self._dtype) for suffix in suffixes}
-
-    def _match_partitions(self, layer: Any) -> None:
-        """Set `_layers`, and for each of them the sizes of its partitions on this rank.
-
-        vLLM's `qkv_proj` has three partitions. The checkpoint has either one layer for each, or a
-        single layer for all of them if it is fused on disk.
-        """
-        unsharded, sizes = _unsharded_partition_sizes(layer), list(layer.output_partition_sizes)
-        if len(self.names) not in (1, len(sizes)):
-            layers = ", ".join(self.names)
-            raise REFUSALS["other-split"].error(layer.prefix, partitions=len(sizes), layers=layers)
-        is_single = len(self.names) == 1
-        self._partition_sizes = [sizes] if is_single else [[size] for size in sizes]
-        pairs = zip(self.names, [sum(unsharded)] if is_single else unsharded, strict=True)
-        self._layers = [self._checkpoint_layer(name, n, layer.input_size) for name, n in pairs]
-
-    def create_weights(
-        self,
-        layer: Any,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
-    ) -> None:
-        self._set_up(layer, layer.prefix, params_dtype)
-        # Only a row-parallel layer splits its input. Any other has the whole of it, as one shard.
-        ranks = input_size // input_size_per_partition
-        self._shard = Shard(input_size, layer.tp_rank if ranks > 1 else 0, ranks)
-        self._output_size = sum(output_partition_sizes)
-        self._match_partitions(layer)
-        unpadded = getattr(layer, "num_org_embeddings_per_partition", self._output_size)
-        self._loader = self._shard_loader(
-            self._layers,
-            list(map(sum, self._partition_sizes)),
-            self._shard,
-            extra_weight_attrs["weight_loader"],
-            padding=self._output_size - unpadded,
-        )
-        self._register_parameters(layer, self._layers)
 
 
 def served_layers(model: nn.Module) -> Iterator[Any]:

@@ -17,33 +17,40 @@ from vllm.model_executor.model_loader import DefaultModelLoader
 
 from ..checkpoint.headers import CheckpointHeaders
 from ..checkpoint.reader import check_finite
-from ..checkpoint.schema import METHOD, Manifest
+from ..checkpoint.schema import METHOD
 from ..checkpoint.tp_sizes import check_tp
 from ..errors import RefusedError
 from ..utils.patching import replaced_attributes
-from ..vllm_utils.row_order_probe import row_order_probe
-from .coverage import check_all_layers_are_served, check_mla, rebuild_bypassed_layers
+from .coverage import (
+    check_all_layers_are_served,
+    check_mla,
+    rebuild_bypassed_layers,
+    refuse_weight_reads,
+)
 from .engine_features import keep_collectives_on_one_stream, refuse_deep_sleep, refuse_offloading
 from .method import served_layers
 from .served_checkpoint import ServedCheckpoint
 
 
 def _with_probes(
-    tensors: Iterable[tuple[str, Tensor]], manifest: Manifest
+    tensors: Iterable[tuple[str, Tensor]], checkpoint: ServedCheckpoint, model: nn.Module
 ) -> Iterator[tuple[str, Tensor]]:
     """Send row-order probes through the model ahead of each quantized layer's tensors.
 
     A model may reorder only the tensors whose names it knows. So one probe is named `weight`, to
-    see what the model means to do, and one is named for each of our tensors. `ShardLoader` refuses
-    the layer unless all of them arrive in the same order.
+    see what the model means to do, and one is named for each of our tensors, to see what it does.
     """
-    waiting = set(manifest.layers)
+    methods = (layer.quant_method for layer in served_layers(model))
+    direct = {name: load for method in methods for name, load in method.direct_loaders.items()}
+    waiting = set(checkpoint.manifest.layers)
     for name, tensor in tensors:
-        if (owner := name.rpartition(".")[0]) in waiting:
+        owner, _, suffix = name.rpartition(".")
+        if owner in direct:
+            direct[owner](suffix, tensor)
+            continue
+        if owner in waiting:
             waiting.remove(owner)
-            layer = manifest.layer(owner)
-            for suffix, width in (layer.row_widths() | {"weight": layer.in_features}).items():
-                yield f"{owner}.{suffix}", row_order_probe(layer.out_features, width)
+            yield from checkpoint.probes(owner)
         yield name, tensor
 
 
@@ -80,13 +87,15 @@ def _checking(loader: Any, model: nn.Module) -> Iterator[None]:
     checkpoint: ServedCheckpoint = config.checkpoint
     rebuild_bypassed_layers(model, config)
     check_all_layers_are_served(model, checkpoint.manifest)
+    for layer in served_layers(model):
+        layer.quant_method.before_loading(layer)
     check_mla(model, checkpoint.manifest)
     keep_collectives_on_one_stream(model)
     loader.on_sleep = refuse_deep_sleep
     read, track = loader.get_all_weights, loader.track_weights_loading
 
     def get_all_weights(*args: Any) -> Iterator[tuple[str, Tensor]]:
-        return _with_probes(_checked(read(*args), checkpoint), checkpoint.manifest)
+        return _with_probes(_checked(read(*args), checkpoint), checkpoint, model)
 
     def track_weights_loading(*args: Any, **kwargs: Any) -> None:
         """This check of vLLM's has one way to fail: it names the parameters that got no tensor."""
@@ -120,6 +129,7 @@ def _wrap_default_loader() -> None:
 def prepare_to_load(checkpoint: ServedCheckpoint) -> None:
     """Call this as vLLM begins to build the model."""
     _wrap_default_loader()
+    refuse_weight_reads()
     config = get_current_vllm_config()
     refuse_offloading(config)
     checkpoint.download_dir = config.load_config.download_dir

@@ -1,6 +1,6 @@
 """The checkpoint that an engine serves: its manifest, its files, and vLLM's names for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,9 @@ from ..checkpoint.hub import model_file
 from ..checkpoint.reader import TensorFiles
 from ..checkpoint.schema import DAMAGED, EXTRAS, Layer, Manifest
 from ..errors import RefusedError
+from ..models.architectures import architecture_of
+from ..models.names import rename
+from ..vllm_utils.row_order_probe import label_of, row_order_probe
 
 # Some models fuse these without listing them in `packed_modules_mapping`.
 _USUAL_FUSIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
@@ -27,7 +30,11 @@ class ServedCheckpoint:
         self.download_dir: str | None = None
         # From each name that vLLM may use for a quantized layer to the checkpoint's name.
         self._names = {name: name for name in manifest.layers}
+        prefixes = architecture_of(manifest.model_type).vllm_prefixes
+        self._names |= {rename(name, prefixes) or name: name for name in manifest.layers}
         self._extras: TensorFiles | None = None
+        self._labelled = list(manifest.layers)
+        self._labels = {name: label for label, name in enumerate(self._labelled)}
 
     def add_renamed(self, hf_to_vllm_mapper: Any) -> None:
         """Earlier names stay valid, because each nested model applies a mapper of its own."""
@@ -49,6 +56,15 @@ class ServedCheckpoint:
         if prefix not in self._names:
             parts = {**_USUAL_FUSIONS, **packed_modules_mapping}.get(last, parts)
         return self.checkpoint_names([parent + dot + part for part in parts])
+
+    def probes(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """A row-order probe for each of a quantized layer's tensors, and one named `weight`."""
+        layer, label = self.manifest.layer(name), self._labels[name]
+        for suffix, width in (layer.row_widths() | {"weight": layer.in_features}).items():
+            yield f"{name}.{suffix}", row_order_probe(layer.out_features, width, label)
+
+    def layer_of_probe(self, probe: Tensor) -> Layer:
+        return self.manifest.layer(self._labelled[label_of(probe)])
 
     def _file(self, name: str) -> Path | None:
         return model_file(self.model, name, self.revision, self.download_dir)

@@ -9,7 +9,9 @@ A stored tensor has one row for each output feature. So here a "row" is always t
 and an "output" is one of the output features that this rank computes for the fused layer.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from ..checkpoint.reader import check_values
 from ..checkpoint.schema import DAMAGED, Layer
 from ..errors import RefusedError
 from ..numerics.sharding import Shard
+from ..numerics.specs import Scheme
 from ..refusals import REFUSALS
 from ..vllm_utils.row_order_probe import PROBE_DTYPE, row_order, rows_loaded
 from .logical_layer import LogicalLayer, OutputSlice, shard_columns
@@ -37,6 +40,7 @@ class ShardLoader:
         *,
         stored_dtype: torch.dtype,
         params_dtype: torch.dtype,
+        layer_of_probe: Callable[[Tensor], Layer],
         padding: int = 0,
     ) -> None:
         """`output_sizes` says how many outputs of each layer this rank has.
@@ -44,25 +48,38 @@ class ShardLoader:
         The last `padding` of them pad a vocabulary, and stay zero. `weight_loader` is vLLM's.
         """
         self._name = " + ".join(layer.name for layer in layers)
-        self._shard, self._weight_loader, self._stored_dtype = shard, weight_loader, stored_dtype
+        self.weight_loader, self._layer_of_probe = weight_loader, layer_of_probe
+        self._shard, self._stored_dtype, self._params_dtype = shard, stored_dtype, params_dtype
         self._output_size = sum(output_sizes)
-        self._logical_layers: list[LogicalLayer] = []
+        edges = pairwise(accumulate(output_sizes, initial=0))
+        self._padding, self._transposed = padding, False
         # By the layer's name and the tensor's suffix: which of this rank's rows have arrived, and
         # the order in which the model passes the checkpoint's rows on.
         self._filled: dict[str, dict[str, Tensor]] = {}
-        self._row_orders: dict[str, dict[str, Tensor]] = {layer.name: {} for layer in layers}
-        self._transposed = False
-        start = 0
-        for layer, size in zip(layers, output_sizes, strict=True):
-            tensors = {
-                suffix: torch.zeros(size, width, dtype=dtype_of(layer, suffix, params_dtype))
-                for suffix, width in layer.row_widths(shard).items()
-            }
-            out_indices = torch.zeros(size - padding, dtype=torch.int32, device="cpu")
-            output_slice = OutputSlice(layer.name, slice(start, start + size), out_indices)
-            self._logical_layers.append(LogicalLayer(layer, output_slice, tensors))
-            self._filled[layer.name] = {suffix: out_indices.bool() for suffix in tensors}
-            start += size
+        self._row_orders: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self._logical_layers = [
+            self._empty(layer, slice(*pair)) for layer, pair in zip(layers, edges, strict=True)
+        ]
+
+    def _empty(self, layer: Layer, outputs: slice) -> LogicalLayer:
+        size = outputs.stop - outputs.start
+        tensors = {
+            suffix: torch.zeros(size, width, dtype=dtype_of(layer, suffix, self._params_dtype))
+            for suffix, width in layer.row_widths(self._shard).items()
+        }
+        out_indices = torch.zeros(size - self._padding, dtype=torch.int32, device="cpu")
+        self._filled[layer.name] = {suffix: out_indices.bool() for suffix in tensors}
+        return LogicalLayer(layer, OutputSlice(layer.name, outputs, out_indices), tensors)
+
+    def _extend(self, layer: Layer, copy: LogicalLayer) -> None:
+        """vLLM loads `layer` into the outputs of `copy` too, as gemma4 loads K for V."""
+        index = next(at for at, each in enumerate(self._logical_layers) if each is copy)
+        before = self._logical_layers[index - 1]
+        if not index or before.layer.name != layer.name or copy.layer.scheme != Scheme():
+            raise _REARRANGED.error(layer.name)
+        outputs = slice(before.output_slice.outputs.start, copy.output_slice.outputs.stop)
+        with next(iter(before.tensors.values())).device:
+            self._logical_layers[index - 1 : index + 1] = [self._empty(before.layer, outputs)]
 
     def _route(self, shard_id: tuple[Any, ...]) -> tuple[list[LogicalLayer], Tensor]:
         """The layers that a tensor with this `shard_id` is for, and its row for each output."""
@@ -72,7 +89,7 @@ class ShardLoader:
         heights = [logical.layer.out_features for logical in self._logical_layers]
         for_one_layer = bool(shard_id) and isinstance(shard_id[0], str | int)
         numbers = torch.arange(max(heights) if for_one_layer else sum(heights), device="cpu")
-        row_of_output = rows_loaded(self._weight_loader, numbers, self._output_size, *shard_id)
+        row_of_output = rows_loaded(self.weight_loader, numbers, self._output_size, *shard_id)
         gets_a_row = row_of_output >= 0
         targets = [x for x in self._logical_layers if gets_a_row[x.output_slice.outputs].any()]
         return targets, row_of_output
@@ -86,8 +103,22 @@ class ShardLoader:
         order = row_order(probe)
         if order is None or len(order) not in [x.layer.out_features for x in self._logical_layers]:
             raise _REARRANGED.error(self._name)
-        for logical in self._route(shard_id)[0]:
-            self._row_orders[logical.layer.name][suffix] = order
+        layer, targets = self._layer_of_probe(probe), self._route(shard_id)[0]
+        if len(targets) == 1 and targets[0].layer.name != layer.name:
+            self._extend(layer, targets[0])
+        self._row_orders[layer.name][suffix] = order
+
+    def _as_stored(self, layer: Layer, suffix: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """For rows of the weight that the model passes on: those of the file, and of this tensor.
+
+        The last two differ if the model reorders a weight, but not a tensor with this suffix.
+        """
+        if not (orders := self._row_orders[layer.name]):
+            return rows, rows
+        if not orders.keys() >= {"weight", suffix}:
+            raise _REARRANGED.error(layer.name)
+        stored = orders["weight"][rows]
+        return stored, orders[suffix].argsort()[stored]
 
     def _split(self, suffix: str, tensor: Tensor, layers: Sequence[Layer]) -> Sequence[Tensor]:
         """One checked piece for each layer. There are several if the tensor arrives fused."""
@@ -124,10 +155,10 @@ class ShardLoader:
             # `piece`. A tensor that arrives fused numbers its rows on from layer to layer.
             sources = row_of_output[logical.output_slice.outputs]
             outputs = (sources >= 0).nonzero().flatten()
-            rows = sources[outputs] - first_row
+            stored, rows = self._as_stored(logical.layer, suffix, sources[outputs] - first_row)
             part = shard_columns(logical.layer, suffix, piece[rows], self._shard)
             logical.tensors[suffix][outputs] = part.to(logical.tensors[suffix])
-            logical.output_slice.out_indices[outputs] = rows.int()
+            logical.output_slice.out_indices[outputs] = stored.int()
             self._filled[logical.layer.name][suffix][outputs] = True
             first_row += len(piece)
 
@@ -136,17 +167,9 @@ class ShardLoader:
         if not self._logical_layers:
             raise REFUSALS["reload"].error(self._name)
         for logical in self._logical_layers:
-            layer, out_indices = logical.layer, logical.output_slice.out_indices
-            for suffix, filled in self._filled[layer.name].items():
+            for suffix, filled in self._filled[logical.layer.name].items():
                 if must_be_full and not filled.all():
-                    raise layer.missing(suffix)
-            if orders := self._row_orders[layer.name]:
-                first = next(iter(orders.values()))
-                all_equal = all(torch.equal(first, order) for order in orders.values())
-                if not all_equal or orders.keys() != {"weight", *logical.tensors}:
-                    raise _REARRANGED.error(layer.name)
-                # So far these count rows as the model passed them on, not as the file has them.
-                out_indices.copy_(first[out_indices])
+                    raise REFUSALS["never-loaded"].error(logical.layer.name, suffix=suffix)
         layers, self._logical_layers = self._logical_layers, []
         self._filled.clear()
         self._row_orders.clear()

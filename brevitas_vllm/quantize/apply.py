@@ -15,9 +15,9 @@ from tqdm import tqdm
 from ..checkpoint.pretrained import PretrainedModel
 from ..errors import RefusedError
 from ..models.architectures import head_of
+from ..models.experts import router_names
 from ..models.names import expands_latents, in_tower
 from ..models.offloading import Offloaded, compute_on, offload
-from ..models.preparation import router_names
 from .corpus import Corpus
 from .perplexity import Perplexity
 from .presets import DEFAULTS, PRESETS

@@ -1,5 +1,7 @@
-"""Paged causal attention on torch's `scaled_dot_product_attention`, a request at a time."""
+"""Paged causal attention in plain torch, a request at a time."""
 
+from dataclasses import fields
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +15,10 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from . import lacks
+
+_Ranges = list[tuple[int, int]]
 
 
 class ReferenceBackend(AttentionBackend):
@@ -43,6 +49,14 @@ class ReferenceBackend(AttentionBackend):
     def supports_sliding_window(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
 
 class MetadataBuilder(AttentionMetadataBuilder[Any]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -54,8 +68,10 @@ class MetadataBuilder(AttentionMetadataBuilder[Any]):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> CommonAttentionMetadata:
-        return common_attn_metadata
+    ) -> Any:
+        """vLLM's chunked attention adds an attribute, for which the common class has no slot."""
+        names = (each.name for each in fields(common_attn_metadata))
+        return SimpleNamespace(**{name: getattr(common_attn_metadata, name) for name in names})
 
 
 class ReferenceAttention(AttentionImpl[Any]):
@@ -71,30 +87,53 @@ class ReferenceAttention(AttentionImpl[Any]):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
         **features: Any,
     ) -> None:
         asked_for = {
             "a quantized KV cache": kv_cache_dtype not in ("auto", "float16", "bfloat16"),
-            "soft-capped attention": bool(logits_soft_cap),
             "attention that is not causal": attn_type != AttentionType.DECODER,
-            "a KV cache shared between layers": kv_sharing_target_layer_name is not None,
             **{f"attention with {name}": value is not None for name, value in features.items()},
         }
         if missing := [feature for feature, asked in asked_for.items() if asked]:
-            raise NotImplementedError(
-                f"The reference platform lacks {', '.join(missing)}; use a platform that has it."
-            )
+            raise lacks(missing)
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.kv_cache_dtype = kv_cache_dtype
         self._slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
-        self._window = sliding_window
+        self._window, self._soft_cap, self._sinks = sliding_window, logits_soft_cap, sinks
+        # vLLM gives such a layer the cache of its target, which has written this step's keys.
+        self._shares_cache = kv_sharing_target_layer_name is not None
 
-    def _mask(self, queries: int, length: int) -> Tensor:
+    def _mask(self, layer: Any, queries: int, length: int, images: _Ranges) -> Tensor:
         """What to add to the logits of a request's last `queries` tokens."""
-        behind = torch.arange(length - queries, length)[:, None] - torch.arange(length)
-        hidden = (behind < 0) | (behind >= (self._window or length))
+        keys = torch.arange(length)
+        behind = keys[length - queries :, None] - keys
+        is_far = behind >= (self._window or length)
+        hidden = (behind < 0) | is_far
+        # The tokens of an image also attend to its later ones.
+        for first, last in images:
+            inside = (first <= keys) & (keys <= last)
+            both = inside[length - queries :, None] & inside
+            hidden &= ~(both & ~is_far if layer.mm_prefix_clamp_sliding_window else both)
         slopes = torch.zeros(1) if self._slopes is None else self._slopes
         return (-slopes[:, None, None] * behind).masked_fill_(hidden, -torch.inf)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+        """The tensors are [1, heads, tokens, head size]."""
+        if not self._soft_cap and self._sinks is None:
+            return scaled_dot_product_attention(
+                query, key, value, attn_mask=mask, scale=self.scale, enable_gqa=True
+            )
+        key, value = (x.repeat_interleave(self.num_heads // x.shape[1], 1) for x in (key, value))
+        logits = query @ key.mT * self.scale
+        if self._soft_cap:
+            logits = (logits / self._soft_cap).tanh() * self._soft_cap
+        logits = logits + mask
+        if self._sinks is not None:
+            # A sink is one more key in the softmax, whose value is zero.
+            sinks = self._sinks.float()[:, None, None].expand(*logits.shape[:-1], 1)
+            logits = torch.cat([logits, sinks], dim=-1)
+        return logits.softmax(dim=-1)[..., : key.shape[2]] @ value
 
     def forward(
         self,
@@ -112,22 +151,22 @@ class ReferenceAttention(AttentionImpl[Any]):
             return output.zero_()
         # The cache is [blocks, heads, tokens in a block, key then value].
         block_size = kv_cache.shape[2]
-        rows = (attn_metadata.slot_mapping >= 0).nonzero().flatten()
-        slots = attn_metadata.slot_mapping[rows]
-        kv_cache[slots // block_size, :, slots % block_size] = torch.cat([key, value], -1)[rows]
+        if not self._shares_cache:
+            rows = (attn_metadata.slot_mapping >= 0).nonzero().flatten()
+            slots, new = attn_metadata.slot_mapping[rows], torch.cat([key, value], -1)
+            kv_cache[slots // block_size, :, slots % block_size] = new[rows]
 
+        images = attn_metadata.mm_req_doc_ranges or {}
         starts = attn_metadata.query_start_loc.tolist()
         for request, length in enumerate(attn_metadata.seq_lens[: len(starts) - 1].tolist()):
             start, stop = starts[request], starts[request + 1]
             blocks = attn_metadata.block_table_tensor[request, : -(-length // block_size)]
             history = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length].float()
-            attended = scaled_dot_product_attention(
+            attended = self._attend(
                 query[start:stop].transpose(0, 1)[None].float(),
                 history[..., : self.head_size],
                 history[..., self.head_size :],
-                attn_mask=self._mask(stop - start, length)[None],
-                scale=self.scale,
-                enable_gqa=True,
+                self._mask(layer, stop - start, length, images.get(request, []))[None],
             )
             output[start:stop] = attended[0].transpose(0, 1)
         return output

@@ -1,14 +1,51 @@
-"""Unquantized MoE experts and top-k routing, in plain torch."""
+"""Unquantized MoE experts and top-k routing, in plain torch.
 
-from functools import cache
+Routing by groups, and a model's own routing function, are torch code in vLLM already.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import gelu, linear, silu
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
+
+from . import lacks
+
+
+def _clamped(layer: Any, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    limit = layer.swiglu_limit or torch.inf
+    return gate.clamp(max=limit), up.clamp(-limit, limit)
+
+
+def _gated(layer: Any, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    gate, up = _clamped(layer, *x.chunk(2, dim=1))
+    return function(gate) * up
+
+
+def _scaled_gate(gate: Tensor, up: Tensor, alpha: float, beta: float) -> Tensor:
+    return gate * (alpha * gate).sigmoid() * (up + beta)
+
+
+# By vLLM's names. These are kept apart from the plugin's, so that a float control checks nothing
+# of the plugin.
+_ACTIVATIONS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "silu": partial(_gated, function=silu),
+    "gelu": partial(_gated, function=gelu),
+    "gelu_tanh": partial(_gated, function=partial(gelu, approximate="tanh")),
+    "relu2_no_mul": lambda _, x: x.relu().square(),
+    "swigluoai": lambda _, x: _scaled_gate(
+        x[:, ::2].clamp(max=7), x[:, 1::2].clamp(-7, 7), 1.702, 1
+    ),
+    "swigluoai_uninterleave": lambda layer, x: _scaled_gate(
+        *_clamped(layer, *x.chunk(2, dim=1)), layer.swiglu_alpha or 1.0, layer.swiglu_beta or 0.0
+    ),
+}
 
 
 class ReferenceExperts(UnquantizedFusedMoEMethod):
@@ -16,22 +53,40 @@ class ReferenceExperts(UnquantizedFusedMoEMethod):
     def is_monolithic(self) -> bool:
         return False
 
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if layer.activation.value not in _ACTIVATIONS:
+            raise lacks([f"float experts with the activation {layer.activation.value}"])
+        super().process_weights_after_loading(layer)
+
+    def _expert(self, layer: Any, index: int, x: Tensor) -> Tensor:
+        biases = (layer.w13_bias[index], layer.w2_bias[index]) if self.moe.has_bias else (None,) * 2
+        hidden = linear(x, layer.w13_weight[index], biases[0])
+        activated = _ACTIVATIONS[layer.activation.value](layer, hidden)
+        return linear(activated, layer.w2_weight[index], biases[1])
+
     def apply(  # type: ignore[override]
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any
     ) -> Tensor:
-        gated_silu = layer.activation.value == "silu" and layer.swiglu_limit is None
-        if not gated_silu or self.moe.has_bias or layer.apply_router_weight_on_input:
-            raise NotImplementedError(
-                "The reference platform has only gated SiLU experts without biases."
-            )
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in topk_ids.unique().tolist():
             if (own := layer.expert_map_manager.map_global_to_local(expert)) >= 0:
                 tokens, slots = torch.where(topk_ids == expert)
-                gate, up = linear(x[tokens], layer.w13_weight[own]).chunk(2, dim=1)
-                output = linear(silu(gate) * up, layer.w2_weight[own])
-                total[tokens] += output * topk_weights[tokens, slots, None]
+                weights = topk_weights[tokens, slots, None]
+                if layer.apply_router_weight_on_input:
+                    total[tokens] += self._expert(layer, own, (x[tokens] * weights).to(x.dtype))
+                else:
+                    total[tokens] += self._expert(layer, own, x[tokens]) * weights
         return total.to(x.dtype)
+
+
+def _choose(
+    weights: Tensor, experts: Tensor, scores: Tensor, renormalize: bool, bias: Tensor | None
+) -> None:
+    """The bias moves the choice, but not the weights."""
+    chosen = (scores if bias is None else scores + bias).topk(experts.shape[1]).indices
+    own = scores.gather(1, chosen)
+    weights.copy_(own / own.sum(dim=1, keepdim=True) if renormalize else own)
+    experts.copy_(chosen)
 
 
 def topk_softmax(
@@ -43,14 +98,39 @@ def topk_softmax(
     bias: Tensor | None,
     is_padding: Tensor | None,
 ) -> None:
-    scores = logits.float().softmax(dim=-1)
-    chosen = (scores if bias is None else scores + bias).topk(experts.shape[1]).indices
-    own = scores.gather(1, chosen)
-    weights.copy_(own / own.sum(dim=1, keepdim=True) if renormalize else own)
-    experts.copy_(chosen)
+    _choose(weights, experts, logits.float().softmax(dim=-1), renormalize, bias)
+
+
+def topk_sigmoid(
+    weights: Tensor,
+    experts: Tensor,
+    _: Tensor,
+    logits: Tensor,
+    renormalize: bool,
+    bias: Tensor | None,
+    routed_scaling_factor: float,
+    is_padding: Tensor | None,
+) -> None:
+    _choose(weights, experts, logits.float().sigmoid(), renormalize, bias)
+    weights *= routed_scaling_factor
+
+
+def _allow_experts_without_a_gate() -> None:
+    """The last of vLLM's checks refuses them on any platform but three of its own."""
+    check = FusedMoEConfig.__post_init__
+
+    def all_but_the_last(config: FusedMoEConfig) -> None:
+        try:
+            check(config)
+        except NotImplementedError as error:
+            if not str(error).startswith("is_act_and_mul=False"):
+                raise
+
+    FusedMoEConfig.__post_init__ = all_but_the_last  # type: ignore[method-assign, assignment]
 
 
 @cache
 def install() -> None:
+    _allow_experts_without_a_gate()
     UnquantizedFusedMoEMethod.register_oot(ReferenceExperts)
-    vars(torch.ops._moe_C).update(topk_softmax=topk_softmax)
+    vars(torch.ops._moe_C).update(topk_softmax=topk_softmax, topk_sigmoid=topk_sigmoid)

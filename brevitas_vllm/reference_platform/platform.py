@@ -57,6 +57,9 @@ class ReferencePlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{__package__}.worker.ReferenceWorker"
         vllm_config.scheduler_config.async_scheduling = False
+        # As on a GPU, an image whose tokens attend to each other is computed in one step.
+        if (model := vllm_config.model_config) and model.is_mm_prefix_lm:
+            vllm_config.scheduler_config.disable_chunked_mm_input = model.is_multimodal_model
         if (speculative := vllm_config.speculative_config) and speculative.method == "ngram":
             allow_speculation()
         vllm_config.kernel_config.enable_jit_warmup = False

@@ -13,6 +13,8 @@ from torch import Tensor
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
+from .recurrent import recurrent_layers, roll_back
+
 
 def propose(tokens: Sequence[int], shortest: int, longest: int, count: int) -> list[int]:
     """What followed the first earlier occurrence of the longest possible end of `tokens`."""
@@ -61,6 +63,8 @@ class NgramRunner(StandaloneCPUModelRunner):
         # A request that is still in prefill samples nothing, and has no drafts.
         num_sampled = is_sampled * (1 + torch.stack(accepted).int())
         num_rejected = is_sampled * (counts - num_sampled)
+        for layer in recurrent_layers(self.get_model()):
+            roll_back(layer, num_rejected.tolist())
         tokens = torch.nn.utils.rnn.pad_sequence(list(drawn), batch_first=True)
         output = replace(
             output, sampled_token_ids=tokens, num_sampled=num_sampled, num_rejected=num_rejected

@@ -7,7 +7,7 @@ import torch
 from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import experts, latent_attention, runner_ops
+from . import experts, lacks, latent_attention, recurrent, runner_ops
 from .speculation import NgramRunner
 
 _DEFAULT_CACHE_BYTES = 1 << 30
@@ -18,6 +18,7 @@ class ReferenceWorker(CPUWorker):
         runner_ops.install()
         experts.install()
         latent_attention.install()
+        recurrent.install()
         super().__init__(*args, **kwargs)
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM wraps some small functions in torch.compile whatever the mode, so turn that off.
@@ -30,6 +31,11 @@ class ReferenceWorker(CPUWorker):
         torch.set_num_threads = set_num_threads
         if self.speculative_config:
             self.model_runner: Any = NgramRunner(self.vllm_config, torch.device("cpu"))
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if missing := recurrent.lacking_layers(self.get_model()):
+            raise lacks(missing)
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

@@ -6,23 +6,15 @@ from ..numerics.specs import Scheme
 
 
 @dataclass(frozen=True)
-class ExpertFacts:
-    """How a routed expert differs from `down(silu(gate(x)) * up(x))`, if it does."""
-
-    activation: str = "silu"
-    has_bias: bool = False
-    weights_its_input: bool = False  # The routing weight multiplies the input, not the output.
-
-
-@dataclass(frozen=True)
 class LayerFacts:
     name: str
     scheme: Scheme
     is_head: bool = False
     has_bias: bool = False
     in_router: bool = False
-    expert: ExpertFacts | None = None
+    in_expert: bool = False
     # The rest can be known only once vLLM has built its model.
     absorbed_by_mla: bool = False
     sum_is_deferred: bool = False  # The model does the all-reduce, or adds the bias, afterwards.
     outputs_reordered: bool = False  # This rank's outputs are not in the checkpoint's order.
+    outputs_repeated: bool = False  # vLLM computes some outputs twice, on this rank or on two.

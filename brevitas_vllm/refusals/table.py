@@ -123,6 +123,17 @@ _QUANTIZERS = {
         _LOAD,
         lambda layer: layer.outputs_reordered and _output_depends_on_order(layer),
     ),
+    "repeated-outputs": Refusal(
+        "A dynamic output quantizer on a layer that vLLM copies in whole or in part, as it does a "
+        "`k_proj` that is also V, or Mamba's one group for each rank",
+        "vLLM computes some of this layer's outputs twice, which its output quantizer "
+        "({layer.scheme.output}) does not allow for",
+        "Use a static output scale",
+        _LOAD,
+        lambda layer: (
+            layer.outputs_repeated and layer.scheme.output and layer.scheme.output.dynamic
+        ),
+    ),
 }
 
 _EXPERTS = {
@@ -134,12 +145,10 @@ _EXPERTS = {
         lambda layer: layer.in_router,
     ),
     "expert-activation": Refusal(
-        "Quantized experts with another activation than plain SiLU",
-        "its expert's activation is {layer.expert.activation}, and only experts with SiLU can be "
-        "served",
+        "Quantized experts with an activation that the plugin lacks, such as `situ`",
+        "the plugin has no experts with the activation {activation}",
         _FLOAT_EXPERTS,
-        _ALWAYS,
-        lambda layer: layer.expert and layer.expert.activation != "silu",
+        _LOAD,
     ),
     "expert-output": Refusal(
         "An output quantizer on a routed expert",
@@ -147,27 +156,13 @@ _EXPERTS = {
         "after all experts",
         _NO_OUTPUT_QUANTIZER,
         _ALWAYS,
-        lambda layer: layer.expert and layer.scheme.output,
-    ),
-    "expert-bias": Refusal(
-        "Quantized experts to which the model gives biases",
-        "quantized experts with biases cannot be served",
-        _FLOAT_EXPERTS,
-        _ALWAYS,
-        lambda layer: layer.expert and layer.expert.has_bias,
-    ),
-    "expert-input-weights": Refusal(
-        "Quantized experts whose routing weights multiply their inputs",
-        "quantized experts with routing weights on their inputs cannot be served",
-        _FLOAT_EXPERTS,
-        _LOAD,
-        lambda layer: layer.expert and layer.expert.weights_its_input,
+        lambda layer: layer.in_expert and layer.scheme.output,
     ),
     "experts-in-cuda-graph": Refusal(
         "Under CUDA graphs, experts that must run one at a time",
         "these experts must run one at a time, which a CUDA graph cannot capture",
-        "Pass -cc.cudagraph_mode=NONE; or give them all one scheme, with no transform, branch, "
-        "bias or dynamic per-tensor scale",
+        "Pass -cc.cudagraph_mode=NONE; or give them all one scheme, with no transform, branch "
+        "or dynamic per-tensor scale",
         _LOAD,
     ),
 }
@@ -220,7 +215,8 @@ _MODELS = {
     "tower-without-image": Refusal(
         "A quantized vision tower that no image can prove",
         "only an image can prove a quantized vision tower",
-        "Leave it in float. For qwen2_vl, you can instead pass the processor as `tokenizer`",
+        "Leave it in float. For a type whose images are compared, you can instead pass the "
+        "processor as `tokenizer`",
         _EXPORT,
     ),
     "untied-head": Refusal(
@@ -323,6 +319,24 @@ _ENGINE = {
         "A quantized layer that vLLM's model does not offer to the plugin",
         "it is quantized, but vLLM's {model} offers no such layer to the plugin ({count} in all)",
         _FLOAT_LAYER,
+        _LOAD,
+    ),
+    "vllm-weight-read": Refusal(
+        "A quantized layer whose `weight` vLLM's model reads, in place of calling the layer",
+        "vLLM's model reads this layer's `weight`, which a packed layer does not have",
+        _FLOAT_LAYER,
+        _LOAD,
+    ),
+    "other-shape": Refusal(
+        "A layer that has another shape in vLLM's model than in transformers'",
+        "the checkpoint has {found}, but vLLM's layer has {needed}",
+        "If config.json was edited, restore it. Otherwise leave the layer in float",
+        _LOAD,
+    ),
+    "never-loaded": Refusal(
+        "A layer of which vLLM's model asks for more than transformers' has, or loads less",
+        "{suffix} is missing, since vLLM's model has loaded none into this layer",
+        "Leave it in float, with any layer that vLLM fuses it with",
         _LOAD,
     ),
     "other-split": Refusal(

@@ -21,7 +21,7 @@ from ..lockstep.reference import Reference, rebuilt_reference
 from ..lockstep.requests import random_requests
 from ..lockstep.workloads import WORKLOADS
 from ..lockstep.workloads.base import Coverage
-from ..models.preparation import expert_blocks
+from ..models.experts import expert_blocks
 from ..numerics.specs import Scheme
 from ..utils.memory import release_freed_memory
 from .diagnosis import diagnosed

@@ -12,22 +12,29 @@ from torch import Tensor, nn
 
 # No stored weight has this dtype, so a loader can tell a probe from a real tensor.
 PROBE_DTYPE = torch.int64
+# The bits from here on hold the probe's label.
+_LABEL_SHIFT = 32
 
 
-def row_order_probe(rows: int, columns: int) -> Tensor:
+def row_order_probe(rows: int, columns: int, label: int = 0) -> Tensor:
     """A matrix that holds `2 * row + column`, as a view that takes almost no memory.
 
     Rows step by 2 and columns by 1, so that a transposed probe can be told from an unchanged one.
+    The label tells which layer a probe was sent for, whatever name it arrives under.
     """
     numbers = torch.arange(2 * rows + columns, dtype=PROBE_DTYPE, device="cpu")
-    return numbers.as_strided((rows, columns), (2, 1))
+    return (numbers + (label << _LABEL_SHIFT)).as_strided((rows, columns), (2, 1))
+
+
+def label_of(probe: Tensor) -> int:
+    return int(probe[(0,) * probe.ndim]) >> _LABEL_SHIFT
 
 
 def row_numbers(probe: Tensor) -> Tensor | None:
     """The original number of each row, or None if the probe's columns have moved too."""
     if probe.ndim != 2 or probe.dtype != PROBE_DTYPE or not probe.numel():
         return None
-    first_column, first_row = probe[:, 0].cpu(), probe[0].cpu()
+    first_column, first_row = probe[:, 0].cpu() % (1 << _LABEL_SHIFT), probe[0].cpu()
     in_order = torch.equal(first_row - first_row[0], torch.arange(len(first_row), device="cpu"))
     return first_column // 2 if in_order and not (first_column % 2).any() else None
 

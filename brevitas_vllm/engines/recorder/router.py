@@ -4,7 +4,6 @@ This covers float experts too, because rounding can flip their routing just as w
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,16 +15,28 @@ from ...vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
 
-def attach(recorder: RankRecorder) -> None:
-    def report(runner: Any, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
+def _watch(runner: Any, recorder: RankRecorder) -> None:
+    logits: list[Tensor] = []
+
+    def report(x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> None:
         # transformers has this factor in the weights, but vLLM may apply it to the sum instead.
-        call = RouterCall(x, topk_ids, topk_weights * runner.routed_scaling_factor)
+        weights = topk_weights * runner.routed_scaling_factor
+        call = RouterCall(x, topk_ids, weights, logits.pop() if logits else None)
         recorder.add(router_site(block_of(runner.layer_name)), call)
 
-    def forward_modular(runner: Any, forward: Callable[..., Tensor], **kwargs: Any) -> Tensor:
-        observe(partial(report, runner), kwargs["x"], kwargs["topk_ids"], kwargs["topk_weights"])
+    def select_experts(select: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        observe(logits.append, kwargs["router_logits"] if "router_logits" in kwargs else args[1])
+        return select(*args, **kwargs)
+
+    def forward_modular(forward: Callable[..., Tensor], **kwargs: Any) -> Tensor:
+        observe(report, kwargs["x"], kwargs["topk_ids"], kwargs["topk_weights"])
         return forward(**kwargs)
 
+    wrap_method(runner.router, "select_experts", select_experts)
+    wrap_method(runner.routed_experts, "forward_modular", forward_modular)
+
+
+def attach(recorder: RankRecorder) -> None:
     for module in recorder.model.modules():
         if isinstance(module, MoERunner):
-            wrap_method(module.routed_experts, "forward_modular", partial(forward_modular, module))
+            _watch(module, recorder)

@@ -58,7 +58,8 @@ class BrevitasExport:
         self._files = TensorFiles(read_headers(weight_files(folder, DAMAGED), DAMAGED))
         self._rules = [*_EXPERTS, *self.architecture.stored.rules(config)]
         tying = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
-        self.config = self.architecture.stored.translate(config) | tying
+        self.config = self.architecture.with_implied(self.architecture.stored.translate(config))
+        self.config |= tying
         self.config.pop("auto_map", None)
         write_config(self.config, scratch)
         self.model: Any = empty_model(scratch, self.architecture, torch.bfloat16)

@@ -13,7 +13,13 @@ from ...checkpoint.files import QUANTIZERS, weight_files
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.rebuild import check_fit
 from ...checkpoint.schema import EXTRAS, Layer, make_manifest
-from ...checkpoint.writer import SHARD_BYTES, save_tensors, write_config, write_weights
+from ...checkpoint.writer import (
+    SHARD_BYTES,
+    add_generation_keys,
+    save_tensors,
+    write_config,
+    write_weights,
+)
 from ...errors import RefusedError
 from ...models.configs import Config
 from ..checks import LayerChecker, check_tying, serving_caveats
@@ -161,6 +167,7 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
     quantization = manifest.model_copy(update={"origin": "converted"}).to_json()
     config = _configured(export.config, dtypes.served, export.is_tied)
     write_config(config | {"quantization_config": quantization}, target)
+    add_generation_keys(export.model.config, export.architecture.generation_keys, target)
     checkpoint = Checkpoint(target, being_written=True)
     check_fit(checkpoint, DAMAGED)
     checkpoint.write_inventory()

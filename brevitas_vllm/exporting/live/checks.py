@@ -12,8 +12,8 @@ from ...checkpoint.float_share import FloatShare
 from ...checkpoint.schema import BATCH_WARNING, Manifest
 from ...errors import RefusedError
 from ...models.architectures import head_of
+from ...models.experts import Expert
 from ...models.names import in_tower
-from ...models.preparation import Expert
 from ...refusals import REFUSALS
 from ..checks import check_tying, serving_caveats
 from .float_tensors import is_tied

@@ -20,7 +20,7 @@ from ...checkpoint.reader import Checkpoint, check_finite
 from ...checkpoint.schema import EXTRAS, Layer, Manifest, make_manifest
 from ...checkpoint.staging import staged
 from ...checkpoint.witness import witness, witnessed_layers
-from ...checkpoint.writer import save_tensors, write_config, write_weights
+from ...checkpoint.writer import add_generation_keys, save_tensors, write_config, write_weights
 from ...lockstep.compare import float_parts, lockstep
 from ...lockstep.images import with_image
 from ...lockstep.reference import rebuilt_reference
@@ -121,6 +121,7 @@ def export_quietly(model: Any, path: Path, tokenizer: Any, *, overwrite: bool) -
         write_config(config | {"quantization_config": manifest.to_json()}, folder)
         if getattr(model, "generation_config", None):
             model.generation_config.to_json_file(folder / "generation_config.json")
+        add_generation_keys(model.config, quant_model.architecture.generation_keys, folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         checkpoint = Checkpoint(folder, being_written=True)

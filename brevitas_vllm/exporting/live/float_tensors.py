@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...checkpoint.dtypes import dtype_name
 from ...models.configs import Config
+from ...models.experts import Experts, fused_again, fused_layout
 from ...models.offloading import Offloaded
 from ...models.preparation import as_stored
 from .quant_model import QuantModel
@@ -43,7 +44,16 @@ def stored_config(quant_model: QuantModel) -> Config:
         stored = translate(json.loads(config.to_json_string(use_diff=False)))
     # The checkpoint has no code of its own for the model.
     stored.pop("auto_map", None)
+    stored = quant_model.architecture.with_implied(stored)
     return stored | {"dtype": dtype_name(model.dtype), "tie_word_embeddings": tied}
+
+
+def _stays_fused(module: Any, path: str, quantized: set[str]) -> bool:
+    """vLLM loads float experts with biases only as the fused tensors that transformers has."""
+    if not isinstance(module, Experts):
+        return bool((layout := fused_layout(module)) and layout.has_bias)
+    first: Any = module[0]
+    return first.layout.has_bias and not any(name.startswith(f"{path}.") for name in quantized)
 
 
 def _float_modules(
@@ -54,6 +64,9 @@ def _float_modules(
     This avoids `state_dict`, which Brevitas overrides and which would visit every quantizer.
     """
     if path in skipped:
+        return
+    if _stays_fused(module, path, skipped):
+        yield path, module
         return
     if as_stored(module) is not None:
         module = as_stored(offloaded.resident(module))  # type: ignore[assignment]
@@ -75,6 +88,8 @@ def float_tensors(quant_model: QuantModel) -> Iterator[tuple[str, Tensor]]:
         if isinstance(module, nn.Linear) and not quant_model.has_bias(path):
             unstored.add("bias")  # all zero, or this would be one of the quantized layers
         own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        if isinstance(module, Experts) and _stays_fused(module, path, quantized):
+            own = chain(fused_again(module, quant_model.offloaded.read))
         for suffix, tensor in own:
             if suffix not in unstored and (
                 name := quant_model.stored_name(f"{path}.{suffix}".lstrip("."))

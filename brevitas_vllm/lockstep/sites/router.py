@@ -2,17 +2,23 @@
 
 Where two experts nearly tie, sound engines choose differently. So the engine's choice passes if the
 reference makes it too, once each router logit has moved in its favour by as much as rounding can.
+
+Some routers have another input than their experts, which the engine does not show. Their logits
+end the segment instead, and the reference chooses from the engine's logits.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from ...models.names import block_of, expert_of
 from ...numerics.bounds import Distance, compare_routing_weights, exactly, router_bound
@@ -21,7 +27,7 @@ from ..findings import Finding
 from ..reference import Reference
 from ..reference_pass import ReferencePass
 from ..rows import join_rows
-from ..segment_model import SegmentModel, routing_blocks
+from ..segment_model import SegmentModel, routing_blocks, separate_routers
 from .base import SegmentEnd, Site
 
 
@@ -34,6 +40,7 @@ class RouterCall:
     input: Tensor
     topk_ids: Tensor
     topk_weights: Tensor
+    logits: Tensor | None = None
 
     @property
     def output(self) -> Tensor:
@@ -50,15 +57,27 @@ def rows_routed_to(run: EngineRun, block: int, expert: int) -> list[Tensor]:
     return found
 
 
+def watch_logits(router: nn.Module, on_logits: Callable[[Tensor], None]) -> RemovableHandle:
+    """A router returns its logits first, unless it has a linear layer that gives them."""
+    matmuls = (
+        each for each in router.children() if getattr(each, "weight", torch.ones(0)).ndim == 2
+    )
+    return next(matmuls, router).register_forward_hook(
+        lambda _, args, output: on_logits(output[0] if isinstance(output, tuple) else output)
+    )
+
+
 class _FavourChosenExperts(TorchFunctionMode):
     """Raises the logits of the `chosen` experts, and lowers the others, by the router's bound.
 
-    It knows the router's matmul by its shape, because no name for it holds in every model.
+    It knows the router's matmul by its shape, because no name for it holds in every model. Any
+    `logits` take the place of that matmul's result.
     """
 
-    def __init__(self, chosen: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, chosen: Tensor, dtype: torch.dtype, logits: Tensor | None) -> None:
+        """`chosen` is 1 to raise a logit, -1 to lower it, and 0 to leave it."""
         super().__init__()
-        self._chosen, self._dtype = chosen, dtype
+        self._chosen, self._dtype, self._logits = chosen, dtype, logits
         self.shift = torch.zeros(len(chosen), 1, dtype=torch.float64)
 
     def __torch_function__(
@@ -71,8 +90,12 @@ class _FavourChosenExperts(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is not linear or result.numel() != self._chosen.numel():
             return result
-        self.shift = router_bound(args[0].flatten(0, -2), args[1], self._dtype)
-        return result + torch.where(self._chosen, self.shift, -self.shift).view_as(result)
+        x, weight = args[0].flatten(0, -2), args[1]
+        if self._logits is not None:
+            x = result = self._logits.double()
+            weight = torch.eye(x.shape[1], dtype=x.dtype)
+        self.shift = router_bound(x, weight, self._dtype)
+        return result + (self._chosen * self.shift).view_as(result)
 
 
 class _RoutedError(Exception):
@@ -93,6 +116,8 @@ class RouterSite(Site):
         experts = (name for name in reference.layers if expert_of(name) is not None)
         super().__init__(router_site(block), run, required=block in map(block_of, experts))
         self._block, self._layers = block, reference.layers
+        self._hooks = contextlib.ExitStack()
+        self._is_separate = block in separate_routers(reference.model)
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
@@ -101,17 +126,21 @@ class RouterSite(Site):
     def attach(self, reference: ReferencePass) -> None:
         def use_engine_routing(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             (x, ids, weights), rows, rank = args, reference.batch.rows, min(self.first_calls)
-            reference.offer(self.name, x)
+            if not self._is_separate:
+                reference.offer(self.name, x)
             topk_ids = self.gather(rows, rank, lambda call: call.topk_ids)
             topk_weights = self.gather(rows, rank, lambda call: call.topk_weights)
             return x, topk_ids.to(ids.dtype), topk_weights.to(weights.dtype)
 
         experts = reference.model.expert_blocks[self._block].experts
         experts.register_forward_pre_hook(use_engine_routing)
+        if router := reference.model.separate_routers.get(self._block):
+            self._hooks.enter_context(watch_logits(router, partial(reference.offer, self.name)))
 
     def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+        end = attrgetter("logits" if self._is_separate else "input")
         for rank in self.first_calls:
-            yield (rank,), self.gather(rows, rank, lambda call: call.input), slice(None)
+            yield (rank,), self.gather(rows, rank, end), slice(None)
 
     def _route(self, model: SegmentModel, x: Tensor) -> RouterCall:
         """What the reference's router makes of these inputs."""
@@ -125,6 +154,11 @@ class RouterSite(Site):
             """A shared expert may run before the router, and its output does not matter here."""
             return x.new_zeros(len(x), self._layers[name].out_features)
 
+        if router := model.separate_routers.get(self._block):
+            width = next(each for each in router.parameters() if each.ndim == 2).shape[1]
+            with model.running(zeros):
+                _, topk_weights, topk_ids = router(x.new_zeros(len(x), width).double())
+            return RouterCall(x, topk_ids, topk_weights)
         hook = block.experts.register_forward_pre_hook(stop, prepend=True)
         with hook, model.running(zeros), contextlib.suppress(_RoutedError):
             block(x.double()[None])
@@ -139,8 +173,10 @@ class RouterSite(Site):
         def weights(routing: RouterCall) -> Tensor:
             return _by_expert(routing, routing.topk_weights.double(), num_experts)
 
-        exact = self._route(model, call.input)
-        with _FavourChosenExperts(chosen(call) > 0, dtype) as favour:
+        logits, direction = call.logits if self._is_separate else None, 2 * (chosen(call) > 0) - 1
+        with _FavourChosenExperts(0 * direction, dtype, logits):
+            exact = self._route(model, call.input)
+        with _FavourChosenExperts(direction, dtype, logits) as favour:
             favoured = self._route(model, call.input)
         flipped = (chosen(call) != chosen(exact)).any(1, keepdim=True)
         wrong = flipped & (chosen(call) != chosen(favoured)).any(1, keepdim=True)
@@ -155,6 +191,7 @@ class RouterSite(Site):
         }
 
     def compare(self, model: SegmentModel) -> Iterator[Finding]:
+        self._hooks.close()  # The router runs again below, outside any batch.
         for step, by_rank in self.calls.items():
             first, *others = (call.topk_ids for call in by_rank.values())
             if not all(torch.equal(first, other) for other in others):

@@ -34,6 +34,7 @@ class EngineFacts:
     cudagraph_mode: str
     # The positions past which the model computes in another way, by what they are called.
     limits: Mapping[str, int]
+    disable_chunked_mm_input: bool = False
 
     @property
     def execution(self) -> str:

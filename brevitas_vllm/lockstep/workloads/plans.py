@@ -35,7 +35,10 @@ def _fitted(facts: EngineFacts, plan: Plan) -> Plan | str:
 
 def short(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     # Prefill then takes three steps, so some batches mix it with decode, even in a pipeline.
-    return _fitted(facts, Plan(prompts.short, step_tokens=[16]))
+    budget = 16
+    if facts.disable_chunked_mm_input:  # An image that no step has room for would wait forever.
+        budget += sum(len(r.tokens) - len(r.image.prompt) for r in prompts.short if r.image)
+    return _fitted(facts, Plan(prompts.short, step_tokens=[budget]))
 
 
 def long(prompts: Prompts, facts: EngineFacts) -> Plan | str:
