@@ -17,5 +17,9 @@ class EngineError(RuntimeError):
     """The engine crashed or hung."""
 
 
+class WorkerError(EngineError):
+    """A worker raised an exception, and vLLM then ended all of its workers."""
+
+
 class NoBackendError(EngineError):
     """vLLM has no attention or experts back end for this model on this device."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from brevitas_vllm.kernels.choice import kernels
-from brevitas_vllm_fixtures.model_types import LONG_CONFIGS, MODEL_TYPES
+from brevitas_vllm_fixtures.model_types import LONG_CONFIGS, MODEL_TYPES, RECURRENT
 
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
 HANDLERS = {
@@ -108,6 +108,16 @@ _WITH_EXPERTS = [name for name, row in MODEL_TYPES.items() if row.has_experts]
 # that SmoothQuant, SVDQuant and rotations add.
 _REARRANGING = "bloom", "falcon_new", "mixtral", "gpt2"
 
+_FOR_TP_4 = (
+    *("gemma2", "gemma3", "gemma4", "gemma4_moe", "gpt_oss", "llama4", "deepseek_v3", "glm4_moe"),
+    *("mistral3", "qwen3_vl", "qwen3_vl_moe"),
+    *(name for name, row in MODEL_TYPES.items() if row.kind == RECURRENT),
+)
+# vLLM copies, repeats or regroups rows of these types' layers, or loads their experts another way.
+_SECTIONED = "gemma4_moe", "granitemoehybrid", "qwen3_5", "llama4", "gpt_oss"
+# Between them, these have every activation, bias and weighting of grouped experts.
+_GROUPED = "mixtral", "gpt_oss", "llama4", "gemma4_moe", "nemotron_h"
+
 _FOR_OTHER_DEVICES = (
     ("cpu",) if torch.cuda.is_available() else ("triton", "grouped", "vllm_mixed", "vllm_scaled")
 )
@@ -126,7 +136,11 @@ DEFAULT = [
     Case("features", "mistral", "fp32", 1, pp=2),
     Case("quantizers", "qwen2", "bf16", 2),
     *(Case("recipes", "llama", dtype, 2) for dtype in ("bf16", "fp32")),
-    *(Case("types", name, "fp32", 2) for name in MODEL_TYPES if not name.startswith("llama")),
+    *(
+        Case("types", name, "fp32", 2)
+        for name in MODEL_TYPES
+        if name not in ("llama", "llama_wide")
+    ),
     Case("types", "qwen2_moe", "bf16", 2, expert_parallel=True),
     # No GPU has MLA in float32.
     Case("types", "deepseek_v2", "bf16", 2, real_heads=True),
@@ -138,6 +152,10 @@ DEFAULT = [
     Case("types", "mistral", "fp32", 1, workloads=True),
     Case("types", "mixtral", "bf16", 2, workloads=True),
     Case("types", "deepseek_v2", "fp32", 2, workloads=True),
+    *(
+        Case("types", name, "fp32", 1, workloads=True)
+        for name in ("qwen3_next", "granitemoehybrid")
+    ),
 ]
 
 _LAYOUTS = (1, 1), (2, 1), (3, 1), (4, 1), (2, 2)
@@ -149,6 +167,7 @@ _FLOAT16 = [Case(table, "llama", "fp16", 2) for table in ("schemes", "features",
 _PRODUCT = [Case(*model, *layout) for model in _CROSS_PRODUCT for layout in _LAYOUTS]
 _TYPES = [
     *(Case("types", name, "fp32", tp) for name in MODEL_TYPES for tp in (1, 2)),
+    *(Case("types", name, "fp32", 4) for name in _FOR_TP_4),
     *(Case("types", name, "bf16", 2) for name in MODEL_TYPES),
     *(Case("types", name, "fp32", 2, real_heads=True) for name in MODEL_TYPES),
     *(Case(table, "llama", "bf16", 2, real_heads=True) for table, *_ in _CROSS_PRODUCT),
@@ -157,11 +176,11 @@ _TYPES = [
     *(Case("algorithms", name, "fp32", 1) for name in _REARRANGING),
     *(
         Case("algorithms", name, "fp32", 2)
-        for name in ("falcon", "falcon_plain", "internlm2", "qwen")
+        for name in ("falcon", "falcon_plain", "internlm2", "qwen", *_SECTIONED)
     ),
     Case("algorithms", "mixtral", "fp32", 2, expert_parallel=True),
     Case("kernels", "mixtral", "bf16", 2, expert_parallel=True, kernels="grouped"),
-    Case("kernels", "mixtral", "bf16", 2, kernels="grouped"),
+    *(Case("kernels", name, "bf16", 2, kernels="grouped") for name in _GROUPED),
     _kernel_case("triton"),
     Case("schemes", "llama", "bf16", 2, compiled=True),
 ]

@@ -28,6 +28,7 @@ from brevitas_vllm.lockstep.float_reference import float_reference
 from brevitas_vllm.lockstep.reference import Reference
 from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SHORT, WORKLOADS
 from brevitas_vllm.models.architectures import Layout
+from brevitas_vllm.models.implied import implied_values
 from brevitas_vllm.verification.describe import describe
 from brevitas_vllm.verification.diagnosis import failures_folder
 from brevitas_vllm.verification.flags import served_dtype
@@ -72,7 +73,7 @@ def save_float_model(model: Any, folder: Path) -> Callable[[str], str | None] | 
         write_weights(float_tensors(quant_model), folder)
         (folder / "config.json").write_text(json.dumps(stored_config(quant_model)))
     else:
-        model.config.get_text_config().update(dict(quant_model.architecture.implied))
+        model.config.get_text_config().update(implied_values(model.config))
         model.save_pretrained(folder)
     add_generation_keys(model.config, quant_model.architecture.generation_keys, folder)
     if processor := tiny_processor(model):

@@ -67,6 +67,8 @@ def _engine_failure(message: str, log: str) -> Failure:
             is_ours = _innermost_is_ours([path for path, _ in frames])
             break
     cause = one_line(said[: raised.end()])
+    # The platform raises this on purpose, and it is the same for a float model.
+    is_ours &= "The reference platform lacks" not in cause
     return Failure("our exception" if is_ours else "other exception", cause)
 
 

@@ -112,7 +112,11 @@ _TEXT: dict[str, Rule] = {
     "indexer_compress_ratio": 4,
     # MLPs and experts
     "intermediate_size": _mlp_width,
-    "intermediate_size_mlp|ffn_dim|ffn_hidden_size|n_inner": _MLP,
+    "intermediate_size_mlp|ffn_dim|n_inner": _MLP,
+    # vLLM takes the usual ratio for granted.
+    "ffn_hidden_size": lambda value, others: (
+        4 * HIDDEN if value == 4 * others["hidden_size"] else _MLP
+    ),
     f"{_EXPERT_WIDTHS}|.*shared.*_intermediate_size": _at_most(_EXPERT_MLP),
     _EXPERTS: lambda value, defaults: value and (8 if _is_grouped(defaults) else 4),
     "zero_expert_num": 2,
@@ -218,6 +222,9 @@ def tiny_config(model_type: str) -> Any:
     parts = {k: v for k, v in vars(default).items() if isinstance(v, PreTrainedConfig)}
     if "text_config" not in parts:
         return _text_config(default)
+    # vLLM needs a vision tower even where the default has none.
+    if "vision_config" in default.sub_configs.keys() - parts.keys():
+        parts["vision_config"] = default.sub_configs["vision_config"]()
     text = _text_config(parts.pop("text_config"))
     towers = {key: type(v)(**_shrunk(_defaults(v), _TOWERS)) for key, v in parts.items()}
     return type(default)(**_shrunk(_defaults(default), _TEXT), **towers, text_config=text)

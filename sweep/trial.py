@@ -22,6 +22,7 @@ from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.lockstep.float_reference import float_reference
 from brevitas_vllm.lockstep.reference import Reference
+from brevitas_vllm.models.implied import implied_values
 from brevitas_vllm.quantize.apply import apply_preset
 from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm.verification.report import Report
@@ -101,6 +102,8 @@ class _Trial:
 
     def _float(self, tp: int) -> Failure | None:
         model, folder = seeded_model(tiny_config(self._model_type)), self._scratch / f"float-tp{tp}"
+        # A publisher's config has these, and so does an exported one.
+        model.config.get_text_config().update(implied_values(model.config))
         model.save_pretrained(folder)
         return self._lockstep(float_reference(model), folder, tp)
 

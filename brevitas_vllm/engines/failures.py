@@ -16,7 +16,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..errors import EngineError, NoBackendError, RefusedError
+from ..errors import EngineError, NoBackendError, RefusedError, WorkerError
 
 # The engine server sets this variable for its workers.
 FOLDER_VARIABLE = "_BREVITAS_VLLM_FAILURES"
@@ -41,7 +41,7 @@ class EngineFailure:
         lines = [f"The engine {problem}:", *self.message.splitlines()]
         if self.needs_log and log.strip():
             lines += ["The end of its log:", *log.splitlines()[-_LOG_LINES:]]
-        return EngineError("\n".join(lines))
+        return (EngineError if self.needs_log else WorkerError)("\n".join(lines))
 
 
 def _with_causes(error: BaseException) -> Iterator[BaseException]:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from ..errors import RefusedError
+from ..errors import RefusedError, WorkerError
 from ..lockstep.engine_run import EngineRun
 from ..lockstep.spill import MappedFile
 from ..vllm_utils.versions import require_vllm
@@ -74,12 +74,12 @@ class Engines:
         self.close()
 
     @contextmanager
-    def _closing_on_failure(self, *, keep_after_refusal: bool = False) -> Iterator[None]:
+    def _closing_on_failure(self, *, keep_if_orderly: bool = False) -> Iterator[None]:
         """A failure can leave vLLM in any state, so the next job gets new engine servers."""
         try:
             yield
-        except RefusedError:
-            if not keep_after_refusal:
+        except (RefusedError, WorkerError):
+            if not keep_if_orderly:
                 self.close()
             raise
         except BaseException:
@@ -147,8 +147,8 @@ class Engines:
         return _unpacked(self._ask_this_node(job))
 
     def _ask_this_node(self, question: Job | ConfigFile) -> Any:
-        # After a refusal on one node, vLLM has ended its workers in good order.
-        with self._closing_on_failure(keep_after_refusal=True):
+        # On one node, vLLM ends its workers in good order after a refusal or their own exception.
+        with self._closing_on_failure(keep_if_orderly=True):
             self._nodes[0].send(question)
             return self._answers(self._nodes[:1])[0]
 

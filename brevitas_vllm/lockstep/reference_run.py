@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..numerics.bounds import summing_in_float32
 from ..numerics.linear import Evaluation
 from ..numerics.sharding import Shard
+from ..refusals import REFUSALS
 from ..utils.memory import release_freed_memory
 from ..utils.nested import map_tensors
 from ..vllm_utils.tracing import LinearCall, OutputQuantization
@@ -41,6 +42,8 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
     step = Step([ScheduledTokens("0", 0, len(request.tokens))])
 
     def layer_output(name: str, x: Tensor) -> Tensor:
+        if name in step.calls:
+            raise REFUSALS["called-twice"].error(name)
         release_freed_memory()
         kind, tokens = reference.layers[name].kind, len(x)
         x = x[-1:] if kind == "head" else x  # An engine computes only the last token's logits.

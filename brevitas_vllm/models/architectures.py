@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..errors import RefusedError
 from . import configs
 from .configs import Config
-from .names import Rules, swaps
+from .names import EXPERTS_FROM_W123, Rules, swaps
 
 
 @contextmanager
@@ -63,8 +63,6 @@ class Architecture:
     stored: Layout = Layout()
     # From the checkpoint to the transformers model that rebuilds it.
     rebuilt: Layout = Layout()
-    # Values that transformers' model has built in, but that vLLM's reads from the text config.
-    implied: Mapping[str, Any] = field(default_factory=dict)
     # Keys of the text config that vLLM's model takes from generation_config.json instead.
     generation_keys: tuple[str, ...] = ()
     # From a layer's name to the `prefix` that vLLM's model builds it with, if no mapper says so.
@@ -85,10 +83,11 @@ class Architecture:
     # What `export` and `verify` must tell the user.
     caveat: str | None = None
 
-    def with_implied(self, config: Config) -> Config:
-        if self.implied and "text_config" in config:
-            return config | {"text_config": self.with_implied(config["text_config"])}
-        return {**config, **self.implied}
+
+def _renamed(pairs: dict[str, str], **more: Any) -> Architecture:
+    """From parts of transformers' names to the publisher's, which are those that vLLM knows."""
+    back = {new: old for old, new in pairs.items()}
+    return Architecture(Layout(names=swaps(pairs)), Layout(names=swaps(back)), **more)
 
 
 _QWEN = {
@@ -126,8 +125,13 @@ _INTERNLM2 = {
 }
 # Older models save their rotary frequencies. vLLM computes them from the config instead.
 _NO_FREQUENCIES: Rules = [(r"\.inv_freq\.", None)]
-_SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+_MIXER = swaps({"mamba": "mixer"})
+_BIAS = "e_score_correction_bias"
+_WIDER_WINDOW = Architecture(
+    caveat="vLLM's sliding window for this model is one token wider than transformers', so they "
+    "differ beyond that length even unquantized. `verify` fails there."
+)
 _MLLAMA = Architecture(
     Layout(configs.mllama_as_llama, configs.mllama_text_names),
     trims_embedding=True,
@@ -150,16 +154,16 @@ ARCHITECTURES: dict[str, Architecture] = {
         Layout(configs.chatglm_as_glm, swaps(_CHATGLM)),
         head="transformer.output_layer",
     ),
-    "deepseek_v3": Architecture(implied=_SIGMOID_ROUTING),
-    "gemma3": Architecture(
-        Layout(names=swaps({"vision_tower": "vision_tower.vision_model"})),
-        Layout(names=swaps({"vision_tower.vision_model": "vision_tower"})),
-        image_prompt="<start_of_image>",
+    **dict.fromkeys(("cohere2", "cohere2_moe"), _WIDER_WINDOW),
+    "ernie4_5_moe": _renamed({"gate.moe_statics": "moe_statics"}),
+    "exaone_moe": _renamed({f"mlp.gate.{_BIAS}": f"mlp.{_BIAS}"}),
+    "falcon_h1": Architecture(vllm_prefixes=_MIXER),
+    "gemma3": _renamed(
+        {"vision_tower": "vision_tower.vision_model"}, image_prompt="<start_of_image>"
     ),
-    "granitemoehybrid": Architecture(
-        Layout(names=swaps({"router": "router.layer"})),
-        Layout(names=swaps({"router.layer": "router"})),
-        vllm_prefixes=swaps({"mamba": "mixer"}),
+    "granitemoehybrid": _renamed({"router": "router.layer"}, vllm_prefixes=_MIXER),
+    "hy_v3": _renamed(
+        {"mlp.gate": "mlp.router.gate", _BIAS: "expert_bias", "shared_experts": "shared_mlp"}
     ),
     "internlm2": Architecture(
         Layout(configs.internlm2_config, _NO_FREQUENCIES),
@@ -171,20 +175,32 @@ ARCHITECTURES: dict[str, Architecture] = {
         ("llama4", "llama4_text"), Architecture(generation_keys=("attn_temperature_tuning",))
     ),
     "mistral3": Architecture(image_prompt="[IMG]"),
-    "mixtral": Architecture(
-        Layout(names=swaps({"mlp": "block_sparse_moe"})),
-        Layout(names=swaps({"block_sparse_moe": "mlp"})),
+    "laguna": _renamed({f"gate.{_BIAS}": f"experts.{_BIAS}", "shared_experts": "shared_expert"}),
+    "lfm2_moe": Architecture(
+        Layout(names=swaps({"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})),
+        Layout(names=EXPERTS_FROM_W123),
     ),
+    "lfm3": _renamed({"self_attn.g_proj": "self_attn.gate_proj"}),
+    "minicpm3": Architecture(
+        caveat="vLLM normalizes MLA's latents with rms_norm_eps, and transformers with 1e-6, so "
+        "they differ a little even unquantized. `verify` fails on that in float32."
+    ),
+    **dict.fromkeys(("minimax_m2", "mixtral"), _renamed({"mlp": "block_sparse_moe"})),
     "mllama": _MLLAMA,
     "mllama_text_model": _MLLAMA,
+    "olmo_hybrid": Architecture(
+        vllm_prefixes=[
+            (r"\.([ab]_proj)\.", r".in_proj_ba.\1."),
+            *swaps({"linear_attn.o_proj": "linear_attn.out_proj"}),
+        ]
+    ),
     "qwen": Architecture(
         Layout(configs.qwen_as_qwen2, [*_NO_FREQUENCIES, *swaps(_QWEN)]), head="lm_head"
     ),
     **dict.fromkeys(
-        ("qwen2_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
+        ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
         Architecture(image_prompt=_QWEN_IMAGE),
     ),
-    "qwen3_vl_moe": Architecture(implied={"norm_topk_prob": True}, image_prompt=_QWEN_IMAGE),
 }
 
 

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 
 # Regular expressions with their replacements, applied in turn. None leaves the name out.
 Rules = Sequence[tuple[str, str | None]]
+# transformers saves the experts of some types under these older names.
+EXPERTS_FROM_W123: Rules = [
+    (rf"(\.experts\.\d+)\.{old}\.", rf"\1.{new}_proj.")
+    for old, new in (("w1", "gate"), ("w3", "up"), ("w2", "down"))
+]
 
 
 def rename(name: str, rules: Rules) -> str | None:

@@ -66,6 +66,13 @@ def _checked(
         yield name, check_finite(name, tensor)
 
 
+def _with_aliases(names: set[str], model: nn.Module) -> set[str]:
+    """A parameter can have two names, as a router's has, and a loader reports only one of them."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    loaded = {id(parameters[name]) for name in names & parameters.keys()}
+    return names | {name for name, parameter in parameters.items() if id(parameter) in loaded}
+
+
 @contextmanager
 def _with_weight_parameters(model: nn.Module) -> Iterator[None]:
     """Give each quantized layer a `weight` for its probe to arrive at, but only while loading.
@@ -97,10 +104,10 @@ def _checking(loader: Any, model: nn.Module) -> Iterator[None]:
     def get_all_weights(*args: Any) -> Iterator[tuple[str, Tensor]]:
         return _with_probes(_checked(read(*args), checkpoint), checkpoint, model)
 
-    def track_weights_loading(*args: Any, **kwargs: Any) -> None:
+    def track_weights_loading(model: nn.Module, loaded: set[str] | None, **kwargs: Any) -> None:
         """This check of vLLM's has one way to fail: it names the parameters that got no tensor."""
         try:
-            track(*args, **kwargs)
+            track(model, loaded and _with_aliases(loaded, model), **kwargs)
         except ValueError as error:
             raise RefusedError(f"{checkpoint.model} cannot be served: {error}") from error
 

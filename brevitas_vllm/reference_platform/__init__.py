@@ -4,16 +4,8 @@ That wheel is a CUDA build without CPU operators. This platform is for checking,
 """
 
 import os
-from collections.abc import Iterable
 
 VARIABLE = "BREVITAS_VLLM_PLATFORM"
-
-
-def lacks(features: Iterable[str]) -> NotImplementedError:
-    """Raise this while the engine starts, where vLLM would later fail inside a kernel."""
-    return NotImplementedError(
-        f"The reference platform lacks {', '.join(sorted(features))}; use a platform that has it."
-    )
 
 
 def detect() -> str | None:

@@ -16,7 +16,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from . import lacks
+from .gaps import lacks
 
 _Ranges = list[tuple[int, int]]
 

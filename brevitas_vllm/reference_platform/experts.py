@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from . import lacks
+from .gaps import lacks
 
 
 def _clamped(layer: Any, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:

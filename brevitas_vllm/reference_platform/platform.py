@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
+from .gaps import lacks
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -44,6 +46,8 @@ class ReferencePlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
+        if attn_selector_config.use_sparse:
+            raise lacks(["sparse attention"])
         if attn_selector_config.use_mla:
             return f"{__package__}.latent_attention.ReferenceMLABackend"
         return f"{__package__}.attention.ReferenceBackend"

@@ -7,7 +7,8 @@ import torch
 from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import experts, lacks, latent_attention, recurrent, runner_ops
+from . import experts, latent_attention, recurrent, runner_ops
+from .gaps import lacks, naming_missing_kernels
 from .speculation import NgramRunner
 
 _DEFAULT_CACHE_BYTES = 1 << 30
@@ -33,9 +34,16 @@ class ReferenceWorker(CPUWorker):
             self.model_runner: Any = NgramRunner(self.vllm_config, torch.device("cpu"))
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
+        with naming_missing_kernels():
+            super().load_model(*args, **kwargs)
         if missing := recurrent.lacking_layers(self.get_model()):
             raise lacks(missing)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """One token shows whether the model needs a kernel that we lack, before any request."""
+        with naming_missing_kernels():
+            self.model_runner._dummy_run(1)
+        return super().compile_or_warm_up_model()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

@@ -212,6 +212,13 @@ _MODELS = {
         _FLOAT_LAYER,
         _COMPARING,
     ),
+    "called-twice": Refusal(
+        "A quantized layer that runs more than once for a token, as in a looped model",
+        "the model calls this layer more than once for a token, so it cannot be compared with an "
+        "engine's",
+        _FLOAT_LAYER,
+        _EXPORT,
+    ),
     "tower-without-image": Refusal(
         "A quantized vision tower that no image can prove",
         "only an image can prove a quantized vision tower",

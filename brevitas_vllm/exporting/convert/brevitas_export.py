@@ -17,15 +17,10 @@ from ...checkpoint.writer import write_config
 from ...errors import RefusedError
 from ...models.architectures import architecture_of
 from ...models.configs import Config
-from ...models.names import Rules, rename
+from ...models.implied import with_implied_values
+from ...models.names import EXPERTS_FROM_W123, rename
 from ...refusals import REFUSALS
 from .context import DAMAGED
-
-# transformers saves the fused experts of some types under their older names.
-_EXPERTS: Rules = [
-    (rf"(\.experts\.\d+)\.{old}\.", rf"\1.{new}_proj.")
-    for old, new in {"w1": "gate", "w3": "up", "w2": "down"}.items()
-]
 
 
 def layer_name(path: str) -> str:
@@ -56,13 +51,13 @@ class BrevitasExport:
         self.model_type: str = config["model_type"]
         self.architecture = architecture_of(self.model_type)
         self._files = TensorFiles(read_headers(weight_files(folder, DAMAGED), DAMAGED))
-        self._rules = [*_EXPERTS, *self.architecture.stored.rules(config)]
+        self._rules = [*EXPERTS_FROM_W123, *self.architecture.stored.rules(config)]
         tying = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
-        self.config = self.architecture.with_implied(self.architecture.stored.translate(config))
-        self.config |= tying
+        self.config = self.architecture.stored.translate(config) | tying
         self.config.pop("auto_map", None)
         write_config(self.config, scratch)
         self.model: Any = empty_model(scratch, self.architecture, torch.bfloat16)
+        self.config = with_implied_values(self.config, self.model.config)
         self._modules = dict(self.model.named_modules(remove_duplicate=False))
         self.left = self._name_tensors()
         paths = {module: path for path, module in self._modules.items()}

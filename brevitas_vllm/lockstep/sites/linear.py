@@ -54,7 +54,16 @@ class LinearSite(Site):
     def _rows_by_step(self) -> Sequence[Tensor]:
         if (expert := expert_of(self.name)) is not None:
             return rows_routed_to(self.run, block_of(self.name), expert)
-        return self.run.logit_rows if self._layer.kind == "head" else self.run.rows
+        return self.run.logit_rows if self._is_in_head else self.run.rows
+
+    @cached_property
+    def _is_in_head(self) -> bool:
+        """Some heads have a layer before the last, which an engine also runs only for logits."""
+        sizes = [
+            len(next(iter(each.values())).output) for each in self.run.calls(self.name).values()
+        ]
+        only_logits = sizes == list(map(len, self.run.logit_rows)) != self.run.step_sizes
+        return self._layer.kind == "head" or (only_logits and "head." in self.name)
 
     def rows(self, step: int) -> Tensor:
         return self._rows_by_step[step]
@@ -81,6 +90,11 @@ class LinearSite(Site):
         among: Tensor | slice = slice(None)
         if self._layer.kind == "head":
             among = batch.has_logits
+        elif self._is_in_head:
+            reference.offer(self.name, x[batch.has_logits], batch.has_logits)
+            output = x.new_zeros(len(x), self._layer.out_features)
+            output[batch.has_logits] = self._engine_output(batch.rows[batch.has_logits], x.dtype)
+            return output
         elif expert_of(self.name) is not None:
             among = torch.isin(batch.rows, torch.cat(list(self._rows_by_step)))
         rows = batch.rows[among]

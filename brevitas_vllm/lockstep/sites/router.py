@@ -16,10 +16,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from ...models.experts import ROUTERS
 from ...models.names import block_of, expert_of
 from ...numerics.bounds import Distance, compare_routing_weights, exactly, router_bound
 from ..engine_run import EngineRun
@@ -102,6 +103,11 @@ class _RoutedError(Exception):
     """Leaves a block as soon as it has chosen its experts."""
 
 
+def _logit_count(block: Any) -> int:
+    weights = (getattr(getattr(block, name, None), "weight", None) for name in ROUTERS)
+    return next((len(each) for each in weights if each is not None), block.experts.num_experts)
+
+
 def _by_expert(call: RouterCall, values: Tensor, num_experts: int) -> Tensor:
     """From [tokens, top k] to [tokens, experts], so that the order of a choice does not matter."""
     return values.new_zeros(len(values), num_experts).scatter_add(1, call.topk_ids.long(), values)
@@ -165,7 +171,8 @@ class RouterSite(Site):
         return calls[0]
 
     def _compare_routing(self, model: SegmentModel, call: RouterCall) -> dict[str, Distance]:
-        num_experts, dtype = model.expert_blocks[self._block].experts.num_experts, call.input.dtype
+        block, dtype = model.expert_blocks[self._block], call.input.dtype
+        num_experts = block.experts.num_experts
 
         def chosen(routing: RouterCall) -> Tensor:
             return _by_expert(routing, torch.ones_like(routing.topk_ids).long(), num_experts)
@@ -174,6 +181,8 @@ class RouterSite(Site):
             return _by_expert(routing, routing.topk_weights.double(), num_experts)
 
         logits, direction = call.logits if self._is_separate else None, 2 * (chosen(call) > 0) - 1
+        # Some routers have further logits, for shared experts.
+        direction = pad(direction, (0, _logit_count(block) - num_experts))
         with _FavourChosenExperts(0 * direction, dtype, logits):
             exact = self._route(model, call.input)
         with _FavourChosenExperts(direction, dtype, logits) as favour:
