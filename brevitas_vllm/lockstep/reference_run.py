@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..models.names import expert_of, in_tower
 from ..numerics.bounds import summing_in_float32
 from ..numerics.linear import Evaluation
 from ..numerics.sharding import Shard
@@ -46,6 +47,8 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
             raise REFUSALS["called-twice"].error(name)
         release_freed_memory()
         kind, tokens = reference.layers[name].kind, len(x)
+        if tokens != len(request.tokens) and expert_of(name) is None and not in_tower(name):
+            raise REFUSALS["not-by-token"].error(name, rows=tokens, tokens=len(request.tokens))
         x = x[-1:] if kind == "head" else x  # An engine computes only the last token's logits.
         evaluation = reference.evaluator(name, device)(x.to(device), None)
         is_lookup = kind == "embedding"

@@ -127,10 +127,15 @@ _INTERNLM2 = {
 _NO_FREQUENCIES: Rules = [(r"\.inv_freq\.", None)]
 _QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 _MIXER = swaps({"mamba": "mixer"})
+_AS_W123 = swaps({"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})
 _BIAS = "e_score_correction_bias"
 _WIDER_WINDOW = Architecture(
     caveat="vLLM's sliding window for this model is one token wider than transformers', so they "
     "differ beyond that length even unquantized. `verify` fails there."
+)
+_OTHER_EPSILON = Architecture(
+    caveat="vLLM normalizes MLA's latents with rms_norm_eps, and transformers with 1e-6, so they "
+    "can differ a little even unquantized. `verify` then fails in float32."
 )
 _MLLAMA = Architecture(
     Layout(configs.mllama_as_llama, configs.mllama_text_names),
@@ -161,6 +166,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "gemma3": _renamed(
         {"vision_tower": "vision_tower.vision_model"}, image_prompt="<start_of_image>"
     ),
+    **dict.fromkeys(("glm4_moe_lite", "minicpm3"), _OTHER_EPSILON),
     "granitemoehybrid": _renamed({"router": "router.layer"}, vllm_prefixes=_MIXER),
     "hy_v3": _renamed(
         {"mlp.gate": "mlp.router.gate", _BIAS: "expert_bias", "shared_experts": "shared_mlp"}
@@ -176,16 +182,13 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     "mistral3": Architecture(image_prompt="[IMG]"),
     "laguna": _renamed({f"gate.{_BIAS}": f"experts.{_BIAS}", "shared_experts": "shared_expert"}),
-    "lfm2_moe": Architecture(
-        Layout(names=swaps({"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})),
-        Layout(names=EXPERTS_FROM_W123),
-    ),
+    "lfm2_moe": Architecture(Layout(names=_AS_W123), Layout(names=EXPERTS_FROM_W123)),
     "lfm3": _renamed({"self_attn.g_proj": "self_attn.gate_proj"}),
-    "minicpm3": Architecture(
-        caveat="vLLM normalizes MLA's latents with rms_norm_eps, and transformers with 1e-6, so "
-        "they differ a little even unquantized. `verify` fails on that in float32."
+    "minimax_m2": Architecture(
+        Layout(names=[*swaps({"mlp": "block_sparse_moe"}), *_AS_W123]),
+        Layout(names=[*swaps({"block_sparse_moe": "mlp"}), *EXPERTS_FROM_W123]),
     ),
-    **dict.fromkeys(("minimax_m2", "mixtral"), _renamed({"mlp": "block_sparse_moe"})),
+    "mixtral": _renamed({"mlp": "block_sparse_moe"}),
     "mllama": _MLLAMA,
     "mllama_text_model": _MLLAMA,
     "olmo_hybrid": Architecture(
