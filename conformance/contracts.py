@@ -58,6 +58,7 @@ CALLS = {
         "self param loaded_weight loaded_shard_id"
     ),
     f"{_MOE}.routed_experts:RoutedExperts.forward_modular": "self x= topk_weights= topk_ids=",
+    f"{_MOE}.router.base_router:BaseRouter.select_experts": "self hidden_states router_logits",
     f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase": "moe",
     "vllm.model_executor.kernels.linear:choose_mp_linear_kernel": "config",
     "vllm.model_executor.kernels.linear:MPLinearLayerConfig": (
@@ -252,13 +253,22 @@ ATTRIBUTES = {
         "is_aiter_triton_fp4_bmm_enabled"
     ),
     f"{_MOE}.routed_experts:RoutedExperts": (
-        "layer_name moe_config activation swiglu_limit apply_router_weight_on_input "
+        "layer_name moe_config activation swiglu_limit swiglu_alpha swiglu_beta "
+        "apply_router_weight_on_input "
         "expert_map_manager ckpt_gate_proj_name ckpt_up_proj_name ckpt_down_proj_name"
     ),
+    f"{_LAYERS}.mamba.mamba_mixer2:MambaMixer2": (
+        "conv_ssm_forward conv1d A D dt_bias head_dim ssm_state_size tped_dt_size tped_conv_size "
+        "tped_intermediate_size split_hidden_states_B_C_fn"
+    ),
+    f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention": (
+        "_forward_core conv1d A_log dt_bias key_dim head_k_dim head_v_dim"
+    ),
+    f"{_LAYERS}.mamba.short_conv:ShortConv": "forward_cuda conv in_proj out_proj",
     f"{_MOE}.config:FusedMoEConfig": (
         "num_logical_experts experts_per_token has_bias tp_size tp_rank is_sequence_parallel"
     ),
     f"{_MOE}.runner.moe_runner:MoERunner": (
-        "routed_experts layer_name routed_scaling_factor moe_config _fused_output_is_reduced"
+        "routed_experts router layer_name routed_scaling_factor moe_config _fused_output_is_reduced"
     ),
 }

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from brevitas_vllm.lockstep.compare import lockstep
+from brevitas_vllm.lockstep.segment_model import routing_blocks
 from brevitas_vllm.lockstep.sites.logits import LOGITS
 from brevitas_vllm.lockstep.sites.router import rows_routed_to
 from brevitas_vllm.lockstep.sites.sampler import SAMPLER
 from brevitas_vllm.lockstep.workloads import SHORT
-from brevitas_vllm.models.experts import expert_blocks
 from brevitas_vllm.models.names import block_of, expert_of
 
 from .assertions import check_findings, findings_for
@@ -20,6 +20,7 @@ from .cases import KERNELS
 ON_EVERY_RANK = (
     *("k_proj", "v_proj", "project_in", "project_out"),
     *("q_a_proj", "kv_a_proj_with_mqa", "shared_expert_gate"),
+    *("fc1_latent_proj", "fc2_latent_proj", "per_layer_input_gate", "per_layer_projection"),
 )
 
 
@@ -113,7 +114,7 @@ def test_workload(request, engine_cache, case, workload):
 def test_routing(engine_cache, case):
     """Each block's choice of experts was compared, on every rank."""
     run = engine_cache.run(case)
-    blocks = {block_of(name) for name, _ in expert_blocks(run.case_model.model)}
+    blocks = routing_blocks(run.case_model.model)
     compared = {(f.site, *f.ranks) for f in run.outcome.findings if f.stage == "routing" and f.ok}
     assert len(compared) == len(blocks) * case.tp > 0
 

@@ -140,8 +140,8 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         MIXTRAL,
         "plugin/experts.py",
         *followed_by(
-            "output = down(silu(gate) * up, None)",
-            "tokens, slots, output = tokens[:256], slots[:256], output[:256]",
+            "output = down(self.activation(gate_up(own, None)), None).float()",
+            "tokens, weights, output = tokens[:256], weights[:256], output[:256]",
             indent=16,
         ),
         "the experts of block 0, .*: output",

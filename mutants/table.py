@@ -4,6 +4,7 @@ The kinds are those that docs/mutants.md explains. Few cases serve them all, bec
 also run without a fault.
 """
 
+from .mechanisms import MECHANISM_MUTANTS
 from .mutant import Mutant, followed_by
 from .regimes import REGIME_MUTANTS
 
@@ -98,15 +99,16 @@ MUTANTS: dict[str, Mutant] = {
         BLOOM,
         _LOADING,
         *followed_by(
-            "rows = sources[outputs] - first_row",
-            "rows = self._row_orders[logical.layer.name][suffix].argsort()[rows]",
+            "sources[outputs] - first_row)",
+            "stored = sources[outputs] - first_row",
+            "rows = self._row_orders[logical.layer.name][suffix].argsort()[stored]",
             indent=12,
         ),
         # The float bias is still loaded in the right order, so the layer itself is wrong.
         at=r".*\.query_key_value, .*: output",
     ),
     "kv_head_not_copied": Mutant(
-        "QKV", QWEN2, "plugin/method.py", 'getattr(layer, "num_kv_head_replicas", 1)', "1"
+        "QKV", QWEN2, "plugin/dense_method.py", 'getattr(layer, "num_kv_head_replicas", 1)', "1"
     ),
     "mx_scale_rounded_up": Mutant(
         "Format", MX, _OPS, *_spec('power_of_two=rule.power_of_two and "ceil"')
@@ -251,8 +253,8 @@ MUTANTS: dict[str, Mutant] = {
         "Platform",
         QWEN2,
         _ATTENTION,
-        "(behind >= (self._window or length))",
-        "(behind >= (self._window or length - (queries == 1 < length)))",
+        "behind >= (self._window or length)",
+        "behind >= (self._window or length - (queries == 1 < length))",
     ),
     "one_rank_sums_wrongly": Mutant(
         "Platform",
@@ -277,5 +279,6 @@ MUTANTS: dict[str, Mutant] = {
         "own = self.unpack(rows)\n"
         "        return replace(own, codes=own.codes.float()).dequantize().to(self.scale.dtype)",
     ),
+    **MECHANISM_MUTANTS,
     **REGIME_MUTANTS,
 }

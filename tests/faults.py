@@ -43,6 +43,13 @@ class LayerBypassed(Planted):
         block.mlp.down_proj.forward = lambda x: x.new_zeros(*x.shape[:-1], 192)
 
 
+class ReadsAWeight(Planted):
+    def brevitas_plant(self, block):
+        layer = block.mlp.down_proj
+        assert not hasattr(layer, "weight")
+        layer.forward = lambda x: linear(x, layer.weight)
+
+
 class OutputScalePerShard(Planted):
     brevitas_block = 3
 

@@ -137,7 +137,17 @@ def test_a_model_that_misreads_its_qkv_order_fails_after_the_attention(engines, 
     assert {(f.site, f.stage) for f in found} == {("transformer.h.0.self_attention.dense", "input")}
 
 
-@pytest.mark.parametrize("fault", ["OnlyWeightReordered", "ScalesNotReordered", "WeightRescaled"])
-def test_a_loader_that_treats_packed_tensors_unlike_a_weight_is_refused(engines, bloom, fault):
+@pytest.mark.breadth("OnlyWeightReordered")
+@pytest.mark.parametrize("fault", ["OnlyWeightReordered", "ScalesNotReordered"])
+def test_packed_tensors_follow_the_weight_where_a_loader_leaves_them_alone(engines, bloom, fault):
+    assert failures(engines, *bloom, fault) == []
+
+
+def test_a_loader_that_computes_with_a_weight_is_refused(engines, bloom):
     with pytest.raises(RefusedError, match="query_key_value: vLLM's model rearranges"):
-        failures(engines, *bloom, fault)
+        failures(engines, *bloom, "WeightRescaled")
+
+
+def test_a_model_that_reads_a_packed_weight_is_refused_by_name(engines, model, exported):
+    with pytest.raises(RefusedError, match=r"0\.mlp\.down_proj: vLLM's model reads this layer's"):
+        failures(engines, model, exported, "ReadsAWeight")

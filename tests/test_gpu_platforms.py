@@ -18,7 +18,7 @@ from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_conformance.cases import DEFAULT
-from brevitas_vllm_fixtures.model_types import EXPERTS, MODEL_TYPES
+from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model
 
 MLA_IN_FLOAT32 = {"control-deepseek_v2-fp32-tp2", "control-deepseek_v2-fp32-tp2_workloads"}
@@ -71,8 +71,8 @@ def test_back_ends_and_kernels_on_a_simulated_gpu(quantized, gpu):
     for case in DEFAULT:
         name = str(case.control) + "_compiled" * case.compiled
         if name not in skipped:
-            assert cases[name]["attention"], name
-            assert bool(cases[name]["experts"]) == (MODEL_TYPES[case.architecture].kind == EXPERTS)
+            assert bool(cases[name]["attention"]) == (case.architecture != "mamba2"), name
+            assert bool(cases[name]["experts"]) == MODEL_TYPES[case.architecture].has_experts
             assert (cases[name]["graphs"] != "NONE") == (case.compiled or case.workloads)
     assert cases["quantized"]["experts"] == ["ours"]
 

@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from brevitas_vllm import prepare
+from brevitas_vllm.models.experts import as_separate_experts, fused_again
 from brevitas_vllm.numerics.bounds import SAME_IN_FLOAT64, compare_relative
 from brevitas_vllm.quantize.apply import linear_names
 from brevitas_vllm_fixtures.building import apply_row
@@ -24,11 +24,14 @@ TOKENS = torch.arange(3, 40)[None]
         ("mixtral", 4 + 4 * 3),
         ("qwen2_moe", 4 + 5 * 3 + 1),
         ("hunyuan_v1_moe", 4 + 5 * 3),
+        ("gpt_oss", 4 + 4 * 3),
+        ("llama4", 4 + 5 * 3),
+        ("nemotron_h", 2 + 2 + 5 * 2),
     ],
 )
 @torch.no_grad()
 def test_every_weight_becomes_a_plain_layer_and_the_outputs_stay(architecture, layers):
-    model = tiny_model(architecture, torch.float32, blocks=1).double()
+    model = tiny_model(architecture, torch.float32, 1 + (architecture == "nemotron_h")).double()
     model.config._experts_implementation = "eager"
     prepared = prepare(prepare(copy.deepcopy(model)))
     assert len(linear_names(prepared)) == layers
@@ -48,12 +51,19 @@ def test_a_subclass_that_computes_something_else_is_left():
     assert list(prepare(nn.Sequential(*layers))) == layers
 
 
-def test_experts_of_another_form_are_left():
-    shape = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_local_experts": 4}
-    config = AutoConfig.for_model("gpt_oss", vocab_size=16, num_hidden_layers=1, **shape)
-    block = AutoModelForCausalLM.from_config(config).model.layers[0].mlp
+def test_experts_with_a_further_parameter_are_left():
+    block = tiny_model("mixtral", torch.float32, blocks=1).model.layers[0].mlp
     experts = block.experts
+    experts.scales = nn.Parameter(torch.ones(4))
     assert prepare(block).experts is experts
+
+
+@pytest.mark.parametrize("concatenated", [True, False])
+def test_float_experts_are_fused_again_as_they_were(concatenated):
+    fused = tiny_model("gpt_oss", torch.float32, blocks=1).model.layers[0].mlp.experts
+    fused.is_concatenated = concatenated
+    again = dict(fused_again(as_separate_experts(fused), torch.detach))
+    torch.testing.assert_close(again, dict(fused.named_parameters()), rtol=0, atol=0)
 
 
 def test_a_tied_head_stays_tied():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,15 @@ def _transformers_reading_config() -> Iterator[None]:
         ) from error
 
 
+def _path_of(model: nn.Module, architecture: Architecture, name: str) -> str:
+    """A checkpoint from before its type had a layout has the model's own names."""
+    try:
+        attrgetter(name)(model)
+    except AttributeError:
+        return rename(name, architecture.rebuilt.rules({})) or name
+    return name
+
+
 def empty_model(
     folder: Path, architecture: Architecture, dtype: torch.dtype, stored: Iterable[str] = ()
 ) -> Any:
@@ -69,7 +79,7 @@ def empty_model(
     builder = auto_class(config)
     with without_parameters(), _transformers_reading_config():
         model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
-    names = {rename(name, architecture.rebuilt.rules({})) for name in stored}
+    names = {_path_of(model, architecture, name) for name in stored}
     fused = {id(x) for name, x in model.named_parameters() if x.ndim == 3 and name in names}
     return replace_modules(
         model,
@@ -82,7 +92,7 @@ def names_in_model(model: Any, architecture: Architecture, name: str) -> dict[st
 
     A fused `qkv_proj` may be three modules there. Each name then comes with the rows that it has.
     """
-    path = rename(name, architecture.rebuilt.rules({})) or name
+    path = _path_of(model, architecture, name)
     parent, fused, suffix = path.partition(".qkv_proj")
     config = model.config.get_text_config()
     if not fused or not any(n == f"{parent}.q_proj" for n, _ in model.named_modules()):

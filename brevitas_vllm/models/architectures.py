@@ -66,7 +66,7 @@ class Architecture:
     # Keys of the text config that vLLM's model takes from generation_config.json instead.
     generation_keys: tuple[str, ...] = ()
     # From a layer's name to the `prefix` that vLLM's model builds it with, if no mapper says so.
-    vllm_prefixes: Rules = ()
+    vllm_prefixes: Layout = Layout()
     # The rows of q, k and v in a `qkv_proj`, if the rebuilt model has them as separate layers.
     qkv_rows: Callable[[int, int, int], list[Tensor]] = contiguous_qkv
     # The head's name, if `get_output_embeddings` does not find it.
@@ -126,9 +126,9 @@ _INTERNLM2 = {
 # Older models save their rotary frequencies. vLLM computes them from the config instead.
 _NO_FREQUENCIES: Rules = [(r"\.inv_freq\.", None)]
 _QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
-_MIXER = swaps({"mamba": "mixer"})
 _AS_W123 = swaps({"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})
-_BIAS = "e_score_correction_bias"
+_PATCH_EMBEDDER = "patch_ln1", "patch_dense", "patch_ln2", "pos_embedding", "pos_norm"
+_BIAS, _PROJECTION = "e_score_correction_bias", "embedding_projection"
 _WIDER_WINDOW = Architecture(
     caveat="vLLM's sliding window for this model is one token wider than transformers', so they "
     "differ beyond that length even unquantized. `verify` fails there."
@@ -145,6 +145,7 @@ _MLLAMA = Architecture(
 )
 
 ARCHITECTURES: dict[str, Architecture] = {
+    "axk1": _renamed({"mlp.post_mlp_layernorm": "post_mlp_layernorm"}),
     "baichuan": Architecture(
         Layout(configs.baichuan_as_llama, [*_NO_FREQUENCIES, *swaps({"W_pack": "qkv_proj"})])
     ),
@@ -162,12 +163,18 @@ ARCHITECTURES: dict[str, Architecture] = {
     **dict.fromkeys(("cohere2", "cohere2_moe"), _WIDER_WINDOW),
     "ernie4_5_moe": _renamed({"gate.moe_statics": "moe_statics"}),
     "exaone_moe": _renamed({f"mlp.gate.{_BIAS}": f"mlp.{_BIAS}"}),
-    "falcon_h1": Architecture(vllm_prefixes=_MIXER),
+    "falcon_h1": Architecture(vllm_prefixes=Layout(names=configs.falcon_h1_prefixes)),
     "gemma3": _renamed(
         {"vision_tower": "vision_tower.vision_model"}, image_prompt="<start_of_image>"
     ),
+    "gemma4_unified": _renamed(
+        {f"embed_vision.multimodal_embedder.{_PROJECTION}": f"embed_vision.{_PROJECTION}"}
+        | {f"embed_vision.{part}": f"vision_embedder.{part}" for part in _PATCH_EMBEDDER}
+    ),
     **dict.fromkeys(("glm4_moe_lite", "minicpm3"), _OTHER_EPSILON),
-    "granitemoehybrid": _renamed({"router": "router.layer"}, vllm_prefixes=_MIXER),
+    "granitemoehybrid": _renamed(
+        {"router": "router.layer"}, vllm_prefixes=Layout(names=swaps({"mamba": "mixer"}))
+    ),
     "hy_v3": _renamed(
         {"mlp.gate": "mlp.router.gate", _BIAS: "expert_bias", "shared_experts": "shared_mlp"}
     ),
@@ -192,10 +199,12 @@ ARCHITECTURES: dict[str, Architecture] = {
     "mllama": _MLLAMA,
     "mllama_text_model": _MLLAMA,
     "olmo_hybrid": Architecture(
-        vllm_prefixes=[
-            (r"\.([ab]_proj)\.", r".in_proj_ba.\1."),
-            *swaps({"linear_attn.o_proj": "linear_attn.out_proj"}),
-        ]
+        vllm_prefixes=Layout(
+            names=[
+                (r"\.([ab]_proj)\.", r".in_proj_ba.\1."),
+                *swaps({"linear_attn.o_proj": "linear_attn.out_proj"}),
+            ]
+        )
     ),
     "qwen": Architecture(
         Layout(configs.qwen_as_qwen2, [*_NO_FREQUENCIES, *swaps(_QWEN)]), head="lm_head"

@@ -131,3 +131,9 @@ def mllama_text_names(config: Config) -> Rules:
         *((rf"\.layers\.{block}\.", None) for block in crossing),
         *((rf"\.layers\.{old}\.", f".layers.{new}.") for new, old in enumerate(kept)),
     ]
+
+
+def falcon_h1_prefixes(config: Config) -> Rules:
+    """vLLM numbers the Mamba layers on from the last block, since each needs a cache of its own."""
+    blocks = config["num_hidden_layers"]
+    return [(rf"\.layers\.{at}\.mamba\.", f".{blocks + at}.mixer.") for at in range(blocks)]

@@ -45,6 +45,11 @@ def in_tower(name: str) -> bool:
     return bool(re.search(rf"\.({towers})\.", f".{name}"))
 
 
+def holds_state(name: str) -> bool:
+    """Whether this is the causal convolution, of which each recurrent layer has one."""
+    return name.endswith((".conv1d", ".conv.conv")) and not in_tower(name)
+
+
 def expands_latents(name: str) -> bool:
     """Whether this is the layer of MLA whose weight vLLM folds into attention when it decodes."""
     return name.endswith(".kv_b_proj")

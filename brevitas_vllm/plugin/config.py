@@ -56,6 +56,7 @@ class BrevitasConfig(QuantizationConfig):
         self.checkpoint.model, self.checkpoint.revision = model_name, revision
         if hf_config is not None:
             check_limits(hf_config.to_dict())
+            self.checkpoint.add_prefixes(hf_config.to_dict())
         if Path(model_name).is_dir():
             # This refuses a damaged folder before any worker starts.
             CheckpointHeaders(Path(model_name))

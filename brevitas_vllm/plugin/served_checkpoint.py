@@ -30,11 +30,14 @@ class ServedCheckpoint:
         self.download_dir: str | None = None
         # From each name that vLLM may use for a quantized layer to the checkpoint's name.
         self._names = {name: name for name in manifest.layers}
-        prefixes = architecture_of(manifest.model_type).vllm_prefixes
-        self._names |= {rename(name, prefixes) or name: name for name in manifest.layers}
         self._extras: TensorFiles | None = None
         self._labelled = list(manifest.layers)
         self._labels = {name: label for label, name in enumerate(self._labelled)}
+
+    def add_prefixes(self, config: dict[str, Any]) -> None:
+        """Some models build a layer with a prefix that is neither its path nor any mapped name."""
+        rules = architecture_of(self.manifest.model_type).vllm_prefixes.rules(config)
+        self._names |= {rename(name, rules) or name: name for name in self.manifest.layers}
 
     def add_renamed(self, hf_to_vllm_mapper: Any) -> None:
         """Earlier names stay valid, because each nested model applies a mapper of its own."""

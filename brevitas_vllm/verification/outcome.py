@@ -9,7 +9,7 @@ from ..lockstep.recording import Step
 from ..lockstep.reference import Reference
 from ..lockstep.sites.router import RouterCall
 from ..lockstep.workloads.base import Coverage
-from ..models.names import expands_latents, expert_of, in_tower
+from ..models.names import expands_latents, expert_of, holds_state, in_tower
 
 # Among the workloads in a report, this stands for running them without the recorder.
 UNRECORDED = "unrecorded"
@@ -81,6 +81,11 @@ class LockstepRun:
             yield (
                 "The model is large, so what linear layers and attention compute was checked on "
                 f"{ROWS_PER_STEP} seeded rows of each step. Segments and logits were checked whole."
+            )
+        if count := sum(holds_state(name) for name, _ in reference.model.named_modules()):
+            yield (
+                f"The {count} recurrent layers have no site of their own. Each was compared at the "
+                "input of its output projection, with its state computed anew from the first token."
             )
         had_image = any(r.image for run in self.runs.values() for r in run.requests.values())
         if hasattr(reference.model.config, "vision_config") and not had_image:
