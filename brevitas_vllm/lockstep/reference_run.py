@@ -59,7 +59,8 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
     logits: dict[int, Tensor] = {}
 
     def record_routing(block: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        step.calls[router_site(block)] = RouterCall(*args[:3], logits.get(block))
+        x, topk_ids, topk_weights, *_others = args
+        step.calls[router_site(block)] = RouterCall(x, topk_ids, topk_weights, logits.get(block))
 
     model = SegmentModel(reference, reference.layers)
     for number, router in model.separate_routers.items():

@@ -96,7 +96,7 @@ def refuse_weight_reads() -> None:
         return nn.Module.__getattr__(layer, name)
 
     for kind in LinearBase, VocabParallelEmbedding:
-        kind.__getattr__ = attribute  # type: ignore[assignment]
+        kind.__getattr__ = attribute  # type: ignore[method-assign]
 
 
 def check_mla(model: nn.Module, manifest: Manifest) -> None:

@@ -61,7 +61,7 @@ class DenseMethod(BrevitasMethod):
         unsharded, sizes = _unsharded_partition_sizes(layer), list(layer.output_partition_sizes)
         manifest = self._checkpoint.manifest
         known = [manifest.layer(name) if name in manifest.layers else None for name in self.names]
-        edges = partition_edges([each and each.out_features for each in known], unsharded)
+        edges = partition_edges([each.out_features if each else None for each in known], unsharded)
         self._misfit: RefusedError | None = None
         if edges is None and len(known) == 1 and known[0]:
             # This is refused in `before_loading`, unless the model has a loader for the difference.

@@ -61,8 +61,8 @@ def _load_w13_rows(
     """vLLM's loader expects all experts stacked, so `param` is shown to it as each of them."""
     stacked = nn.Parameter(param.data.expand(num_experts, -1, -1), requires_grad=False)
     # A model's subclass may expect its own layout of the fused tensors, which we do not have.
-    load = RoutedExperts.weight_loader if layer.moe_config.has_bias else type(layer).weight_loader
-    load(layer, stacked, rows, "w13_weight", shard_id, expert)
+    loader: Any = RoutedExperts if layer.moe_config.has_bias else type(layer)
+    loader.weight_loader(layer, stacked, rows, "w13_weight", shard_id, expert)
 
 
 def _load_w2_rows(param: nn.Parameter, rows: Tensor, shard_id: str) -> None:

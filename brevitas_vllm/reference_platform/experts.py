@@ -117,16 +117,16 @@ def topk_sigmoid(
 
 def _allow_experts_without_a_gate() -> None:
     """The last of vLLM's checks refuses them on any platform but three of its own."""
-    check = FusedMoEConfig.__post_init__
+    check: Callable[[FusedMoEConfig], None] = FusedMoEConfig.__post_init__
 
-    def all_but_the_last(config: FusedMoEConfig) -> None:
+    def all_but_the_last(self: FusedMoEConfig) -> None:
         try:
-            check(config)
+            check(self)
         except NotImplementedError as error:
             if not str(error).startswith("is_act_and_mul=False"):
                 raise
 
-    FusedMoEConfig.__post_init__ = all_but_the_last  # type: ignore[method-assign, assignment]
+    FusedMoEConfig.__post_init__ = all_but_the_last  # type: ignore[method-assign]
 
 
 @cache

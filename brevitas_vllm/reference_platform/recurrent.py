@@ -111,7 +111,7 @@ def _scan(layer: Any, chunk: Chunk, update: _Update) -> Tensor:
 def _by_head(x: Tensor, size: int, heads: int) -> Tensor:
     """As [tokens, heads, size]. Neighbouring heads share a group's values."""
     grouped = x.unflatten(1, (-1, size))
-    return grouped.repeat_interleave(heads // grouped.shape[1], dim=1)
+    return torch.repeat_interleave(grouped, heads // grouped.shape[1], dim=1)
 
 
 def _mamba2_chunk(layer: Any, projected: Tensor, chunk: Chunk) -> Tensor:
@@ -127,7 +127,7 @@ def _mamba2_chunk(layer: Any, projected: Tensor, chunk: Chunk) -> Tensor:
         state = state * decay[token] + inputs[token] * b[token, :, None]
         return state, (state * c[token, :, None]).sum(-1)
 
-    return (_scan(layer, chunk, update) + layer.D[:, None] * x).flatten(1)
+    return torch.flatten(_scan(layer, chunk, update) + layer.D[:, None] * x, 1)
 
 
 def mamba2(layer: Any, projected_states: Tensor, output: Tensor) -> None:
