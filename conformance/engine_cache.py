@@ -64,11 +64,15 @@ def _handlers(layer: Any) -> set[str]:
     return {ours for ours, theirs in HANDLERS.items() if theirs in names}
 
 
-def save_float_model(model: Any, folder: Path) -> Callable[[str], str | None] | None:
+def save_float_model(
+    model: Any, folder: Path, saves_itself: bool | None = None
+) -> Callable[[str], str | None] | None:
     """Returns what gives the layers' names in the folder, unless transformers chose those."""
     quant_model = QuantModel(model)
     # vLLM cannot load some types as they save themselves, so they are stored as `export` would.
-    if is_translated := quant_model.architecture.stored != Layout():
+    if saves_itself is None:
+        saves_itself = quant_model.architecture.stored == Layout()
+    if not saves_itself:
         folder.mkdir()
         write_weights(float_tensors(quant_model), folder)
         (folder / "config.json").write_text(json.dumps(stored_config(quant_model)))
@@ -78,7 +82,7 @@ def save_float_model(model: Any, folder: Path) -> Callable[[str], str | None] | 
     add_generation_keys(model.config, quant_model.architecture.generation_keys, folder)
     if processor := tiny_processor(model):
         processor.save_pretrained(folder)
-    return quant_model.stored_name if is_translated else None
+    return None if saves_itself else quant_model.stored_name
 
 
 class EngineCache(ExitStack):
@@ -105,6 +109,8 @@ class EngineCache(ExitStack):
         return self._scratch / name / str(next(self._numbers))
 
     def _export(self, case: Case) -> tuple[CaseModel, Checkpoint]:
+        # The cached export loses its folder now, even if this one fails.
+        self.exported.cache_clear()
         folder, shape = self._empty_folder("quantized"), case.shape(self.engines.platform.device)
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             seed = self._option.seed + case.seed
@@ -161,7 +167,8 @@ class EngineCache(ExitStack):
         seed = self._option.seed + case.seed
         shape, folder = case.shape(self.engines.platform.device), self._empty_folder("float")
         model = tiny_model(case.architecture, DTYPES[case.dtype], seed=seed, **shape)
-        reference = float_reference(model, save_float_model(model, folder))
+        name_of = save_float_model(model, folder, MODEL_TYPES[case.architecture].saves_itself)
+        reference = float_reference(model, name_of)
         outcome = self._lockstep(case, folder, reference)
         self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome

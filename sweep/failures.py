@@ -98,4 +98,7 @@ def classify(failure: Failure | None, control: Callable[[], Failure | None]) -> 
         return Outcome.WRONG if failure.kind == "findings" else Outcome.CRASHED, failure.cause
     if in_float.kind == "our exception":
         return Outcome.CRASHED, f"In the float control: {in_float.cause}"
+    # A control that did not run to its end cannot show that the float model's values differ too.
+    if failure.kind == "findings" != in_float.kind:
+        return Outcome.WRONG, failure.cause
     return Outcome.FAILS_IN_FLOAT, in_float.cause

@@ -60,7 +60,7 @@ kept in a temporary folder, whose path is printed.
    also takes images or sound is compared on text alone.
 4. After a failure, the float control runs: the same model as `save_pretrained` writes it, at the
    same TP size. It excuses the failure only if it fails too, and neither by an exception in
-   `brevitas_vllm` nor by a refusal.
+   `brevitas_vllm` nor by a refusal. Only a failed comparison excuses a failed comparison.
 
 ## Results
 

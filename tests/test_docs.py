@@ -15,7 +15,7 @@ def test_the_generated_pages_are_those_of_the_tables():
 def test_the_suite_or_the_sweep_runs_every_type_that_the_plugin_treats_specially():
     swept = json.loads((Path(__file__).parents[1] / "sweep/results.json").read_bytes())["types"]
     run = [KNOWN.get(row.model_type or name) for name, row in MODEL_TYPES.items()]
-    run += map(KNOWN.get, swept)
+    run += [KNOWN.get(name) for name, result in swept.items() if result["runs"]]
     assert [name for name, row in KNOWN.items() if row not in run] == []
 
 

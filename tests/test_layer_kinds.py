@@ -61,6 +61,31 @@ def test_each_activation_of_an_expert_is_that_of_transformers():
     assert not ExpertActivation("situ").is_known
 
 
+@pytest.mark.parametrize(
+    ("activation", "config", "ignored"),
+    [
+        (("silu",), {"hidden_act": "swish", "swiglu_limit": None}, []),
+        (("silu",), {"hidden_act": "gelu"}, ["hidden_act=gelu"]),
+        (("silu",), {"swiglu_limit": 10.0}, ["swiglu_limit=10.0"]),
+        (("silu", 10.0), {"swiglu_limit": 10}, []),
+        (("gelu_tanh",), {"hidden_activation": "gelu_pytorch_tanh"}, []),
+        (("gelu_tanh",), {"hidden_activation": "gelu"}, ["hidden_activation=gelu"]),
+        (("relu2_no_mul",), {"hidden_act": "silu", "mlp_hidden_act": "relu2"}, []),
+        (("swigluoai",), {"hidden_act": "silu", "swiglu_limit": 7.0, "swiglu_alpha": 1.702}, []),
+        (("swigluoai",), {"swiglu_alpha": 1.0}, ["swiglu_alpha=1.0"]),
+    ],
+)
+def test_a_setting_that_vllms_experts_ignore_is_found(activation, config, ignored):
+    assert list(ExpertActivation(*activation).contradicted(config)) == ignored
+
+
+def test_experts_whose_activation_vllm_ignores_are_refused(engines, tmp_path):
+    model = prepare(tiny_model("mixtral", torch.float32, 1, hidden_act="gelu"))
+    exported(model, tmp_path, dict.fromkeys(linear_names(model), SCHEMES["w8a16"]))
+    with pytest.raises(RefusedError, match="the config has hidden_act=gelu, which vLLM's experts"):
+        verified(engines, tmp_path, tp=1)
+
+
 @pytest.mark.breadth("gpt_oss-True")
 @pytest.mark.parametrize("is_prepared", [True, False])
 @pytest.mark.parametrize("architecture", ["gpt_oss", "llama4", "nemotron_h"])

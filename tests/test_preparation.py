@@ -37,7 +37,7 @@ def test_every_weight_becomes_a_plain_layer_and_the_outputs_stay(architecture, l
     assert len(linear_names(prepared)) == layers
     assert not any(module.training for module in prepared.modules())
     assert all(p.untyped_storage().nbytes() == p.nbytes for p in prepared.parameters())
-    logits = [each(input_ids=TOKENS).logits[0] for each in (prepared, model)]
+    logits = [each(input_ids=TOKENS, use_cache=False).logits[0] for each in (prepared, model)]
     assert compare_relative(*logits, SAME_IN_FLOAT64).ok
 
 

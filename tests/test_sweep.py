@@ -51,6 +51,7 @@ def test_shrinking_keeps_what_makes_a_type_special():
         ("other exception", None, Outcome.CRASHED, "quantized"),
         ("findings", None, Outcome.WRONG, "quantized"),
         ("findings", "refusal", Outcome.WRONG, "quantized"),
+        ("findings", "other exception", Outcome.WRONG, "quantized"),
         ("findings", "findings", Outcome.FAILS_IN_FLOAT, "float"),
         ("other exception", "other exception", Outcome.FAILS_IN_FLOAT, "float"),
         ("findings", "our exception", Outcome.CRASHED, "In the float control: float"),

@@ -148,4 +148,5 @@ def engine_facts(config: Any, scheduler: Any) -> EngineFacts:
         cudagraph_mode=config.compilation_config.cudagraph_mode.name,
         limits=dict(_limits(model)),
         disable_chunked_mm_input=batches.disable_chunked_mm_input,
+        aligns_prefill=getattr(scheduler, "need_mamba_block_aligned_split", False),
     )

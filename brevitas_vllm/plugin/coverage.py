@@ -89,7 +89,8 @@ def refuse_weight_reads() -> None:
     """Turns the bare AttributeError for a packed layer's `weight` into a refusal that names it."""
 
     def attribute(layer: nn.Module, name: str) -> Any:
-        if name == "weight" and name not in layer._parameters:
+        # Dynamo can trace `hasattr` only if it ends in a plain AttributeError.
+        if name == "weight" and name not in layer._parameters and not torch.compiler.is_compiling():
             method = vars(layer).get("quant_method")
             if isinstance(method, BrevitasMethod):
                 raise WeightReadError(REFUSALS["vllm-weight-read"].message(method.names[0]))

@@ -16,6 +16,7 @@ from ..checkpoint.schema import Layer
 from ..numerics.expert_activations import ExpertActivation
 from ..numerics.sharding import Shard
 from ..refusals import REFUSALS, check_layer
+from ..vllm_utils.row_order_probe import PROBE_DTYPE
 from .fused_linear import FusedLinear
 from .grouped_experts import group_experts
 from .logical_layer import LogicalLayer
@@ -81,6 +82,11 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         if not self._activation.is_known:
             name = self._activation.name
             raise REFUSALS["expert-activation"].error(layer.layer_name, activation=name)
+        if model := self._vllm_config.model_config:
+            for setting in self._activation.contradicted(vars(model.hf_text_config)):
+                raise REFUSALS["other-activation"].error(
+                    layer.layer_name, activation=self._activation.name, setting=setting
+                )
         manifest = self._checkpoint.manifest
         for name in self.names:
             if name in manifest.layers:
@@ -103,8 +109,8 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
     ) -> None:
         alpha, beta = layer.swiglu_alpha or 1.0, layer.swiglu_beta or 0.0
         self._activation = ExpertActivation(layer.activation.value, layer.swiglu_limit, alpha, beta)
-        self._check_supported(layer)
         self._set_up(layer, layer.layer_name, params_dtype)
+        self._check_supported(layer)
         local_size, ranks = intermediate_size_per_partition, self.moe.tp_size
         self._shards = {
             "w13": Shard(hidden_size),
@@ -114,11 +120,8 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         shard_ids = ("w1", "w3", "w2") if self._activation.is_gated else ("w1", "w2")
         for expert in range(self.moe.num_logical_experts):
             *names, down_name = self.names[len(shard_ids) * expert :][: len(shard_ids)]
-            if self.has_bias:
-                pairs = zip((*names, down_name), shard_ids, strict=True)
-                self.direct_loaders |= {
-                    n: partial(self._load_directly, expert, s) for n, s in pairs
-                }
+            for name, shard_id in zip((*names, down_name), shard_ids, strict=True):
+                self.direct_loaders[name] = partial(self._load_directly, expert, shard_id)
             gate_up = [self._checkpoint_layer(n, local_size * ranks, hidden_size) for n in names]
             down = self._checkpoint_layer(down_name, hidden_size, local_size * ranks)
             all_layers += [*gate_up, down]
@@ -132,12 +135,21 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
                 )
         self._register_parameters(layer, all_layers)
 
-    def _load_directly(self, expert: int, shard_id: str, suffix: str, tensor: Tensor) -> None:
-        """vLLM's models load experts with biases only as fused tensors, so ours bypass them."""
-        if loader := self._loaders.get((expert, _PARAMETER_OF[shard_id])):
-            if suffix == "bias":
-                suffix, tensor = "added_bias", tensor[:, None]
-            loader.load(suffix, tensor, (shard_id,))
+    def _load_directly(self, expert: int, shard_id: str, suffix: str, tensor: Tensor) -> bool:
+        """Take each tensor that some of vLLM's models cannot load.
+
+        Some fail on another rank's expert, or on a suffix that does not begin with `weight`. All
+        load experts with biases only as fused tensors, so no probe can follow those.
+        """
+        loader = self._loaders.get((expert, _PARAMETER_OF[shard_id]))
+        if loader is None or (self.has_bias and tensor.dtype == PROBE_DTYPE):
+            return True
+        if suffix.startswith("weight") and not self.has_bias:
+            return False
+        if suffix == "bias":
+            suffix, tensor = "added_bias", tensor[:, None]
+        loader.load(suffix, tensor, (shard_id,))
+        return True
 
     def _weight_loader(
         self,

@@ -98,8 +98,9 @@ class BrevitasMethod(QuantizeMethodBase):
 
     def __init__(self, checkpoint: ServedCheckpoint, names: list[str]) -> None:
         self._checkpoint, self.names = checkpoint, names
-        # By name, the layers whose tensors must not go through the model's `load_weights`.
-        self.direct_loaders: dict[str, Callable[[str, Tensor], None]] = {}
+        # By a layer's name, what is offered its tensors before the model's `load_weights` is. It
+        # gets the suffix and the tensor, and says whether it took them.
+        self.direct_loaders: dict[str, Callable[[str, Tensor], bool]] = {}
 
     @abstractmethod
     def make_parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:

@@ -33,25 +33,31 @@ from .served_checkpoint import ServedCheckpoint
 
 
 def _with_probes(
-    tensors: Iterable[tuple[str, Tensor]], checkpoint: ServedCheckpoint, model: nn.Module
+    tensors: Iterable[tuple[str, Tensor]], checkpoint: ServedCheckpoint
 ) -> Iterator[tuple[str, Tensor]]:
     """Send row-order probes through the model ahead of each quantized layer's tensors.
 
     A model may reorder only the tensors whose names it knows. So one probe is named `weight`, to
     see what the model means to do, and one is named for each of our tensors, to see what it does.
     """
-    methods = (layer.quant_method for layer in served_layers(model))
-    direct = {name: load for method in methods for name, load in method.direct_loaders.items()}
     waiting = set(checkpoint.manifest.layers)
     for name, tensor in tensors:
-        owner, _, suffix = name.rpartition(".")
-        if owner in direct:
-            direct[owner](suffix, tensor)
-            continue
-        if owner in waiting:
+        if (owner := name.rpartition(".")[0]) in waiting:
             waiting.remove(owner)
             yield from checkpoint.probes(owner)
         yield name, tensor
+
+
+def _for_the_model(
+    tensors: Iterable[tuple[str, Tensor]], model: nn.Module
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that none of our methods loads directly."""
+    methods = (layer.quant_method for layer in served_layers(model))
+    direct = {name: load for method in methods for name, load in method.direct_loaders.items()}
+    for name, tensor in tensors:
+        owner, _, suffix = name.rpartition(".")
+        if not (owner in direct and direct[owner](suffix, tensor)):
+            yield name, tensor
 
 
 def _checked(
@@ -102,7 +108,7 @@ def _checking(loader: Any, model: nn.Module) -> Iterator[None]:
     read, track = loader.get_all_weights, loader.track_weights_loading
 
     def get_all_weights(*args: Any) -> Iterator[tuple[str, Tensor]]:
-        return _with_probes(_checked(read(*args), checkpoint), checkpoint, model)
+        return _for_the_model(_with_probes(_checked(read(*args), checkpoint), checkpoint), model)
 
     def track_weights_loading(model: nn.Module, loaded: set[str] | None, **kwargs: Any) -> None:
         """This check of vLLM's has one way to fail: it names the parameters that got no tensor."""

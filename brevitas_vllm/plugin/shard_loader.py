@@ -167,6 +167,9 @@ class ShardLoader:
         if not self._logical_layers:
             raise REFUSALS["reload"].error(self._name)
         for logical in self._logical_layers:
+            if not must_be_full:  # No tensor has said which rows these are, so any order will do.
+                indices = logical.output_slice.out_indices
+                indices.copy_(torch.arange(len(indices), device="cpu"))
             for suffix, filled in self._filled[logical.layer.name].items():
                 if must_be_full and not filled.all():
                     raise REFUSALS["never-loaded"].error(logical.layer.name, suffix=suffix)

@@ -181,8 +181,12 @@ def recurrent_layers(model: nn.Module) -> list[Any]:
 
 
 def lacking_layers(model: nn.Module) -> set[str]:
-    unknown = (each for each in recurrent_layers(model) if not isinstance(each, tuple(_SCANS)))
-    return {f"the recurrent layer {type(each).__name__}" for each in unknown}
+    layers = recurrent_layers(model)
+    unknown = (each for each in layers if not isinstance(each, tuple(_SCANS)))
+    activations = {getattr(each, "activation", "silu") for each in layers} - {"silu", "swish"}
+    return {f"the recurrent layer {type(each).__name__}" for each in unknown} | {
+        f"recurrent layers with the activation {name}" for name in activations
+    }
 
 
 def roll_back(layer: Any, num_rejected: list[int]) -> None:

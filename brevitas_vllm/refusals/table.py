@@ -150,6 +150,12 @@ _EXPERTS = {
         _FLOAT_EXPERTS,
         _LOAD,
     ),
+    "other-activation": Refusal(
+        "Experts whose activation the config sets, in a model where vLLM ignores that setting",
+        "the config has {setting}, which vLLM's experts ignore: they compute {activation}",
+        "vLLM serves this model wrongly in float too. Use it in transformers",
+        _LOAD,
+    ),
     "expert-output": Refusal(
         "An output quantizer on a routed expert",
         "an expert's output quantizer needs the finished sum, but vLLM adds up the ranks only "

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -29,18 +30,28 @@ class LoadedRows:
     out_indices: Tensor  # for each of them, its index among the layer's output features
 
 
-def _rows_received(module: Any, probe: Tensor, shard_id: Sequence[Any]) -> Tensor | None:
+def _loader_of(module: Any) -> Any:
+    """A model may put a loader of its own on the weight, as Mamba-2 does for a shared group."""
+    own = getattr(module.weight, "weight_loader", None)
+    return own if isfunction(own) else getattr(module, "weight_loader", None)
+
+
+def _rows_received(
+    module: Any, loader: Any, probe: Tensor, shard_id: Sequence[Any]
+) -> Tensor | None:
     """For each of the module's outputs, the probe's row that it gets, or -1."""
     numbers = row_numbers(probe)
-    if numbers is None or not hasattr(module, "weight_loader"):  # A plain nn.Linear takes all rows.
+    if numbers is None or loader is None:  # A plain nn.Linear takes all rows.
         return numbers
     outputs = sum(module.output_partition_sizes)
-    return rows_loaded(module.weight_loader, numbers, outputs, *shard_id)
+    return rows_loaded(loader, numbers, outputs, *shard_id)
 
 
 def _catch_probes(module: Any, arrivals: list[tuple[Any, Tensor]], undo: ExitStack) -> None:
+    loader = _loader_of(module)
+
     def weight_loader(_: nn.Parameter, probe: Tensor, *args: Any, **kwargs: Any) -> None:
-        if (rows := _rows_received(module, probe, (*args, *kwargs.values()))) is not None:
+        if (rows := _rows_received(module, loader, probe, (*args, *kwargs.values()))) is not None:
             arrivals.append((module, rows))
 
     # The real weight may be tied to another module's, or have been repacked for a kernel.

@@ -35,6 +35,8 @@ class EngineFacts:
     # The positions past which the model computes in another way, by what they are called.
     limits: Mapping[str, int]
     disable_chunked_mm_input: bool = False
+    # Whether a chunk of prefill must end at a cache block's end, for the sake of recurrent state.
+    aligns_prefill: bool = False
 
     @property
     def execution(self) -> str:

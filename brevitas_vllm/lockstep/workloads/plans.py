@@ -36,6 +36,8 @@ def _fitted(facts: EngineFacts, plan: Plan) -> Plan | str:
 def short(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     # Prefill then takes three steps, so some batches mix it with decode, even in a pipeline.
     budget = 16
+    # If a step had room for a whole block, an aligned chunk would wait until nothing decodes.
+    budget -= facts.aligns_prefill
     if facts.disable_chunked_mm_input:  # An image that no step has room for would wait forever.
         budget += sum(len(r.tokens) - len(r.image.prompt) for r in prompts.short if r.image)
     return _fitted(facts, Plan(prompts.short, step_tokens=[budget]))
