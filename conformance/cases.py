@@ -142,8 +142,9 @@ DEFAULT = [
         if name not in ("llama", "llama_wide")
     ),
     Case("types", "qwen2_moe", "bf16", 2, expert_parallel=True),
-    # No GPU has MLA in float32.
+    # No GPU has MLA or gated delta layers in float32.
     Case("types", "deepseek_v2", "bf16", 2, real_heads=True),
+    Case("types", "qwen3_next", "bf16", 2),
     *(Case("algorithms", name, "fp32", 2) for name in _REARRANGING),
     *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),
     Case("kernels", "mixtral", "bf16", 2, compiled=True),

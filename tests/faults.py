@@ -203,7 +203,7 @@ class SaysWhereItIs(Recorder):
 # What bloom's loader does to each tensor, given what it would rightly do.
 LOADER_FAULTS = {
     "NothingReordered": lambda name, tensor, right: tensor,
-    "OnlyWeightReordered": lambda name, tensor, right: right if name.endswith("weight") else tensor,
+    "OnlyWeightReordered": lambda name, tensor, right: tensor if ".weight_" in name else right,
     "ScalesNotReordered": lambda name, tensor, right: tensor if name.endswith("scale") else right,
     "WeightRescaled": lambda name, _, right: right * 2 if name.endswith("value.weight") else right,
 }

@@ -80,11 +80,15 @@ def simulate(gpu, folder):
     type(vllm.platforms.current_platform).device_count = classmethod(lambda _: 16)
 
 
+def is_gpu(device):
+    return isinstance(device, int) or "cuda" in str(device)
+
+
 class AllocatingOnTheCpu(TorchFunctionMode):
     """Some back ends allocate a workspace on "cuda" as they are imported."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = {k: v for k, v in (kwargs or {}).items() if k != "device" or "cuda" not in str(v)}
+        kwargs = {k: v for k, v in (kwargs or {}).items() if k != "device" or not is_gpu(v)}
         return function(*args, **kwargs)
 
 

@@ -262,10 +262,11 @@ def test_an_expert_with_an_output_quantizer_is_refused(convert, tmp_path):
     assert "an expert's output quantizer needs the finished sum" in convert(export, status=2)
 
 
-def test_experts_with_another_activation_are_refused(convert, tmp_path):
+def test_experts_keep_their_activation(convert, tmp_path):
     export = brevitas_export(experts_with(SCHEMES["w8a16"]), tmp_path / "export")
     in_json("config.json", lambda config: config.update(hidden_act="gelu"))(export)
-    assert "its expert's activation is GELU" in convert(export, status=2)
+    convert(export)
+    assert Checkpoint(tmp_path / "out").config["hidden_act"] == "gelu"
 
 
 def test_an_expert_that_calibration_never_reached_is_refused(convert, tmp_path):

@@ -15,6 +15,7 @@ from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup, jobs
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
+from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
 from brevitas_vllm_fixtures.schemes import EMBEDDINGS, FEATURES, SCHEMES
 
@@ -117,11 +118,12 @@ def test_a_device_without_the_dtype_is_judged_in_the_one_that_it_serves(
         verify(exported, dtype="bf16")
 
 
-def test_a_model_whose_image_needs_a_large_step_starts(engines, tmp_path):
+def test_a_model_whose_image_needs_a_large_step_starts(engines, tmp_path, monkeypatch):
     """A real Gemma 3 takes 256 tokens for an image, and a GPU will not split them over steps."""
+    outer = MODEL_TYPES["gemma3"].outer
+    monkeypatch.setitem(outer, "mm_tokens_per_image", 14 * 14)
+    monkeypatch.setitem(outer["vision_config"], "image_size", 14 * 14)
     model = quantized_model("gemma3", torch.float32, [SCHEMES["w8a16"]])
-    processor = tiny_processor(model)
-    processor.image_seq_length = 200
-    export(model, tmp_path, processor)
+    export(model, tmp_path, tiny_processor(model))
     setup = Setup(tmp_path, engine_args={"disable_chunked_mm_input": True})
     assert Report(run_lockstep(engines, default_reference(open_checkpoint(tmp_path)), setup))

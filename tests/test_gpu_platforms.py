@@ -21,7 +21,9 @@ from brevitas_vllm_conformance.cases import DEFAULT
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model
 
-MLA_IN_FLOAT32 = {"control-deepseek_v2-fp32-tp2", "control-deepseek_v2-fp32-tp2_workloads"}
+MLA_IN_FLOAT32 = {
+    f"control-deepseek_{case}" for case in ("v2-fp32-tp2", "v2-fp32-tp2_workloads", "v3-fp32-tp2")
+}
 # The platform, and the cases that it has no back end for.
 EXPECTED = {
     **dict.fromkeys(("A100", "H100", "B200"), ("NonNvmlCudaPlatform", MLA_IN_FLOAT32)),

@@ -21,8 +21,11 @@ from ..errors import EngineError, NoBackendError, RefusedError, WorkerError
 # The engine server sets this variable for its workers.
 FOLDER_VARIABLE = "_BREVITAS_VLLM_FAILURES"
 _LOG_LINES = 30
-# vLLM raises these as a plain ValueError or NotImplementedError, with its reasons.
-_NO_BACKEND = re.compile(r"No (valid (attention|MLA prefill)|Unquantized MoE) backend .*")
+# vLLM raises these as built-in exceptions, with its reasons.
+_NO_BACKEND = re.compile(
+    r"No (valid (attention|MLA prefill)|Unquantized MoE) backend .*"
+    r"|ChunkGatedDeltaRuleFunction does not support float32.*"
+)
 
 
 @dataclass(frozen=True)

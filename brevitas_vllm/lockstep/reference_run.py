@@ -1,5 +1,6 @@
 """Records a reference as if it were an engine, so that `export` can compare two references."""
 
+from collections import Counter
 from functools import partial
 
 import torch
@@ -41,9 +42,12 @@ def _linear_call(x: Tensor, evaluation: Evaluation) -> LinearCall:
 def run_reference(reference: Reference, request: Request, device: torch.device) -> EngineRun:
     """The run has one rank, and the whole request in one step."""
     step = Step([ScheduledTokens("0", 0, len(request.tokens))])
+    # Several modules may each stand for a part of one layer, as q, k and v do for a `qkv_proj`.
+    calls_left = Counter(ref.name for ref in reference.modules.values())
 
     def layer_output(name: str, x: Tensor) -> Tensor:
-        if name in step.calls:
+        calls_left[name] -= 1
+        if calls_left[name] < 0:
             raise REFUSALS["called-twice"].error(name)
         release_freed_memory()
         kind, tokens = reference.layers[name].kind, len(x)

@@ -40,9 +40,10 @@ class ReferenceWorker(CPUWorker):
             raise lacks(missing)
 
     def compile_or_warm_up_model(self) -> Any:
-        """One token shows whether the model needs a kernel that we lack, before any request."""
+        """One step shows whether the model needs a kernel that we lack, before any request."""
         with naming_missing_kernels():
-            self.model_runner._dummy_run(1)
+            # A graph that is compiled for one token would take that size for a constant.
+            self.model_runner._dummy_run(min(2, self.scheduler_config.max_num_batched_tokens))
         return super().compile_or_warm_up_model()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
