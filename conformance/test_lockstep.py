@@ -52,6 +52,8 @@ def test_control(request, engine_cache, case):
     # Another platform may fuse a float layer into a kernel, where it cannot be recorded.
     shows_all = engine_cache.engines.platform.name == "ReferencePlatform"
     needed = layers_that_ran(outcome) if shows_all else {LOGITS}
+    # In float, vLLM gives this layer each rank's term of the experts' sum, and adds up afterwards.
+    needed = {name for name in needed if case.tp == 1 or not name.endswith("fc2_latent_proj")}
     hint = "The float model differs from transformers on its way to the logits."
     check_findings(request.node, outcome.findings, needed, hint)
 

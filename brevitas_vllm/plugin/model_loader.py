@@ -11,6 +11,7 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.model_executor.model_loader import DefaultModelLoader
@@ -79,6 +80,16 @@ def _with_aliases(names: set[str], model: nn.Module) -> set[str]:
     return names | {name for name, parameter in parameters.items() if id(parameter) in loaded}
 
 
+def _marked_float_experts(model: nn.Module) -> dict[str, Tensor]:
+    """The first element of each float experts' weight, which is NaN until something is loaded.
+
+    Some models load such weights without reporting them.
+    """
+    weights = ((name, each) for name, each in model.named_parameters() if each.numel())
+    marks = {n: w.data[0, 0, 0] for n, w in weights if n.endswith(("w13_weight", "w2_weight"))}
+    return {name: mark.fill_(torch.nan) for name, mark in marks.items()}
+
+
 @contextmanager
 def _with_weight_parameters(model: nn.Module) -> Iterator[None]:
     """Give each quantized layer a `weight` for its probe to arrive at, but only while loading.
@@ -105,6 +116,7 @@ def _checking(loader: Any, model: nn.Module) -> Iterator[None]:
     check_mla(model, checkpoint.manifest)
     keep_collectives_on_one_stream(model)
     loader.on_sleep = refuse_deep_sleep
+    marks = _marked_float_experts(model)
     read, track = loader.get_all_weights, loader.track_weights_loading
 
     def get_all_weights(*args: Any) -> Iterator[tuple[str, Tensor]]:
@@ -112,8 +124,9 @@ def _checking(loader: Any, model: nn.Module) -> Iterator[None]:
 
     def track_weights_loading(model: nn.Module, loaded: set[str] | None, **kwargs: Any) -> None:
         """This check of vLLM's has one way to fail: it names the parameters that got no tensor."""
+        unreported = {name for name, mark in marks.items() if not mark.isnan()}
         try:
-            track(model, loaded and _with_aliases(loaded, model), **kwargs)
+            track(model, loaded and _with_aliases(loaded | unreported, model), **kwargs)
         except ValueError as error:
             raise RefusedError(f"{checkpoint.model} cannot be served: {error}") from error
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -39,7 +40,12 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 
 def _linear_call(layer: Any, x: Tensor, output: Tensor) -> LinearCall | None:
-    """What this rank computed, or None if the layer also moves tokens between ranks."""
+    """What this rank computed, or None if the layer also moves tokens between ranks.
+
+    It is None too if the input is this rank's term of a sum, which vLLM reduces only afterwards.
+    """
+    if getattr(layer, "reduce_commutative", False) and get_tp_group().world_size > 1:
+        return None
     sizes = layer.weight.shape if isinstance(layer, nn.Linear) else None
     in_features = sizes[1] if sizes else layer.input_size
     outputs = sizes[0] if sizes else sum(layer.output_partition_sizes)
