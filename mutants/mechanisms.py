@@ -13,9 +13,8 @@ GRANITE_WORKLOADS = "types-granitemoehybrid-fp32-tp1_workloads"
 
 _LOADING, _EXPERTS = "plugin/shard_loader.py", "plugin/experts.py"
 _ACTIVATIONS = "numerics/expert_activations.py"
-_ATTENTION, _ROUTING, _SCANS = (
-    f"reference_platform/{name}.py" for name in ("attention", "experts", "recurrent")
-)
+_ATTENTION, _SCANS = "reference_platform/attention.py", "reference_platform/recurrent.py"
+_ROUTING = "vllm/model_executor/layers/fused_moe/router/grouped_topk_router.py"
 _ROWS = "stored, rows = self._as_stored(logical.layer, suffix, sources[outputs] - first_row)"
 _AFTER_ATTENTION, _AFTER_SCAN = r".*\.o_proj, .*: input", r".*\.out_proj, .*: input"
 _AFTER_ACTIVATION = r".*experts\.\d\.down_proj, .*: input"
@@ -65,7 +64,12 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         "Activation", GEMMA4_MOE, _ACTIVATIONS, '"tanh")', '"none")', at=_AFTER_ACTIVATION
     ),
     "expert_not_clamped": Mutant(
-        "Activation", GPT_OSS, _ACTIVATIONS, '"", 7.0,', '"", None,', at=_AFTER_ACTIVATION
+        "Activation",
+        GPT_OSS,
+        _ACTIVATIONS,
+        "if self.limit is None:",
+        "if True:",
+        at=_AFTER_ACTIVATION,
     ),
     "relu_not_squared": Mutant(
         "Activation", NEMOTRON, _ACTIVATIONS, "relu(x).square()", "relu(x)", at=_AFTER_ACTIVATION
@@ -90,8 +94,8 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         "Routing",
         GLM4,
         _ROUTING,
-        "scores if bias is None else scores + bias",
-        "scores",
+        "scores = scores + e_score_correction_bias.unsqueeze(0)",
+        "pass",
         at=f"{_ROUTER}routing",
     ),
     "router_scale_ignored": Mutant(
@@ -106,8 +110,8 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         "Routing",
         NEMOTRON,
         _ROUTING,
-        "logits.float().sigmoid()",
-        "logits.float().softmax(-1)",
+        "scores = gating_output.sigmoid()",
+        "scores = gating_output.softmax(-1)",
         at=f"{_ROUTER}routing",
     ),
     "sinks_ignored": Mutant(

@@ -123,6 +123,17 @@ def test_the_engine_refuses_a_layer_that_it_does_not_build(engines, folder):
         serve(engines, folder)
 
 
+@pytest.mark.breadth
+def test_the_engine_refuses_a_layer_of_another_shape(engines, folder):
+    (folder / INVENTORY).unlink()
+    with config_of(folder) as config:
+        config["intermediate_size"] = 240
+    with pytest.raises(
+        RefusedError, match="has 480 outputs and 192 inputs, but vLLM's layer has 240"
+    ):
+        serve(engines, folder)
+
+
 def test_the_log_names_kernels_and_warns_of_another_dtype(engines, exported):
     serve(engines, exported, "float32")
     assert "Serving in float32 what Brevitas evaluated in bfloat16" in engines.log
