@@ -194,6 +194,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "minimax_m2": Architecture(
         Layout(names=[*swaps({"mlp": "block_sparse_moe"}), *_AS_W123]),
         Layout(names=[*swaps({"block_sparse_moe": "mlp"}), *EXPERTS_FROM_W123]),
+        vllm_prefixes=Layout(names=swaps({"block_sparse_moe": "mlp"})),
     ),
     "mixtral": _renamed({"mlp": "block_sparse_moe"}),
     "mllama": _MLLAMA,

@@ -136,4 +136,5 @@ def mllama_text_names(config: Config) -> Rules:
 def falcon_h1_prefixes(config: Config) -> Rules:
     """vLLM numbers the Mamba layers on from the last block, since each needs a cache of its own."""
     blocks = config["num_hidden_layers"]
-    return [(rf"\.layers\.{at}\.mamba\.", f".{blocks + at}.mixer.") for at in range(blocks)]
+    mamba = [(rf"\.layers\.{at}\.mamba\.", f".{blocks + at}.mixer.") for at in range(blocks)]
+    return [*mamba, (r"\.self_attn\.", ".")]
