@@ -121,9 +121,12 @@ def test_a_device_without_the_dtype_is_judged_in_the_one_that_it_serves(
 def test_a_model_whose_image_needs_a_large_step_starts(engines, tmp_path, monkeypatch):
     """A real Gemma 3 takes 256 tokens for an image, and a GPU will not split them over steps."""
     outer = MODEL_TYPES["gemma3"].outer
+    # As in a real one, the window is longer than an image. vLLM's mask differs otherwise.
+    monkeypatch.setitem(MODEL_TYPES["gemma3"].config, "sliding_window", 200)
     monkeypatch.setitem(outer, "mm_tokens_per_image", 14 * 14)
     monkeypatch.setitem(outer["vision_config"], "image_size", 14 * 14)
     model = quantized_model("gemma3", torch.float32, [SCHEMES["w8a16"]])
     export(model, tmp_path, tiny_processor(model))
     setup = Setup(tmp_path, engine_args={"disable_chunked_mm_input": True})
-    assert Report(run_lockstep(engines, default_reference(open_checkpoint(tmp_path)), setup))
+    report = Report(run_lockstep(engines, default_reference(open_checkpoint(tmp_path)), setup))
+    assert report, report.failures

@@ -79,6 +79,7 @@ def test_a_setting_that_vllms_experts_ignore_is_found(activation, config, ignore
     assert list(ExpertActivation(*activation).contradicted(config)) == ignored
 
 
+@pytest.mark.breadth
 def test_experts_whose_activation_vllm_ignores_are_refused(engines, tmp_path):
     model = prepare(tiny_model("mixtral", torch.float32, 1, hidden_act="gelu"))
     exported(model, tmp_path, dict.fromkeys(linear_names(model), SCHEMES["w8a16"]))
@@ -86,11 +87,11 @@ def test_experts_whose_activation_vllm_ignores_are_refused(engines, tmp_path):
         verified(engines, tmp_path, tp=1)
 
 
-@pytest.mark.breadth("gpt_oss-True")
+@pytest.mark.breadth
 @pytest.mark.parametrize("is_prepared", [True, False])
 @pytest.mark.parametrize("architecture", ["gpt_oss", "llama4", "nemotron_h"])
 def test_float_experts_of_each_layout_are_served(engines, tmp_path, architecture, is_prepared):
-    model = tiny_model(architecture, torch.bfloat16)
+    model = tiny_model(architecture, torch.bfloat16, 2 + (architecture == "nemotron_h"))
     plan = dict.fromkeys(linear_names(model), SCHEMES["w8a16"])
     checkpoint = exported(prepare(model) if is_prepared else model, tmp_path, plan)
     is_fused = any(name.endswith("experts.down_proj") for name in checkpoint.headers)
