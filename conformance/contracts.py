@@ -161,7 +161,7 @@ OVERRIDES = [
         "vllm.platforms.cpu:CpuPlatform",
         "reference_platform.platform:ReferencePlatform",
         "import_kernels uses_standalone_cpu_model_runner get_attn_backend_cls "
-        "check_and_update_config",
+        "check_and_update_config _preferred_block_size_for_backends",
     ),
     (
         "vllm.v1.worker.cpu_worker:CPUWorker",

@@ -41,11 +41,6 @@ class ReferenceBackend(AttentionBackend):
         return (KVCacheLayout.LBHNC,)
 
     @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        """As on a GPU, so that even a short request has several blocks. A CPU would get 128."""
-        return 16
-
-    @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
 

@@ -43,6 +43,13 @@ class ReferencePlatform(CpuPlatform):
         return True
 
     @classmethod
+    def _preferred_block_size_for_backends(
+        cls, backend_classes: Any, default_block_size: int, vllm_config: "VllmConfig"
+    ) -> int:
+        """As on a GPU, so that even a short request has several blocks. A CPU would get 128."""
+        return super()._preferred_block_size_for_backends(backend_classes, 16, vllm_config)
+
+    @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:

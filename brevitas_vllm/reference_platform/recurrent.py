@@ -206,3 +206,6 @@ def install() -> None:
         setattr(kind, "get_attn_backend", lambda _: RecurrentBackend)  # noqa: B010
         # The scheduler then ends a chunk at each block whose state it wants to cache.
         setattr(kind, "get_cache_checkpoint_alignment", lambda _: None)  # noqa: B010
+        if hasattr(MambaBase, "get_prefill_checkpoint_alignment"):  # vLLM 0.34 asks in these ways.
+            setattr(kind, "get_prefill_checkpoint_alignment", lambda _: None)  # noqa: B010
+            setattr(kind, "get_kv_cache_spec", vars(MambaBase)["get_kv_cache_spec"])  # noqa: B010
