@@ -149,8 +149,8 @@ MUTANTS: dict[str, Mutant] = {
         "Unloaded",
         QWEN2,
         _MODEL_LOADER,
-        "        yield name, tensor",
-        '        if name != "model.norm.weight":\n            yield name, tensor',
+        "probes(owner)\n        yield name, tensor",
+        'probes(owner)\n        if name != "model.norm.weight":\n            yield name, tensor',
     ),
     "norm_never_loaded_nor_tracked": Mutant(
         "Unloaded",
