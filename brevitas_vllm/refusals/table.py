@@ -5,6 +5,7 @@ Damaged files are not in it: it lists the sound models that cannot be served exa
 
 from ..numerics.specs import Scheme
 from .facts import LayerFacts
+from .features import FEATURES
 from .refusal import Refusal, When
 
 _EXPORT: tuple[When, ...] = ("export",)
@@ -377,30 +378,6 @@ _ENGINE = {
         "Leave the embedding in float, and export again",
         _LOAD,
     ),
-    "load-format": Refusal(
-        "A load format other than vLLM's default or `dummy`",
-        "the load format {load_format!r} would not notice a missing tensor",
-        "Use the default one",
-        _LOAD,
-    ),
-    "reload": Refusal(
-        "Replacing the weights of a running engine",
-        "Brevitas weights cannot be replaced in a running engine",
-        "Start a new engine",
-        _LOAD,
-    ),
-    "deep-sleep": Refusal(
-        "Sleep level 2",
-        "it discards weights, which cannot be loaded again into a running engine",
-        "Wake the engine, which vLLM has paused, and use level 1, which keeps them on the host",
-        _LOAD,
-    ),
-    "engine-offload": Refusal(
-        "Offloading weights with `--cpu-offload-gb` or `--offload-group-size`",
-        "vLLM cannot offload packed weights, so they would all stay on the device",
-        "Leave the option out; if the model does not fit, use more devices or fewer bits",
-        _LOAD,
-    ),
     "unmarked-padding": Refusal(
         "A dynamic per-tensor scale in a CUDA graph whose padding vLLM does not mark",
         "its per-tensor scale would include the rows that pad a CUDA graph, since this engine does "
@@ -429,7 +406,7 @@ _ENGINE = {
     ),
 }
 
-REFUSALS: dict[str, Refusal] = _QUANTIZERS | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE
+REFUSALS: dict[str, Refusal] = _QUANTIZERS | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE | FEATURES
 
 
 def check_layer(layer: LayerFacts) -> None:
