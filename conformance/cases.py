@@ -31,6 +31,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "cpu": ("cpu_w8a8", "cpu_decode", "cpu_quantizer"),
     "triton": ("triton_scaled", "triton_decode", "triton_quantizer", "triton_hadamard"),
     "grouped": ("triton_scaled", "triton_decode", "triton_quantizer"),
+    "triton_attention": ("triton_attention", "triton_quantizer"),
 }
 _LISTED = {name for names in KERNELS.values() for name in names}
 KERNELS |= {kernel.name: (kernel.name,) for kernel in kernels() if kernel.name not in _LISTED}
@@ -118,13 +119,13 @@ _SECTIONED = "gemma4_moe", "granitemoehybrid", "qwen3_5", "llama4", "gpt_oss"
 # Between them, these have every activation, bias and weighting of grouped experts.
 _GROUPED = "mixtral", "gpt_oss", "llama4", "gemma4_moe", "nemotron_h"
 
-_FOR_OTHER_DEVICES = (
-    ("cpu",) if torch.cuda.is_available() else ("triton", "grouped", "vllm_mixed", "vllm_scaled")
-)
+_FOR_GPUS = "triton", "grouped", "triton_attention", "vllm_mixed", "vllm_scaled"
+_FOR_OTHER_DEVICES = ("cpu",) if torch.cuda.is_available() else _FOR_GPUS
 
 
 def _kernel_case(name: str) -> Case:
-    return Case("kernels", "mixtral" if name == "grouped" else "llama", "bf16", 1, kernels=name)
+    table = "attention" if name == "triton_attention" else "kernels"
+    return Case(table, "mixtral" if name == "grouped" else "llama", "bf16", 1, kernels=name)
 
 
 DEFAULT = [
@@ -148,6 +149,8 @@ DEFAULT = [
     *(Case("algorithms", name, "fp32", 2) for name in _REARRANGING),
     *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),
     Case("kernels", "mixtral", "bf16", 2, compiled=True),
+    Case("attention", "llama", "fp32", 2),
+    Case("attention", "mistral", "bf16", 1, workloads=True),
     Case("kernels", "llama", "bf16", 1, workloads=True),
     Case("types", "llama", "fp32", 2, workloads=True),
     Case("types", "mistral", "fp32", 1, workloads=True),
@@ -192,4 +195,19 @@ _WORKLOADS = [
     ),
     Case("kernels", "llama", "bf16", 1, compiled=True, workloads=True),
 ]
-FULL = list(dict.fromkeys([*_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *DEFAULT]))
+_ATTENTION = [
+    *(
+        Case("attention", "llama", *case, workloads=True)
+        for case in product(("fp32", "bf16"), (1, 2))
+    ),
+    # At TP 4, the ranks share KV heads.
+    *(Case("attention", "qwen2", "bf16", *layout) for layout in ((4, 1), (1, 2))),
+    *(
+        Case("attention", name, "fp32", 2)
+        for name in ("gpt2", "opt", "qwen3", "gemma3_text", "qwen3_5")
+    ),
+    Case("attention", "phi3", "fp16", 2),
+    Case("attention", "llama", "bf16", 2, compiled=True),
+    _kernel_case("triton_attention"),
+]
+FULL = list(dict.fromkeys([*_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *_ATTENTION, *DEFAULT]))

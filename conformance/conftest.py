@@ -31,13 +31,14 @@ _RESULTS = pytest.StashKey[Results]()
 _CASES = pytest.StashKey[list[Case]]()
 _DEVICES = {
     "cpu": ("cpu",),
-    **dict.fromkeys(("triton", "grouped"), ("cpu", "cuda")),
+    **dict.fromkeys(("triton", "grouped", "triton_attention"), ("cpu", "cuda")),
     **dict.fromkeys(("vllm_mixed", "vllm_scaled"), ("cuda",)),
 }
 _TABLE_OF = {"test_control": CONTROL, "test_declared_difference": CONTROL, "test_checkpoint": OWN}
 _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_handler": lambda case: case.table == "schemes",
     "test_routing": lambda case: MODEL_TYPES[case.architecture].has_experts,
+    "test_kv_cache": lambda case: case.table == "attention",
     "test_kernels": lambda case: bool(case.kernels),
     # The declared differences are too small to show in 16 bits.
     "test_declared_difference": lambda case: (
@@ -87,7 +88,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     from brevitas_vllm_fixtures.case_models import TABLES, row_names
 
     test = metafunc.function.__name__
-    tables = [_TABLE_OF[test]] if test in _TABLE_OF else [*TABLES, "recipes"]
+    tables = [_TABLE_OF[test]] if test in _TABLE_OF else [*TABLES, "recipes", "attention"]
     cases = [case for case in metafunc.config.stash[_CASES] if case.table in tables]
     cases = list(filter(_ONLY_FOR.get(test, bool), cases))
     if test not in _TABLE_OF:

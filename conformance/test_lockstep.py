@@ -105,6 +105,7 @@ def test_workload(request, engine_cache, case, workload):
     coverage = outcome.coverage[workload]
     if workload in outcome.runs:
         needed = {LOGITS, SAMPLER, *outcome.lost_sites(workload)}
+        needed |= engine_cache.run(case).checkpoint.operands.keys()
         check_findings(request.node, outcome.findings_of(workload), needed)
     if not coverage.reached:
         # With our own platform and arguments, a regime that is out of reach is our own fault.
@@ -130,6 +131,18 @@ def test_kernels(engine_cache, case):
     grouped = {"grouped triton_scaled", "grouped triton_decode"}
     assert ran & grouped == (grouped if case.kernels == "grouped" else set())
     assert (ran == {"portable"}) == (case.kernels == "portable")
+
+
+def test_kv_cache(engine_cache, case):
+    """Static FP8 keys and values are cached as their codes, and no others are."""
+    run = engine_cache.run(case)
+    calls = {name: call for step in run.outcome.steps for name, call in step.calls.items()}
+    is_ours = engine_cache.engines.platform.name == "ReferencePlatform"
+    for name, layer in run.checkpoint.attention.items():
+        cached = calls[f"{name}.key"].cached_as_codes
+        # Another platform's back ends may all fail the probe. A quantized softmax runs on ours.
+        is_certain = is_ours or "softmax" in layer.operands or cached
+        assert cached == (layer.fits_fp8_cache and is_certain), name
 
 
 def test_mixed_batches(engine_cache, case):

@@ -75,10 +75,15 @@ class CheckpointHeaders:
         self.manifest = _read_manifest(folder, self.config)
         check_limits(self.config)
         self.layers = {name: self.manifest.layer(name) for name in self.manifest.layers}
+        self.attention = self.manifest.attention_layers
+        self.operands = {
+            x.name: x for own in self.attention.values() for x in own.operands.values()
+        }
         self.headers = read_headers(weight_files(folder))
         self.extra_headers = read_headers([inside(folder, EXTRAS)])
         for layer in self.layers.values():
             check_headers(self.headers, layer, layer.row_shapes(), self.manifest.dtype)
+        for layer in (self.layers | self.operands).values():
             check_headers(self.extra_headers, layer, layer.extra_shapes(), self.manifest.dtype)
         self._check_for_strays()
         if (folder / INVENTORY).exists():
@@ -95,9 +100,10 @@ class CheckpointHeaders:
             owner, _, suffix = name.rpartition(".")
             if owner in self.layers:
                 raise RefusedError(f"{owner}: {suffix} is no part of its scheme. {DAMAGED}")
+        owners = self.layers | self.operands
         for name in self.extra_headers:
             owner, _, suffix = name.rpartition(".")
-            layer = self.layers.get(owner.removesuffix(".witness"))
+            layer = owners.get(owner.removesuffix(".witness"))
             if not layer or (layer.name == owner and suffix not in layer.extra_shapes()):
                 raise RefusedError(f"{name} in {EXTRAS} is no part of any scheme. {DAMAGED}")
 

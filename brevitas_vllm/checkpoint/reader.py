@@ -78,8 +78,10 @@ class Checkpoint(CheckpointHeaders):
     def read_float(self, name: str) -> Tensor:
         return check_finite(name, self.weights.read(name))
 
+    def read_extras(self, layer: Layer) -> dict[str, Tensor]:
+        return self.extras.read_layer(layer, layer.extra_shapes(), self.dtype)
+
     def load(self, name: str) -> StoredLayer:
         layer = self.layers[name]
         tensors = self.weights.read_layer(layer, layer.row_shapes(), self.dtype)
-        tensors |= self.extras.read_layer(layer, layer.extra_shapes(), self.dtype)
-        return StoredLayer(layer.scheme, layer.in_features, tensors)
+        return StoredLayer(layer.scheme, layer.in_features, tensors | self.read_extras(layer))

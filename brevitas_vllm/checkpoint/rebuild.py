@@ -15,13 +15,14 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import RefusedError
 from ..models.architectures import Architecture, architecture_of
+from ..models.attention import attention_modules
 from ..models.building import (
     auto_class,
     use_default_implementations,
     weight_shape,
     without_parameters,
 )
-from ..models.names import rename
+from ..models.names import block_of, rename
 from ..models.preparation import as_stored, replace_modules
 from .files import read_json
 from .reader import Checkpoint
@@ -101,6 +102,17 @@ def names_in_model(model: Any, architecture: Architecture, name: str) -> dict[st
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     rows = architecture.qkv_rows(heads, config.num_key_value_heads, head_size)
     return {f"{parent}.{part}_proj{suffix}": r for part, r in zip("qkv", rows, strict=True)}
+
+
+def attention_path(model: Any, name: str, way_out: str) -> str:
+    """The model's attention module for a quantized one of the checkpoint. A block has only one."""
+    paths = [
+        path for path in attention_modules(model) if block_of(f"{path}.") == block_of(f"{name}.")
+    ]
+    if len(paths) != 1:
+        problem = f"the model has {len(paths)} attention layers in the place of {name}"
+        raise RefusedError(f"The tensors and the config disagree: {problem}. {way_out}")
+    return paths[0]
 
 
 def _layer_problems(model: Any, checkpoint: Checkpoint, refs: dict[str, LayerRef]) -> Iterator[str]:

@@ -1,19 +1,20 @@
 """The `quantization_config` of config.json, and the tensors that it calls for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..errors import FormatError, RefusedError
 from ..numerics.sharding import Shard
-from ..numerics.specs import LARGEST_WIDTH, Rotation, Scheme, packed_width, widths
+from ..numerics.specs import LARGEST_WIDTH, FloatFormat, Rotation, Scheme, packed_width, widths
 from ..refusals import LayerFacts
 
 METHOD = "brevitas"
-FORMAT_VERSION = 1
+# Version 2 adds quantized attention. A checkpoint without that is written as version 1.
+FORMAT_VERSIONS = 1, 2
 EXTRAS = "brevitas/extras.safetensors"
 DAMAGED = "The checkpoint is damaged or belongs to another config.json; export it again."
 BATCH_WARNING = (
@@ -24,6 +25,8 @@ BATCH_WARNING = (
 # An "added" bias is one that the model's config does not call for. Bias correction adds these.
 Bias = Literal["model", "added"]
 Kind = Literal["linear", "head", "embedding"]
+Operand = Literal["query", "key", "value", "softmax"]
+OPERANDS: tuple[Operand, ...] = get_args(Operand)
 _FIXED_DTYPES = {"weight_packed": "uint8", "weight_group": "int32"}
 _Width = Annotated[int, Field(gt=0, le=LARGEST_WIDTH)]
 
@@ -40,11 +43,21 @@ class LayerEntry(_Strict):
     kind: Kind = "linear"
 
 
+class AttentionEntry(_Strict):
+    """Names each operand's scheme, which has at most a rotation and an input quantizer."""
+
+    head_size: _Width
+    query: str
+    key: str
+    value: str
+    softmax: str | None = None
+
+
 class Manifest(_Strict):
     """Which layers are quantized, and how. A layer's name is the prefix of its tensors' names."""
 
     quant_method: Literal["brevitas"] = "brevitas"
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
     dtype: Literal["float32", "bfloat16", "float16"]
     # The type of the live model. config.json may name another, equivalent type that vLLM has.
     model_type: str | None = None
@@ -52,6 +65,7 @@ class Manifest(_Strict):
     origin: Literal["converted"] | None = None
     schemes: dict[str, Scheme]
     layers: dict[str, LayerEntry]
+    attention: dict[str, AttentionEntry] | None = None
 
     @model_validator(mode="after")
     def _layers_fit_their_schemes(self) -> Self:
@@ -64,6 +78,18 @@ class Manifest(_Strict):
                 raise ValueError(f"{name} is an embedding, and must have a weight quantizer")
         return self
 
+    @model_validator(mode="after")
+    def _attention_fits_its_schemes(self) -> Self:
+        if (self.format_version == 2) != bool(self.attention):
+            raise ValueError("format_version is 2 if attention is quantized, and 1 otherwise")
+        for name, entry in (self.attention or {}).items():
+            if not name.isprintable():
+                raise ValueError(f"the layer {name!r} has a control character in its name")
+            for scheme in {getattr(entry, each) for each in OPERANDS} - {None, *self.schemes}:
+                raise ValueError(f"{name} has the undefined scheme {scheme!r}")
+            self.attention_layer(name)
+        return self
+
     @property
     def depends_on_batch(self) -> bool:
         specs = (spec for scheme in self.schemes.values() for spec in scheme.activations.values())
@@ -73,6 +99,16 @@ class Manifest(_Strict):
         entry = self.layers[name]
         scheme = self.schemes[entry.scheme]
         return Layer(name, scheme, entry.rows, entry.columns, entry.bias, entry.kind)
+
+    def attention_layer(self, name: str) -> "AttentionLayer":
+        entry = (self.attention or {})[name]
+        ids = {each: getattr(entry, each) for each in OPERANDS}
+        schemes = {each: self.schemes[own] for each, own in ids.items() if own is not None}
+        return attention_layer(name, entry.head_size, schemes)
+
+    @property
+    def attention_layers(self) -> dict[str, "AttentionLayer"]:
+        return {name: self.attention_layer(name) for name in self.attention or ()}
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
@@ -168,7 +204,56 @@ class Layer:
         return RefusedError(f"{self.name}: {suffix} is missing. {DAMAGED}")
 
 
-def make_manifest(layers: list[Layer], dtype: str, model_type: str | None = None) -> Manifest:
+@dataclass(frozen=True)
+class AttentionLayer:
+    """Quantized attention. Each operand is a layer without a weight, whose input is one head.
+
+    It always has a query, a key and a value, and a softmax only if that is quantized.
+    """
+
+    name: str
+    head_size: int
+    operands: Mapping[Operand, Layer]
+
+    @property
+    def fits_fp8_cache(self) -> bool:
+        """Whether keys and values are e4m3 with static scales, as vLLM's FP8 cache has them."""
+        specs = self.operands["key"].scheme.input, self.operands["value"].scheme.input
+        return all(
+            spec
+            and not spec.dynamic
+            and spec.element in (FloatFormat(4, 3, 7, 448.0), FloatFormat(4, 3, 8, 240.0))
+            for spec in specs
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(
+            " after ".join(map(str, (f"{each} {own.input or 'float'}", *own.transforms)))
+            for each, layer in self.operands.items()
+            for own in [layer.scheme]
+        )
+
+
+def attention_layer(name: str, head_size: int, schemes: Mapping[Operand, Scheme]) -> AttentionLayer:
+    for operand, scheme in schemes.items():
+        spec, rotations = scheme.input, scheme.transforms[:1]
+        is_plain = all(isinstance(x, Rotation) and not x.padded_width for x in rotations)
+        if scheme != Scheme(input=spec, transforms=rotations) or not is_plain:
+            raise FormatError(f"{name}.{operand} can have only a rotation and an input quantizer")
+        if spec and spec.depends_on_batch:
+            raise FormatError(f"{name}.{operand} cannot have a dynamic per-tensor scale")
+        if operand == "softmax" and (rotations or not spec or spec.dynamic):
+            raise FormatError(f"{name}.softmax needs a static quantizer, and nothing else")
+    operands = {x: Layer(f"{name}.{x}", own, head_size, head_size) for x, own in schemes.items()}
+    return AttentionLayer(name, head_size, operands)
+
+
+def make_manifest(
+    layers: list[Layer],
+    dtype: str,
+    model_type: str | None = None,
+    attention: Sequence[AttentionLayer] = (),
+) -> Manifest:
     ids: dict[Scheme, str] = {}
     entries = {
         layer.name: LayerEntry(
@@ -180,23 +265,30 @@ def make_manifest(layers: list[Layer], dtype: str, model_type: str | None = None
         )
         for layer in layers
     }
+    attention_entries = {
+        each.name: {"head_size": each.head_size}
+        | {x: ids.setdefault(own.scheme, f"s{len(ids)}") for x, own in each.operands.items()}
+        for each in attention
+    }
     schemes = {name: scheme for scheme, name in ids.items()}
     return Manifest.model_validate(
         {
+            "format_version": 2 if attention else 1,
             "dtype": dtype,
             "model_type": model_type,
             "schemes": schemes,
             "layers": entries,
+            "attention": attention_entries or None,
         }
     )
 
 
 def parse_manifest(config: Mapping[str, Any]) -> Manifest:
     version = config.get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in FORMAT_VERSIONS:
         raise RefusedError(
             f"config.json: format_version is {version!r}, but this release of brevitas-vllm reads "
-            f"{FORMAT_VERSION}. Upgrade brevitas-vllm, or export the model again."
+            f"up to {FORMAT_VERSIONS[-1]}. Upgrade brevitas-vllm, or export the model again."
         )
     try:
         return Manifest.model_validate(config)

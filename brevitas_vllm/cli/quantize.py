@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RefusedError
-from ..quantize.presets import PRESETS
+from ..quantize.presets import CALIBRATED_PRESETS, PRESETS
 from .output import add_output_options, print_lines, wrote
 
 _TEXT = "a text or JSON Lines file, or a data set as NAME[:CONFIG[:SPLIT]]"
@@ -22,11 +22,13 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("quantize", help="quantize a model with Brevitas and export it")
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
     how = parser.add_mutually_exclusive_group(required=True)
-    how.add_argument("--scheme", choices=PRESETS, help="a preset, which needs no data")
+    how.add_argument(
+        "--scheme", choices=PRESETS | CALIBRATED_PRESETS, help="a preset; only fp8-kv needs data"
+    )
     how.add_argument(
         "--config", type=Path, metavar="YAML", help="a recipe for Brevitas' LLM entry point"
     )
-    parser.add_argument("--calibration", metavar="TEXT", help=f"for the recipe: {_TEXT}")
+    parser.add_argument("--calibration", metavar="TEXT", help=f"for a recipe or fp8-kv: {_TEXT}")
     parser.add_argument("--perplexity", metavar="TEXT", help="report it before and after")
     parser.add_argument(
         "--text-field", metavar="NAME", help="of a record in TEXT (default: text, or messages)"
@@ -47,9 +49,14 @@ def run(options: argparse.Namespace) -> int:
 
     if importlib.util.find_spec("brevitas") is None:
         raise RefusedError("Brevitas is not installed. Install the `export` extra.")
-    if options.calibration and options.scheme:
+    if options.calibration and options.scheme in PRESETS:
         raise RefusedError(
-            "The presets need no calibration data; --calibration goes with --config."
+            f"{options.scheme} needs no calibration data; --calibration goes with --config, or "
+            f"with {', '.join(CALIBRATED_PRESETS)}."
+        )
+    if options.scheme in CALIBRATED_PRESETS and not options.calibration:
+        raise RefusedError(
+            f"{options.scheme} needs text for the KV cache's scales. Give some with --calibration."
         )
     inputs = options.model, options.config, options.calibration, options.perplexity
     check_target(options.output, options.overwrite, *inputs)

@@ -13,12 +13,21 @@ import torch
 from torch import Tensor
 
 from ..errors import RefusedError
+from ..numerics.attention import QuantizeSoftmax
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation
 from ..numerics.tensors import PackedWeight
+from .attention import (
+    AttentionKernel,
+    AttentionShape,
+    PortableAttention,
+    attention_fault,
+    sample_batch,
+)
 from .base import GroupedKernel, Grouping, Kernel, KernelFamily, RotationKernel
 from .cpu.matmul import CpuDecode, CpuW8A8
 from .cpu.quantizer import CpuQuantizer
+from .gpu.attention import TritonAttention
 from .gpu.decode import TritonDecode
 from .gpu.hadamard import TritonHadamard
 from .gpu.quantizer import TritonQuantizer
@@ -36,8 +45,11 @@ ENTRY_POINTS = "brevitas_vllm.kernels"
 _BUILT_IN: tuple[type[Kernel], ...] = CpuW8A8, CpuDecode, TritonScaled, TritonDecode, Portable
 QUANTIZERS: tuple[type[QuantizerKernel], ...] = CpuQuantizer, TritonQuantizer, PortableQuantizer
 ROTATIONS: tuple[type[RotationKernel], ...] = TritonHadamard, PortableRotation
+ATTENTIONS: tuple[type[AttentionKernel], ...] = TritonAttention, PortableAttention
 
-Candidate = TypeVar("Candidate", bound=type[Kernel | QuantizerKernel | RotationKernel])
+Candidate = TypeVar(
+    "Candidate", bound=type[Kernel | QuantizerKernel | RotationKernel | AttentionKernel]
+)
 # vLLM prints only loggers under its own name.
 _logger = logging.getLogger("vllm.brevitas")
 _faults: dict[Hashable, str | None] = {}
@@ -54,7 +66,7 @@ def kernels() -> tuple[type[Kernel], ...]:
 
 def forced_names() -> list[str]:
     names = os.environ.get(VARIABLE, "").replace(",", " ").split()
-    every: list[Any] = [*kernels(), *QUANTIZERS, *ROTATIONS]
+    every: list[Any] = [*kernels(), *QUANTIZERS, *ROTATIONS, *ATTENTIONS]
     known = dict.fromkeys(kind.name for kind in every)
     if unknown := [name for name in names if name not in known]:
         raise RefusedError(f"{VARIABLE} names {unknown[0]!r}; the kernels are {', '.join(known)}.")
@@ -209,3 +221,19 @@ def choose_rotation(spec: Rotation, matrix: Tensor, columns: int) -> RotationKer
         )
     )
     return best(spec, matrix)
+
+
+def choose_attention(shape: AttentionShape, softmax: QuantizeSoftmax) -> AttentionKernel:
+    def fault(kind: type[AttentionKernel]) -> str | None:
+        return attention_fault(kind(shape, softmax), *sample_batch(shape))
+
+    best = next(
+        kind
+        for kind in _in_order(ATTENTIONS)
+        if kind is PortableAttention
+        or (
+            kind.supports(shape)
+            and is_sound(kind.name, shape, "a quantized softmax", partial(fault, kind))
+        )
+    )
+    return best(shape, softmax)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ..checkpoint.dtypes import dtype_name, dtype_of
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.rebuild import LayerRef, rebuild_model
+from ..checkpoint.rebuild import LayerRef, attention_path, rebuild_model
 from ..checkpoint.schema import DAMAGED, Layer
 from ..checkpoint.witness import check_witnesses
 from ..models.architectures import Architecture, architecture_of
 from ..models.offloading import Offloaded
 from ..numerics.linear import Evaluation, Overrides, StoredLayer
+from .attention_reference import AttentionRef, stored_attention
 
 # Runs one whole layer of the reference on an input.
 Evaluate = Callable[[Tensor, Overrides | None], Evaluation]
@@ -46,6 +47,8 @@ class Reference:
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     # Given a quantized layer's name, its tensors in the checkpoint. A failure's file has them.
     stored: Callable[[str], StoredLayer] | None = None
+    # The quantized attention layers, by their names in the checkpoint.
+    attention: Mapping[str, AttentionRef] = field(default_factory=dict)
     # An offloaded tensor is read only once, so that all copies of the model share its memory.
     _values: dict[int, Tensor] = field(default_factory=dict, init=False)
 
@@ -76,13 +79,23 @@ def rebuilt_reference(
         tensor = checkpoint.read_float(name)
         return tensor.to(served) if tensor.dtype == checkpoint.dtype else tensor
 
+    def cast(layer: Layer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {key: tensor.to(dtype_of(layer, key, served)) for key, tensor in tensors.items()}
+
     def load(name: str) -> StoredLayer:
-        stored, layer = checkpoint.load(name), checkpoint.layers[name]
-        tensors = {key: t.to(dtype_of(layer, key, served)) for key, t in stored.tensors.items()}
-        return replace(stored, tensors=tensors)
+        stored = checkpoint.load(name)
+        return replace(stored, tensors=cast(checkpoint.layers[name], stored.tensors))
 
     check_witnesses(checkpoint)
     model, modules = rebuild_model(checkpoint, read, way_out, served)
+    attention = {
+        name: stored_attention(
+            layer,
+            attention_path(model, name, way_out),
+            {x: cast(own, checkpoint.read_extras(own)) for x, own in layer.operands.items()},
+        )
+        for name, layer in checkpoint.attention.items()
+    }
     description = _DESCRIPTIONS[checkpoint.manifest.origin]
     if served != checkpoint.dtype:
         description += (
@@ -97,4 +110,5 @@ def rebuilt_reference(
         modules,
         lambda name, device: load(name).to(device),
         stored=load,
+        attention=attention,
     )

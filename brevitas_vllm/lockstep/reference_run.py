@@ -6,19 +6,24 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint.schema import Operand
 from ..models.names import expert_of, in_tower
+from ..numerics.attention import attend, latest_keys, quantized_heads
 from ..numerics.bounds import summing_in_float32
 from ..numerics.linear import Evaluation
 from ..numerics.sharding import Shard
 from ..refusals import REFUSALS
 from ..utils.memory import release_freed_memory
 from ..utils.nested import map_tensors
+from ..vllm_utils.attention_tracing import OperandCall
 from ..vllm_utils.tracing import LinearCall, OutputQuantization
+from .attention_reference import AttentionRef
 from .engine_run import EngineRun
 from .recording import Recording, ScheduledTokens, Step
 from .reference import Reference
 from .requests import Request
 from .segment_model import SegmentModel
+from .sites.attention_softmax import SoftmaxCall
 from .sites.embedding import EmbeddingCall
 from .sites.logits import LOGITS, LogitsCall
 from .sites.router import RouterCall, router_site, watch_logits
@@ -37,6 +42,23 @@ def _linear_call(x: Tensor, evaluation: Evaluation) -> LinearCall:
     )
 
 
+def _attention_call(
+    ref: AttentionRef, operand: Operand, x: Tensor, step: Step, device: torch.device
+) -> OperandCall | SoftmaxCall:
+    """For the softmax, `x` is the number of keys that each query sees."""
+    layer, tokens = ref.layer, len(x)
+    if operand == "softmax":
+        *calls, _ = (step.calls.get(each.name) for each in layer.operands.values())
+        heads = [c.output.view(tokens, -1, layer.head_size).transpose(0, 1) for c in calls if c]
+        visible = latest_keys(torch.arange(tokens), x, tokens)
+        output = attend(heads[0], heads[1], heads[2], visible, ref.quantize_softmax(device))
+        return SoftmaxCall(output.transpose(0, 1).contiguous())
+    rows = x.view(tokens, -1, layer.head_size).to(device)
+    result = ref.quantizer(device)(operand, rows) if layer.operands[operand].scheme.input else rows
+    quantized = map_tensors(Tensor.cpu, quantized_heads(result, tokens))
+    return OperandCall(x, quantized, rows.shape[1])
+
+
 @torch.no_grad()
 @summing_in_float32()
 def run_reference(reference: Reference, request: Request, device: torch.device) -> EngineRun:
@@ -44,11 +66,20 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
     step = Step([ScheduledTokens("0", 0, len(request.tokens))])
     # Several modules may each stand for a part of one layer, as q, k and v do for a `qkv_proj`.
     calls_left = Counter(ref.name for ref in reference.modules.values())
+    operands = {
+        layer.name: (ref, operand)
+        for ref in reference.attention.values()
+        for operand, layer in ref.layer.operands.items()
+    }
+    calls_left.update(operands.keys())
 
     def layer_output(name: str, x: Tensor) -> Tensor:
         calls_left[name] -= 1
         if calls_left[name] < 0:
             raise REFUSALS["called-twice"].error(name)
+        if name in operands:
+            step.calls[name] = attended = _attention_call(*operands[name], x, step, device)
+            return attended.output
         release_freed_memory()
         kind, tokens = reference.layers[name].kind, len(x)
         if tokens != len(request.tokens) and expert_of(name) is None and not in_tower(name):
@@ -72,4 +103,6 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
     for number, block in model.expert_blocks.items():
         block.experts.register_forward_pre_hook(partial(record_routing, number))
     step.calls[LOGITS] = LogitsCall(model.logits(request.model_inputs(), layer_output)[-1:])
+    for name in operands.keys() - step.calls.keys():
+        raise REFUSALS["attention-not-called"].error(operands[name][0].layer.name)
     return EngineRun([Recording([step])], {"0": request})

@@ -16,6 +16,7 @@ from ..models.names import block_of
 from ..models.offloading import copy_without_hooks
 from ..models.preparation import replace_modules
 from ..refusals import REFUSALS
+from .attention_reference import install_placeholders
 from .float64 import Float64Mode
 from .reference import Reference
 
@@ -104,6 +105,7 @@ class SegmentModel:
         replace_modules(self.model, as_sparse_block)
         for module in self.model.modules():
             _make_portable(module)
+        install_placeholders(self.model, reference.attention, lambda *x: self._layer_output(*x))
         self.expert_blocks = routing_blocks(self.model)
         self.separate_routers = separate_routers(self.model)
 

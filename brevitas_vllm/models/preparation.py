@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import RefusedError
 from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative
+from .attention import give_eager_attention_its_mask
 from .experts import as_separate_experts, linear_from, router_names
 from .offloading import Offloaded, offload
 
@@ -99,8 +100,10 @@ def prepare(model: Model) -> Model:
     """Turn fused experts, `Conv1D` and subclasses of `nn.Linear` into plain `nn.Linear` layers.
 
     Call it before quantizing. It changes the model in place and returns it; the outputs stay the
-    same, up to rounding. Routers, which must stay in float, are hidden from Brevitas.
+    same, up to rounding. Routers, which must stay in float, are hidden from Brevitas. Brevitas'
+    `eager` attention, which transformers would give no mask, gets the model's.
     """
+    give_eager_attention_its_mask()
 
     def plain(module: nn.Module) -> nn.Module | None:
         if isinstance(module, nn.Linear | Conv1D) and type(module) is not nn.Linear:

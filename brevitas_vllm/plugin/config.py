@@ -66,10 +66,12 @@ class BrevitasConfig(QuantizationConfig):
     def _begin_building(self) -> None:
         """vLLM has no hook for the start of a model, so this runs at the first sign of one."""
         if not self._building:
+            from .attention import prepare_attention
             from .model_loader import prepare_to_load
 
             self._building = True
             prepare_to_load(self.checkpoint)
+            prepare_attention(self.checkpoint.manifest)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: "WeightsMapper") -> None:
         self._begin_building()

@@ -20,6 +20,7 @@ from ..checkpoint.schema import Manifest
 from ..errors import WeightReadError
 from ..models.names import in_tower
 from ..refusals import REFUSALS, check_layer
+from .attention import served_attention
 from .method import BrevitasMethod, served_layers
 
 # The arguments that build a layer again. Only these classes and a platform's replacements for them
@@ -72,6 +73,7 @@ def rebuild_bypassed_layers(model: nn.Module, quant_config: Any) -> None:
 
 def check_all_layers_are_served(model: nn.Module, manifest: Manifest) -> None:
     served = {name for layer in served_layers(model) for name in layer.quant_method.names}
+    served.update(served_attention(model))
     # vLLM leaves the vision tower out if the user asked for the language model only.
     if any(isinstance(module, StageMissingLayer) for module in model.modules()):
         served |= set(filter(in_tower, manifest.layers))
@@ -79,7 +81,7 @@ def check_all_layers_are_served(model: nn.Module, manifest: Manifest) -> None:
         by_stage: list[set[str]] = [set()] * pipeline.world_size
         torch.distributed.all_gather_object(by_stage, served, group=pipeline.cpu_group)
         served = served.union(*by_stage)
-    if unserved := [name for name in manifest.layers if name not in served]:
+    if unserved := [x for x in (*manifest.layers, *(manifest.attention or ())) if x not in served]:
         refusal = REFUSALS["unserved-layer"]
         raise refusal.error(unserved[0], model=type(model).__name__, count=len(unserved))
 

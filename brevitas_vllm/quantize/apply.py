@@ -18,9 +18,10 @@ from ..models.architectures import head_of
 from ..models.experts import router_names
 from ..models.names import expands_latents, in_tower
 from ..models.offloading import Offloaded, compute_on, offload
+from .attention import calibration_windows, quantize_attention
 from .corpus import Corpus
 from .perplexity import Perplexity
-from .presets import DEFAULTS, PRESETS
+from .presets import CALIBRATED_PRESETS, DEFAULTS, PRESETS
 
 
 def quantizers(settings: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -43,7 +44,7 @@ def linear_names(model: Any) -> list[str]:
 @torch.no_grad()
 def apply_preset(model: Any, preset: str) -> Any:
     """Layers that are offloaded stay so, and only one is in memory at a time."""
-    weight, inputs = quantizers(PRESETS[preset])
+    weight, inputs = quantizers((PRESETS | CALIBRATED_PRESETS)[preset])
     names, offloaded = linear_names(model), Offloaded(model)
     if inputs and any(map(expands_latents, names)):
         print("Leaving the inputs of kv_b_proj in float, as MLA needs.", file=sys.stderr)
@@ -80,10 +81,10 @@ def quantize(
 
         arguments = read_recipe(how, source.name)
     processor = source.processor()
-    if processor is None and (evaluation or isinstance(how, Path)):
+    if processor is None and (evaluation or calibration or isinstance(how, Path)):
         raise RefusedError(
-            f"{source.name} has no tokenizer, which a recipe or --perplexity needs to read text. "
-            "Put its files in that folder."
+            f"{source.name} has no tokenizer, which a recipe, --calibration or --perplexity needs "
+            "to read text. Put its files in that folder."
         )
     tokenizer = getattr(processor, "tokenizer", processor)
     perplexity = Perplexity(evaluation, tokenizer, device) if evaluation else None
@@ -96,6 +97,10 @@ def quantize(
     if isinstance(how, Path):
         model = run_recipe(*arguments, calibration, lambda d: measured(source.model(d)), tokenizer)
         return model, processor, perplexity
+    windows = calibration_windows(calibration, tokenizer) if calibration else ()
     model = source.model(offload_to=scratch)
     compute_on(model, device)
-    return apply_preset(measured(model), how), processor, perplexity
+    measured(model)
+    if how in CALIBRATED_PRESETS:
+        quantize_attention(model, CALIBRATED_PRESETS[how], windows, device)
+    return apply_preset(model, how), processor, perplexity

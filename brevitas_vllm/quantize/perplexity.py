@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 from ..errors import RefusedError
+from .attention import with_functional_quantizers
 from .corpus import Corpus
 
 _WINDOW, _MOST_TOKENS = 2048, 1 << 16
@@ -47,7 +48,7 @@ class Perplexity:
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", _WINDOW)
         self._window, losses = min(positions, _WINDOW), []
         step = self._window - len(self._start)
-        with _running_on(model, self._device):
+        with _running_on(model, self._device), with_functional_quantizers(model):
             for at in tqdm(range(0, len(self._tokens), step), "Perplexity", disable=None):
                 ids = torch.tensor(self._start + self._tokens[at : at + step], device=self._device)
                 logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0, :-1]

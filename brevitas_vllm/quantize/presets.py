@@ -48,3 +48,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mxfp4": mx("float_ocp_e2m1", 4),
     "mxfp8": mx("float_ocp_e4m3", 8),
 }
+# These also quantize attention. Its scales are static, so they need text to calibrate on.
+CALIBRATED_PRESETS: dict[str, dict[str, Any]] = {
+    "fp8-kv": PRESETS["fp8"]
+    | {
+        "attn_quant_config": "kv",
+        "attn_scale_type": "static",
+        "attn_quant_granularity": "per_tensor",
+    }
+}

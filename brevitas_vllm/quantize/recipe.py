@@ -25,6 +25,7 @@ from ..errors import RefusedError
 from ..models.names import in_tower
 from ..refusals import REFUSALS
 from ..utils.patching import replaced_attributes
+from .attention import use_sdpa
 from .corpus import Corpus, read_text
 
 # These settings only evaluate or export the quantized model, so they are turned off.
@@ -34,8 +35,16 @@ _RENAMED = {("learned_round", "linear_round"): "identity"}
 # Each of these would fail only after hours of calibration.
 _HOPELESS: list[tuple[Callable[[Any], bool], str]] = [
     (
-        lambda recipe: recipe.quant_sdpa,
-        REFUSALS["attention"].message("quant_sdpa"),
+        lambda recipe: recipe.quant_sdpa and recipe.input_bit_width is None,
+        "quant_sdpa has no effect without input_bit_width, since Brevitas derives attention's "
+        "quantizers from those of the inputs. Set it, or remove quant_sdpa.",
+    ),
+    (
+        # Brevitas gives values the keys' quantizer, whose dynamic scales then run along the tokens.
+        lambda recipe: (
+            recipe.quant_sdpa and (recipe.attn_scale_type or recipe.input_scale_type) == "dynamic"
+        ),
+        REFUSALS["later-tokens"].message("its dynamic v_quant"),
     ),
     (
         lambda recipe: recipe.learned_round and not recipe.gpxq_block_name,
@@ -122,6 +131,8 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     # This kind of rotation always replaces them. Some published recipes leave the flag off, and
     # Brevitas would reject those.
     recipe.replace_rmsnorm |= recipe.rotation == "fused_no_fx"
+    # Both give each layer a module of its own, but a traced model could not be exported.
+    recipe.quant_sdpa = "eager" if recipe.quant_sdpa == "fx" else recipe.quant_sdpa
     for applies, cause in _HOPELESS:
         if applies(recipe):
             raise RefusedError(f"{path}: {cause}")
@@ -178,10 +189,16 @@ def run_recipe(
         tower = [name for name, _ in model.named_modules() if in_tower(name)]
         return quantize(model=model, name_blacklist=name_blacklist + tower, **arguments)
 
+    def from_pretrained(_: str, dtype: Any, attn_implementation: str | None = None) -> Any:
+        model = load(dtype)
+        if attn_implementation:
+            use_sdpa(model)
+        return model
+
     # The pipeline loads its own model, and has no other place at which to prepare it.
     ours = replaced_attributes(
         pipeline,
-        AutoModelForCausalLM=SimpleNamespace(from_pretrained=lambda _, dtype: load(dtype)),
+        AutoModelForCausalLM=SimpleNamespace(from_pretrained=from_pretrained),
         AutoTokenizer=SimpleNamespace(from_pretrained=lambda _: tokenizer),
         layerwise_quantize=but_for_the_tower,
     )

@@ -19,6 +19,12 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from .gaps import lacks
 
 _Ranges = list[tuple[int, int]]
+_PLAIN_CACHES = "auto", "float16", "bfloat16"
+# vLLM allocates these caches as bytes.
+_FP8_CACHES = {
+    **dict.fromkeys(("fp8", "fp8_e4m3"), torch.float8_e4m3fn),
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 class ReferenceBackend(AttentionBackend):
@@ -86,18 +92,31 @@ class ReferenceAttention(AttentionImpl[Any]):
         **features: Any,
     ) -> None:
         asked_for = {
-            "a quantized KV cache": kv_cache_dtype not in ("auto", "float16", "bfloat16"),
+            f"a KV cache in {kv_cache_dtype}": kv_cache_dtype not in (*_PLAIN_CACHES, *_FP8_CACHES),
             "attention that is not causal": attn_type != AttentionType.DECODER,
             **{f"attention with {name}": value is not None for name, value in features.items()},
         }
         if missing := [feature for feature, asked in asked_for.items() if asked]:
             raise lacks(missing)
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
-        self.kv_cache_dtype = kv_cache_dtype
+        self.kv_cache_dtype, self._fp8 = kv_cache_dtype, _FP8_CACHES.get(kv_cache_dtype)
         self._slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
         self._window, self._soft_cap, self._sinks = sliding_window, logits_soft_cap, sinks
         # vLLM gives such a layer the cache of its target, which has written this step's keys.
         self._shares_cache = kv_sharing_target_layer_name is not None
+
+    def _entries(self, layer: Any, key: Tensor, value: Tensor) -> Tensor:
+        """What the cache holds for these keys and values."""
+        if self._fp8 is None:
+            return torch.cat([key, value], -1)
+        scaled = torch.cat([key.float() / layer._k_scale, value.float() / layer._v_scale], -1)
+        largest = torch.finfo(self._fp8).max
+        return scaled.clamp(-largest, largest).to(self._fp8).view(torch.uint8)
+
+    def _keys_and_values(self, layer: Any, entries: Tensor) -> tuple[Tensor, Tensor]:
+        numbers = (entries if self._fp8 is None else entries.view(self._fp8)).float()
+        key, value = numbers[..., : self.head_size], numbers[..., self.head_size :]
+        return (key, value) if self._fp8 is None else (key * layer._k_scale, value * layer._v_scale)
 
     def _mask(self, layer: Any, queries: int, length: int, images: _Ranges) -> Tensor:
         """What to add to the logits of a request's last `queries` tokens."""
@@ -148,19 +167,18 @@ class ReferenceAttention(AttentionImpl[Any]):
         block_size = kv_cache.shape[2]
         if not self._shares_cache:
             rows = (attn_metadata.slot_mapping >= 0).nonzero().flatten()
-            slots, new = attn_metadata.slot_mapping[rows], torch.cat([key, value], -1)
-            kv_cache[slots // block_size, :, slots % block_size] = new[rows]
+            slots, new = attn_metadata.slot_mapping[rows], self._entries(layer, key, value)
+            kv_cache[slots // block_size, :, slots % block_size] = new[rows].to(kv_cache.dtype)
 
         images = attn_metadata.mm_req_doc_ranges or {}
         starts = attn_metadata.query_start_loc.tolist()
         for request, length in enumerate(attn_metadata.seq_lens[: len(starts) - 1].tolist()):
             start, stop = starts[request], starts[request + 1]
             blocks = attn_metadata.block_table_tensor[request, : -(-length // block_size)]
-            history = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length].float()
+            history = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
             attended = self._attend(
                 query[start:stop].transpose(0, 1)[None].float(),
-                history[..., : self.head_size],
-                history[..., self.head_size :],
+                *self._keys_and_values(layer, history),
                 self._mask(layer, stop - start, length, images.get(request, []))[None],
             )
             output[start:stop] = attended[0].transpose(0, 1)

@@ -4,6 +4,7 @@ Damaged files are not in it: it lists the sound models that cannot be served exa
 """
 
 from ..numerics.specs import Scheme
+from .attention import ATTENTION
 from .facts import LayerFacts
 from .features import FEATURES
 from .refusal import Refusal, When
@@ -31,13 +32,6 @@ _NO_OUTPUT_QUANTIZER = "Turn that quantizer off, and export again"
 _ANOTHER_MODEL = "Use another model"
 
 _QUANTIZERS = {
-    "attention": Refusal(
-        "Quantizers on queries, keys, values or the softmax",
-        "only the quantizers of linear layers and embeddings can be served, not those of attention "
-        "or the KV cache",
-        "Quantize again without them, which Brevitas calls quant_sdpa",
-        _WRITING,
-    ),
     "unknown-quantizer": Refusal(
         "Stochastic rounding, or a quantizer with parts of your own",
         "cannot be served exactly, as {detail}",
@@ -406,7 +400,9 @@ _ENGINE = {
     ),
 }
 
-REFUSALS: dict[str, Refusal] = _QUANTIZERS | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE | FEATURES
+REFUSALS: dict[str, Refusal] = (
+    _QUANTIZERS | ATTENTION | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE | FEATURES
+)
 
 
 def check_layer(layer: LayerFacts) -> None:

@@ -19,7 +19,7 @@ def _closest(findings: Iterable[Finding], key: Callable[[Finding], str]) -> dict
 
 
 def _stage(finding: Finding) -> str:
-    if finding.kind in ("attention", "experts", "logits", "sampler"):
+    if finding.kind in ("attention", "quantized softmax", "experts", "logits", "sampler"):
         return finding.kind
     return f"output, {finding.measure}" if finding.stage == "output" else finding.stage
 

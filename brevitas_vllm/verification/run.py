@@ -45,7 +45,8 @@ def _why_only_in_lockstep(reference: Reference) -> str | None:
     """A last bit can flip a code or a choice of experts, and final logits then say nothing."""
     if any(expert_blocks(reference.model)):
         return "rounding can flip a token's experts"
-    if any(each.scheme != Scheme(each.scheme.weight) for each in reference.layers.values()):
+    layers = reference.layers.values()
+    if reference.attention or any(each.scheme != Scheme(each.scheme.weight) for each in layers):
         return "the checkpoint quantizes or transforms activations"
     return None
 

@@ -1,19 +1,23 @@
 """Records what goes into an attention back end, and what comes out.
 
 Only causal attention is recorded, with or without a sliding window or ALiBi. Any other kind, such
-as MLA, is checked as part of the segment around it.
+as MLA, is checked as part of the segment around it. Quantizers in front of attention are recorded
+for every kind.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, wraps
 from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.attention.attention import Attention
 
 from ...lockstep.sites.attention import AttentionCall
+from ...lockstep.sites.attention_softmax import SoftmaxCall
 from ...utils.patching import replaced_attributes
+from ...vllm_utils.attention_tracing import TraceableAttention
 from ...vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
@@ -33,6 +37,7 @@ def keeping_arguments() -> Iterator[None]:
     """
     build = Attention.__init__
 
+    @wraps(build)
     def build_and_keep(layer: Any, *args: Any, **kwargs: Any) -> None:
         build(layer, *args, **kwargs)
         arguments = inspect.signature(build).bind(None, *args, **kwargs).arguments
@@ -42,14 +47,19 @@ def keeping_arguments() -> Iterator[None]:
         yield
 
 
+def _quantizers(layer: Any) -> TraceableAttention | None:
+    return next((x for x in layer.children() if isinstance(x, TraceableAttention)), None)
+
+
 def _is_plain(layer: Any) -> bool:
     # vLLM's subclasses change the mask, as for chunked or cross-attention.
     if type(layer) is not Attention or layer.attn_type != "decoder" or layer.use_mm_prefix:
         return False
     arguments: Any = layer.brevitas_arguments
     others = (value for key, value in arguments.items() if key not in _UNDERSTOOD)
-    unquantized = layer.kv_cache_torch_dtype == layer.dtype
-    return unquantized and all(value is None or value is False for value in others)
+    # A quantized cache rounds what it is given, unless quantizers in front have done so already.
+    keeps_values = layer.kv_cache_torch_dtype == layer.dtype or _quantizers(layer) is not None
+    return keeps_values and all(value is None or value is False for value in others)
 
 
 def _watch(layer: Any, recorder: RankRecorder) -> None:
@@ -60,8 +70,8 @@ def _watch(layer: Any, recorder: RankRecorder) -> None:
         slopes = tuple(map(float, given))
 
     def report(output: Tensor) -> None:
-        call = AttentionCall(*inputs.pop(), output, scale, layer.sliding_window, slopes)
-        recorder.add(layer.layer_name, call)
+        settings = scale, layer.sliding_window, slopes, layer.kv_cache_torch_dtype != layer.dtype
+        recorder.add(layer.layer_name, AttentionCall(*inputs.pop(), output, *settings))
 
     def forward(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         # A model that writes the KV cache itself passes no keys.
@@ -75,6 +85,21 @@ def _watch(layer: Any, recorder: RankRecorder) -> None:
     wrap_method(layer.impl, "forward", forward)
 
 
+def _watch_softmax(layer: Any, name: str, recorder: RankRecorder) -> None:
+    def forward(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        result = attend(*args, **kwargs)
+        call = SoftmaxCall(kwargs["output"], (layer.impl.kernel.name,))
+        observe(partial(recorder.add, name), call)
+        return result
+
+    wrap_method(layer.impl, "forward", forward)
+
+
 def attach(recorder: RankRecorder) -> None:
-    for module in filter(_is_plain, recorder.model.modules()):
-        _watch(module, recorder)
+    for module in recorder.model.modules():
+        if (quantizers := _quantizers(module)) is not None:
+            quantizers.trace_operands(recorder.add)
+        if quantizers is not None and quantizers.softmax_name:
+            _watch_softmax(module, quantizers.softmax_name, recorder)
+        elif _is_plain(module):
+            _watch(module, recorder)

@@ -55,7 +55,10 @@ _UNKNOWN = (
     "Brevitas 0.13 writes no such thing. If a later one did, upgrade brevitas-vllm or use "
     "`brevitas_vllm.export`."
 )
-_REFUSED = {"act_quant": REFUSALS["attention"], "rotation_config": REFUSALS["unrecorded-rotation"]}
+_REFUSED = {
+    "act_quant": REFUSALS["unrecorded-attention"],
+    "rotation_config": REFUSALS["unrecorded-rotation"],
+}
 
 
 @dataclass(frozen=True)

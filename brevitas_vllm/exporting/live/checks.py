@@ -31,6 +31,10 @@ _ROTARY = (
     "the model was trained, so at long positions it differs from this model. To evaluate what is "
     "served, load the model in its dtype and cast only the quantized layers."
 )
+_TOWER_ATTENTION = (
+    "Brevitas' functional mode also quantizes the attention of a vision tower, which vLLM serves "
+    "in float. So with images, the served model differs from the one in that mode."
+)
 
 
 def check_model(model: Any) -> None:
@@ -73,7 +77,7 @@ def _never_reached(quant_model: QuantModel) -> Iterator[str]:
 
 
 def check_layers(quant_model: QuantModel) -> None:
-    if not quant_model.layers:
+    if not (quant_model.layers or quant_model.attention):
         raise RefusedError(
             "The model has no quantized linear layer. Either Brevitas has not quantized it, or its "
             "layers are not plain nn.Linear: call `brevitas_vllm.prepare` before quantizing."
@@ -98,6 +102,10 @@ def caveats(quant_model: QuantModel, manifest: Manifest, floats: FloatShare) -> 
     yield from _float_warning(floats)
     if manifest.depends_on_batch:
         yield BATCH_WARNING
+    if any(x.is_shared for x in quant_model.attention.values()) and any(
+        map(in_tower, quant_model.configured)
+    ):
+        yield _TOWER_ATTENTION
     if unrounded_frequencies(quant_model.model):
         yield _ROTARY
     layers = map(manifest.layer, manifest.layers)

@@ -32,6 +32,7 @@ from ...numerics.samples import sample_input
 from ...refusals import REFUSALS
 from ...utils.memory import release_freed_memory, releasing_memory
 from ..checks import LayerChecker
+from .attention import attention_witnesses, export_attention
 from .checks import caveats, check_layers, check_model
 from .float_tensors import float_tensors, stored_config
 from .layers import export_layer
@@ -61,6 +62,11 @@ def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
     checker = LayerChecker(model)
     layers: list[Layer] = []
     extras: dict[str, Tensor] = {}
+    attention = []
+    for name, each in quant_model.attention.items():
+        attention_layer, tensors = export_attention(name, each, model.dtype)
+        attention.append(attention_layer)
+        extras |= tensors
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in float_tensors(quant_model):
@@ -74,7 +80,8 @@ def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
             yield from ((f"{name}.{key}", stored.tensors[key]) for key in layer.row_shapes())
 
     write_weights(weights(), folder)
-    manifest = make_manifest(layers, dtype_name(model.dtype), model.config.model_type)
+    manifest = make_manifest(layers, dtype_name(model.dtype), model.config.model_type, attention)
+    extras |= attention_witnesses(manifest, quant_model.attention, model.dtype)
     for name in witnessed_layers(manifest):
         extras |= _witness(manifest.layer(name), modules[name], model.dtype)
     save_tensors(extras, folder / EXTRAS)
@@ -91,7 +98,7 @@ def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
     if not request.image and (tower := next(filter(in_tower, checkpoint.layers), None)):
         raise REFUSALS["tower-without-image"].error(tower)
     way_out = f"The config does not describe a change to the model. {_CHANGED.way_out}."
-    device = next(iter(quant_model.layers.values())).device
+    device = next((each.device for each in quant_model.layers.values()), _CPU)
     rebuilt = rebuilt_reference(checkpoint, way_out)
     rebuilt.model.config._attn_implementation = model.config._attn_implementation
     run = run_reference(rebuilt, request, device)

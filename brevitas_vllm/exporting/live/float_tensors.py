@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from brevitas.nn import QuantScaledDotProductAttention
 from brevitas.nn.mixin.parameter import QuantWeightMixin
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -64,7 +65,7 @@ def _float_modules(
 
     This avoids `state_dict`, which Brevitas overrides and which would visit every quantizer.
     """
-    if path in skipped:
+    if path in skipped or isinstance(module, QuantScaledDotProductAttention):
         return
     if _stays_fused(module, path, skipped):
         yield path, module

@@ -1,6 +1,9 @@
 """Turns one live Brevitas layer into stored tensors, and proves that they compute the same."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from traceback import walk_tb
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -8,7 +11,7 @@ from torch import Tensor
 from ...checkpoint.schema import Layer
 from ...errors import FormatError
 from ...numerics.bounds import compare_relative, transform_bound
-from ...numerics.linear import Evaluation, Overrides, StoredLayer
+from ...numerics.linear import Overrides, StoredLayer
 from ...numerics.packing import pack, to_patterns
 from ...numerics.samples import sample_input
 from ...numerics.specs import ActivationSpec, Scheme, WeightSpec
@@ -18,6 +21,8 @@ from .live_layer import LayerRefusedError, LiveLayer, unknown_quantizer
 from .quant_model import QuantModule
 from .quantizer_specs import describe_activation, describe_weight
 from .wrappers import describe_wrappers
+
+T = TypeVar("T")
 
 
 def _read_weight(live: LiveLayer, weight: Tensor) -> tuple[WeightSpec | None, dict[str, Tensor]]:
@@ -46,12 +51,12 @@ def _read_weight(live: LiveLayer, weight: Tensor) -> tuple[WeightSpec | None, di
     return spec, tensors
 
 
-def _read_activation(
-    live: LiveLayer, side: str, sample: Quantized | None
+def read_activation(
+    proxy: Any, side: str, sample: Quantized | None, group_dim: int = -1
 ) -> tuple[ActivationSpec | None, dict[str, Tensor]]:
     if sample is None:
         return None, {}
-    spec = describe_activation(live.proxy(side), side, sample)
+    spec = describe_activation(proxy, side, sample, group_dim)
     if spec.dynamic:
         return spec, {}
     if sample.scale.numel() != 1:
@@ -60,7 +65,7 @@ def _read_activation(
     return spec, {key: value.reshape(()) for key, value in values.items() if value is not None}
 
 
-def _run_brevitas(live: LiveLayer, x: Tensor) -> Evaluation:
+def run_brevitas(live: Callable[[Tensor], T], x: Tensor) -> T:
     """Brevitas builds some layers that it cannot run. Its own message says why."""
     try:
         return live(x)
@@ -74,10 +79,12 @@ def _run_brevitas(live: LiveLayer, x: Tensor) -> Evaluation:
 
 def _read(live: LiveLayer, x: Tensor) -> StoredLayer:
     transforms, tensors = describe_wrappers(live.quant_module)
-    call = _run_brevitas(live, x)
+    call = run_brevitas(live, x)
     weight, weight_tensors = _read_weight(live, call.weight)
-    input_spec, input_tensors = _read_activation(live, "input", call.quantized)
-    output_spec, output_tensors = _read_activation(live, "output", call.quantized_output)
+    input_spec, input_tensors = read_activation(live.proxy("input"), "input", call.quantized)
+    output_spec, output_tensors = read_activation(
+        live.proxy("output"), "output", call.quantized_output
+    )
     tensors |= weight_tensors | input_tensors | output_tensors
     if call.bias is not None:
         added = live.quant_module.bias == "added"
@@ -115,13 +122,23 @@ def _prove(stored: StoredLayer, live: LiveLayer, x: Tensor) -> None:
             raise unknown_quantizer(f"format 1 does not reproduce Brevitas here ({what}: {count})")
 
 
+@contextmanager
+def naming_refusals(name: str) -> Iterator[None]:
+    try:
+        yield
+    except LayerRefusedError as error:
+        raise error.refusal.error(name, **error.details) from error.__cause__
+    except FormatError as error:
+        raise REFUSALS["unknown-quantizer"].error(name, detail=error) from None
+
+
 @torch.no_grad()
 def export_layer(
     name: str, quant_module: QuantModule, dtype: torch.dtype
 ) -> tuple[Layer, StoredLayer]:
     """Runs on the layer's own device. The layer is not changed."""
     weight, columns = quant_module.core.weight, quant_module.in_features
-    try:
+    with naming_refusals(name):
         if weight.dtype != dtype:
             raise LayerRefusedError("mixed-dtypes", dtype=weight.dtype)
         live = LiveLayer(quant_module, quant_module.device)
@@ -133,7 +150,3 @@ def export_layer(
             _prove(stored, live, batch)
         bias, kind = quant_module.bias, quant_module.kind
         return Layer(name, stored.scheme, len(weight), columns, bias, kind), stored
-    except LayerRefusedError as error:
-        raise error.refusal.error(name, **error.details) from error.__cause__
-    except FormatError as error:
-        raise REFUSALS["unknown-quantizer"].error(name, detail=error) from None

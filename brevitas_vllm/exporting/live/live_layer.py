@@ -84,7 +84,7 @@ class QuantizerOutput:
         return Quantized(codes, per_group(self.scale), zero_point, self.group_size, shard)
 
 
-class _Hooks(ExitStack):
+class Hooks(ExitStack):
     """Hooks that last for one call. Each method returns a list that the call will fill."""
 
     def output(self, module: nn.Module | None) -> list[Any]:
@@ -154,7 +154,7 @@ class LiveLayer:
     @torch.no_grad()
     def __call__(self, x: Tensor, overrides: Overrides | None = None) -> Evaluation:
         quant_module, overrides = self.quant_module, overrides or Overrides()
-        with _Hooks() as hooks, warnings.catch_warnings():
+        with Hooks() as hooks, warnings.catch_warnings():
             # Brevitas warns about metadata of its output that nothing here uses.
             warnings.filterwarnings("ignore", "Computing zero point|Could not compute output scale")
             transformed = [

@@ -19,6 +19,7 @@ from ...models.names import rename
 from ...models.offloading import Offloaded
 from ...models.preparation import as_stored, replace_modules
 from ...refusals import REFUSALS
+from .attention_modules import QuantAttention, quant_attention
 
 WRAPPERS = RotatedModule, EqualizedModule, ErrorCorrectedModule
 
@@ -68,13 +69,16 @@ def _candidates(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]
             yield from _candidates(child, f"{prefix}{name}.")
 
 
-def _refuse_stray_quantizers(model: nn.Module, layers: dict[str, QuantModule]) -> None:
+def _refuse_stray_quantizers(
+    model: nn.Module, layers: dict[str, QuantModule], attention: list[QuantAttention]
+) -> None:
     served = {
         id(child) for quant_module in layers.values() for child in quant_module.core.children()
     }
+    served |= {id(x.act_quant) for each in attention for x in each.quantizers.values()}
     for name, module in model.named_modules():
         if is_enabled(module) and id(module) not in served:
-            raise REFUSALS["attention"].error(name)
+            raise REFUSALS["stray-quantizer"].error(name)
 
 
 class QuantModel:
@@ -87,10 +91,11 @@ class QuantModel:
         with without_parameters():
             configured = replace_modules(type(model)(copy.deepcopy(model.config)), as_stored)
         self.configured: dict[str, Any] = dict(configured.named_modules(remove_duplicate=False))
-        modules = dict(self._find())
-        _refuse_stray_quantizers(model, modules)
+        modules, attention = dict(self._find()), list(quant_attention(model))
+        _refuse_stray_quantizers(model, modules, attention)
         # The keys are the layers' names in the checkpoint.
         self.layers = {name: f for path, f in modules.items() if (name := self.stored_name(path))}
+        self.attention = {name: x for x in attention if (name := self.stored_name(x.path))}
 
     def stored_name(self, path: str) -> str | None:
         """The checkpoint's name for a module or tensor, or None if it is left out."""

@@ -151,10 +151,10 @@ def describe_weight(proxy: Any, seen: QuantizerOutput) -> WeightSpec:
     return WeightSpec(_element(core), per, seen.group_size, seen.zero_point is not None, group_dim)
 
 
-def describe_activation(proxy: Any, side: str, sample: Quantized) -> ActivationSpec:
+def describe_activation(proxy: Any, side: str, sample: Quantized, group_dim: int) -> ActivationSpec:
     """`sample` is any output of the quantizer. Only its shapes and dtypes are used."""
     core = core_of(proxy)
-    if sample.group_size and proxy.group_dim != -1:
+    if sample.group_size and proxy.group_dim != group_dim:
         raise LayerRefusedError("group-dimension", side=side, dimension=proxy.group_dim)
     scaling = core.scaling_impl
     kind = _look_up(_SCALINGS, scaling, f"{side} scaling")

@@ -9,6 +9,7 @@ from ...checkpoint.reader import Checkpoint
 from ...checkpoint.rebuild import LayerRef
 from ...errors import RefusedError
 from ...lockstep.reference import Reference
+from .attention import live_attention
 from .live_layer import LiveLayer
 from .quant_model import QuantModel
 
@@ -35,6 +36,7 @@ def live_reference(quant_model: QuantModel, checkpoint: Checkpoint) -> Reference
     }
     theirs = {name: (*f.core.weight.shape, len(f.transforms)) for name, f in modules.items()}
     odd = [name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name)]
+    odd += sorted(quant_model.attention.keys() ^ checkpoint.attention.keys())
     if odd or model.dtype != checkpoint.dtype:
         raise RefusedError(
             f"The reference and the checkpoint differ in {odd[0] if odd else 'dtype'}. Pass the "
@@ -50,4 +52,8 @@ def live_reference(quant_model: QuantModel, checkpoint: Checkpoint) -> Reference
         lambda name, device: LiveLayer(modules[name], device),
         buffers=frequencies,
         stored=checkpoint.load,
+        attention={
+            name: live_attention(quant_model.attention[name], layer)
+            for name, layer in checkpoint.attention.items()
+        },
     )

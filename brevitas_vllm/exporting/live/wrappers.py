@@ -20,15 +20,17 @@ def _padded(wrapper: Any, width: int) -> int:
     return width
 
 
-def _rotation(wrapper: Any, width: int) -> tuple[Rotation, Tensor]:
-    padded = _padded(wrapper, width)
-    size = wrapper.hidden_dim or padded
+def hadamard(size: int, padded_width: int | None = None) -> tuple[Rotation, Tensor]:
     try:
         matrix, order = get_hadK(size)
     except AssertionError:
         raise unknown_quantizer(f"Brevitas has no Hadamard matrix of size {size}") from None
-    spec = Rotation(size, order, padded if padded != width else None)
-    return spec, torch.ones(1, 1) if matrix is None else matrix
+    return Rotation(size, order, padded_width), torch.ones(1, 1) if matrix is None else matrix
+
+
+def _rotation(wrapper: Any, width: int) -> tuple[Rotation, Tensor]:
+    padded = _padded(wrapper, width)
+    return hadamard(wrapper.hidden_dim or padded, padded if padded != width else None)
 
 
 def _multiplier(wrapper: Any) -> tuple[Multiplier, Tensor]:

@@ -5,6 +5,8 @@ the same name for each kind that is recorded, which says where vLLM computes it.
 """
 
 from .attention import AttentionSite
+from .attention_operands import OperandSite
+from .attention_softmax import SoftmaxSite
 from .base import Site
 from .embedding import EmbeddingSite
 from .experts import ExpertsSite
@@ -17,7 +19,9 @@ from .unrecorded import UnrecordedLayer
 SITE_KINDS: tuple[type[Site], ...] = (
     EmbeddingSite,
     LinearSite,
+    OperandSite,
     AttentionSite,
+    SoftmaxSite,
     RouterSite,
     ExpertsSite,
     LogitsSite,

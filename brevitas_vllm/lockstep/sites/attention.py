@@ -3,9 +3,9 @@
 Each query is compared against all earlier keys of its sequence, so a KV cache that loses or mixes
 up entries fails here.
 
-Models differ in how they lay out and scale a head, so the queries and keys themselves are not
-compared with those in transformers. They belong to the segment before the next layer, which the
-reference computes in full. That segment therefore fails too if this site does.
+Models differ in how they lay out and scale a head, so float queries and keys are not compared with
+those in transformers. They belong to the segment before the next layer, which the reference
+computes in full. That segment therefore fails too if this site does.
 """
 
 from collections.abc import Iterator
@@ -39,6 +39,7 @@ class AttentionCall:
     scale: float
     sliding_window: int | None
     alibi_slopes: tuple[float, ...] | None
+    quantized_cache: bool = False
 
 
 def _mask(call: AttentionCall, positions: Tensor, length: int) -> Tensor:
@@ -69,6 +70,18 @@ def _attend(call: AttentionCall, positions: Tensor) -> tuple[Tensor, Tensor]:
     return rounded.transpose(0, 1).flatten(1), precise.transpose(0, 1).flatten(1)
 
 
+def query_tiles(site: Site) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The rows to check, a few of one sequence at a time, with their positions and keys' rows."""
+    checked = torch.zeros_like(site.run.step_of, dtype=torch.bool)
+    for step in site.calls:
+        checked[site.rows(step)[site.sample(step)]] = True
+    for sequence in site.run.sequences:
+        rows = torch.tensor(sequence.rows)
+        own = checked[rows[sequence.first_own :]].nonzero()[:, 0] + sequence.first_own
+        for positions in own.split(_QUERIES_PER_TILE) if len(own) else ():
+            yield rows[positions], positions, rows[: positions[-1] + 1]
+
+
 class AttentionSite(Site):
     kind = "attention"
 
@@ -80,19 +93,12 @@ class AttentionSite(Site):
         return join_rows([by_rank[rank] for by_rank in self.calls.values()])
 
     def _compare_rank(self, rank: int) -> Finding:
-        whole, checked = self._all_rows(rank), torch.zeros_like(self.run.step_of, dtype=torch.bool)
-        for step in self.calls:
-            checked[self.rows(step)[self.sample(step)]] = True
-        pieces = []
-        for sequence in self.run.sequences:
-            rows = torch.tensor(sequence.rows)
-            own = checked[rows[sequence.first_own :]].nonzero()[:, 0] + sequence.first_own
-            for positions in own.split(_QUERIES_PER_TILE) if len(own) else ():
-                queries, keys = rows[positions], rows[: positions[-1] + 1]
-                call = replace(
-                    whole, query=whole.query[queries], key=whole.key[keys], value=whole.value[keys]
-                )
-                pieces.append((queries, *_attend(call, positions)))
+        whole, pieces = self._all_rows(rank), []
+        for queries, positions, keys in query_tiles(self):
+            call = replace(
+                whole, query=whole.query[queries], key=whole.key[keys], value=whole.value[keys]
+            )
+            pieces.append((queries, *_attend(call, positions)))
         rows, rounded, precise = map(torch.cat, zip(*pieces, strict=True))
         bound = attention_bound(segment_bound(rounded, precise), self.keys_of(rows))
         distance = closest(relative_error(whole.output[rows].flatten(1), precise), bound)
@@ -104,6 +110,9 @@ class AttentionSite(Site):
     def failed_op(self, finding: Finding) -> FailedOp | None:
         """It has the worst token's query, and the keys and values up to the end of its chunk."""
         assert finding.token
+        # `replay` has no quantized cache, and so would not show the fault.
+        if self.first_calls[finding.ranks[0]].quantized_cache:
+            return None
         row, position = finding.token.row, finding.token.position
         sequence = next(each for each in self.run.sequences if row in each.rows[each.first_own :])
         rows = torch.tensor(sequence.rows)

@@ -1,5 +1,6 @@
 """The Triton programs. Importing this imports Triton."""
 
+from .attention import attention
 from .decode import decode_matmul
 from .experts import combine, route, silu_and_mul
 from .hadamard import hadamard
@@ -7,6 +8,7 @@ from .quantize import quantize, summarize
 from .scaled import scaled_matmul
 
 __all__ = [
+    "attention",
     "combine",
     "decode_matmul",
     "hadamard",

@@ -16,6 +16,7 @@ program = triton.jit(
     do_not_specialize=[
         *("tokens", "count", "slots", "top_k", "block_slots"),
         *("scale_pitch", "has_bias", "trips_per_split"),
+        *("table_pitch", "page_size"),
     ]
 )
 

@@ -1,0 +1,236 @@
+"""Gives vLLM's `Attention` layers their quantizers, their back end and their kind of KV cache.
+
+All three depend on the arguments that a model builds the layer with, which vLLM does not show a
+quantization config. So `Attention.__init__` is wrapped, in a worker whose checkpoint needs that.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention.attention import Attention
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import _encode_layer_name
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from ..checkpoint.dtypes import dtype_name
+from ..checkpoint.kv_cache import FP8_NAMES, unevaluated_cache
+from ..checkpoint.schema import AttentionLayer, Manifest
+from ..models.names import block_of
+from ..refusals import REFUSALS
+from .attention_quantizers import AttentionQuantizers, Placement, opaque_operands
+from .fp8_cache import FP8_CACHE, cache_fault, set_cache_scales
+from .softmax_backend import SoftmaxBackend
+
+_logger = init_logger("vllm.brevitas")
+# Builds an `Attention` from its arguments by name.
+Build = Callable[[Any, Mapping[str, Any]], None]
+# The arguments of `Attention` that our own back end allows for.
+_PLAIN = {
+    *("num_heads", "head_size", "head_size_v", "num_kv_heads", "scale", "attn_type", "prefix"),
+    *("per_layer_sliding_window", "cache_config", "quant_config"),
+}
+# With an FP8 cache, vLLM rounds the queries to FP8 for this back end, which also takes them whole.
+_TAKES_ANY_QUERIES = "TRITON_ATTN"
+_PROBED = "brevitas.probe.0"
+# By a layer's shape and scheme: the back end for its FP8 cache, or why there is none.
+_fp8_backends: dict[object, Any] = {}
+
+
+def _with_cache(arguments: Mapping[str, Any], cache_dtype: str) -> dict[str, Any]:
+    """The engine's own config stays as it is, since other layers and a draft model read it."""
+    config = copy.copy(arguments.get("cache_config") or get_current_vllm_config().cache_config)
+    config.cache_dtype = cache_dtype
+    return {**arguments, "cache_config": config}
+
+
+def _probe(build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuantizers) -> Any:
+    """The back end that these arguments give, if its FP8 cache is exact. Otherwise the reason."""
+    layer: Any = Attention.__new__(Attention)
+    config, fault = get_current_vllm_config(), None
+    try:
+        with quantizers.placement.device:
+            build(layer, _with_cache(arguments, FP8_CACHE) | {"prefix": _PROBED})
+        name = layer.attn_backend.get_name()
+        if layer.query_quant is not None and name != _TAKES_ANY_QUERIES:
+            return f"{name} would round the queries to FP8"
+        # A builder of metadata makes its host tensors without naming a device.
+        with torch.device("cpu"):
+            fault = cache_fault(layer, quantizers, config)
+    except Exception as error:  # A device or a back end without FP8 must not stop the engine.
+        return f"vLLM raises {type(error).__name__}: {error}"
+    finally:
+        config.compilation_config.static_forward_context.pop(_PROBED, None)
+    return f"on {name}, {fault}" if fault else layer.attn_backend
+
+
+def _fp8_backend(
+    build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuantizers
+) -> Any:
+    """vLLM's own choice comes first. Unless the user has made one, Triton's is tried next."""
+    case = repr({k: v for k, v in arguments.items() if k != "prefix"}), str(quantizers.layer)
+    if case not in _fp8_backends:
+        found = _probe(build, arguments, quantizers)
+        is_free = get_current_vllm_config().attention_config.backend is None
+        if isinstance(found, str) and is_free and current_platform.is_cuda_alike():
+            triton = AttentionBackendEnum[_TAKES_ANY_QUERIES].get_class()
+            other = _probe(build, {**arguments, "attn_backend": triton}, quantizers)
+            found = f"{found}; {other}" if isinstance(other, str) else other
+        _fp8_backends[case] = found
+    return _fp8_backends[case]
+
+
+def _choose_cache(
+    build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuantizers
+) -> tuple[Mapping[str, Any], str | None]:
+    """The arguments to build the layer with, and if its cache cannot hold codes, why not."""
+    asked = get_current_vllm_config().cache_config.cache_dtype
+    if not quantizers.layer.fits_fp8_cache:
+        return arguments, "vLLM has no cache for its codes"
+    if asked not in ("auto", *FP8_NAMES):
+        return arguments, f"--kv-cache-dtype is {asked}"
+    if quantizers.softmax_name:
+        return _with_cache(arguments, FP8_CACHE), None
+    if arguments.get("attn_backend"):
+        return arguments, "the model has chosen its back end"
+    if isinstance(found := _fp8_backend(build, arguments, quantizers), str):
+        return arguments, found
+    return _with_cache(arguments, FP8_CACHE) | {"attn_backend": found}, None
+
+
+def _lacks(layer: AttentionLayer, arguments: Mapping[str, Any]) -> Iterator[str]:
+    if arguments.get("kv_sharing_target_layer_name"):
+        yield "the KV cache of another layer"
+    if arguments.get("attn_type", "decoder") != "decoder":
+        yield "no causal mask"
+    for size in {arguments["head_size"], arguments.get("head_size_v")} - {None, layer.head_size}:
+        yield f"heads of {size}, and not of {layer.head_size}"
+
+
+def _softmax_lacks(layer: AttentionLayer, arguments: Mapping[str, Any]) -> Iterator[str]:
+    config = get_current_vllm_config()
+    for name, value in arguments.items():
+        if name not in _PLAIN and value is not None and value is not False:
+            yield "this model's kind of mask" if name == "attn_backend" else name
+    if config.model_config.is_mm_prefix_lm:
+        yield "a mask for images"
+    parallel, asked = config.parallel_config, config.cache_config.cache_dtype
+    if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
+        yield "context parallelism"
+    if unevaluated_cache(asked, dtype_name(config.model_config.dtype), [layer]):
+        yield f"a KV cache in {asked} for these quantizers"
+
+
+def _forward(layer: Any, query: Tensor, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    if key is None or value is None:
+        what = "keys that the model writes into the cache itself"
+        raise REFUSALS["vllm-attention"].error(layer.brevitas.layer.name, what=what)
+    if torch.compiler.is_compiling():
+        operands = opaque_operands(query, key, value, _encode_layer_name(layer.layer_name))
+    else:
+        operands = layer.brevitas(query, key, value)
+    return type(layer).forward(layer, *operands, *args, **kwargs)
+
+
+def _after_loading(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """vLLM's own step sets the cache's scales to 1."""
+    type(layer).process_weights_after_loading(layer, *args, **kwargs)
+    quantizers = layer.brevitas
+    if quantizers.softmax_name:
+        layer.impl.prepare(quantizers)
+        _logger.info_once("The quantized softmax runs on %s.", layer.impl.kernel.name)
+    elif quantizers.layer.fits_fp8_cache and layer.kv_cache_dtype in FP8_NAMES:
+        set_cache_scales(layer, quantizers)
+
+
+def _log_cache(layer: Any, why_not: str | None) -> None:
+    scheme, name = str(layer.brevitas.layer), layer.kv_cache_dtype
+    if layer.brevitas.cached_as_codes:
+        _logger.info_once("Attention (%s): the KV cache holds Brevitas' FP8 codes.", scheme)
+    elif layer.kv_cache_torch_dtype == layer.dtype:
+        why, bits = why_not or "--kv-cache-dtype-skip-layers names it", 8 * layer.dtype.itemsize
+        _logger.info_once("Attention (%s): the KV cache stays %d bits wide: %s.", scheme, bits, why)
+    else:
+        message = "Attention (%s): its KV cache in %s is not what Brevitas evaluated: %s."
+        _logger.warning_once(message, scheme, name, why_not)
+
+
+def _build_quantized(
+    build: Build, layer: Any, own: AttentionLayer, arguments: Mapping[str, Any], checkpoint: Any
+) -> None:
+    for what in _lacks(own, arguments):
+        raise REFUSALS["vllm-attention"].error(own.name, what=what)
+    config = get_current_vllm_config()
+    placement = Placement(config.model_config.dtype, torch.empty(0).device)
+    sizes = arguments["num_heads"], arguments["scale"]
+    quantizers = AttentionQuantizers(own, checkpoint.read_extras, placement, *sizes)
+    arguments = {**arguments, "scale": 1.0}
+    if quantizers.softmax_name:
+        for what in _softmax_lacks(own, arguments):
+            raise REFUSALS["softmax-variant"].error(own.name, what=what)
+        arguments["attn_backend"] = SoftmaxBackend
+    arguments, why_not = _choose_cache(build, arguments, quantizers)
+    build(layer, arguments)
+    quantizers.cached_as_codes = why_not is None and layer.kv_cache_dtype == FP8_CACHE
+    if quantizers.cached_as_codes:
+        layer.query_quant = None
+    layer.brevitas = quantizers
+    layer.forward = partial(_forward, layer)
+    layer.process_weights_after_loading = partial(_after_loading, layer)
+    _log_cache(layer, why_not)
+
+
+def _of_block(manifest: Manifest, prefix: str) -> AttentionLayer | None:
+    """vLLM's models have many names for an attention module, but each has its block's number."""
+    names = (name for name in manifest.attention or () if block_of(f"{name}.") == block_of(prefix))
+    return next(map(manifest.attention_layer, names), None)
+
+
+def _wrap_attention() -> None:
+    """From now on, each `Attention` gets any quantizers that its model's checkpoint has for it."""
+    unwrapped = Attention.__init__
+    if hasattr(unwrapped, "is_brevitas"):
+        return
+
+    def build(layer: Any, arguments: Mapping[str, Any]) -> None:
+        unwrapped(layer, **arguments)
+
+    @wraps(unwrapped)
+    def build_any(layer: Any, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(list(inspect.signature(unwrapped).parameters)[1:], args, strict=False))
+        given |= kwargs
+        config = given.get("quant_config") or get_current_vllm_config().quant_config
+        checkpoint, prefix = getattr(config, "checkpoint", None), given.get("prefix", "")
+        if checkpoint and (own := _of_block(checkpoint.manifest, prefix)):
+            return _build_quantized(build, layer, own, given, checkpoint)
+        target = given.get("kv_sharing_target_layer_name")
+        if checkpoint and target and (own := _of_block(checkpoint.manifest, target)):
+            raise REFUSALS["vllm-attention"].error(own.name, what=f"a KV cache that {prefix} reads")
+        return build(layer, given)
+
+    vars(build_any)["is_brevitas"] = True
+    Attention.__init__ = build_any  # type: ignore[method-assign]
+
+
+def prepare_attention(manifest: Manifest) -> None:
+    """Call this as vLLM begins to build the model."""
+    config, layers = get_current_vllm_config(), manifest.attention_layers.values()
+    dtypes = config.cache_config.cache_dtype, dtype_name(config.model_config.dtype)
+    if warning := unevaluated_cache(*dtypes, layers):
+        _logger.warning_once(warning)
+    if layers:
+        _wrap_attention()
+
+
+def served_attention(model: nn.Module) -> list[str]:
+    """The checkpoint's names for the attention layers that have got their quantizers."""
+    names = [x.layer.name for x in model.modules() if isinstance(x, AttentionQuantizers)]
+    for name in (name for name in names if names.count(name) > 1):
+        raise REFUSALS["vllm-attention"].error(name, what="a second attention layer in its block")
+    return names

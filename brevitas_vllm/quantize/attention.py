@@ -1,0 +1,81 @@
+"""Has Brevitas insert and calibrate the quantizers of attention."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from brevitas.graph.calibrate import calibration_mode
+from brevitas.graph.quantize import functional_quantization_mode
+from brevitas.nn import QuantScaledDotProductAttention, ScaledDotProductAttention
+from brevitas_examples.common.generative.quantize import generate_quantizers
+from brevitas_examples.llm.llm_quant.mha_layers import quant_sdpa_attention_forward
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from tqdm import tqdm
+from transformers import AttentionInterface
+
+from ..errors import RefusedError
+from ..models.attention import EAGER, attention_modules, check_attention
+from .corpus import Corpus
+from .presets import DEFAULTS
+
+_QUANTIZERS = "q_scaled_quant", "k_transposed_quant", "v_quant", "attn_output_weights_quant"
+_WINDOW, _WINDOWS = 512, 16
+
+
+def use_sdpa(model: Any) -> None:
+    """Refuses a model whose attention could not be served, before any calibration."""
+    check_attention(model)
+    for module in attention_modules(model).values():
+        module.config._attn_implementation = "sdpa"
+
+
+def with_functional_quantizers(model: Any) -> AbstractContextManager[Any]:
+    """What Brevitas has inserted in its `functional` way runs only inside this."""
+    if not hasattr(model, str(scaled_dot_product_attention)):
+        return nullcontext()
+    modules = {scaled_dot_product_attention: ScaledDotProductAttention}
+    mode: AbstractContextManager[Any] = functional_quantization_mode(model, modules)
+    return mode
+
+
+def quantized_sdpa(settings: Mapping[str, Any]) -> Any:
+    """Brevitas' attention, given arguments for its `generate_quantizers`."""
+    made = generate_quantizers(**{**DEFAULTS, **settings}, quant_attn_mode="sdpa")
+    return QuantScaledDotProductAttention(**{name: made[name] for name in _QUANTIZERS})
+
+
+def insert_eagerly(owner: Any, module: nn.Module) -> None:
+    """What Brevitas' `eager` way does, but for a module that we choose."""
+    AttentionInterface.register(EAGER, quant_sdpa_attention_forward)
+    owner.attn, owner.config._attn_implementation = module, EAGER
+
+
+def calibration_windows(corpus: Corpus, tokenizer: Any) -> Sequence[Tensor]:
+    """Each begins as a request does, since the first token's keys and values are unlike others."""
+    text = corpus.text(tokenizer, _WINDOW * _WINDOWS, "train")
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    if len(tokens) < _WINDOW:
+        raise RefusedError(
+            f"{corpus.name} has {len(tokens)} tokens; calibration needs {_WINDOW} or more."
+        )
+    first = [x for x in tokenizer("")["input_ids"][:1] if x == tokenizer.bos_token_id]
+    starts = range(0, len(tokens) - _WINDOW + 1, max(_WINDOW, len(tokens) // _WINDOWS))
+    return [torch.tensor([first + tokens[at : at + _WINDOW]]) for at in starts[:_WINDOWS]]
+
+
+@torch.no_grad()
+def quantize_attention(
+    model: Any, settings: Mapping[str, Any], windows: Sequence[Tensor], device: torch.device
+) -> None:
+    check_attention(model)
+    modules = nn.ModuleList()
+    for owner in attention_modules(model).values():
+        modules.append(quantized_sdpa(settings).to(device, model.dtype).eval())
+        insert_eagerly(owner, modules[-1])
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    with calibration_mode(modules):
+        for ids in tqdm(windows, "Calibrating", disable=None):
+            model(input_ids=ids[:, :positions].to(device), use_cache=False)
+    modules.eval()
