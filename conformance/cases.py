@@ -201,7 +201,7 @@ _ATTENTION = [
         for case in product(("fp32", "bf16"), (1, 2))
     ),
     # At TP 4, the ranks share KV heads.
-    *(Case("attention", "qwen2", "bf16", *layout) for layout in ((4, 1), (1, 2))),
+    *(Case("attention", "qwen2", "bf16", *layout) for layout in ((2, 1), (4, 1), (1, 2))),
     *(
         Case("attention", name, "fp32", 2)
         for name in ("gpt2", "opt", "qwen3", "gemma3_text", "qwen3_5")

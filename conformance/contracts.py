@@ -35,6 +35,18 @@ CALLS = {
         "gpu_memory_utilization= nnodes= node_rank= master_addr= master_port= "
         "speculative_config= block_size= load_format="
     ),
+    f"{_LAYERS}.attention.attention:Attention": (
+        "num_heads= head_size= scale= num_kv_heads= cache_config= quant_config= prefix= attn_type= "
+        "per_layer_sliding_window= kv_sharing_target_layer_name= attn_backend= head_size_v="
+    ),
+    f"{_LAYERS}.attention.attention:Attention.forward": "self query key value",
+    "vllm.v1.attention.backend:CommonAttentionMetadata": (
+        "query_start_loc= query_start_loc_cpu= seq_lens= num_reqs= num_actual_tokens= "
+        "max_query_len= max_seq_len= block_table_tensor= slot_mapping="
+    ),
+    "vllm.v1.kv_cache_interface:AttentionSpec": (
+        "block_size= num_kv_heads= head_size= dtype= kv_quant_mode="
+    ),
     "vllm:EngineArgs.create_engine_config": "self headless=",
     "vllm:EngineArgs.create_model_config": "self",
     "vllm:SamplingParams": (
@@ -158,6 +170,16 @@ OVERRIDES = [
         "create_weights process_weights_after_loading get_fused_moe_quant_config apply",
     ),
     (
+        "vllm.v1.attention.backend:AttentionBackend",
+        "plugin.softmax_backend:SoftmaxBackend",
+        "get_name get_impl_cls get_builder_cls get_supported_kernel_block_sizes",
+    ),
+    (
+        "vllm.v1.attention.backend:AttentionImpl",
+        "plugin.softmax_backend:SoftmaxAttention",
+        "__init__ forward",
+    ),
+    (
         "vllm.platforms.cpu:CpuPlatform",
         "reference_platform.platform:ReferencePlatform",
         "import_kernels uses_standalone_cpu_model_runner get_attn_backend_cls "
@@ -233,7 +255,8 @@ ATTRIBUTES = {
     "vllm.v1.core.sched.output:NewRequestData": "req_id num_computed_tokens",
     "vllm.v1.core.sched.output:CachedRequestData": "req_ids num_computed_tokens",
     f"{_LAYERS}.attention.attention:Attention": (
-        "impl layer_name attn_type sliding_window use_mm_prefix dtype kv_cache_torch_dtype"
+        "impl layer_name attn_type sliding_window use_mm_prefix dtype kv_cache_torch_dtype "
+        "kv_cache_dtype attn_backend query_quant process_weights_after_loading"
     ),
     f"{_LOADER}:DefaultModelLoader": "get_all_weights enable_weights_track track_weights_loading",
     f"{_LAYERS}.quantization.base_config:QuantizationConfig": "packed_modules_mapping",

@@ -1,9 +1,10 @@
-"""`python -m tests.simulated_gpus GPU [--full] [DIR]`: builds the suite's cases for an absent GPU.
+"""`python -m tests.simulated_gpus GPU [--full] [DIR...]`: builds the suite's cases for absent GPUs.
 
 vLLM's real CUDA or ROCm platform class is told which device it has. Each case then gets its engine
 config and its model, on the CPU, and so its back ends. None of them runs. They do not depend
-on what is quantized, so a case's control stands for it. DIR is a quantized mixtral, which is built
-too. Then each preset gets its kernels. The last line of the output is JSON.
+on what is quantized, so a case's control stands for it. Each DIR is a quantized model, which is
+built too; the probe of an FP8 cache then runs in Triton's interpreter. Then each preset gets its
+kernels. The last line of the output is JSON.
 """
 
 import ctypes
@@ -133,6 +134,7 @@ def back_ends(case, folder):
     return {
         "attention": sorted({m.attn_backend.get_name() for m in modules if hasattr(m, "impl")}),
         "experts": sorted({getattr(m, "unquantized_backend", OURS).name for m in methods}),
+        "caches": sorted({m.kv_cache_dtype for m in modules if hasattr(m, "impl")}),
         "graphs": config.compilation_config.cudagraph_mode.name,
     }
 
@@ -174,7 +176,9 @@ def main(gpu, *options):
                 save_float_model(model, folder)
             found[str(case)] = outcome(case, folder)
         for folder in set(options) - {"--full"}:
-            found["quantized"] = outcome(Case("", "mixtral", "bf16", 2, compiled=True), folder)
+            dtype = "fp16" if Path(folder).name == "fp8-kv" else "bf16"
+            case = Case("", "mixtral", dtype, 2, compiled=True)
+            found[Path(folder).name] = outcome(case, folder)
     print(json.dumps([find_platform().name, found, *chosen_kernels()]))
 
 

@@ -295,7 +295,9 @@ DAMAGES = {
     "lm_head.bias has shape [3]": in_weights(lambda t: t.update({"lm_head.bias": torch.zeros(3)})),
     "the unknown key colour": in_quantizer(colour=1),
     "scale has shape [1, 1]": in_quantizer(scale=[[1.0]]),
-    "attention or the KV cache": in_json("brevitas_config.json", lambda m: m.update(ATTENTION)),
+    "neither the rotations of attention": in_json(
+        "brevitas_config.json", lambda m: m.update(ATTENTION)
+    ),
     "no safetensors file": lambda folder: (folder / "model.safetensors").unlink(),
     "tokenizer.json leads outside": lambda folder: (folder / "tokenizer.json").symlink_to(__file__),
 }

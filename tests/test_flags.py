@@ -54,7 +54,6 @@ def test_engine_arguments_override_the_file_and_flags_override_both(engines, tmp
         ("blok-size: 32", "blok-size"),
         ("enable-prefx-caching: false", "no option enable-prefx-caching"),
         ("data-parallel-size: 2", "Verify one replica"),
-        ("kv-cache-dtype: fp8", "other values than the reference"),
         ("hf-overrides: {rope_theta: 5}", "a copy of config.json"),
     ],
 )

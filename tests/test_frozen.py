@@ -18,7 +18,7 @@ from brevitas_vllm.verification.setup import Setup
 
 FROZEN = Path(__file__).parents[1] / "fixtures/frozen"
 ARGUMENTS = {"kv_cache_memory_bytes": 1 << 26}
-NAMES = "1-dense", "1-experts", "1-converted"
+NAMES = "1-dense", "1-experts", "1-converted", "2-attention"
 
 
 def opened(name):
@@ -30,7 +30,16 @@ def opened(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_layer_computes_what_brevitas_did(name):
     checkpoint, expected = opened(name)
-    assert {key.rpartition(".")[0] for key in expected} == {*checkpoint.layers, ""}
+    assert {key.rpartition(".")[0] for key in expected} == {
+        *checkpoint.layers,
+        *checkpoint.operands,
+        "",
+    }
+    for ref in rebuilt_reference(checkpoint).attention.values():
+        for operand, layer in ref.layer.operands.items():
+            x, result = expected[f"{layer.name}.input"], expected[f"{layer.name}.result"]
+            ours = ref.quantizer(x.device)(operand, x).dequantize()
+            assert torch.equal(ours.view_as(result), result), layer.name
     for path, layer in checkpoint.layers.items():
         theirs = {key.removeprefix(f"{path}."): tensor for key, tensor in expected.items()}
         stages = [theirs[f"stage_{at}"] for at in range(len(layer.scheme.transforms))]

@@ -21,6 +21,8 @@ from brevitas_vllm_conformance.cases import DEFAULT
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model
 
+from .test_attention import with_attention
+
 MLA_IN_FLOAT32 = {
     f"control-deepseek_{case}" for case in ("v2-fp32-tp2", "v2-fp32-tp2_workloads", "v3-fp32-tp2")
 }
@@ -43,6 +45,10 @@ KERNELS = {
     "mxfp8": (MARLIN_MX, MARLIN_MX, MARLIN_MX, DECODE),
     "w8a8-asym": ("Cutlass TritonScaled", "Cutlass TritonScaled", SCALED, SCALED),
 }
+FP8_CACHES = {
+    "A100": (["FLASH_ATTN"], ["auto"]),
+    **dict.fromkeys(("H100", "B200", "MI300X"), (["TRITON_ATTN"], ["fp8_e4m3"])),
+}
 REJECTED = {"H100": [r"Machete.* one-hot inputs", r"Cutlass.* worst case error"]}
 
 
@@ -52,14 +58,18 @@ def quantized(tmp_path_factory):
         tmp_path_factory.mktemp("out"),
         tiny_model("mixtral", torch.bfloat16, 1, 0, True),
     )
-    export(apply_preset(prepare(model), "w8a8"), folder)
-    return folder
+    export(apply_preset(prepare(model), "w8a8"), folder / "quantized")
+    # Triton's interpreter has no bfloat16.
+    heads = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = with_attention("qwen2", "kv-fp8", torch.float16, blocks=1, real_heads=True, **heads)
+    export(model, folder / "fp8-kv")
+    return list(folder.iterdir())
 
 
 @pytest.mark.parametrize("gpu", EXPECTED)
 @pytest.mark.breadth("H100", "MI300X")
 def test_back_ends_and_kernels_on_a_simulated_gpu(quantized, gpu):
-    command = [sys.executable, "-m", "tests.simulated_gpus", gpu, quantized]
+    command = [sys.executable, "-m", "tests.simulated_gpus", gpu, *quantized]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     platform, cases, kernels, faults = json.loads(printed.splitlines()[-1])
     assert kernels.keys() >= PRESETS.keys()
@@ -77,6 +87,8 @@ def test_back_ends_and_kernels_on_a_simulated_gpu(quantized, gpu):
             assert bool(cases[name]["experts"]) == MODEL_TYPES[case.architecture].has_experts
             assert (cases[name]["graphs"] != "NONE") == (case.compiled or case.workloads)
     assert cases["quantized"]["experts"] == ["ours"]
+    cache = cases["fp8-kv"]["attention"], cases["fp8-kv"]["caches"]
+    assert cache == FP8_CACHES[gpu], printed
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +119,15 @@ def test_the_triton_kernels_of_vllm_pass_lockstep(interpreting, tmp_path, name, 
     assert "attention" in kinds
     assert "Triton attention ran, with ieee" in interpreting.log
     assert ("experts" in kinds) == ("Triton experts ran" in interpreting.log) == (name == "mixtral")
+
+
+@pytest.mark.breadth
+def test_the_triton_back_end_of_vllm_holds_our_fp8_codes(interpreting, tmp_path):
+    heads = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = with_attention("llama", "kv-fp8", torch.float16, blocks=1, real_heads=True, **heads)
+    export(model, tmp_path)
+    arguments = {"worker_extension_cls": "tests.triton_back_ends.OnTritonBackend"}
+    setup = Setup(tmp_path, engine_args=arguments)
+    report = Report(run_lockstep(interpreting, default_reference(open_checkpoint(tmp_path)), setup))
+    assert report, str(report)
+    assert "held FP8 codes in 1 of the 1 layers" in str(report), interpreting.log

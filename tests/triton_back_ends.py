@@ -14,6 +14,7 @@ from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 from brevitas_vllm.engines.recorder import Recorder
 from brevitas_vllm.reference_platform.attention import ReferenceAttention
 from brevitas_vllm.reference_platform.experts import ReferenceExperts
+from brevitas_vllm.reference_platform.platform import ReferencePlatform
 
 TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 512, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1}
 
@@ -60,6 +61,16 @@ def run_experts(self, layer, x, topk_weights, topk_ids, **_):
     gate, up = grouped_matmul(x, layer.w13_weight, topk_ids, None).flatten(0, 1).chunk(2, 1)
     print("vLLM's Triton experts ran")
     return grouped_matmul(silu(gate) * up, layer.w2_weight, topk_ids, topk_weights).sum(1)
+
+
+class OnTritonBackend(Recorder):
+    """The whole of vLLM's Triton back end, with its metadata and its own writes to the cache."""
+
+    def init_worker_extension(self):
+        name = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+        torch.cuda.get_device_capability = lambda *_: (9, 0)
+        ReferencePlatform.get_attn_backend_cls = classmethod(lambda *_, **__: name)
+        Recorder.init_worker_extension(self)
 
 
 class OnTriton(Recorder):

@@ -61,6 +61,10 @@ def inspect(checkpoint: CheckpointHeaders) -> dict[str, Any]:
         "depends_on_batch": manifest.depends_on_batch,
         "tied_head": bool(config.get("tie_word_embeddings")),
         "layers": layers,
+        "attention": {
+            name: {"scheme": str(layer), "fp8_cache": layer.fits_fp8_cache}
+            for name, layer in checkpoint.attention.items()
+        },
         "float_tensors": {
             name: {"shape": list(header.shape), "dtype": header.dtype, "bytes": _bytes(header)}
             for name, header in floats.items()

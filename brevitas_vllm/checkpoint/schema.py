@@ -227,11 +227,12 @@ class AttentionLayer:
         )
 
     def __str__(self) -> str:
-        return ", ".join(
-            " after ".join(map(str, (f"{each} {own.input or 'float'}", *own.transforms)))
-            for each, layer in self.operands.items()
-            for own in [layer.scheme]
-        )
+        def described(operand: Operand, scheme: Scheme) -> str:
+            # A dynamic scale is for one head of one token.
+            quantizer = str(scheme.input or "float").replace("per token", "per head")
+            return " after ".join(map(str, (f"{operand} {quantizer}", *scheme.transforms)))
+
+        return ", ".join(described(x, layer.scheme) for x, layer in self.operands.items())
 
 
 def attention_layer(name: str, head_size: int, schemes: Mapping[Operand, Scheme]) -> AttentionLayer:

@@ -41,6 +41,20 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     return [f"  {line}" for line in aligned(rows)]
 
 
+def _attention_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    schemes = defaultdict(list)
+    for name, layer in summary["attention"].items():
+        schemes[layer["scheme"], layer["fp8_cache"]].append(name)
+    bits = 32 if summary["dtype"] == "float32" else 16
+    caches = {
+        True: "The KV cache is FP8, wherever the engine's probe shows that to be exact.",
+        False: f"The KV cache stays {bits} bits wide; vLLM's takes only static e4m3 codes.",
+    }
+    for (scheme, is_fp8), names in schemes.items():
+        yield from ["", f"Attention with {scheme}:"]
+        yield from (f"  {line}" for line in (*folded(names), caches[is_fp8]))
+
+
 def lines(summary: Mapping[str, Any]) -> Iterator[str]:
     from ..checkpoint.inspection import bits_per_weight
     from ..checkpoint.schema import BATCH_WARNING
@@ -66,6 +80,7 @@ def lines(summary: Mapping[str, Any]) -> Iterator[str]:
         yield from _table(
             [(k, f"{bits_per_weight(map(layers.get, own)):.2f} bits") for k, own in groups]
         )
+    yield from _attention_lines(summary)
     yield from ["", "In float:"]
     rows = [
         (name, _megabytes(sum(floats[each]["bytes"] for each in own)))

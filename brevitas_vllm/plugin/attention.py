@@ -4,9 +4,8 @@ All three depend on the arguments that a model builds the layer with, which vLLM
 quantization config. So `Attention.__init__` is wrapped, in a worker whose checkpoint needs that.
 """
 
-import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial, wraps
 from typing import Any
 
@@ -15,9 +14,7 @@ from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.attention import Attention
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import _encode_layer_name
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.kv_cache import FP8_NAMES, unevaluated_cache
@@ -25,83 +22,16 @@ from ..checkpoint.schema import AttentionLayer, Manifest
 from ..models.names import block_of
 from ..refusals import REFUSALS
 from .attention_quantizers import AttentionQuantizers, Placement, opaque_operands
-from .fp8_cache import FP8_CACHE, cache_fault, set_cache_scales
+from .cache_choice import Build, choose_cache, log_cache
+from .fp8_cache import FP8_CACHE, set_cache_scales
 from .softmax_backend import SoftmaxBackend
 
 _logger = init_logger("vllm.brevitas")
-# Builds an `Attention` from its arguments by name.
-Build = Callable[[Any, Mapping[str, Any]], None]
 # The arguments of `Attention` that our own back end allows for.
 _PLAIN = {
     *("num_heads", "head_size", "head_size_v", "num_kv_heads", "scale", "attn_type", "prefix"),
     *("per_layer_sliding_window", "cache_config", "quant_config"),
 }
-# With an FP8 cache, vLLM rounds the queries to FP8 for this back end, which also takes them whole.
-_TAKES_ANY_QUERIES = "TRITON_ATTN"
-_PROBED = "brevitas.probe.0"
-# By a layer's shape and scheme: the back end for its FP8 cache, or why there is none.
-_fp8_backends: dict[object, Any] = {}
-
-
-def _with_cache(arguments: Mapping[str, Any], cache_dtype: str) -> dict[str, Any]:
-    """The engine's own config stays as it is, since other layers and a draft model read it."""
-    config = copy.copy(arguments.get("cache_config") or get_current_vllm_config().cache_config)
-    config.cache_dtype = cache_dtype
-    return {**arguments, "cache_config": config}
-
-
-def _probe(build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuantizers) -> Any:
-    """The back end that these arguments give, if its FP8 cache is exact. Otherwise the reason."""
-    layer: Any = Attention.__new__(Attention)
-    config, fault = get_current_vllm_config(), None
-    try:
-        with quantizers.placement.device:
-            build(layer, _with_cache(arguments, FP8_CACHE) | {"prefix": _PROBED})
-        name = layer.attn_backend.get_name()
-        if layer.query_quant is not None and name != _TAKES_ANY_QUERIES:
-            return f"{name} would round the queries to FP8"
-        # A builder of metadata makes its host tensors without naming a device.
-        with torch.device("cpu"):
-            fault = cache_fault(layer, quantizers, config)
-    except Exception as error:  # A device or a back end without FP8 must not stop the engine.
-        return f"vLLM raises {type(error).__name__}: {error}"
-    finally:
-        config.compilation_config.static_forward_context.pop(_PROBED, None)
-    return f"on {name}, {fault}" if fault else layer.attn_backend
-
-
-def _fp8_backend(
-    build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuantizers
-) -> Any:
-    """vLLM's own choice comes first. Unless the user has made one, Triton's is tried next."""
-    case = repr({k: v for k, v in arguments.items() if k != "prefix"}), str(quantizers.layer)
-    if case not in _fp8_backends:
-        found = _probe(build, arguments, quantizers)
-        is_free = get_current_vllm_config().attention_config.backend is None
-        if isinstance(found, str) and is_free and current_platform.is_cuda_alike():
-            triton = AttentionBackendEnum[_TAKES_ANY_QUERIES].get_class()
-            other = _probe(build, {**arguments, "attn_backend": triton}, quantizers)
-            found = f"{found}; {other}" if isinstance(other, str) else other
-        _fp8_backends[case] = found
-    return _fp8_backends[case]
-
-
-def _choose_cache(
-    build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuantizers
-) -> tuple[Mapping[str, Any], str | None]:
-    """The arguments to build the layer with, and if its cache cannot hold codes, why not."""
-    asked = get_current_vllm_config().cache_config.cache_dtype
-    if not quantizers.layer.fits_fp8_cache:
-        return arguments, "vLLM has no cache for its codes"
-    if asked not in ("auto", *FP8_NAMES):
-        return arguments, f"--kv-cache-dtype is {asked}"
-    if quantizers.softmax_name:
-        return _with_cache(arguments, FP8_CACHE), None
-    if arguments.get("attn_backend"):
-        return arguments, "the model has chosen its back end"
-    if isinstance(found := _fp8_backend(build, arguments, quantizers), str):
-        return arguments, found
-    return _with_cache(arguments, FP8_CACHE) | {"attn_backend": found}, None
 
 
 def _lacks(layer: AttentionLayer, arguments: Mapping[str, Any]) -> Iterator[str]:
@@ -149,18 +79,6 @@ def _after_loading(layer: Any, *args: Any, **kwargs: Any) -> None:
         set_cache_scales(layer, quantizers)
 
 
-def _log_cache(layer: Any, why_not: str | None) -> None:
-    scheme, name = str(layer.brevitas.layer), layer.kv_cache_dtype
-    if layer.brevitas.cached_as_codes:
-        _logger.info_once("Attention (%s): the KV cache holds Brevitas' FP8 codes.", scheme)
-    elif layer.kv_cache_torch_dtype == layer.dtype:
-        why, bits = why_not or "--kv-cache-dtype-skip-layers names it", 8 * layer.dtype.itemsize
-        _logger.info_once("Attention (%s): the KV cache stays %d bits wide: %s.", scheme, bits, why)
-    else:
-        message = "Attention (%s): its KV cache in %s is not what Brevitas evaluated: %s."
-        _logger.warning_once(message, scheme, name, why_not)
-
-
 def _build_quantized(
     build: Build, layer: Any, own: AttentionLayer, arguments: Mapping[str, Any], checkpoint: Any
 ) -> None:
@@ -175,7 +93,7 @@ def _build_quantized(
         for what in _softmax_lacks(own, arguments):
             raise REFUSALS["softmax-variant"].error(own.name, what=what)
         arguments["attn_backend"] = SoftmaxBackend
-    arguments, why_not = _choose_cache(build, arguments, quantizers)
+    arguments, why_not = choose_cache(build, arguments, quantizers)
     build(layer, arguments)
     quantizers.cached_as_codes = why_not is None and layer.kv_cache_dtype == FP8_CACHE
     if quantizers.cached_as_codes:
@@ -183,7 +101,7 @@ def _build_quantized(
     layer.brevitas = quantizers
     layer.forward = partial(_forward, layer)
     layer.process_weights_after_loading = partial(_after_loading, layer)
-    _log_cache(layer, why_not)
+    log_cache(layer, why_not)
 
 
 def _of_block(manifest: Manifest, prefix: str) -> AttentionLayer | None:

@@ -1,7 +1,7 @@
 """Joins the user's flags for `verify`: a config file, then engine arguments, then TP and dtype."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ import torch
 
 from ..checkpoint.dtypes import DTYPES, dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
+from ..checkpoint.kv_cache import unevaluated_cache
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import METHOD
+from ..checkpoint.schema import METHOD, AttentionLayer
 from ..engines.job import ConfigFacts, ConfigFile, Platform
 from ..engines.pool import Engines
 from ..errors import RefusedError
@@ -29,7 +30,6 @@ _FIXED = {
     "nnodes": (1, f"{_ONE_ENGINE}. Use `conformance --checkpoint --node`"),
     "node_rank": (0, f"{_ONE_ENGINE}. Use `conformance --checkpoint --node`"),
     "model": (None, "the checkpoint is the first argument"),
-    "kv_cache_dtype": ("auto", f"{_OTHER_VALUES}. Leave it out"),
     "quantization": (None, f"{_OTHER_VALUES}. Leave it out"),
     "hf_overrides": (None, f"{_OTHER_VALUES}. Put them into a copy of config.json"),
 }
@@ -47,12 +47,20 @@ class Flags:
     ignored: Sequence[str]  # its other options
     revision: str | None
     download_dir: str | None
+    kv_cache_dtype: str
 
     def engine_args(self, device: str) -> dict[str, Any]:
         """On a GPU, vLLM's own default applies, which compiles and captures CUDA graphs."""
         told = _COMPILATION & {*self.given_args, *self.names}
         as_vllm = (device == "cuda" or told) and "enforce_eager" not in told
         return {**({"enforce_eager": False} if as_vllm else {}), **self.given_args}
+
+    def check_kv_cache(self, attention: Collection[AttentionLayer], dtype: torch.dtype) -> None:
+        if unevaluated_cache(self.kv_cache_dtype, dtype_name(dtype), attention):
+            raise RefusedError(
+                f"Cannot verify with kv_cache_dtype={self.kv_cache_dtype!r}: {_OTHER_VALUES}. "
+                "Leave it out."
+            )
 
     def notes(self) -> Iterator[str]:
         if self.ignored:
@@ -101,4 +109,5 @@ def resolve_flags(
     given |= {"pipeline_parallel_size": stages} if stages != 1 else {}
     served = _dtype(dtype or merged.get("dtype", "auto"))
     hub = merged.get("revision"), merged.get("download_dir")
-    return Flags(size, served, given, file, facts.names, facts.ignored, *hub)
+    cache = merged.get("kv_cache_dtype", "auto")
+    return Flags(size, served, given, file, facts.names, facts.ignored, *hub, cache)

@@ -87,6 +87,16 @@ class LockstepRun:
                 f"The {count} recurrent layers have no site of their own. Each was compared at the "
                 "input of its output projection, with its state computed anew from the first token."
             )
+        if layers := reference.attention:
+            calls = (call for step in self.steps for call in step.calls.items())
+            keys = {name for name, call in calls if getattr(call, "cached_as_codes", False)}
+            count = sum(f"{name}.key" in keys for name in layers)
+            yield (
+                f"The KV cache held FP8 codes in {count} of the {len(layers)} layers with "
+                "quantized attention."
+                + " The others' is as wide as the model's dtype."
+                * (count < len(layers))
+            )
         had_image = any(r.image for run in self.runs.values() for r in run.requests.values())
         if hasattr(reference.model.config, "vision_config") and not had_image:
             yield "Only text was compared, no image."

@@ -107,6 +107,7 @@ def verify(
         check_tp(checkpoint, flags.tp)
         progress("Building the reference")
         oracle = _reference(reference, checkpoint, engines, flags.dtype)
+        flags.check_kv_cache([x.layer for x in oracle.attention.values()], oracle.model.dtype)
         setup = Setup(checkpoint.folder, flags.tp, seed, names, failures=failures)
         arguments = flags.engine_args(engines.platform.device)
         setup = replace(setup, engine_args=arguments, config=flags.config, config_names=flags.names)

@@ -12,7 +12,9 @@ from dataclasses import replace
 import torch
 from triton.backends.compiler import GPUTarget
 
+from brevitas_vllm.kernels.attention import AttentionShape, sample_batch
 from brevitas_vllm.kernels.gpu import experts, launch, programs, tiles
+from brevitas_vllm.kernels.gpu.attention import TritonAttention
 from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
 from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
@@ -73,6 +75,10 @@ def others():
     for spec in (Rotation(32), Rotation(14336, 28)):
         matrix = torch.ones(spec.order, spec.order, dtype=DTYPE)
         TritonHadamard(spec, matrix)(torch.ones(2, spec.size, dtype=DTYPE))
+    for window, caches_codes in (None, True), (4096, False):
+        shape = AttentionShape(32, 8, 128, window, DTYPE, torch.device("cpu"), caches_codes)
+        query, batch = sample_batch(shape)
+        TritonAttention(shape, torch.clone)(query, batch, torch.empty_like(query))
     x, ids = torch.ones(2, SIZE, dtype=DTYPE), torch.zeros(9, dtype=torch.int32)
     routing, _ = experts.route(torch.zeros(1, 2), ids, 8)
     experts.combine(experts.silu_and_mul(x), torch.ones(1, 2), routing)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from brevitas.function import identity
-from brevitas.nn.equalized_layer import functional_rotate_input
+from brevitas.graph.equalize import functional_rotate_input
 from torch import Tensor, nn
 
 from ...checkpoint.schema import OPERANDS, AttentionLayer, Manifest, Operand, attention_layer
