@@ -150,6 +150,7 @@ DEFAULT = [
     *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),
     Case("kernels", "mixtral", "bf16", 2, compiled=True),
     Case("attention", "llama", "fp32", 2),
+    Case("attention", "qwen2", "bf16", 2),
     Case("attention", "mistral", "bf16", 1, workloads=True),
     Case("kernels", "llama", "bf16", 1, workloads=True),
     Case("types", "llama", "fp32", 2, workloads=True),
@@ -201,7 +202,7 @@ _ATTENTION = [
         for case in product(("fp32", "bf16"), (1, 2))
     ),
     # At TP 4, the ranks share KV heads.
-    *(Case("attention", "qwen2", "bf16", *layout) for layout in ((2, 1), (4, 1), (1, 2))),
+    *(Case("attention", "qwen2", "bf16", *layout) for layout in ((4, 1), (1, 2))),
     *(
         Case("attention", name, "fp32", 2)
         for name in ("gpt2", "opt", "qwen3", "gemma3_text", "qwen3_5")
