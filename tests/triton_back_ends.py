@@ -69,6 +69,7 @@ class OnTritonBackend(Recorder):
     def init_worker_extension(self):
         name = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
         torch.cuda.get_device_capability = lambda *_: (9, 0)
+        ReferencePlatform.has_device_capability = classmethod(lambda *_: True)
         ReferencePlatform.get_attn_backend_cls = classmethod(lambda *_, **__: name)
         Recorder.init_worker_extension(self)
 
