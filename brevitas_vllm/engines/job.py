@@ -84,6 +84,8 @@ class Job:
     recorded: Recorded = "quantized"
     float_layers: Sequence[FloatLayer] = ()
     ops_in_step: int | None = None  # In this step, the ops between the sites are recorded too.
+    # It is given the started `vllm.LLM` before any workload. Pickle must be able to name it.
+    script: Callable[[Any], None] | None = None
 
 
 @dataclass(frozen=True)
