@@ -18,7 +18,8 @@ from brevitas_vllm.vllm_utils.observing import observe_graphs
 class SimulatedGraph(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
-        if not operator.is_view:
+        # `to` and `reshape` count as views, also where they have had to copy.
+        if not operator.is_view or not torch._C._is_alias_of(tree_leaves(result)[0], args[0]):
             self.operators.append((operator, args, kwargs or {}, result))
         return result
 
