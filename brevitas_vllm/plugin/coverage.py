@@ -71,12 +71,22 @@ def rebuild_bypassed_layers(model: nn.Module, quant_config: Any) -> None:
             model.set_submodule(path, rebuilt[old])
 
 
+def forget_missing_layers(model: nn.Module) -> None:
+    """vLLM's placeholder for a pooling model's head shows that head's method, but loads nothing."""
+    for module in model.modules():
+        if isinstance(module, StageMissingLayer):
+            vars(module)["quant_method"] = None
+
+
 def check_all_layers_are_served(model: nn.Module, manifest: Manifest) -> None:
     served = {name for layer in served_layers(model) for name in layer.quant_method.names}
     served.update(served_attention(model))
     # vLLM leaves the vision tower out if the user asked for the language model only.
     if any(isinstance(module, StageMissingLayer) for module in model.modules()):
         served |= set(filter(in_tower, manifest.layers))
+    # A pooling model has no use for the head, and vLLM leaves that out too.
+    if getattr(model, "is_pooling_model", False):
+        served |= {name for name, entry in manifest.layers.items() if entry.kind == "head"}
     if (pipeline := get_pp_group()).world_size > 1:
         by_stage: list[set[str]] = [set()] * pipeline.world_size
         torch.distributed.all_gather_object(by_stage, served, group=pipeline.cpu_group)

@@ -4,24 +4,48 @@ from typing import Any
 
 from torch import nn
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
+from vllm.model_executor.model_loader import (
+    DefaultModelLoader,
+    DummyModelLoader,
+    RunaiModelStreamerLoader,
+    get_model_loader,
+)
 
+from ..checkpoint.schema import METHOD
 from ..refusals import REFUSALS
 from .method import served_layers
 
+# These pass the checkpoint's own tensors to the model, or none. The others fill its parameters.
+LOADERS = DefaultModelLoader, RunaiModelStreamerLoader, DummyModelLoader
 
-def refuse_offloading(vllm_config: Any) -> None:
-    """vLLM offloads parameters only, and would silently leave our weights on the device."""
+
+def check_load_format(load_config: Any) -> None:
+    if not isinstance(get_model_loader(load_config), LOADERS):
+        raise REFUSALS["load-format"].error("--load-format", load_format=load_config.load_format)
+
+
+def _check_draft(speculative: Any) -> None:
+    draft = speculative.draft_model_config
+    if draft is None or draft is speculative.target_model_config or draft.quantization != METHOD:
+        return
+    if speculative.method != "draft_model":
+        raise REFUSALS["draft-layers"].error(draft.model, method=speculative.method)
+    if speculative.draft_load_config:
+        check_load_format(speculative.draft_load_config)
+
+
+def refuse_unserved_options(vllm_config: Any) -> None:
+    check_load_format(vllm_config.load_config)
+    # vLLM offloads parameters only, and would silently leave our weights on the device.
     offload = vllm_config.offload_config
     if offload.uva.cpu_offload_gb:
         raise REFUSALS["engine-offload"].error("--cpu-offload-gb")
     if offload.prefetch.offload_group_size:
         raise REFUSALS["engine-offload"].error("--offload-group-size")
-
-
-def refuse_deep_sleep(level: int) -> None:
-    """For the loader's `on_sleep`, which vLLM calls before it discards anything."""
-    if level == 2:
-        raise REFUSALS["deep-sleep"].error("Sleep level 2")
+    if vllm_config.weight_transfer_config:
+        raise REFUSALS["reload-tensors"].error("--weight-transfer-config")
+    if vllm_config.speculative_config:
+        _check_draft(vllm_config.speculative_config)
 
 
 def keep_collectives_on_one_stream(model: nn.Module) -> None:

@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import LoadConfig, get_current_vllm_config
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, get_model_loader
 from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_layer_name
 
 from ..checkpoint.dtypes import DTYPES, dtype_name, dtype_of
@@ -29,6 +28,7 @@ from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
 from ..refusals import REFUSALS
 from ..vllm_utils.tracing import OnCall
+from .in_place import copy_in_place, stand_in
 from .logical_layer import LogicalLayer
 from .served_checkpoint import ServedCheckpoint
 from .shard_loader import ShardLoader
@@ -59,14 +59,6 @@ def _(
     return x.new_empty(x.shape[0], outputs, dtype=dtype)
 
 
-def _loads_dummy_weights(load_config: LoadConfig) -> bool:
-    """Any loader but vLLM's dummy and default ones is refused, since we cannot check its load."""
-    loader = get_model_loader(load_config)
-    if not isinstance(loader, DefaultModelLoader | DummyModelLoader):
-        raise REFUSALS["load-format"].error("--load-format", load_format=load_config.load_format)
-    return isinstance(loader, DummyModelLoader)
-
-
 def other_shape(layer: Layer, out_features: int, in_features: int) -> RefusedError:
     found = f"{layer.out_features} outputs and {layer.in_features} inputs"
     needed = f"{out_features} and {in_features}"
@@ -95,12 +87,14 @@ class BrevitasMethod(QuantizeMethodBase):
     """
 
     runs_a_collective = False  # besides any of vLLM's own
+    has_dummy_weights = False
 
     def __init__(self, checkpoint: ServedCheckpoint, names: list[str]) -> None:
         self._checkpoint, self.names = checkpoint, names
         # By a layer's name, what is offered its tensors before the model's `load_weights` is. It
         # gets the suffix and the tensor, and says whether it took them.
         self.direct_loaders: dict[str, Callable[[str, Tensor], bool]] = {}
+        self._shard_loaders: list[ShardLoader] = []
 
     @abstractmethod
     def make_parameters(self, suffixes: Collection[str]) -> dict[str, nn.Parameter]:
@@ -108,6 +102,18 @@ class BrevitasMethod(QuantizeMethodBase):
 
     def before_loading(self, layer: Any) -> None:
         """Called once vLLM has built the whole model."""
+
+    def restart_loading(self) -> None:
+        """Makes a loaded layer take the tensors of another checkpoint, for `reload`."""
+        self.has_dummy_weights = False
+        for loader in self._shard_loaders:
+            loader.restart()
+
+    def reload(self, layer: Any) -> None:
+        """Implements `Reloadable`. Kernels are chosen and probed again, as for the first load."""
+        self.process_weights_after_loading(fresh := stand_in(layer))
+        for name, module in fresh.named_children():
+            copy_in_place(getattr(layer, name), module, self.names[0])
 
     def trace(self, layer: Any, on_call: OnCall) -> Mapping[str, str]:
         """Implements `Traceable`, for lockstep."""
@@ -126,10 +132,12 @@ class BrevitasMethod(QuantizeMethodBase):
             )
         self._dtype = params_dtype
         self._vllm_config: Any = get_current_vllm_config()
-        self._dummy = _loads_dummy_weights(self._vllm_config.load_config)
         # The custom operator finds the layer under this key, as vLLM's own attention does.
         self._key = f"{prefix}.brevitas"
-        self._vllm_config.compilation_config.static_forward_context[self._key] = layer
+        layers = self._vllm_config.compilation_config.static_forward_context
+        while self._key in layers:  # A draft's layer may have the prefix of one of the target's.
+            self._key += "_draft"
+        layers[self._key] = layer
         sum_in_float32()
 
     def _checkpoint_layer(self, name: str, out_features: int, in_features: int) -> Layer:
@@ -149,7 +157,7 @@ class BrevitasMethod(QuantizeMethodBase):
         weight_loader: Callable[..., None],
         padding: int = 0,
     ) -> ShardLoader:
-        return ShardLoader(
+        loader = ShardLoader(
             layers,
             output_sizes,
             shard,
@@ -159,6 +167,8 @@ class BrevitasMethod(QuantizeMethodBase):
             padding=padding,
             layer_of_probe=self._checkpoint.layer_of_probe,
         )
+        self._shard_loaders.append(loader)
+        return loader
 
     def _register_parameters(self, layer: nn.Module, layers: Iterable[Layer]) -> None:
         suffixes = {suffix for each in layers for suffix in each.row_widths()}
@@ -166,7 +176,7 @@ class BrevitasMethod(QuantizeMethodBase):
             layer.register_parameter(name, parameter)
 
     def _finish_loading(self, loader: ShardLoader) -> list[LogicalLayer]:
-        logical_layers = loader.finish(must_be_full=not self._dummy)
+        logical_layers = loader.finish(must_be_full=not self.has_dummy_weights)
         device = next(iter(logical_layers[0].tensors.values())).device
         for logical in logical_layers:
             for suffix, tensor in self._checkpoint.read_extras(logical.layer).items():

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..checkpoint.dtypes import DTYPES
-from ..checkpoint.files import read_headers
+from ..checkpoint.files import read_headers, read_json
 from ..checkpoint.headers import INVENTORY, CheckpointHeaders
 from ..checkpoint.hub import model_file
 from ..checkpoint.reader import TensorFiles
@@ -15,10 +15,15 @@ from ..checkpoint.schema import DAMAGED, EXTRAS, Layer, Manifest
 from ..errors import RefusedError
 from ..models.architectures import architecture_of
 from ..models.names import rename
+from ..refusals import REFUSALS
 from ..vllm_utils.row_order_probe import label_of, row_order_probe
 
 # Some models fuse these without listing them in `packed_modules_mapping`.
 _USUAL_FUSIONS = {"gate_up_proj": ["gate_proj", "up_proj"]}
+# vLLM builds a draft model under this prefix.
+_DRAFT = "draft_model."
+# These keys of config.json say only where the file came from.
+_PROVENANCE = {"_name_or_path", "transformers_version"}
 
 
 class ServedCheckpoint:
@@ -31,6 +36,7 @@ class ServedCheckpoint:
         # From each name that vLLM may use for a quantized layer to the checkpoint's name.
         self._names = {name: name for name in manifest.layers}
         self._extras: TensorFiles | None = None
+        self._config: dict[str, Any] | None = None
         self._labelled = list(manifest.layers)
         self._labels = {name: label for label, name in enumerate(self._labelled)}
 
@@ -47,6 +53,7 @@ class ServedCheckpoint:
 
     def checkpoint_names(self, names: Sequence[str]) -> list[str]:
         """The checkpoint's names for these layers of vLLM, or nothing if none is quantized."""
+        names = [name.removeprefix(_DRAFT) for name in names]
         if not any(name in self._names for name in names):
             return []
         return [self._names.get(name, name) for name in names]
@@ -56,7 +63,7 @@ class ServedCheckpoint:
         parent, dot, last = prefix.rpartition(".")
         parts = [last]
         # The layer may be fused on disk already, as phi3's `qkv_proj` is.
-        if prefix not in self._names:
+        if prefix.removeprefix(_DRAFT) not in self._names:
             parts = {**_USUAL_FUSIONS, **packed_modules_mapping}.get(last, parts)
         return self.checkpoint_names([parent + dot + part for part in parts])
 
@@ -82,6 +89,26 @@ class ServedCheckpoint:
         for name in EXTRAS, INVENTORY:
             self._file(name)
         return CheckpointHeaders(self._needed_file("config.json").parent)
+
+    def keep_config(self) -> None:
+        """A folder may be written again while it is served, so remember what it said at first."""
+        if self.model and Path(self.model).is_dir():
+            self._config = read_json(self._needed_file("config.json"))
+
+    def check_replacement(self, model: str, revision: str | None) -> None:
+        """vLLM reloads only tensors, and keeps the layers that it built from the first config."""
+        served = self._config or read_json(self._needed_file("config.json"))
+        self._config, other = served, ServedCheckpoint(self.manifest)
+        other.model, other.revision, other.download_dir = model, revision, self.download_dir
+        new = read_json(other._needed_file("config.json"))
+        for key in sorted((served.keys() | new.keys()) - _PROVENANCE):
+            if served.get(key) != new.get(key):
+                raise REFUSALS["reload-other-config"].error(model, key=key)
+        if Path(model).is_dir():
+            other.headers()
+
+    def replace_files(self, model: str, revision: str | None) -> None:
+        self.model, self.revision, self._extras = model, revision, None
 
     def read_extras(self, layer: Layer) -> dict[str, Tensor]:
         """The layer's tensors that do not go through vLLM's loader, such as static scales."""

@@ -57,9 +57,15 @@ class ShardLoader:
         # the order in which the model passes the checkpoint's rows on.
         self._filled: dict[str, dict[str, Tensor]] = {}
         self._row_orders: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        self._logical_layers = [
-            self._empty(layer, slice(*pair)) for layer, pair in zip(layers, edges, strict=True)
-        ]
+        self._places = [(layer, slice(*pair)) for layer, pair in zip(layers, edges, strict=True)]
+        self._logical_layers = [self._empty(*place) for place in self._places]
+        self._device = next(iter(self._logical_layers[0].tensors.values())).device
+
+    def restart(self) -> None:
+        """Take a whole set of tensors again. They wait on the host, since the device is full."""
+        self._row_orders.clear()
+        with torch.device("cpu"):
+            self._logical_layers = [self._empty(*place) for place in self._places]
 
     def _empty(self, layer: Layer, outputs: slice) -> LogicalLayer:
         size = outputs.stop - outputs.start
@@ -140,7 +146,7 @@ class ShardLoader:
     def load(self, suffix: str, tensor: Tensor, shard_id: tuple[Any, ...]) -> None:
         """`tensor` is whole, as in the checkpoint. `shard_id` has vLLM's one argument, or none."""
         if not self._logical_layers:
-            raise REFUSALS["reload"].error(self._name)
+            raise REFUSALS["reload-tensors"].error(self._name)
         if tensor.dtype == PROBE_DTYPE:
             self._note_row_order(suffix, tensor, shard_id)
             return
@@ -163,9 +169,9 @@ class ShardLoader:
             first_row += len(piece)
 
     def finish(self, *, must_be_full: bool = True) -> list[LogicalLayer]:
-        """Hand the tensors over. Nothing can be loaded afterwards."""
+        """Hand the tensors over. Nothing can be loaded afterwards, until `restart`."""
         if not self._logical_layers:
-            raise REFUSALS["reload"].error(self._name)
+            raise REFUSALS["reload-tensors"].error(self._name)
         for logical in self._logical_layers:
             if not must_be_full:  # No tensor has said which rows these are, so any order will do.
                 indices = logical.output_slice.out_indices
@@ -174,6 +180,8 @@ class ShardLoader:
                 if must_be_full and not filled.all():
                     raise REFUSALS["never-loaded"].error(logical.layer.name, suffix=suffix)
         layers, self._logical_layers = self._logical_layers, []
+        for logical in layers:
+            logical.tensors = {key: each.to(self._device) for key, each in logical.tensors.items()}
         self._filled.clear()
         self._row_orders.clear()
         return layers

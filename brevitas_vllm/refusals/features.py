@@ -6,21 +6,47 @@ _LOAD: tuple[When, ...] = ("load",)
 
 FEATURES = {
     "load-format": Refusal(
-        "A load format other than vLLM's default or `dummy`",
-        "the load format {load_format!r} would not notice a missing tensor",
-        "Use the default one",
+        "A load format that fills vLLM's parameters, such as `sharded_state` or `tensorizer`",
+        "the load format {load_format!r} fills vLLM's parameters, which hold no packed weights",
+        "Use the default one or `runai_streamer`, which read the checkpoint for any TP size",
         _LOAD,
     ),
-    "reload": Refusal(
-        "Replacing the weights of a running engine",
-        "Brevitas weights cannot be replaced in a running engine",
-        "Start a new engine",
+    "parameters-only": Refusal(
+        "`save_sharded_state`, `save_tensorized_model`, `compute_weight_checksums` and "
+        "`reset_weights`",
+        "it sees only vLLM's parameters, and would leave out every packed weight",
+        "Use the checkpoint's own files",
         _LOAD,
     ),
-    "deep-sleep": Refusal(
-        "Sleep level 2",
-        "it discards weights, which cannot be loaded again into a running engine",
-        "Wake the engine, which vLLM has paused, and use level 1, which keeps them on the host",
+    "reload-tensors": Refusal(
+        "Sending tensors to a running engine, by weight transfer or as an iterator",
+        "bare tensors come without their schemes and static scales, so they cannot be checked",
+        "Export a checkpoint, and pass its folder to `reload_weights` as `weights_path`",
+        _LOAD,
+    ),
+    "reload-other-config": Refusal(
+        "Reloading from a checkpoint with another `config.json`",
+        "its config.json differs from the served one in {key}, and vLLM would ignore that",
+        "Nothing was changed; start a new engine for this checkpoint",
+        _LOAD,
+    ),
+    "reload-other-kernels": Refusal(
+        "Reloading values that need other kernels than the served ones",
+        "the new values need other kernels than the engine has chosen (they differ at {path})",
+        "Start a new engine for this checkpoint",
+        _LOAD,
+    ),
+    "invalid-weights": Refusal(
+        "A request after sleep level 2 or a failed reload, before the weights are reloaded",
+        "the engine has no valid weights, because {why}",
+        "Call `reload_weights` before any request",
+        _LOAD,
+    ),
+    "draft-layers": Refusal(
+        "MTP or EAGLE layers that are read from a Brevitas checkpoint",
+        "the speculative method {method!r} needs layers that a Brevitas checkpoint does not have",
+        "Name a float checkpoint with those layers as the speculative `model`, or use a whole "
+        "draft model or n-grams",
         _LOAD,
     ),
     "engine-offload": Refusal(

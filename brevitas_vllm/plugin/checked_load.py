@@ -1,0 +1,133 @@
+"""Checks a whole load: that no tensor is damaged, and no layer or parameter is left out.
+
+vLLM turns its own check off for quantized models, and shows a quantization method only one layer
+at a time. So the tensors are checked on their way into the model, whichever loader reads them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.config import LoadConfig
+from vllm.model_executor.model_loader import DefaultModelLoader
+
+from ..checkpoint.reader import check_finite
+from ..errors import RefusedError
+from .coverage import check_all_layers_are_served, check_mla
+from .method import served_layers
+from .served_checkpoint import ServedCheckpoint
+
+# A model's `load_weights`. It returns the names of the parameters that it filled, if it knows them.
+LoadWeights = Callable[[Iterable[tuple[str, Tensor]]], set[str] | None]
+
+
+def _with_probes(
+    tensors: Iterable[tuple[str, Tensor]], checkpoint: ServedCheckpoint
+) -> Iterator[tuple[str, Tensor]]:
+    """Send row-order probes through the model ahead of each quantized layer's tensors.
+
+    A model may reorder only the tensors whose names it knows. So one probe is named `weight`, to
+    see what the model means to do, and one is named for each of our tensors, to see what it does.
+    """
+    waiting = set(checkpoint.manifest.layers)
+    for name, tensor in tensors:
+        if (owner := name.rpartition(".")[0]) in waiting:
+            waiting.remove(owner)
+            yield from checkpoint.probes(owner)
+        yield name, tensor
+
+
+def _for_the_model(
+    tensors: Iterable[tuple[str, Tensor]], model: nn.Module
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that none of our methods loads directly."""
+    methods = (layer.quant_method for layer in served_layers(model))
+    direct = {name: load for method in methods for name, load in method.direct_loaders.items()}
+    for name, tensor in tensors:
+        owner, _, suffix = name.rpartition(".")
+        if not (owner in direct and direct[owner](suffix, tensor)):
+            yield name, tensor
+
+
+def _checked(
+    tensors: Iterable[tuple[str, Tensor]], checkpoint: ServedCheckpoint
+) -> Iterator[tuple[str, Tensor]]:
+    # The config has checked a local folder. A hub's files are here once the first tensor is.
+    unchecked = not Path(checkpoint.model).is_dir()
+    for name, tensor in tensors:
+        if unchecked:
+            checkpoint.headers()
+            unchecked = False
+        yield name, check_finite(name, tensor)
+
+
+def _with_aliases(names: set[str], parameters: Mapping[str, nn.Parameter]) -> set[str]:
+    """A parameter can have two names, as a router's has, and a loader reports only one of them."""
+    # LoRA wraps a layer after the first load, and a later load may report its earlier name.
+    names = names | {name for name in parameters if name.replace(".base_layer.", ".") in names}
+    loaded = {id(parameters[name]) for name in names & parameters.keys()}
+    return names | {name for name, parameter in parameters.items() if id(parameter) in loaded}
+
+
+def _marked_float_experts(model: nn.Module) -> dict[str, Tensor]:
+    """The first element of each float experts' weight, which is NaN until something is loaded.
+
+    Some models load such weights without reporting them.
+    """
+    weights = ((name, each) for name, each in model.named_parameters() if each.numel())
+    marks = {n: w.data[0, 0, 0] for n, w in weights if n.endswith(("w13_weight", "w2_weight"))}
+    return {name: mark.fill_(torch.nan) for name, mark in marks.items()}
+
+
+@contextmanager
+def _with_weight_parameters(model: nn.Module) -> Iterator[None]:
+    """Give each quantized layer a `weight` for its probe to arrive at, but only while loading.
+
+    Afterwards it must go, because vLLM takes any `weight` that a layer has for the real one.
+    """
+    with ExitStack() as undo:
+        for layer in served_layers(model):
+            for name, parameter in layer.quant_method.make_parameters(["weight"]).items():
+                if not hasattr(layer, name):
+                    layer.register_parameter(name, parameter)
+                    undo.callback(delattr, layer, name)
+        yield
+
+
+def _check_all_parameters_are_loaded(model: nn.Module, loaded: set[str], where: str) -> None:
+    """This check of vLLM's has one way to fail: it names the parameters that got no tensor."""
+    try:
+        DefaultModelLoader(LoadConfig()).track_weights_loading(model, loaded, quantized=True)
+    except ValueError as error:
+        raise RefusedError(f"{where} cannot be served: {error}") from error
+
+
+def _load(
+    model: nn.Module,
+    checkpoint: ServedCheckpoint,
+    load_weights: LoadWeights,
+    parameters: Mapping[str, nn.Parameter],
+    tensors: Iterable[tuple[str, Tensor]],
+) -> set[str] | None:
+    check_all_layers_are_served(model, checkpoint.manifest)
+    check_mla(model, checkpoint.manifest)
+    marks = _marked_float_experts(model)
+    tensors = _with_probes(_checked(tensors, checkpoint), checkpoint)
+    with _with_weight_parameters(model):
+        loaded = load_weights(_for_the_model(tensors, model))
+        if loaded is not None:
+            # While vLLM reloads a layer, that layer's parameters have no values.
+            unreported = {name for name, x in marks.items() if x.is_meta or not x.isnan()}
+            filled = _with_aliases(loaded | unreported, parameters)
+            _check_all_parameters_are_loaded(model, filled, checkpoint.model)
+    return loaded
+
+
+def checked_load_weights(model: Any, checkpoint: ServedCheckpoint) -> LoadWeights:
+    """To take the place of the model's own. Make it before a reload, which unties parameters."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return partial(_load, model, checkpoint, model.load_weights, parameters)

@@ -1,0 +1,81 @@
+"""Replaces the weights of a running model with those of a checkpoint with the same config.
+
+vLLM reloads the float layers itself. It would count a layer of ours as loaded before any tensor has
+come, since its parameters are empty. So ours are hidden from it, and loaded as on the first load.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from ..utils.patching import replaced_attributes
+from .checked_load import checked_load_weights
+from .method import served_layers
+from .served_checkpoint import ServedCheckpoint
+
+
+@runtime_checkable
+class Reloadable(Protocol):
+    """A quantization method that replaces its layer's values itself. vLLM then leaves it alone."""
+
+    def reload(self, layer: Any) -> None:
+        """Called once the served checkpoint is the new one, and the model has had its tensors.
+
+        It writes into the layer's own tensors, as `copy_in_place` does, or it raises.
+        """
+
+
+class Reload:
+    """One reload. After a failure, `has_begun` says whether any weight may have changed."""
+
+    def __init__(self, model: nn.Module, checkpoint: ServedCheckpoint, dtype: torch.dtype) -> None:
+        self._model, self._checkpoint, self._dtype = model, checkpoint, dtype
+        self._load_weights = checked_load_weights(model, checkpoint)
+        methods = {module: getattr(module, "quant_method", None) for module in model.modules()}
+        self._methods = {layer: x for layer, x in methods.items() if isinstance(x, Reloadable)}
+        self.has_begun = False
+
+    def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str] | None:
+        for layer in served_layers(self._model):
+            layer.quant_method.restart_loading()
+        loaded = self._load_weights(tensors)
+        # This must come before vLLM finishes, since MLA then reads the weight of one of our layers.
+        with set_default_torch_dtype(self._dtype), torch.no_grad():
+            for layer, method in self._methods.items():
+                method.reload(layer)
+        return loaded
+
+    def run(self, path: str, revision: str | None, vllm_reload: Callable[[], None]) -> None:
+        self._checkpoint.check_replacement(path, revision)
+        ours = {module for layer in self._methods for module in layer.modules()}
+        all_modules, errors, undo = self._model.modules, [], ExitStack()
+
+        def float_modules() -> Iterable[nn.Module]:
+            return (module for module in all_modules() if module not in ours)
+
+        def load_weights(tensors: Iterable[tuple[str, Tensor]]) -> set[str] | None:
+            self.has_begun, loaded = True, None
+            self._checkpoint.replace_files(path, revision)
+            try:
+                with replaced_attributes(self._model, modules=all_modules):
+                    loaded = self._load(tensors)
+            except Exception as error:
+                # vLLM must still finish. It would otherwise keep tensors for the next reload.
+                errors.append(error)
+            # In its direct mode, vLLM goes on to process every layer as after a first load.
+            for method in self._methods.values():
+                skip = replaced_attributes(method, process_weights_after_loading=lambda layer: None)
+                undo.enter_context(skip)
+            return loaded
+
+        replacements = {"load_weights": load_weights, "modules": float_modules}
+        try:
+            with undo, replaced_attributes(self._model, **replacements):
+                vllm_reload()
+        finally:
+            if errors:
+                raise errors[0]
