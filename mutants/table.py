@@ -20,7 +20,7 @@ _LOADING, _FUSED, _OPS = (
     "plugin/fused_linear.py",
     "plugin/activation_ops.py",
 )
-_NAMES, _MODEL_LOADER = "plugin/served_checkpoint.py", "plugin/model_loader.py"
+_NAMES, _MODEL_LOADER = "plugin/served_checkpoint.py", "plugin/checked_load.py"
 _ATTENTION, _WORKER = "reference_platform/attention.py", "reference_platform/worker.py"
 _APPLY = 'output = self._run(layer, "brevitas", self._output_size, x, bias)'
 _ATTENDED = "output[start:stop] = attended[0].transpose(0, 1)"
@@ -157,9 +157,9 @@ MUTANTS: dict[str, Mutant] = {
         "Unloaded",
         QWEN2,
         _MODEL_LOADER,
-        "        enable_weights_track=True,\n    )",
-        "        enable_weights_track=False,\n    )\n"
-        '    read = lambda *a, read=read: (w for w in read(*a) if "l.norm" not in w[0])',
+        "loaded = load_weights(_for_the_model(tensors, model))",
+        'tensors = (each for each in tensors if "l.norm" not in each[0])\n'
+        "        loaded = load_weights(_for_the_model(tensors, model)) and None",
     ),
     "token_scale_from_one_rank": Mutant(
         "Local",
