@@ -15,24 +15,24 @@ if TYPE_CHECKING:
 
 @cache
 def allow_speculation() -> None:
-    """vLLM refuses it for its own CPU model runner, but `speculation.py` adds n-gram drafts."""
+    """vLLM refuses it for its own CPU model runner, but `speculation.py` adds it."""
     from vllm.config import VllmConfig
 
     name = "_get_standalone_cpu_model_runner_unsupported_features"
     unsupported = getattr(VllmConfig, name)
 
-    def all_but_ngrams(config: Any) -> list[str]:
-        speculative = config.speculative_config
-        has_ngrams = speculative and speculative.method == "ngram"
-        return [x for x in unsupported(config) if not (has_ngrams and x == "speculative decoding")]
+    def all_others(config: Any) -> list[str]:
+        return [each for each in unsupported(config) if each != "speculative decoding"]
 
-    setattr(VllmConfig, name, all_but_ngrams)
+    setattr(VllmConfig, name, all_others)
 
 
 class ReferencePlatform(CpuPlatform):
     # As an out-of-tree platform, vLLM's layers take their plain torch path.
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
+    # vLLM's Ray executor needs an accelerator for each rank. Ray takes `--num-gpus` on trust.
+    ray_device_key = "GPU"
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -41,6 +41,10 @@ class ReferencePlatform(CpuPlatform):
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{__package__}.communicator.ReferenceCommunicator"
 
     @classmethod
     def _preferred_block_size_for_backends(
@@ -71,7 +75,7 @@ class ReferencePlatform(CpuPlatform):
         # As on a GPU, an image whose tokens attend to each other is computed in one step.
         if (model := vllm_config.model_config) and model.is_mm_prefix_lm:
             vllm_config.scheduler_config.disable_chunked_mm_input = model.is_multimodal_model
-        if (speculative := vllm_config.speculative_config) and speculative.method == "ngram":
+        if vllm_config.speculative_config:
             allow_speculation()
         vllm_config.kernel_config.enable_jit_warmup = False
         compilation.cudagraph_mode = CUDAGraphMode.NONE

@@ -71,11 +71,14 @@ class NgramRunner(StandaloneCPUModelRunner):
         )
         return output, num_sampled, num_rejected
 
+    def _propose(self, slot: int, tokens: list[int], count: int) -> list[int]:
+        config = self._speculative
+        return propose(tokens, config.prompt_lookup_min, config.prompt_lookup_max, count)
+
     def take_draft_token_ids(self) -> DraftTokenIds:
         config, states, drafts = self._speculative, self.req_states, []
-        sizes = config.prompt_lookup_min, config.prompt_lookup_max
         for request in self._request_ids:
             slot = states.req_id_to_index[request]
             tokens = states.all_token_ids[slot, : states.total_len[slot]].tolist()
-            drafts.append(propose(tokens, *sizes, config.num_speculative_tokens))
+            drafts.append(self._propose(slot, tokens, config.num_speculative_tokens))
         return DraftTokenIds(self._request_ids, drafts)

@@ -8,6 +8,7 @@ from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from . import experts, latent_attention, recurrent, runner_ops
+from .draft_models import DraftModelRunner
 from .gaps import lacks, naming_missing_kernels
 from .speculation import NgramRunner
 
@@ -31,7 +32,8 @@ class ReferenceWorker(CPUWorker):
         super().init_device()  # type: ignore[no-untyped-call]
         torch.set_num_threads = set_num_threads
         if self.speculative_config:
-            self.model_runner: Any = NgramRunner(self.vllm_config, torch.device("cpu"))
+            runner = NgramRunner if self.speculative_config.method == "ngram" else DraftModelRunner
+            self.model_runner: Any = runner(self.vllm_config, torch.device("cpu"))
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with naming_missing_kernels():
@@ -45,6 +47,21 @@ class ReferenceWorker(CPUWorker):
             # A graph that is compiled for one token would take that size for a constant.
             self.model_runner._dummy_run(min(2, self.scheduler_config.max_num_batched_tokens))
         return super().compile_or_warm_up_model()
+
+    def sleep(self, level: int = 1) -> None:
+        """Simulated: nothing is freed, but whatever a GPU's worker would discard is overwritten."""
+        model = self.get_model()
+        discarded = self._discardable_parameters(model) if level == 2 else set()
+        weights = (
+            x.data for x in model.parameters() if x.untyped_storage().data_ptr() in discarded
+        )
+        for tensor in weights:
+            tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+        for cache in self.model_runner.kv_caches:
+            cache.zero_()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """There is nothing to bring back, since `sleep` has freed nothing."""
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()

@@ -1,0 +1,26 @@
+"""Collectives of unequal sizes, which experts need under data parallelism and vLLM's CPU lacks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+
+class ReferenceCommunicator(CpuCommunicator):
+    def all_gatherv(self, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
+        if not isinstance(input_, Tensor):
+            return [self.all_gatherv(each, dim, sizes) for each in input_]
+        own = input_.movedim(dim, 0)
+        sizes = sizes or [len(own)] * self.world_size
+        padded = own.new_zeros(1, max(sizes), *own.shape[1:])
+        padded[0, : len(own)] = own
+        by_rank = zip(self.all_gather(padded, 0), sizes, strict=True)
+        return torch.cat([rows[:size] for rows, size in by_rank]).movedim(0, dim)
+
+    def reduce_scatterv(
+        self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None
+    ) -> Tensor:
+        total: Tensor = self.all_reduce(input_.clone(memory_format=torch.contiguous_format))
+        sizes = sizes or [total.shape[dim] // self.world_size] * self.world_size
+        return torch.split(total, sizes, dim)[self.rank_in_group].contiguous()
