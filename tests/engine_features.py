@@ -7,7 +7,6 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 
 from brevitas_vllm.engines.recorder import Recorder
 
@@ -23,18 +22,9 @@ def count_distinct_calls(graph, _):
 torch._dynamo.register_backend(count_distinct_calls, f"{__name__}.count_distinct_calls")
 
 
-class Naps(Recorder):
-    brevitas_level = 1
-
-    def brevitas_start_recording(self):
-        # This is the first thing that a GPU worker does in `sleep`.
-        get_bound_model_loader(self.get_model()).on_sleep(self.brevitas_level)
-        print("slept at level", self.brevitas_level)
-        Recorder.brevitas_start_recording(self)
-
-
-class FallsAsleep(Naps):
-    brevitas_level = 2
+class RecordsNothing(Recorder):
+    def brevitas_attach(self, recorder):
+        """A pooling model has no logits to record."""
 
 
 def after_init(owner, change):

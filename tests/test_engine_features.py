@@ -81,12 +81,6 @@ def test_offloading_is_refused(engines, exported, option):
         serve(engines, exported, **{option: 1})
 
 
-def test_sleep_level_2_is_refused_before_anything_is_discarded(engines, exported):
-    with pytest.raises(RefusedError, match="Sleep level 2: it discards weights"):
-        serve(engines, exported, "FallsAsleep")
-    assert serve(engines, exported, "Naps").count("slept at level 1") == 1
-
-
 def test_shared_experts_with_a_collective_stay_on_the_main_stream(engines, tmp_path):
     rows = [SCHEMES["w8a8"], SCHEMES["w8a16"]]
     export(quantized_model("qwen2_moe", torch.bfloat16, rows), tmp_path)

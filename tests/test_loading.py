@@ -163,10 +163,5 @@ def test_verify_with_the_live_model_sees_a_changed_weight(model, folder):
     assert "Reference: the live Brevitas model" in str(report)
 
 
-def test_a_loader_that_checks_nothing_is_refused(engines, exported):
-    with pytest.raises(RefusedError, match="'sharded_state' would not notice a missing tensor"):
-        serve(engines, exported, load_format="sharded_state")
-
-
 def test_dummy_weights_are_served_with_a_dynamic_output_quantizer(engines, exported):
     assert serve(engines, exported, load_format="dummy")

@@ -1,0 +1,178 @@
+"""Reloading weights, and sleep. The reference platform simulates what a sleep discards."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from brevitas_vllm import RefusedError
+from brevitas_vllm.checkpoint.headers import INVENTORY
+from brevitas_vllm.checkpoint.schema import EXTRAS
+from brevitas_vllm_fixtures.schemes import EMBEDDINGS, FEATURES, SCHEMES
+
+from .damage import config_of, tensors_of
+from .scripts import (
+    answer,
+    call,
+    exported_model,
+    failures_after,
+    in_place,
+    refused,
+    reload,
+    run_steps,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+DOWN, KEYS = "model.layers.1.mlp.down_proj", "model.layers.0.self_attn.k_proj"
+ROWS = [
+    SCHEMES["w8a8-static-asym"],
+    replace(FEATURES["smoothquant"], output=SCHEMES["w8a8"].settings),
+]
+OTHERS = {
+    "lm_head": SCHEMES["w8a16"],
+    "model.embed_tokens": EMBEDDINGS["embedding-int8"],
+    "model.layers.1.self_attn.k_proj": FEATURES["float"],
+}
+
+
+def two_models(folder, *arguments, **options):
+    return [exported_model(folder / str(seed), *arguments, seed, **options) for seed in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Two models with one config. They have extras, and a float layer inside a fused one."""
+    return two_models(tmp_path_factory.mktemp("pair"), "llama", ROWS, more=OTHERS)
+
+
+def changed(source, folder, change, file="model.safetensors"):
+    shutil.copytree(source.folder, folder)
+    with tensors_of(folder / file) as tensors:
+        change(tensors)
+    return folder
+
+
+def test_an_engine_serves_the_checkpoint_that_it_reloads_after_sleep(engines, pair, tmp_path):
+    old, new = pair
+    # Only the second rank has this row, and only once most other layers have been replaced.
+    damaged = changed(new, tmp_path / "nan", lambda t: t[f"{DOWN}.weight_scale"][-1].div_(0))
+    steps = (
+        answer,
+        refused(reload(damaged), "down_proj: weight_scale has values that are not finite"),
+        call("sleep", 2),
+        call("wake_up"),
+        in_place(reload(new.folder)),
+        call("sleep", 1),
+        call("wake_up"),
+    )
+    assert failures_after(engines, old, *steps, expected=new, tp=2) == []
+
+
+def test_what_is_refused_at_once_changes_nothing(engines, pair, exported, tmp_path):
+    old, new = pair
+    other = shutil.copytree(new.folder, tmp_path / "other")
+    with config_of(other) as config:
+        config["quantization_config"]["schemes"]["s0"]["weight"]["element"]["narrow"] = True
+    short = changed(new, tmp_path / "short", lambda tensors: tensors.pop("model.norm.weight"))
+    save = call("collective_rpc", "save_sharded_state", args=(str(tmp_path / "shards"),))
+    steps = (
+        refused(reload(other), "differs from the served one in quantization_config"),
+        refused(reload(short), "model.norm.weight is missing"),
+        refused(reload(weights_iterator=[]), "bare tensors come without their schemes"),
+        refused(save, "save_sharded_state: it sees only vLLM's parameters"),
+        refused(call("collective_rpc", "compute_weight_checksums"), "leave out every packed"),
+    )
+    assert failures_after(engines, old, *steps) == []
+    assert not (tmp_path / "shards").exists()
+
+
+def test_discarded_weights_are_never_served(engines, pair):
+    with pytest.raises(RefusedError, match="no valid weights, because sleep level 2 has discarded"):
+        run_steps(engines, pair[0].folder, call("sleep", 2), call("wake_up"), answer)
+
+
+def test_values_that_need_other_kernels_are_refused_and_never_served(engines, pair, tmp_path):
+    """The engine quantizes the input of Q, K and V once, which is wrong if their scales differ."""
+    other = changed(pair[1], tmp_path / "other", lambda t: t[f"{KEYS}.input_scale"].mul_(2), EXTRAS)
+    step = refused(reload(other), "q_proj: the new values need other kernels")
+    with pytest.raises(RefusedError, match="no valid weights, because a reload failed"):
+        run_steps(engines, pair[0].folder, step, answer)
+
+
+def test_weight_transfer_is_refused(engines, pair):
+    with pytest.raises(RefusedError, match="--weight-transfer-config: bare tensors"):
+        run_steps(engines, pair[0].folder, weight_transfer_config={"backend": "ipc"})
+
+
+@pytest.mark.breadth
+def test_lockstep_sees_an_engine_that_has_not_reloaded(engines, pair):
+    assert failures_after(engines, pair[0], expected=pair[1])
+
+
+@pytest.mark.breadth
+def test_a_reload_notices_a_missing_tensor_without_an_inventory(engines, pair, tmp_path):
+    short = changed(pair[1], tmp_path / "short", lambda tensors: tensors.pop("model.norm.weight"))
+    (short / INVENTORY).unlink()
+    steps = refused(reload(short), r"model\.norm\.weight"), reload(pair[0].folder)
+    assert failures_after(engines, pair[0], *steps) == []
+
+
+def _write_over(source, folder, llm):
+    shutil.rmtree(folder)
+    shutil.copytree(source, folder)
+
+
+@pytest.mark.breadth
+def test_a_folder_that_was_written_again_is_compared_with_its_first_config(
+    engines, pair, exported, tmp_path
+):
+    old = replace(pair[0], folder=shutil.copytree(pair[0].folder, tmp_path / "served"))
+    steps = (
+        partial(_write_over, exported, old.folder),
+        refused(reload(), "config.json differs from the served one"),
+        partial(_write_over, pair[1].folder, old.folder),
+        reload(),
+    )
+    assert failures_after(engines, old, *steps, expected=pair[1]) == []
+
+
+@pytest.mark.breadth
+def test_an_engine_that_starts_with_dummy_weights_can_load_real_ones(engines, pair):
+    real = call("collective_rpc", "update_config", args=({"load_config": {"load_format": "auto"}},))
+    arguments = {"load_format": "dummy"}
+    assert failures_after(engines, pair[0], real, in_place(reload()), engine_args=arguments) == []
+
+
+W8A8, W4A16 = SCHEMES["w8a8"], SCHEMES["w4a16"]
+CASES = {
+    "experts": ("qwen2_moe", [W8A8, FEATURES["float"], W4A16], {"tp": 2}),
+    "expert-parallel": (
+        "mixtral",
+        [SCHEMES["w8a8-static"]],
+        {"tp": 2, "engine_args": {"enable_expert_parallel": True}},
+    ),
+    "mla": ("deepseek_v2", [SCHEMES["w8a16"]] * 2, {}),
+    "reordered-rows": ("bloom", [W4A16], {"tp": 2}),
+    "recurrent": ("granitemoehybrid", [SCHEMES["w8a16"]] * 2, {}),
+    "transforms": ("mistral", [FEATURES["rotation-svdquant"], FEATURES["groups-dim0"]], {}),
+    "pipeline": ("mistral", [W8A8] * 2, {"engine_args": {"pipeline_parallel_size": 2}}),
+    "direct-mode": ("mistral", [W8A8], {"environment": {"VLLM_RELOAD_MODE": "direct"}}),
+    "simulated-graphs": (
+        "mistral",
+        [SCHEMES["w8a8-static"]],
+        {
+            "engine_args": {"worker_extension_cls": "tests.simulated_graphs.InGraphs"},
+            "environment": {"BREVITAS_VLLM_KERNELS": "portable"},
+        },
+    ),
+}
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("case", CASES)
+def test_each_kind_of_layer_is_reloaded(engines, tmp_path, case):
+    name, rows, setup = CASES[case]
+    old, new = two_models(tmp_path, name, rows)
+    steps = answer, call("sleep", 2), call("wake_up"), in_place(reload(new.folder))
+    assert failures_after(engines, old, *steps, expected=new, **setup) == []
