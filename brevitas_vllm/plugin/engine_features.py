@@ -11,7 +11,8 @@ from vllm.model_executor.model_loader import (
     get_model_loader,
 )
 
-from ..checkpoint.schema import METHOD
+from ..checkpoint.schema import METHOD, Manifest
+from ..models.names import expert_of
 from ..refusals import REFUSALS
 from .method import served_layers
 
@@ -34,8 +35,18 @@ def _check_draft(speculative: Any) -> None:
         check_load_format(speculative.draft_load_config)
 
 
-def refuse_unserved_options(vllm_config: Any) -> None:
+def _check_expert_dispatch(parallel_config: Any, manifest: Manifest) -> None:
+    """vLLM's other ways to bring tokens to their experts are part of its own experts' kernels."""
+    backend = parallel_config.all2all_backend
+    if parallel_config.data_parallel_size == 1 or backend == "allgather_reducescatter":
+        return
+    if any(expert_of(name) is not None for name in manifest.layers):
+        raise REFUSALS["all2all-backend"].error("--all2all-backend", backend=backend)
+
+
+def refuse_unserved_options(vllm_config: Any, manifest: Manifest) -> None:
     check_load_format(vllm_config.load_config)
+    _check_expert_dispatch(vllm_config.parallel_config, manifest)
     # vLLM offloads parameters only, and would silently leave our weights on the device.
     offload = vllm_config.offload_config
     if offload.uva.cpu_offload_gb:

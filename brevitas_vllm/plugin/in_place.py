@@ -2,6 +2,7 @@
 
 A graph also keeps its kernels and their arguments, which can depend on the values: whether the
 zero-points are whole, or whether two layers share a scale. So all else in the two must be equal.
+A module's class may list attributes in `kept_on_reload` that do not come from the checkpoint.
 """
 
 import copy
@@ -30,7 +31,9 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     """What the value consists of, or None if it can only be compared as a whole."""
     if isinstance(value, nn.Module):
         own = {name: each for name, each in vars(value).items() if name not in _BOOKKEEPING}
-        return own | value._parameters | value._buffers | value._modules
+        parts = own | value._parameters | value._buffers | value._modules
+        kept = getattr(type(value), "kept_on_reload", ())
+        return {name: each for name, each in parts.items() if name not in kept}
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     if isinstance(value, partial):

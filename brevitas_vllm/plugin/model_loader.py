@@ -18,7 +18,11 @@ from ..checkpoint.tp_sizes import check_tp
 from ..utils.patching import replaced_attributes
 from .checked_load import checked_load_weights
 from .coverage import forget_missing_layers, rebuild_bypassed_layers, refuse_weight_reads
-from .engine_features import LOADERS, keep_collectives_on_one_stream, refuse_unserved_options
+from .engine_features import (
+    LOADERS,
+    keep_collectives_on_one_stream,
+    refuse_unserved_options,
+)
 from .method import served_layers
 from .served_checkpoint import ServedCheckpoint
 from .worker_methods import wrap_worker_methods
@@ -60,7 +64,7 @@ def prepare_to_load(checkpoint: ServedCheckpoint) -> None:
         _wrap_loader(kind)
     refuse_weight_reads()
     config = get_current_vllm_config()
-    refuse_unserved_options(config)
+    refuse_unserved_options(config, checkpoint.manifest)
     parallel, folder = config.parallel_config, Path(checkpoint.model)
     wrap_worker_methods(parallel.worker_cls)
     checkpoint.download_dir = config.load_config.download_dir

@@ -6,7 +6,7 @@ come, since its parameters are empty. So ours are hidden from it, and loaded as 
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,12 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ..utils.patching import replaced_attributes
 from .checked_load import checked_load_weights
-from .method import served_layers
+from .method import BrevitasMethod
 from .served_checkpoint import ServedCheckpoint
 
 
-@runtime_checkable
 class Reloadable(Protocol):
-    """A quantization method that replaces its layer's values itself. vLLM then leaves it alone."""
+    """For each layer with a module `brevitas`: its method if that is ours, or else that module."""
 
     def reload(self, layer: Any) -> None:
         """Called once the served checkpoint is the new one, and the model has had its tensors.
@@ -29,29 +28,34 @@ class Reloadable(Protocol):
         """
 
 
+def _reloadable(layer: Any) -> Reloadable:
+    method = getattr(layer, "quant_method", None)
+    return method if isinstance(method, BrevitasMethod) else layer.brevitas
+
+
 class Reload:
     """One reload. After a failure, `has_begun` says whether any weight may have changed."""
 
     def __init__(self, model: nn.Module, checkpoint: ServedCheckpoint, dtype: torch.dtype) -> None:
         self._model, self._checkpoint, self._dtype = model, checkpoint, dtype
         self._load_weights = checked_load_weights(model, checkpoint)
-        methods = {module: getattr(module, "quant_method", None) for module in model.modules()}
-        self._methods = {layer: x for layer, x in methods.items() if isinstance(x, Reloadable)}
+        self._layers = {x: _reloadable(x) for x in model.modules() if "brevitas" in x._modules}
+        self._methods = [x for x in self._layers.values() if isinstance(x, BrevitasMethod)]
         self.has_begun = False
 
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str] | None:
-        for layer in served_layers(self._model):
-            layer.quant_method.restart_loading()
+        for method in self._methods:
+            method.restart_loading()
         loaded = self._load_weights(tensors)
         # This must come before vLLM finishes, since MLA then reads the weight of one of our layers.
         with set_default_torch_dtype(self._dtype), torch.no_grad():
-            for layer, method in self._methods.items():
-                method.reload(layer)
+            for layer, reloadable in self._layers.items():
+                reloadable.reload(layer)
         return loaded
 
     def run(self, path: str, revision: str | None, vllm_reload: Callable[[], None]) -> None:
         self._checkpoint.check_replacement(path, revision)
-        ours = {module for layer in self._methods for module in layer.modules()}
+        ours = {module for layer in self._layers for module in layer.modules()}
         all_modules, errors, undo = self._model.modules, [], ExitStack()
 
         def float_modules() -> Iterable[nn.Module]:
@@ -67,7 +71,7 @@ class Reload:
                 # vLLM must still finish. It would otherwise keep tensors for the next reload.
                 errors.append(error)
             # In its direct mode, vLLM goes on to process every layer as after a first load.
-            for method in self._methods.values():
+            for method in self._methods:
                 skip = replaced_attributes(method, process_weights_after_loading=lambda layer: None)
                 undo.enter_context(skip)
             return loaded

@@ -90,6 +90,12 @@ class ServedCheckpoint:
             self._file(name)
         return CheckpointHeaders(self._needed_file("config.json").parent)
 
+    def check_folder(self) -> None:
+        # For a model in object storage, vLLM keeps the small files in a folder under this one.
+        if Path(self.model).parent.name == "model_streamer" and not self._file(EXTRAS):
+            raise REFUSALS["object-storage"].error("--model")
+        CheckpointHeaders(Path(self.model))
+
     def keep_config(self) -> None:
         """A folder may be written again while it is served, so remember what it said at first."""
         if self.model and Path(self.model).is_dir():

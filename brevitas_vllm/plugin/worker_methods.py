@@ -73,12 +73,12 @@ def _reload_weights(
     config, error = worker.vllm_config, None
     model = config.model_config
     reload = Reload(worker.get_model(), config.quant_config.checkpoint, model.dtype)
-    source = (weights_path, None) if weights_path else (model.model, model.revision)
+    path, revision = (weights_path, None) if weights_path else (model.model, model.revision)
     try:
         if weights_iterator is not None or not is_checkpoint_format:
             raise REFUSALS["reload-tensors"].error("reload_weights")
         check_load_format(config.load_config)
-        reload.run(*source, partial(unwrapped, weights_path=weights_path))
+        reload.run(path, revision, partial(unwrapped, weights_path=weights_path))
     except Exception as own:
         error = own
     # A fault may lie in one rank's part of a tensor, and no rank may serve without the others.

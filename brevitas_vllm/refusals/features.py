@@ -11,6 +11,18 @@ FEATURES = {
         "Use the default one or `runai_streamer`, which read the checkpoint for any TP size",
         _LOAD,
     ),
+    "object-storage": Refusal(
+        "A checkpoint in object storage, such as `s3://`",
+        "vLLM copies no tensors from object storage, so they cannot be checked or read there",
+        "Copy the checkpoint to a folder, or put it on Hugging Face",
+        _LOAD,
+    ),
+    "all2all-backend": Refusal(
+        "Quantized experts under data parallelism with another all-to-all than vLLM's default",
+        "{backend!r} works only with vLLM's own kernels for experts",
+        "Use allgather_reducescatter",
+        _LOAD,
+    ),
     "parameters-only": Refusal(
         "`save_sharded_state`, `save_tensorized_model`, `compute_weight_checksums` and "
         "`reset_weights`",
