@@ -12,7 +12,6 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 
 from ..checkpoint.dtypes import DTYPES
-from ..checkpoint.headers import CheckpointHeaders
 from ..checkpoint.limits import check_limits
 from ..checkpoint.schema import BATCH_WARNING, METHOD, Manifest, parse_manifest
 from ..vllm_utils.versions import require_vllm
@@ -59,7 +58,7 @@ class BrevitasConfig(QuantizationConfig):
             self.checkpoint.add_prefixes(hf_config.to_dict())
         if Path(model_name).is_dir():
             # This refuses a damaged folder before any worker starts.
-            CheckpointHeaders(Path(model_name))
+            self.checkpoint.check_folder()
         if self.checkpoint.manifest.depends_on_batch:
             _logger.warning_once(BATCH_WARNING)
 
