@@ -21,6 +21,7 @@ class ReferenceCommunicator(CpuCommunicator):
     def reduce_scatterv(
         self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None
     ) -> Tensor:
-        total: Tensor = self.all_reduce(input_.clone(memory_format=torch.contiguous_format))
+        total = input_.clone(memory_format=torch.contiguous_format)
+        torch.distributed.all_reduce(total, group=self.device_group)
         sizes = sizes or [total.shape[dim] // self.world_size] * self.world_size
         return torch.split(total, sizes, dim)[self.rank_in_group].contiguous()

@@ -16,12 +16,14 @@ _DEFAULT_CACHE_BYTES = 1 << 30
 
 
 class ReferenceWorker(CPUWorker):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        # vLLM's CPU worker would need a NUMA node for each replica under data parallelism.
+        vllm_config.parallel_config.assigned_physical_gpu_ids = None
         runner_ops.install()
         experts.install()
         latent_attention.install()
         recurrent.install()
-        super().__init__(*args, **kwargs)
+        super().__init__(vllm_config, *args, **kwargs)
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM wraps some small functions in torch.compile whatever the mode, so turn that off.
             torch.compiler.set_stance("force_eager")
