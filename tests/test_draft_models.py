@@ -36,9 +36,19 @@ def _next_drafts(worker):
     return worker.model_runner.take_draft_token_ids().draft_token_ids[0]
 
 
+def _keys_lead_to_their_layers(worker):
+    """A compiled graph finds a layer by its key."""
+    from brevitas_vllm.plugin.method import served_layers
+
+    by_key = worker.vllm_config.compilation_config.static_forward_context
+    layers = *served_layers(worker.get_model()), *served_layers(worker.get_draft_model())
+    return {by_key[layer.quant_method._key] is layer for layer in layers} == {True}
+
+
 def _save_drafts(file, llm):
     from vllm import SamplingParams
 
+    assert all(llm.collective_rpc(_keys_lead_to_their_layers))
     engine = llm.llm_engine
     engine.add_request("first", PROMPT, SamplingParams(temperature=0, detokenize=False))
     sampled = list(engine.step()[0].outputs[0].token_ids)

@@ -71,6 +71,15 @@ def test_a_format_that_fills_parameters_is_refused(engines, small, load_format):
         run_steps(engines, small.folder, load_format=load_format)
 
 
+@pytest.mark.breadth
+def test_a_checkpoint_in_object_storage_is_refused(engines, small, tmp_path):
+    """Simulated: the engine is given the folder that vLLM would fill from the store."""
+    folder = tmp_path / "model_streamer/0123abcd"
+    shutil.copytree(small.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(RefusedError, match="vLLM copies no tensors from object storage"):
+        run_steps(engines, folder, **STREAMED)
+
+
 def _save_embedding(file, llm):
     torch.save(torch.tensor(llm.embed(PROMPT, use_tqdm=False)[0].outputs.embedding), file)
 

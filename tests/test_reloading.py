@@ -55,21 +55,22 @@ def changed(source, folder, change, file="model.safetensors"):
 
 def test_an_engine_serves_the_checkpoint_that_it_reloads_after_sleep(engines, pair, tmp_path):
     old, new = pair
-    # Only the second rank has this row, and only once most other layers have been replaced.
+    # This shows only once other tensors have been replaced.
     damaged = changed(new, tmp_path / "nan", lambda t: t[f"{DOWN}.weight_scale"][-1].div_(0))
     steps = (
         answer,
         refused(reload(damaged), "down_proj: weight_scale has values that are not finite"),
         call("sleep", 2),
-        call("wake_up"),
+        call("wake_up", ["weights"]),
         in_place(reload(new.folder)),
+        call("wake_up", ["kv_cache"]),
         call("sleep", 1),
         call("wake_up"),
     )
     assert failures_after(engines, old, *steps, expected=new, tp=2) == []
 
 
-def test_what_is_refused_at_once_changes_nothing(engines, pair, exported, tmp_path):
+def test_what_is_refused_at_once_changes_nothing(engines, pair, tmp_path):
     old, new = pair
     other = shutil.copytree(new.folder, tmp_path / "other")
     with config_of(other) as config:
@@ -98,6 +99,15 @@ def test_values_that_need_other_kernels_are_refused_and_never_served(engines, pa
     step = refused(reload(other), "q_proj: the new values need other kernels")
     with pytest.raises(RefusedError, match="no valid weights, because a reload failed"):
         run_steps(engines, pair[0].folder, step, answer)
+
+
+@pytest.mark.breadth
+def test_a_failure_on_one_rank_stops_all(engines, pair, tmp_path):
+    """Only the first stage has the layer, and only the last one's error reaches the caller."""
+    other = changed(pair[1], tmp_path / "other", lambda t: t[f"{KEYS}.input_scale"].mul_(2), EXTRAS)
+    steps = refused(reload(other), "q_proj: the new values need other"), reload(pair[1].folder)
+    arguments = {"pipeline_parallel_size": 2}
+    assert failures_after(engines, pair[0], *steps, expected=pair[1], engine_args=arguments) == []
 
 
 def test_weight_transfer_is_refused(engines, pair):
@@ -145,6 +155,7 @@ def test_an_engine_that_starts_with_dummy_weights_can_load_real_ones(engines, pa
 
 
 W8A8, W4A16 = SCHEMES["w8a8"], SCHEMES["w4a16"]
+COMPILED = {"mode": 2, "backend": "eager"}
 CASES = {
     "experts": ("qwen2_moe", [W8A8, FEATURES["float"], W4A16], {"tp": 2}),
     "expert-parallel": (
@@ -157,6 +168,11 @@ CASES = {
     "recurrent": ("granitemoehybrid", [SCHEMES["w8a16"]] * 2, {}),
     "transforms": ("mistral", [FEATURES["rotation-svdquant"], FEATURES["groups-dim0"]], {}),
     "pipeline": ("mistral", [W8A8] * 2, {"engine_args": {"pipeline_parallel_size": 2}}),
+    "compiled": (
+        "mistral",
+        [W8A8],
+        {"engine_args": {"enforce_eager": False, "compilation_config": COMPILED}},
+    ),
     "direct-mode": ("mistral", [W8A8], {"environment": {"VLLM_RELOAD_MODE": "direct"}}),
     "simulated-graphs": (
         "mistral",
