@@ -149,6 +149,18 @@ def _replace_operators(patch):
     patch.setattr(torch.cuda, "get_device_name", lambda *_: "simulated")
 
 
+def _check_reload(kernel, weight, input_spec):
+    from brevitas_vllm.plugin.in_place import copy_in_place
+
+    other = replace(weight, packed=weight.packed.flip(0), scale=weight.scale * 2)
+    fresh = type(kernel)(other, input_spec)
+    pairs = zip(*([*each.parameters(), *each.buffers()] for each in (kernel, fresh)), strict=True)
+    differing = [pair for pair in pairs if not torch.equal(*pair)]
+    copy_in_place(kernel, fresh, "layer")
+    assert differing
+    assert all(torch.equal(*pair) for pair in differing)
+
+
 def chosen_kernels():
     """For each scheme, the classes of the two kernels. Also what the probe found."""
     from vllm.utils.torch_utils import set_default_torch_dtype
@@ -176,5 +188,7 @@ def chosen_kernels():
                 dense = choice.choose_kernel(weight, case.input)
                 grouped = choice.choose_grouped_kernel(weight, case.input, Grouping(2, 2))
                 assert torch.equal(weight.packed, before), name
+                for kernel in dense, grouped:
+                    _check_reload(kernel, weight, case.input)
             found[name] = f"{type(dense).__name__} {type(grouped).__name__}"
     return found, [f"{name}: {fault}" for (name, _), fault in choice._faults.items() if fault]
