@@ -8,6 +8,7 @@ _LAYERS = "vllm.model_executor.layers"
 _LINEAR, _VOCABULARY = f"{_LAYERS}.linear", f"{_LAYERS}.vocab_parallel_embedding"
 _MOE = f"{_LAYERS}.fused_moe"
 _LOADER = "vllm.model_executor.model_loader"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _UTILS = f"{_LAYERS}.quantization.utils"
 _MARLIN = (
     "b_bias= b_scales= global_scale= workspace= b_q_type= size_m= size_n= size_k= use_fp32_reduce="
@@ -60,6 +61,8 @@ CALLS = {
     "vllm.model_executor.models.registry:_run_in_subprocess": "fn",
     f"{_LAYERS}.quantization:register_quantization_config": "quantization",
     f"{_LOADER}:get_model_loader": "load_config",
+    f"{_LOADER}:get_model": "vllm_config= prefix= load_config=",
+    f"{_LOADER}:DefaultModelLoader.track_weights_loading": "self model loaded_weights quantized=",
     f"{_LINEAR}:ReplicatedLinear": (
         f"input_size= output_size= bias= skip_bias_add= return_bias= {_BUILT}"
     ),
@@ -98,6 +101,10 @@ CALLS = {
 REPLACED = {
     f"{_LOADER}:DefaultModelLoader.load_model": "self vllm_config model_config prefix",
     f"{_LOADER}:DefaultModelLoader.load_weights": "self model model_config",
+    f"{_LOADER}:RunaiModelStreamerLoader.load_weights": "self model model_config",
+    f"{_LOADER}:DummyModelLoader.load_weights": "self model model_config",
+    f"{_WORKER}.reload_weights": "self weights_iterator weights_path is_checkpoint_format",
+    f"{_WORKER}.sleep": "self level",
     f"{_MOE}.routed_experts:RoutedExperts.weight_loader": (
         "self param loaded_weight weight_name shard_id expert_id return_success"
     ),
@@ -183,13 +190,18 @@ OVERRIDES = [
         "vllm.platforms.cpu:CpuPlatform",
         "reference_platform.platform:ReferencePlatform",
         "import_kernels uses_standalone_cpu_model_runner get_attn_backend_cls "
-        "check_and_update_config _preferred_block_size_for_backends",
+        "check_and_update_config _preferred_block_size_for_backends get_device_communicator_cls",
     ),
     (
         "vllm.v1.worker.cpu_worker:CPUWorker",
         "reference_platform.worker:ReferenceWorker",
         "init_device _maybe_get_memory_pool_context _should_warm_up_model "
-        "determine_available_memory",
+        "determine_available_memory sleep wake_up",
+    ),
+    (
+        "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator",
+        "reference_platform.communicator:ReferenceCommunicator",
+        "all_gatherv reduce_scatterv",
     ),
     (
         "vllm.v1.worker.cpu.standalone_model_runner:StandaloneCPUModelRunner",
@@ -227,7 +239,15 @@ OVERRIDES = [
 # What we read or set on instances. We read some with a default, so their loss would be silent.
 ATTRIBUTES = {
     "vllm.config:VllmConfig": (
-        "quant_config load_config compilation_config additional_config offload_config"
+        "quant_config load_config compilation_config additional_config offload_config "
+        "weight_transfer_config speculative_config"
+    ),
+    "vllm.config:SpeculativeConfig": (
+        "method draft_model_config target_model_config draft_load_config"
+    ),
+    _WORKER: (
+        "save_sharded_state save_tensorized_model compute_weight_checksums reset_weights "
+        "_discardable_parameters"
     ),
     "vllm.config:CompilationConfig": "static_forward_context cudagraph_mode",
     "vllm.forward_context:ForwardContext": "no_compile_layers is_padding cudagraph_runtime_mode",
@@ -244,7 +264,10 @@ ATTRIBUTES = {
     ),
     "vllm.config:SchedulerConfig": "max_num_seqs enable_chunked_prefill async_scheduling",
     "vllm.platforms.interface:Platform": "device_type supported_dtypes",
-    "vllm.config:ParallelConfig": "tensor_parallel_size enable_expert_parallel",
+    "vllm.config:ParallelConfig": (
+        "tensor_parallel_size enable_expert_parallel worker_cls distributed_executor_backend "
+        "data_parallel_size all2all_backend"
+    ),
     "vllm.v1.worker.worker_base:WorkerBase": (
         "get_model model_runner model_config load_model sample_tokens compile_or_warm_up_model"
     ),

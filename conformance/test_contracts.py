@@ -169,6 +169,17 @@ def test_contract_loader_can_track_weights():
     relied_on("raises ValueError for an unfilled parameter", "bias" in refusal, True)
 
 
+def test_contract_reload_finds_layers_through_modules():
+    from vllm.model_executor.model_loader import reload
+
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    reload.record_metadata_for_reloading(model)
+    model.modules = lambda: iter([model[0]])
+    reload.initialize_layerwise_reload(model)
+    emptied = [layer.weight.is_meta for layer in model]
+    relied_on("reloads just the layers that `modules` lists", emptied, [True, False])
+
+
 def test_contract_additional_config_is_in_the_compile_key():
     from vllm.config import VllmConfig
 
