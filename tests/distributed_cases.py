@@ -114,15 +114,16 @@ class TestServer:
         """One replica is idle, so with experts it runs the other's tokens beside a dummy batch."""
         served = exported_model(tmp_path, name, [SCHEMES["w8a8"]], dtype=torch.float32)
         request = Request(PROMPT["prompt_token_ids"], sampling=Sampling(logprobs=1))
-        portable = {"BREVITAS_VLLM_KERNELS": "portable"}
-        run = engines.run(Job(str(tmp_path), "float32", 1, just(request), {}, portable)).runs[""]
+        # This kernel sums integers, so a token's result does not depend on the rest of its batch.
+        kernels = {"BREVITAS_VLLM_KERNELS": "cpu_w8a8"}
+        run = engines.run(Job(str(tmp_path), "float32", 1, just(request), {}, kernels)).runs[""]
         assert all(each.ok for each in lockstep(reference_of(served), run, CPU))
         (proven,) = run.requests.values()
         expected = [top[token] for token, top in zip(proven.answer, proven.logprobs, strict=True)]
         port = free_port()
         command = f"vllm serve {tmp_path} --tokenizer {source} --host 127.0.0.1 --port {port}"
         command += " --data-parallel-size 2 --api-server-count 1 --dtype float32 --enforce-eager"
-        environment = portable | {"BREVITAS_VLLM_PLATFORM": "reference"}
+        environment = kernels | {"BREVITAS_VLLM_PLATFORM": "reference"}
         with serving([*command.split(), *flags], port, **environment):
             assert [self.complete(port, rank) for rank in range(2)] == [expected] * 2
 

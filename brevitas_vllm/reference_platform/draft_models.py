@@ -63,6 +63,8 @@ class DraftModelRunner(NgramRunner):
             query_start_loc=torch.tensor([0, len(tokens)]),
             seq_lens=torch.tensor([len(tokens)]),
             block_table_tensor=torch.tensor([[0]]),
+            num_reqs=1,
+            max_query_len=len(tokens),
             mm_req_doc_ranges=None,
         )
         with ExitStack() as undo:
