@@ -300,7 +300,7 @@ ATTRIBUTES = {
     ),
     f"{_MOE}.routed_experts:RoutedExperts": (
         "layer_name moe_config activation swiglu_limit swiglu_alpha swiglu_beta "
-        "apply_router_weight_on_input "
+        "apply_router_weight_on_input lora_base_layer_prefix "
         "expert_map_manager ckpt_gate_proj_name ckpt_up_proj_name ckpt_down_proj_name"
     ),
     f"{_LAYERS}.mamba.mamba_mixer2:MambaMixer2": (

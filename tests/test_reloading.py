@@ -128,6 +128,19 @@ def test_a_reload_notices_a_missing_tensor_without_an_inventory(engines, pair, t
     assert failures_after(engines, pair[0], *steps) == []
 
 
+def _drop_float_experts(tensors):
+    for name in [name for name in tensors if ".1.block_sparse_moe.experts." in name]:
+        del tensors[name]
+
+
+@pytest.mark.breadth
+def test_a_reload_notices_missing_float_experts(engines, tmp_path):
+    old = exported_model(tmp_path / "old", "mixtral", [SCHEMES["w8a16"], FEATURES["float"]])
+    short = changed(old, tmp_path / "short", _drop_float_experts)
+    (short / INVENTORY).unlink()
+    run_steps(engines, old.folder, refused(reload(short), "w13_weight"), reload(old.folder), answer)
+
+
 def _write_over(source, folder, llm):
     shutil.rmtree(folder)
     shutil.copytree(source, folder)

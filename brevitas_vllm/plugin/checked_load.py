@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import LoadConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from ..checkpoint.reader import check_finite
 from ..errors import RefusedError
@@ -83,6 +84,14 @@ def _marked_float_experts(model: nn.Module) -> dict[str, Tensor]:
     return {name: mark.fill_(torch.nan) for name, mark in marks.items()}
 
 
+def _is_filled(model: nn.Module, name: str, mark: Tensor) -> bool:
+    if not mark.is_meta:
+        return not mark.isnan()
+    # While vLLM reloads a layer, its parameters have no values until all of its tensors have come.
+    layer = model.get_submodule(name.rpartition(".")[0])
+    return not model.get_parameter(name).is_meta or get_layerwise_info(layer).load_numel > 0
+
+
 @contextmanager
 def _with_weight_parameters(model: nn.Module) -> Iterator[None]:
     """Give each quantized layer a `weight` for its probe to arrive at, but only while loading.
@@ -120,8 +129,7 @@ def _load(
     with _with_weight_parameters(model):
         loaded = load_weights(_for_the_model(tensors, model))
         if loaded is not None:
-            # While vLLM reloads a layer, that layer's parameters have no values.
-            unreported = {name for name, x in marks.items() if x.is_meta or not x.isnan()}
+            unreported = {name for name, mark in marks.items() if _is_filled(model, name, mark)}
             filled = _with_aliases(loaded | unreported, parameters)
             _check_all_parameters_are_loaded(model, filled, checkpoint.model)
     return loaded

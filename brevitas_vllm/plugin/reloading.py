@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ..utils.patching import replaced_attributes
@@ -46,7 +47,11 @@ class Reload:
     def _load(self, tensors: Iterable[tuple[str, Tensor]]) -> set[str] | None:
         for method in self._methods:
             method.restart_loading()
-        loaded = self._load_weights(tensors)
+        with ExitStack() as undo:
+            # Under LoRA, vLLM expects peft's names for experts, and would skip a checkpoint's.
+            for layer in (x for x in self._model.modules() if isinstance(x, RoutedExperts)):
+                undo.enter_context(replaced_attributes(layer, lora_base_layer_prefix=""))
+            loaded = self._load_weights(tensors)
         # This must come before vLLM finishes, since MLA then reads the weight of one of our layers.
         with set_default_torch_dtype(self._dtype), torch.no_grad():
             for layer, reloadable in self._layers.items():
