@@ -49,8 +49,8 @@ class Reload:
             method.restart_loading()
         with ExitStack() as undo:
             # Under LoRA, vLLM expects peft's names for experts, and would skip a checkpoint's.
-            for layer in (x for x in self._model.modules() if isinstance(x, RoutedExperts)):
-                undo.enter_context(replaced_attributes(layer, lora_base_layer_prefix=""))
+            for experts in (x for x in self._model.modules() if isinstance(x, RoutedExperts)):
+                undo.enter_context(replaced_attributes(experts, lora_base_layer_prefix=""))
             loaded = self._load_weights(tensors)
         # This must come before vLLM finishes, since MLA then reads the weight of one of our layers.
         with set_default_torch_dtype(self._dtype), torch.no_grad():
