@@ -20,8 +20,10 @@ from ..numerics.attention import quantized_heads
 from ..numerics.sharding import Shard
 from ..numerics.specs import Rotation
 from ..numerics.tensors import Quantized
+from ..refusals import REFUSALS
 from ..vllm_utils.attention_tracing import OperandCall
 from ..vllm_utils.observing import observe
+from .in_place import copy_in_place
 
 ReadExtras = Callable[[Layer], Mapping[str, Tensor]]
 
@@ -84,6 +86,8 @@ class OperandQuantizer(nn.Module):
 class AttentionQuantizers(nn.Module):
     """The module `brevitas` of vLLM's `Attention`, which then attends with a scale of 1."""
 
+    kept_on_reload = ("_tokens", "cached_as_codes")
+
     def __init__(
         self,
         layer: AttentionLayer,
@@ -94,6 +98,7 @@ class AttentionQuantizers(nn.Module):
     ) -> None:
         super().__init__()
         self.layer, self.placement, self._heads, self._scale = layer, placement, heads, scale
+        self._read = read
         self.of: dict[Operand, OperandQuantizer] = {
             operand: OperandQuantizer(own, read, placement)
             for operand, own in layer.operands.items()
@@ -101,6 +106,17 @@ class AttentionQuantizers(nn.Module):
         self._registered = nn.ModuleList(self.of.values())
         self.softmax_name = layer.operands["softmax"].name if "softmax" in self.of else None
         self.cached_as_codes = False
+
+    def reload(self, layer: nn.Module) -> None:
+        """Implements `Reloadable`. vLLM then runs the layer's own step after loading again."""
+        new = AttentionQuantizers(self.layer, self._read, self.placement, self._heads, self._scale)
+        # A back end of vLLM's may take the scales as numbers, which a CUDA graph then keeps.
+        if self.cached_as_codes and not self.softmax_name:
+            for operand in "key", "value":
+                if self.of[operand].input_scale != new.of[operand].input_scale:
+                    path = f"the FP8 cache's {operand} scale"
+                    raise REFUSALS["reload-other-kernels"].error(self.layer.name, path=path)
+        copy_in_place(self, new, self.layer.name)
 
     def _operand(self, operand: Operand, x: Tensor) -> Tensor:
         quantizer, rows = self.of[operand], x.reshape(-1, self.layer.head_size)
