@@ -6,6 +6,7 @@ Damaged files are not in it: it lists the sound models that cannot be served exa
 from ..numerics.specs import Scheme
 from .facts import LayerFacts
 from .features import FEATURES
+from .lora import LORA
 from .refusal import Refusal, When
 
 _EXPORT: tuple[When, ...] = ("export",)
@@ -407,6 +408,7 @@ _ENGINE = {
 }
 
 REFUSALS: dict[str, Refusal] = _QUANTIZERS | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE | FEATURES
+REFUSALS |= LORA
 
 
 def check_layer(layer: LayerFacts) -> None:
