@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
+from vllm.config import get_current_vllm_config
+from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -56,6 +58,9 @@ class ReferenceExperts(UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         if layer.activation.value not in _ACTIVATIONS:
             raise lacks([f"float experts with the activation {layer.activation.value}"])
+        lora = get_current_vllm_config().lora_config
+        if lora and is_in_target_modules(layer.layer_name, lora.target_modules):
+            raise lacks(["LoRA on float experts"])
         super().process_weights_after_loading(layer)
 
     def _expert(self, layer: Any, index: int, x: Tensor) -> Tensor:
