@@ -60,6 +60,10 @@ class ReferencePlatform(CpuPlatform):
         return f"{__package__}.attention.ReferenceBackend"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.ReferencePunicaWrapper"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         # vLLM is still being imported when it loads this module.
         from vllm.config import CompilationMode, CUDAGraphMode
