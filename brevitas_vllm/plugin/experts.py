@@ -41,17 +41,27 @@ class SequentialExperts(nn.ModuleDict):
     def __init__(self, activation: ExpertActivation, weights_inputs: bool) -> None:
         super().__init__()
         self.activation, self.weights_inputs = activation, weights_inputs
+        self.local_ids: dict[int, int] = {}
+        self.adapters = nn.ModuleDict()  # With LoRA on, it gets `gate_up` and `down`.
+
+    def _adapted(self, name: str, x: Tensor, output: Tensor, tokens: Tensor, expert: int) -> Tensor:
+        return self.adapters[name](x, output, tokens, expert) if self.adapters else output
+
+    def _output(self, x: Tensor, tokens: Tensor, expert: int) -> Tensor:
+        gate_up, down = self[str(expert)].children()
+        rows = tokens, self.local_ids[expert]
+        hidden = self.activation(self._adapted("gate_up", x, gate_up(x, None), *rows))
+        return self._adapted("down", hidden, down(hidden, None), *rows)
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
         # `unique` sorts, so all ranks that share an expert reach its collectives in the same order.
         for expert in topk_ids.unique().tolist():
             if str(expert) in self:
-                gate_up, down = self[str(expert)].children()
                 tokens, slots = torch.where(topk_ids == expert)
                 own, weights = x[tokens], topk_weights[tokens, slots, None]
                 own = own * weights.to(x.dtype) if self.weights_inputs else own
-                output = down(self.activation(gate_up(own, None)), None).float()
+                output = self._output(own, tokens, expert).float()
                 total.index_add_(0, tokens, output if self.weights_inputs else output * weights)
         return total.to(x.dtype)
 
@@ -194,6 +204,7 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         for expert, w13_and_w2 in experts.items():
             pair = [FusedLinear(*each, gather) for each in zip(w13_and_w2, shards, strict=True)]
             layer.brevitas[str(expert)] = nn.ModuleList(pair)
+            layer.brevitas.local_ids[expert] = layer.expert_map_manager.map_global_to_local(expert)
             for group in (group for fused in pair for group in fused.groups):
                 self._log_kernels("experts", group.scheme, group.kernel_names)
 

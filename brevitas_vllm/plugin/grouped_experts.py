@@ -99,8 +99,18 @@ class GroupedExperts(nn.Module):
         # Only the usual activation has a program. The others take a launch for each of their steps.
         self.activation = silu_and_mul if activation == _SWIGLU else activation
         self.weights_inputs = weights_inputs
+        self.adapters = nn.ModuleDict()  # With LoRA on, it gets `gate_up` and `down`.
         self.register_buffer("local_ids", local_ids, persistent=False)
         self.register_buffer("static_values", static_values, persistent=False)
+
+    def _adapted(self, name: str, x: Tensor, output: Tensor, top_k: int, experts: Tensor) -> Tensor:
+        """`output` has a row for each pair, and `x` for each token or for each pair."""
+        if name not in self.adapters:
+            return output
+        pairs = torch.arange(len(output), device=x.device)
+        x = x if len(x) == len(output) else x[pairs // top_k]
+        adapted: Tensor = self.adapters[name](x, output, pairs // top_k, experts)
+        return adapted
 
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         if not len(x):
@@ -110,8 +120,11 @@ class GroupedExperts(nn.Module):
         if self.weights_inputs:
             x = (x[:, None] * topk_weights[..., None].to(x.dtype)).flatten(0, 1)
             topk_weights = torch.ones_like(topk_weights)
-        activated = self.activation(self.gate_up(x, routing, *static[:split]))
-        return combine(self.down(activated, routing, *static[split:]), topk_weights, routing)
+        rows = topk_ids.shape[1], routing.expert_of_pair
+        hidden = self._adapted("gate_up", x, self.gate_up(x, routing, *static[:split]), *rows)
+        hidden = self.activation(hidden)
+        output = self._adapted("down", hidden, self.down(hidden, routing, *static[split:]), *rows)
+        return combine(output, topk_weights, routing)
 
 
 def _grouped_linear(

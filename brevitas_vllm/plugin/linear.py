@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import pad
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.linear import LinearMethodBase
 
@@ -36,9 +37,14 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
             if each.scheme.output:
                 shard = output_shard(each, sizes, layer.tp_rank, layer.tp_size)
                 self._output_shards[each.name] = shard
-        self.runs_a_collective = any(
-            input_needs_other_ranks(each.scheme, self._shard) for each in self._layers
-        ) or any(shard.ranks > 1 for shard in self._output_shards.values())
+        # vLLM's LoRA layers run no hook of the layer that they wrap, and add to its partial sum.
+        has_lora = self._vllm_config.lora_config is not None
+        self._reduces = has_lora and bool(self._output_shards) and self._shard.ranks > 1
+        self.runs_a_collective = (
+            self._reduces
+            or any(input_needs_other_ranks(each.scheme, self._shard) for each in self._layers)
+            or any(shard.ranks > 1 for shard in self._output_shards.values())
+        )
 
     def _repeats_outputs(self, logical: LogicalLayer) -> bool:
         indices = logical.output_slice.out_indices
@@ -72,7 +78,7 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
         layer.brevitas = FusedLinear(logical_layers, self._shard, gather)
         if self._output_shards:
             layer.brevitas_output = OutputQuantizers(logical_layers, self._output_shards, gather)
-            if self._shard.ranks > 1:
+            if self._shard.ranks > 1 and not self._reduces:
                 # A hook runs after the layer's all-reduce, also where a vendor has replaced that.
                 layer.register_forward_hook(self._after_all_reduce)
         for group in layer.brevitas.groups:
@@ -86,8 +92,17 @@ class BrevitasLinearMethod(DenseMethod, LinearMethodBase):
             return self._quantize_output(layer, output[0]), *output[1:]
         return self._quantize_output(layer, output)
 
+    def _own_columns(self, result: Tensor) -> Tensor:
+        """Zeroes the other ranks' share, so that the next all-reduce gives `result` exactly."""
+        size, rank, ranks = self._output_size, self._shard.rank, self._shard.ranks
+        start, stop = size * rank // ranks, size * (rank + 1) // ranks
+        return pad(result[..., start:stop], (start, size - stop))
+
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         output = self._run(layer, "brevitas", self._output_size, x, bias)
+        if self._reduces:
+            total = _group_of(layer).all_reduce(output)
+            return self._own_columns(self._quantize_output(layer, total))
         if self._output_shards and self._shard.ranks == 1:
             return self._quantize_output(layer, output)
         return output

@@ -4,16 +4,19 @@ All of it is hooks on our own modules, so a layer that nobody traces pays nothin
 inside our custom operator, and so they run in a compiled engine too.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..models.names import expert_of
 from ..numerics.sharding import Shard
 from ..numerics.tensors import Quantized
 from ..vllm_utils.observing import observe
 from ..vllm_utils.tracing import LinearCall, OnCall, OutputQuantization
 from .activation_ops import TransformOp, local_features
+from .expert_adapters import ExpertAdapters
 from .fused_linear import FusedLinear, KernelGroup
 from .grouped_experts import GroupedLinear
 from .logical_layer import OutputSlice
@@ -53,6 +56,7 @@ def _trace_group(group: KernelGroup, shard: Shard, on_call: OnCall) -> dict[str,
                 transformed,
                 quantized,
                 kernels=group.kernel_names,
+                first_column=each.outputs.start,
             )
             on_call(each.name, call)
 
@@ -92,6 +96,7 @@ def _trace_grouped_experts(grouped: GroupedLinear, on_call: OnCall) -> dict[str,
                     each.out_indices,
                     quantized=codes,
                     kernels=grouped.kernel_names,
+                    first_column=each.outputs.start,
                 )
                 on_call(each.name, call)
 
@@ -126,10 +131,28 @@ def _after_output_quantizers(module: OutputQuantizers, on_call: OnCall) -> OnCal
     return pending.__setitem__
 
 
+def _after_adapters(layer: Any, adapters: Sequence[nn.Module], on_call: OnCall) -> OnCall:
+    """Holds the calls of experts' layers back until their adapters have been added."""
+    pending: dict[str, LinearCall] = {}
+
+    def report(adapted: Tensor, experts: Tensor | int) -> None:
+        for name in list(pending):
+            own = layer.expert_map_manager.map_global_to_local(expert_of(name))
+            rows = adapted if isinstance(experts, int) else adapted[experts == own]
+            call = pending.pop(name)
+            on_call(name, replace(call, adapted=call.columns_of(rows)))
+
+    for module in adapters:
+        module.register_forward_hook(lambda _, args, adapted: observe(report, adapted, args[3]))
+    return pending.__setitem__
+
+
 def trace_layer(layer: Any, on_call: OnCall) -> dict[str, str]:
     """For a linear layer or a block's experts. Returns the kernel of each logical layer."""
     if hasattr(layer, "brevitas_output"):
         on_call = _after_output_quantizers(layer.brevitas_output, on_call)
+    if adapters := [m for m in layer.brevitas.modules() if isinstance(m, ExpertAdapters)]:
+        on_call = _after_adapters(layer, adapters, on_call)
     kernels: dict[str, str] = {}
     for module in layer.brevitas.modules():
         if isinstance(module, GroupedLinear):

@@ -44,6 +44,14 @@ class LinearCall:
     bias_deferred: bool = False
     # MLA folds this layer's weight into attention when it decodes, and then does not call it.
     absorbed: bool = False
+    # With LoRA on, what this rank made of the layer's result by adding each token's adapter. In a
+    # row-parallel layer it is a partial sum, also after an output quantizer.
+    adapted: Tensor | None = None
+    first_column: int = 0  # where `output` begins among this rank's outputs of a fused layer
+
+    def columns_of(self, fused: Tensor) -> Tensor:
+        """This layer's part of the output of the fused layer that it is in."""
+        return fused[:, self.first_column : self.first_column + len(self.out_indices)]
 
 
 OnCall = Callable[[str, LinearCall], None]
