@@ -29,6 +29,7 @@ from .coverage import (
     refuse_weight_reads,
 )
 from .engine_features import keep_collectives_on_one_stream, refuse_deep_sleep, refuse_offloading
+from .lora import wrap_lora_manager
 from .method import served_layers
 from .served_checkpoint import ServedCheckpoint
 
@@ -158,6 +159,8 @@ def prepare_to_load(checkpoint: ServedCheckpoint) -> None:
     refuse_weight_reads()
     config = get_current_vllm_config()
     refuse_offloading(config)
+    if config.lora_config:
+        wrap_lora_manager()
     checkpoint.download_dir = config.load_config.download_dir
     # For a TP size that does not fit, vLLM's layers would only assert on two bare numbers.
     parallel, folder = config.parallel_config, Path(checkpoint.model)
