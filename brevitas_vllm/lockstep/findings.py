@@ -10,7 +10,7 @@ from ..numerics.bounds import Distance
 
 # What is compared at a site, in the order in which the engine computes it. An "output" is a float
 # computation, which may round. A "result" must be exact: an output quantizer's, or an embedding's.
-Stage = Literal["call", "input", "routing", "transform", "codes", "output", "result"]
+Stage = Literal["call", "input", "routing", "transform", "codes", "output", "result", "adapter"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 # For something that is simply wrong, such as a missing call, and has no size.
 WRONG = Distance(1, 0)

@@ -1,6 +1,6 @@
 """The model that an engine is compared with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from ..checkpoint.witness import check_witnesses
 from ..models.architectures import Architecture, architecture_of
 from ..models.offloading import Offloaded
 from ..numerics.linear import Evaluation, Overrides, StoredLayer
+from .adapter import Adapter
 
 # Runs one whole layer of the reference on an input.
 Evaluate = Callable[[Tensor, Overrides | None], Evaluation]
@@ -46,6 +47,8 @@ class Reference:
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     # Given a quantized layer's name, its tensors in the checkpoint. A failure's file has them.
     stored: Callable[[str], StoredLayer] | None = None
+    # The LoRA adapters that requests are spread over, besides the model itself.
+    adapters: Sequence[Adapter] = ()
     # An offloaded tensor is read only once, so that all copies of the model share its memory.
     _values: dict[int, Tensor] = field(default_factory=dict, init=False)
 

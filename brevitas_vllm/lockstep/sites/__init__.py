@@ -4,6 +4,7 @@ To add a kind, write its module and add its class to this table. `engines/record
 the same name for each kind that is recorded, which says where vLLM computes it.
 """
 
+from .adapter import AdapterSite
 from .attention import AttentionSite
 from .base import Site
 from .embedding import EmbeddingSite
@@ -22,6 +23,12 @@ SITE_KINDS: tuple[type[Site], ...] = (
     ExpertsSite,
     LogitsSite,
     SamplerSite,
+    AdapterSite,
 )
 # For an engine whose model runs without any hook.
-UNRECORDED_SITE_KINDS: tuple[type[Site], ...] = UnrecordedLayer, LogitsSite, SamplerSite
+UNRECORDED_SITE_KINDS: tuple[type[Site], ...] = (
+    UnrecordedLayer,
+    LogitsSite,
+    SamplerSite,
+    AdapterSite,
+)
