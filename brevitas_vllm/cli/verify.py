@@ -25,6 +25,13 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--config", metavar="YAML", help="the file that you give `vllm serve`")
     parser.add_argument("--engine-arg", **ENGINE_ARG)
+    parser.add_argument(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="also serve this adapter, and compare it with peft; may be repeated",
+    )
     parser.add_argument("--dtype", help="serve in this, and not in the checkpoint's own")
     parser.add_argument("--revision", help="of a checkpoint on Hugging Face")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of prompts and draws")
@@ -45,6 +52,7 @@ def run(options: argparse.Namespace) -> int:
         dtype=options.dtype,
         seed=options.seed,
         report=options.report,
+        lora=options.lora,
     )
     print_lines(str(report).split("\n"))
     return 0 if report.passed else 1

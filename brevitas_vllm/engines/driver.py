@@ -13,6 +13,7 @@ from typing import Any
 from ..lockstep.requests import Request
 from ..lockstep.workloads.base import EngineFacts, Plan
 from ..utils.patching import replaced_attributes
+from .adapters import load_adapter, lora_request
 
 _BAN = -100.0
 _BYTES_PER_MESSAGE = 1 << 23
@@ -32,7 +33,8 @@ def _enqueue(llm: Any, request: Request) -> str:
     sampling = SamplingParams(
         max_tokens=request.max_tokens, ignore_eos=True, detokenize=False, **asdict(request.sampling)
     )
-    request_id: str = llm.enqueue([prompt], sampling, use_tqdm=False)[0]
+    adapter = request.adapter and lora_request(request.adapter)
+    request_id: str = llm.enqueue([prompt], sampling, lora_request=adapter, use_tqdm=False)[0]
     return request_id
 
 
@@ -67,6 +69,8 @@ class _CacheSqueeze:
 def run_plan(llm: Any, plan: Plan, facts: EngineFacts, banned: Sequence[int]) -> dict[str, Request]:
     """Returns the requests with their answers, by the scheduler's ids."""
     engine, scheduler = llm.llm_engine, scheduler_of(llm)
+    for adapter in dict.fromkeys(each.adapter for each in plan.requests if each.adapter):
+        load_adapter(llm, adapter)
     bias = dict.fromkeys(banned, _BAN) or None
     waiting = [replace(r, sampling=replace(r.sampling, logit_bias=bias)) for r in plan.requests]
     budgets = [min(tokens, facts.max_num_batched_tokens) for tokens in plan.step_tokens]

@@ -89,6 +89,13 @@ class EngineRun:
         return torch.cat([torch.arange(each.start, each.start + each.count) for each in scheduled])
 
     @cached_property
+    def adapter_of(self) -> Tensor:
+        """For each row, the number of its request's adapter, or 0."""
+        scheduled = (each for step in self.recordings[0].steps for each in step.scheduled)
+        pairs = ((self.requests[each.request_id].adapter, each.count) for each in scheduled)
+        return torch.cat([torch.full([n], own.number if own else 0) for own, n in pairs])
+
+    @cached_property
     def _calls(self) -> dict[str, dict[int, dict[int, Any]]]:
         calls: dict[str, dict[int, dict[int, Any]]] = defaultdict(dict)
         for rank, recording in enumerate(self.recordings):

@@ -5,7 +5,7 @@ attention site is the exception. It is checked on its own, and also stays part o
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ..models.architectures import head_of
 from .engine_run import EngineRun
 from .float64 import outside_float64_mode
 from .reference import Reference
-from .requests import Request
+from .requests import AdapterRequest
 from .segment_model import SegmentModel
 from .sequences import TokenSequence
 
@@ -37,6 +37,7 @@ class Batch:
     # Whether the row is compared in this batch, which padding and cached tokens are not.
     own: Tensor
     has_logits: Tensor
+    adapter: AdapterRequest | None  # All its sequences have the same one.
 
 
 def _batch(run: EngineRun, sequences: Sequence[TokenSequence]) -> Batch:
@@ -45,17 +46,18 @@ def _batch(run: EngineRun, sequences: Sequence[TokenSequence]) -> Batch:
     def padded(values: list[int]) -> list[int]:
         return values + values[-1:] * (length - len(values))
 
-    first = Request(sequences[0].tokens, run.requests[sequences[0].request_id].image)
+    first = replace(run.requests[sequences[0].request_id], tokens=sequences[0].tokens)
     ids = torch.tensor([padded(each.tokens) for each in sequences])
     rows = torch.tensor([padded(each.rows) for each in sequences]).flatten()
     own = torch.tensor([s.first_own <= at < len(s.rows) for s in sequences for at in range(length)])
     has_logits = own & torch.isin(rows, torch.cat(list(run.logit_rows)))
-    return Batch(first.model_inputs() | {"input_ids": ids}, rows, own, has_logits)
+    return Batch(first.model_inputs() | {"input_ids": ids}, rows, own, has_logits, first.adapter)
 
 
-def batches(run: EngineRun) -> Iterator[Batch]:
+def _text_batches(run: EngineRun, adapter: AdapterRequest | None) -> Iterator[Batch]:
     with_logits = set(torch.cat(list(run.logit_rows)).tolist())
-    text = (each for each in run.sequences if not run.requests[each.request_id].image)
+    ids = {key for key, each in run.requests.items() if each.adapter == adapter and not each.image}
+    text = (each for each in run.sequences if each.request_id in ids)
     group, logits = list[TokenSequence](), 0
     for sequence in sorted(text, key=lambda each: -len(each.rows)):
         tokens = (len(group) + 1) * len(group[0].rows) if group else 0
@@ -66,6 +68,11 @@ def batches(run: EngineRun) -> Iterator[Batch]:
         logits += len(with_logits.intersection(sequence.rows[sequence.first_own :]))
     if group:
         yield _batch(run, group)
+
+
+def batches(run: EngineRun) -> Iterator[Batch]:
+    for adapter in dict.fromkeys(each.adapter for each in run.requests.values()):
+        yield from _text_batches(run, adapter)
     # These come last, because a model may keep an image's positions for its next call.
     yield from (_batch(run, [s]) for s in run.sequences if run.requests[s.request_id].image)
 
@@ -80,6 +87,8 @@ class ReferencePass:
         self.model = SegmentModel(reference, replaced, float64=dtype == torch.float64)
         # For each replaced layer, the function from its input to the output to go on with.
         self.layer_outputs: dict[str, Callable[[Tensor], Tensor]] = {}
+        # The layers for which that output has the adapters in it already.
+        self.adapted_by_engine: set[str] = set()
         if (head := head_of(self.model.model)) is not None:
             head.register_forward_pre_hook(self._only_rows_with_logits)
 

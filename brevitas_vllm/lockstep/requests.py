@@ -40,12 +40,22 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class AdapterRequest:
+    """As in vLLM's `LoRARequest`."""
+
+    number: int  # from 1
+    folder: str
+    fused_experts: bool = False  # whether its file has one tensor for all experts of a block
+
+
+@dataclass(frozen=True)
 class Request:
     tokens: list[int]  # the prompt
     image: Image | None = None
     max_tokens: int = 4
     sampling: Sampling = Sampling()
     arrival: int = 0  # the step of its workload before which it is added
+    adapter: AdapterRequest | None = None
     # These are filled in once an engine has answered, and have an entry for each new token.
     answer: Sequence[int] = ()
     logprobs: Sequence[Mapping[int, float]] = ()

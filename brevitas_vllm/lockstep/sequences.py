@@ -86,9 +86,12 @@ def find_sequences(steps: Sequence[Step], requests: Mapping[str, Request]) -> li
             own = latest.get(request_id, TokenSequence(request_id))
             # Where several requests have computed a block, vLLM's prefix cache gives the first's.
             sources = (s for s in (own, *sequences) if len(s.tokens) >= start)
+            # Keys and values depend on the adapter, so no other's will do.
+            sources = (s for s in sources if requests[s.request_id].adapter == request.adapter)
             source = next((s for s in sources if s.tokens[: len(cached)] == cached), None)
             if source is None:
-                raise ScheduleError("cached tokens that were never computed", number)
+                whose = " with this adapter" * any(each.adapter for each in requests.values())
+                raise ScheduleError(f"cached tokens that were never computed{whose}", number)
             if source is not own or not 0 < start == len(own.rows):
                 own = TokenSequence(request_id, source.tokens[:start], source.rows[:start], start)
                 latest[request_id] = own

@@ -219,6 +219,44 @@ def layer_bound(
     return OutputBound(main.worst_case + up.worst_case + down.worst_case @ gain, variance.sqrt())
 
 
+def adapter_bound(
+    x: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float, outputs: Sequence[Tensor]
+) -> OutputBound:
+    """The bound on the sum of the ranks' `outputs`, each a layer's own plus a LoRA adapter's.
+
+    vLLM rounds A to the model's dtype. It rounds B too, and again after multiplying it by the
+    scaling, which is itself rounded. Both matmuls sum in float32, in any order. Each rank may round
+    its part of the first product, or the sum of all parts, then the second product, and its output.
+    """
+    u, tiny = unit_roundoff(x.dtype), torch.finfo(x.dtype).tiny
+    u_sum, ranks = unit_roundoff(torch.float32), len(outputs)
+    x, a, b = _exact(x), _exact(lora_a), _exact(lora_b) * scaling
+    parts = [
+        own @ columns.T for own, columns in zip(_split(x, ranks), _split(a, ranks), strict=True)
+    ]
+    # Below the smallest normal number, a rounding error stops shrinking with the value.
+    a_size, b_size = a.abs().clamp_min(tiny), b.abs().clamp_min(tiny * max(1, abs(scaling)))
+    hidden = torch.stack([*parts, sum(parts[1:], parts[0])][: ranks + (ranks > 1)]).abs() + tiny
+    results = [*(part @ b.T for part in parts), *map(_exact, outputs)]
+    rounded = torch.stack(results).abs().clamp_min(tiny)
+
+    first_terms, second_terms = x.shape[1] + ranks, a.shape[0]
+    first = (u + 2 * first_terms * u_sum) * (x.abs() @ a_size.T) + u * hidden.sum(0)
+    second = (4 * u + 2 * second_terms * u_sum) * (hidden.sum(0) + first)
+    worst_case = (first + second) @ b_size.T + u * rounded.sum(0)
+    squares = hidden.square().sum(0)
+    first = (u**2 + first_terms * u_sum**2 / 3) * (x.square() @ a_size.square().T + squares)
+    second = (3 * u**2 + second_terms * u_sum**2 / 3) * squares
+    variance = (first + second) @ b_size.square().T + u**2 * rounded.square().sum(0)
+    return OutputBound(worst_case * (1 + u), variance.sqrt())
+
+
+def exceeds_rounding(changed: Tensor, precise: Tensor, dtype: torch.dtype) -> bool:
+    """Whether any row has moved by more than the smallest bound that a segment can have."""
+    floor = _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(dtype)
+    return bool(changed.numel()) and not compare_relative(changed, precise, floor).ok
+
+
 def compare_all_reduce(actual: Tensor, partials: Sequence[Tensor]) -> Distance:
     """Compare an all-reduce with the exact sum. It may round after each addition."""
     terms = torch.stack([_exact(partial) for partial in partials])

@@ -50,6 +50,7 @@ class ReportWriter:
         engine = "-".join(case.values())
         arguments = ["verify", self._checkpoint, f"--tp={flags.tp}", f"--dtype={dtype}"]
         arguments += [f"--config={flags.config.path}"] if flags.config else []
+        arguments += [f"--lora={each.request.folder}" for each in outcome.reference.adapters]
         arguments += [
             f"--engine-arg={k}={json.dumps(v, default=repr)}" for k, v in flags.given_args.items()
         ]

@@ -14,7 +14,9 @@ from ..engines.job import ConfigFile, FloatLayer, Job, Planner
 from ..lockstep.reference import Reference
 from ..lockstep.requests import Request, reserved_tokens, text_tokens
 from ..lockstep.workloads import SHORT, SPECULATIVE, WORKLOADS
+from ..lockstep.workloads.adapters import plan_with_adapters
 from ..lockstep.workloads.base import Prompts
+from ..models.names import expert_of
 
 _NGRAM_DRAFTS = {
     "method": "ngram",
@@ -22,6 +24,8 @@ _NGRAM_DRAFTS = {
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 3,
 }
+# The values that vLLM allows for `max_lora_rank`, from its default on.
+_LORA_RANKS = 16, 32, 64, 128, 256, 320, 512
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,23 @@ def _float_layers(reference: Reference) -> list[FloatLayer]:
     ]
 
 
+def lora_arguments(setup: Setup, reference: Reference) -> dict[str, Any]:
+    """What the adapters need. If the user turns LoRA on, their own arguments are what is tested."""
+    given, adapters = {*setup.engine_args, *setup.config_names}, reference.adapters
+    if not adapters or "enable_lora" in given:
+        return {}
+    rank = max(adapter.rank for adapter in adapters)
+    on_experts = (expert_of(path) is not None for each in adapters for path in each.layers)
+    needed = {
+        "enable_lora": True,
+        "max_loras": len(adapters),
+        "max_lora_rank": next((size for size in _LORA_RANKS if size >= rank), _LORA_RANKS[-1]),
+        "enable_lora_embedding_modules": any(adapter.on_vocabulary for adapter in adapters),
+        "enable_mixed_moe_lora_format": any(on_experts),
+    }
+    return {name: value for name, value in needed.items() if value and name not in given}
+
+
 def jobs(setup: Setup, reference: Reference, short: Sequence[Request]) -> list[Job]:
     """One engine runs all workloads. Speculation gets its own, unless the user has turned it on."""
     config = reference.model.config
@@ -56,7 +77,9 @@ def jobs(setup: Setup, reference: Reference, short: Sequence[Request]) -> list[J
     def planner(name: str) -> Planner:
         # Each workload has its own generator, so it is the same whichever others run.
         prompts = Prompts(words, short, random.Random(f"{setup.seed} {name}"))
-        return partial(WORKLOADS[name].plan, prompts)
+        plan = partial(WORKLOADS[name].plan, prompts)
+        adapters = [adapter.request for adapter in reference.adapters]
+        return partial(plan_with_adapters, plan, adapters) if adapters else plan
 
     def job(names: Sequence[str], **more: Any) -> Job:
         return Job(
@@ -64,7 +87,7 @@ def jobs(setup: Setup, reference: Reference, short: Sequence[Request]) -> list[J
             dtype_name(reference.model.dtype),
             setup.tp,
             {name: planner(name) for name in names},
-            {**setup.engine_args, **more},
+            {**lora_arguments(setup, reference), **setup.engine_args, **more},
             setup.environment,
             setup.config,
             has_image=any(request.image for request in short),

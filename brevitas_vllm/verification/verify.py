@@ -16,6 +16,7 @@ from ..checkpoint.reader import Checkpoint
 from ..checkpoint.tp_sizes import check_tp
 from ..engines.pool import Engines
 from ..errors import RefusedError
+from ..lockstep.adapter_loading import check_folder, with_adapters
 from ..lockstep.float_reference import float_reference
 from ..lockstep.reference import Reference
 from ..lockstep.workloads import DEFAULT_WORKLOADS, WORKLOADS
@@ -25,7 +26,7 @@ from .flags import resolve_flags, served_dtype
 from .report import Report
 from .run import default_reference, run_lockstep
 from .saved_report import ReportWriter
-from .setup import Setup
+from .setup import Setup, lora_arguments
 
 
 def _live_reference(model: Any, checkpoint: Checkpoint | FloatCheckpoint) -> Reference:
@@ -89,6 +90,7 @@ def verify(
     dtype: str | torch.dtype | None = None,
     seed: int = 0,
     report: str | os.PathLike[str] | None = None,
+    lora: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
 ) -> Report:
     """Serve a checkpoint on vLLM, run workloads on it, and compare it layer by layer.
 
@@ -96,9 +98,11 @@ def verify(
     `reference` is the live model. Without it, one is rebuilt from the checkpoint, which needs no
     Brevitas. `config` is a YAML file for `vllm serve`, which `engine_args` for `vllm.LLM` override,
     as do `tp` and `dtype`. `report` is a folder for the report's files and those of any failures.
+    `lora` is one or more folders of peft's, with adapters that the requests are spread over.
     A checkpoint that cannot be served or compared raises `RefusedError`.
     """
     names = _chosen(workloads)
+    adapters = [check_folder(f) for f in ([lora] if isinstance(lora, str | os.PathLike) else lora)]
     writer = ReportWriter(Path(report), str(path), seed) if report else None
     failures = failures_folder(Path(report) if report else None)
     with progress_on_stderr() as progress, Engines(progress=progress) as engines:
@@ -106,13 +110,18 @@ def verify(
         checkpoint = open_checkpoint(path, flags.revision, flags.download_dir)
         check_tp(checkpoint, flags.tp)
         progress("Building the reference")
-        oracle = _reference(reference, checkpoint, engines, flags.dtype)
+        oracle = with_adapters(_reference(reference, checkpoint, engines, flags.dtype), adapters)
         setup = Setup(checkpoint.folder, flags.tp, seed, names, failures=failures)
         arguments = flags.engine_args(engines.platform.device)
         setup = replace(setup, engine_args=arguments, config=flags.config, config_names=flags.names)
         outcome = run_lockstep(engines, oracle, setup)
         platform = str(engines.platform)
     notes = list(flags.notes())
+    if chosen := lora_arguments(setup, oracle):
+        options = (
+            f"--{k.replace('_', '-')}" + f" {v}" * (v is not True) for k, v in chosen.items()
+        )
+        notes.append(f"The adapters were served with {' '.join(options)}.")
     if writer:
         writer.write(outcome, platform, flags, notes)
     return Report(outcome, notes)

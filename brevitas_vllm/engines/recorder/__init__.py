@@ -15,7 +15,7 @@ from ...lockstep.spill import to_bytes
 from ...vllm_utils.observing import OBSERVER, observe_graphs
 from ..failures import reporting_failures
 from ..job import RECORDED_VARIABLE, FloatLayer
-from . import attention, embedding, experts, float_layers, linear, logits, ops, router, steps
+from . import attention, embedding, experts, float_layers, linear, logits, lora, ops, router, steps
 from .base import RankRecorder, wrap_method
 
 # To record another kind of site, write its module and add its function here.
@@ -31,6 +31,7 @@ _WORKER_METHODS = (
     "determine_available_memory",
     "initialize_from_config",
     "compile_or_warm_up_model",
+    "brevitas_load_adapter",
     "brevitas_start_recording",
     "execute_model",
     "sample_tokens",
@@ -66,6 +67,9 @@ class Recorder:
         self._brevitas_recorder.float_layers = layers
         if ops_in_step is not None:
             ops.attach(self._brevitas_recorder, ops_in_step)
+
+    def brevitas_load_adapter(self: Any, request: Any) -> str | list[str]:
+        return lora.load_adapter(self, request)
 
     def brevitas_start_recording(self: Any) -> None:
         recorder = self._brevitas_recorder

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from ...lockstep.sites.embedding import EmbeddingCall
-from .base import RankRecorder
+from .base import RankRecorder, wrap_method
 from .quantized import is_traceable, trace
 from .tap import Tap
 
@@ -24,7 +24,8 @@ def watch_embedding(layer: nn.Module, on_call: Callable[[EmbeddingCall], None]) 
         on_call(EmbeddingCall(ids.reshape(-1, 1).long(), output.reshape(-1, output.shape[-1])))
 
     tap = Tap(report)
-    layer.register_forward_hook(lambda _, args, output: tap(args[0], output))
+    # vLLM's LoRA layer calls `forward` itself, and so would skip a hook.
+    wrap_method(layer, "forward", lambda forward, ids: tap(ids, forward(ids)))
 
 
 def attach(recorder: RankRecorder) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 
+from ...models.names import in_tower
 from ...numerics.samples import sample_rows
 from ...vllm_utils.tracing import LinearCall
 from .base import RankRecorder
 from .embedding import is_embedding
+from .lora import linear_wrappers, watch_adapters, without_lora
 from .quantized import is_traceable, trace
 
 
@@ -19,7 +21,7 @@ def defers_bias(layer: Any) -> bool:
 
 def absorbed_layers(model: Any) -> list[Any]:
     """The layers whose weight MLA folds into attention."""
-    return [module.kv_b_proj for module in model.modules() if isinstance(module, MLAAttention)]
+    return [without_lora(m.kv_b_proj) for m in model.modules() if isinstance(m, MLAAttention)]
 
 
 def call_once(layer: Any) -> None:
@@ -32,10 +34,13 @@ def attach(recorder: RankRecorder) -> None:
     def on_call(facts: dict[str, Any], name: str, call: LinearCall) -> None:
         recorder.add(name, replace(call, **facts))
 
-    absorbed = absorbed_layers(recorder.model)
+    absorbed, wrappers = absorbed_layers(recorder.model), linear_wrappers(recorder.model)
     for module in recorder.model.modules():
         if is_traceable(module) and not is_embedding(module):
             facts = {"bias_deferred": defers_bias(module), "absorbed": module in absorbed}
-            trace(recorder, module, partial(on_call, facts))
+            names = list(trace(recorder, module, partial(on_call, facts)))
             if module in absorbed:
                 recorder.after_workload.append(partial(call_once, module))
+            # The rows of an absorbed layer or a tower are not tokens, so no adapter is known.
+            elif module in wrappers and not any(map(in_tower, names)):
+                watch_adapters(recorder, wrappers[module], names)

@@ -8,10 +8,12 @@ from torch import nn
 
 from ...vllm_utils.tracing import OnCall, Traceable
 from .base import RankRecorder
+from .lora import without_lora
 
 
 def is_traceable(module: nn.Module) -> bool:
-    return isinstance(getattr(module, "quant_method", None), Traceable)
+    method = getattr(module, "quant_method", None)
+    return isinstance(method, Traceable) and without_lora(module) is module
 
 
 def bytes_held(layer: nn.Module) -> int:

@@ -12,6 +12,7 @@ from ...checkpoint.schema import Layer
 from ...models.names import block_of, expert_of, in_tower
 from ...numerics.bounds import Distance
 from ...refusals import REFUSALS
+from ..adapter import LayerAdapter
 from ..engine_run import EngineRun
 from ..failure_file import FailedOp
 from ..findings import Finding, Stage
@@ -20,6 +21,7 @@ from ..reference_pass import ReferencePass
 from ..rows import join_rows, take_rows
 from ..segment_model import SegmentModel
 from .base import SegmentEnd, Site
+from .linear_adapters import compare_adapters
 from .linear_calls import compare_calls, join_outputs
 from .linear_failure import failed_layer
 from .router import rows_routed_to
@@ -74,11 +76,12 @@ class LinearSite(Site):
         def result(call: Any) -> Tensor:
             quantization = call.output_quantization
             values: Tensor = quantization.result if quantization else call.output
-            return values
+            return values if call.adapted is None else call.adapted
 
         calls = self.first_calls
         first, pieces = calls[min(calls)], [self.gather(rows, r, result).to(dtype) for r in calls]
-        if first.shard.ranks > 1 and not (first.all_reduced or first.output_quantization):
+        is_whole = first.adapted is None and (first.all_reduced or first.output_quantization)
+        if first.shard.ranks > 1 and not is_whole:
             pieces = [sum(pieces[1:], pieces[0])]
         indices = (call.out_indices for call in calls.values())
         output = join_outputs(zip(pieces, indices, strict=False), self._layer.out_features)
@@ -110,6 +113,8 @@ class LinearSite(Site):
 
     def attach(self, reference: ReferencePass) -> None:
         reference.layer_outputs[self.name] = lambda x: self._in_lockstep(reference, x)
+        if self.calls and next(iter(self.first_calls.values())).adapted is not None:
+            reference.adapted_by_engine.add(self.name)
 
     def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
         for rank, first in self.first_calls.items():
@@ -129,6 +134,16 @@ class LinearSite(Site):
             group[step] = self.sample(step)
         yield group
 
+    def _adapters(self, rows: Tensor) -> list[tuple[LayerAdapter, Tensor]]:
+        """This layer's part of each adapter that has one, and which of the rows it is for."""
+        reference = self._reference
+        return [
+            (adapter.layers[path], self.run.adapter_of[rows] == adapter.request.number)
+            for adapter in reference.adapters
+            for path, ref in reference.modules.items()
+            if ref.name == self.name and path in adapter.layers
+        ]
+
     def _compare_layer(self) -> Iterator[Finding]:
         evaluate = self._reference.evaluator(self.name, self._device)
         for group in self._comparisons():
@@ -137,7 +152,10 @@ class LinearSite(Site):
                 rank: join_rows([take_rows(self.calls[s][rank], at) for s, at in group.items()])
                 for rank in self.calls[min(group)]
             }
-            comparisons = compare_calls(self._layer, calls, evaluate, self._device)
+            comparisons = list(compare_calls(self._layer, calls, evaluate, self._device))
+            if any(call.adapted is not None for call in calls.values()):
+                out_features = self._layer.out_features
+                comparisons += compare_adapters(calls, out_features, self._adapters(rows))
             for stage, measure, ranks, distance in comparisons:
                 finding = self.finding(stage, measure, rows, ranks, distance)
                 yield finding if finding.token else replace(finding, step=min(group))
