@@ -40,6 +40,14 @@ CONTROL, OWN = "control", "checkpoint"
 # vLLM's mode for a CPU, which traces the whole model once.
 _COMPILE_ON_CPU = {"mode": 2, "backend": "inductor"}
 _SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
+# The ways to run with LoRA on, and their engine arguments. All but `unused` serve two adapters.
+LORA_MODES: dict[str, dict[str, Any]] = {
+    "adapters": {},
+    "sharded": {"fully_sharded_loras": True},
+    # A model whose own layout of adapters is the fused one then gets vLLM's layer for that.
+    "fused": {"enable_mixed_moe_lora_format": False},
+    "unused": {"enable_lora": True, "enable_lora_embedding_modules": True},
+}
 
 
 @dataclass(frozen=True)
@@ -58,13 +66,15 @@ class Case:
     workloads: bool = False
     # Whether its heads have sizes that a GPU's back ends take. On an accelerator, every case's do.
     real_heads: bool = False
+    lora: str | None = None  # a key of `LORA_MODES`
     seed: int = 0  # added to the run's seed
     folder: Path | None = None
 
     @property
     def model(self) -> "Case":
         """Cases that are equal in this share a model."""
-        return replace(self, tp=1, pp=1, expert_parallel=False, kernels=None, compiled=False)
+        plain = replace(self, kernels=None, compiled=False, lora=None)
+        return replace(plain, tp=1, pp=1, expert_parallel=False)
 
     def shape(self, device: str) -> dict[str, Any]:
         """The arguments for `tiny_model`, for an engine on this type of device."""
@@ -75,6 +85,7 @@ class Case:
         arguments: dict[str, Any] = {"pipeline_parallel_size": self.pp}
         arguments["enable_expert_parallel"] = self.expert_parallel
         arguments |= {} if self.folder else _SMALL_CACHE
+        arguments |= LORA_MODES[self.lora] if self.lora else {}
         # On a GPU, the workloads run as vLLM would serve them: compiled, and in CUDA graphs.
         if self.compiled or ((self.workloads or self.folder) and device == "cuda"):
             arguments["enforce_eager"] = False
@@ -83,7 +94,7 @@ class Case:
 
     @property
     def control(self) -> "Case":
-        return replace(self, table=CONTROL, kernels=None, compiled=False)
+        return replace(self, table=CONTROL, kernels=None, compiled=False, lora=None)
 
     @property
     def layout(self) -> str:
@@ -91,6 +102,7 @@ class Case:
         layout += f"pp{self.pp}" * (self.pp > 1) + f"_{self.kernels}" * bool(self.kernels)
         layout += "_compiled" * self.compiled + "_workloads" * self.workloads
         layout += "_real_heads" * self.real_heads
+        layout += f"_lora_{self.lora}" * bool(self.lora)
         return layout + f"_seed{self.seed}" * bool(self.seed)
 
     def __str__(self) -> str:
@@ -148,6 +160,7 @@ DEFAULT = [
     *(Case("algorithms", name, "fp32", 2) for name in _REARRANGING),
     *(_kernel_case(name) for name in KERNELS if name not in _FOR_OTHER_DEVICES),
     Case("kernels", "mixtral", "bf16", 2, compiled=True),
+    Case("lora", "llama", "fp32", 2, lora="adapters"),
     Case("kernels", "llama", "bf16", 1, workloads=True),
     Case("types", "llama", "fp32", 2, workloads=True),
     Case("types", "mistral", "fp32", 1, workloads=True),
@@ -192,4 +205,19 @@ _WORKLOADS = [
     ),
     Case("kernels", "llama", "bf16", 1, compiled=True, workloads=True),
 ]
-FULL = list(dict.fromkeys([*_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *DEFAULT]))
+_LORA = [
+    Case("lora", "llama", "fp16", 1, lora="adapters"),
+    Case("lora", "llama", "fp32", 1, pp=2, lora="adapters"),
+    Case("lora", "llama", "fp32", 4, lora="adapters"),
+    Case("lora", "llama", "bf16", 2, compiled=True, lora="adapters"),
+    Case("lora", "llama", "bf16", 2, lora="sharded"),
+    Case("lora", "llama", "fp32", 2, lora="unused"),
+    Case("features", "llama", "bf16", 2, lora="adapters"),
+    Case("types", "llama", "fp32", 2, workloads=True, lora="adapters"),
+    *(Case("types", name, "fp32", 2, lora="adapters") for name in ("phi3", "mixtral", "qwen2_moe")),
+    Case("types", "qwen2_moe", "bf16", 2, expert_parallel=True, lora="adapters"),
+    Case("types", "gpt_oss", "fp32", 2, lora="fused"),
+    Case("types", "deepseek_v2", "fp32", 2, lora="adapters"),
+    Case("kernels", "mixtral", "bf16", 1, kernels="grouped", lora="adapters"),
+]
+FULL = list(dict.fromkeys([*_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *_LORA, *DEFAULT]))

@@ -39,6 +39,7 @@ _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_handler": lambda case: case.table == "schemes",
     "test_routing": lambda case: MODEL_TYPES[case.architecture].has_experts,
     "test_kernels": lambda case: bool(case.kernels),
+    "test_adapters": lambda case: bool(case.lora),
     # The declared differences are too small to show in 16 bits.
     "test_declared_difference": lambda case: (
         bool(architecture_of(case.architecture).vllm_modules)
@@ -164,5 +165,7 @@ def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
             pytest.skip(f"{platform.name} has no {case.dtype}; --dtype moves a case to another")
         if case.kernels and platform.device not in _DEVICES.get(case.kernels, platform.device):
             pytest.skip(f"{platform.name} cannot run the kernels {case.kernels}")
+        if case.lora and request.config.option.node:
+            pytest.skip("an adapter's folder is not sent to other nodes")
         if lack := engines.lack_of_devices(case.tp * case.pp):
             pytest.skip(f"{lack}; --tp moves a case to another size")

@@ -19,7 +19,7 @@ CALLS = {
     "vllm:LLM": "model=",
     "vllm:LLM.collective_rpc": "self method args=",
     "vllm:LLM.generate": "self prompts sampling_params use_tqdm=",
-    "vllm:LLM.enqueue": "self prompts sampling_params use_tqdm=",
+    "vllm:LLM.enqueue": "self prompts sampling_params lora_request= use_tqdm=",
     "vllm:LLM.reset_prefix_cache": "self",
     "vllm.v1.engine.llm_engine:LLMEngine.step": "self",
     "vllm.v1.core.block_pool:BlockPool.get_new_blocks": "self num_blocks",
@@ -33,8 +33,19 @@ CALLS = {
         "skip_tokenizer_init= language_model_only= skip_mm_profiling= enable_prefix_caching= "
         "max_model_len= max_num_seqs= max_num_batched_tokens= kv_cache_memory_bytes= "
         "gpu_memory_utilization= nnodes= node_rank= master_addr= master_port= "
-        "speculative_config= block_size= load_format="
+        "speculative_config= block_size= load_format= enable_lora= max_loras= "
+        "max_lora_rank= enable_lora_embedding_modules= enable_mixed_moe_lora_format="
     ),
+    "vllm.lora.request:LoRARequest": "lora_name lora_int_id lora_path is_3d_lora_weight=",
+    "vllm.lora.model_manager:LoRAModelManager._create_lora_modules": "self",
+    "vllm.lora.model_manager:LoRAModelManager._add_adapter": "self lora",
+    "vllm.lora.model_manager:LoRAModelManager._get_lora_layer_weights": (
+        "self lora_model module_name"
+    ),
+    "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA.apply": "self x",
+    "vllm.lora.layers:VocabParallelEmbeddingWithLoRA.forward": "self x",
+    "vllm.distributed.parallel_state:GroupCoordinator.all_reduce": "self input_",
+    f"{_MOE}.routed_experts:RoutedExperts._replace_quant_method": "self quant_method",
     "vllm:EngineArgs.create_engine_config": "self headless=",
     "vllm:EngineArgs.create_model_config": "self",
     "vllm:SamplingParams": (
@@ -200,15 +211,32 @@ OVERRIDES = [
         "reference_platform.experts:ReferenceExperts",
         "apply",
     ),
+    (
+        "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU",
+        "reference_platform.lora:ReferencePunicaWrapper",
+        "add_shrink add_expand add_lora_embedding add_lora_logits",
+    ),
 ]
 
 # What we read or set on instances. We read some with a default, so their loss would be silent.
 ATTRIBUTES = {
     "vllm.config:VllmConfig": (
-        "quant_config load_config compilation_config additional_config offload_config"
+        "quant_config load_config compilation_config additional_config offload_config lora_config"
     ),
     "vllm.config:CompilationConfig": "static_forward_context cudagraph_mode",
     "vllm.forward_context:ForwardContext": "no_compile_layers is_padding cudagraph_runtime_mode",
+    "vllm.lora.model_manager:LoRAModelManager": (
+        "model modules device packed_modules_mapping get_adapter"
+    ),
+    "vllm.lora.lora_model:LoRAModel": "loras",
+    "vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase": (
+        "_token_lora_indices _sampler_indices"
+    ),
+    "vllm.lora.layers:FusedMoE3DWithLoRA": (
+        "base_layer punica_wrapper tp_size fully_sharded enable_moe_shared_loras _base_model "
+        "w13_lora_a_stacked w13_lora_b_stacked w2_lora_a_stacked w2_lora_b_stacked"
+    ),
+    f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase": "moe_kernel",
     "vllm:LLM": "llm_engine",
     "vllm.v1.engine.llm_engine:LLMEngine": "engine_core",
     "vllm.v1.engine.core_client:EngineCoreClient": "shutdown",
@@ -266,7 +294,8 @@ ATTRIBUTES = {
     ),
     f"{_LAYERS}.mamba.short_conv:ShortConv": "forward_cuda conv in_proj out_proj",
     f"{_MOE}.config:FusedMoEConfig": (
-        "num_logical_experts experts_per_token has_bias tp_size tp_rank is_sequence_parallel"
+        "num_logical_experts experts_per_token has_bias tp_size tp_rank dp_size "
+        "is_sequence_parallel"
     ),
     f"{_MOE}.runner.moe_runner:MoERunner": (
         "routed_experts router layer_name routed_scaling_factor moe_config _fused_output_is_reduced"

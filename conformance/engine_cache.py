@@ -24,6 +24,7 @@ from brevitas_vllm.exporting.live.float_tensors import float_tensors, stored_con
 from brevitas_vllm.exporting.live.quant_model import QuantModel, is_enabled
 from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.kernels.choice import VARIABLE
+from brevitas_vllm.lockstep.adapter_loading import with_adapters
 from brevitas_vllm.lockstep.float_reference import float_reference
 from brevitas_vllm.lockstep.reference import Reference
 from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SHORT, WORKLOADS
@@ -35,6 +36,7 @@ from brevitas_vllm.verification.flags import served_dtype
 from brevitas_vllm.verification.outcome import LockstepRun
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
+from brevitas_vllm_fixtures.adapters import save_adapters
 from brevitas_vllm_fixtures.case_models import CaseModel, build
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
@@ -142,13 +144,19 @@ class EngineCache(ExitStack):
             # A user who names a checkpoint wants an answer, so that case fails instead.
             raise error if case.folder else pytest.skip.Exception(str(error)) from None
 
+    def _with_adapters(self, case: Case, reference: Reference) -> Reference:
+        if case.lora in (None, "unused"):
+            return reference
+        seed = self._option.seed + case.seed
+        folders = save_adapters(reference.model, self._empty_folder("adapters"), seed)
+        return with_adapters(reference, folders)
+
     def _attempt(self, case: Case) -> CaseRun | BaseException:
         try:
             case_model, checkpoint = self.exported(case.model)
             quant_model = QuantModel(case_model.model)
-            outcome = self._lockstep(
-                case, checkpoint.folder, live_reference(quant_model, checkpoint)
-            )
+            reference = live_reference(quant_model, checkpoint)
+            outcome = self._lockstep(case, checkpoint.folder, self._with_adapters(case, reference))
         except (Exception, pytest.skip.Exception) as error:
             # It is cached, and each of the case's tests raises it.
             return error

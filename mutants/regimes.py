@@ -140,7 +140,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         MIXTRAL,
         "plugin/experts.py",
         *followed_by(
-            "output = down(self.activation(gate_up(own, None)), None).float()",
+            "output = self._output(own, tokens, expert).float()",
             "tokens, weights, output = tokens[:256], weights[:256], output[:256]",
             indent=16,
         ),

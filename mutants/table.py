@@ -4,6 +4,7 @@ The kinds are those that docs/mutants.md explains. Few cases serve them all, bec
 also run without a fault.
 """
 
+from .lora import LORA_MUTANTS
 from .mechanisms import MECHANISM_MUTANTS
 from .mutant import Mutant, followed_by
 from .regimes import REGIME_MUTANTS
@@ -279,6 +280,7 @@ MUTANTS: dict[str, Mutant] = {
         "own = self.unpack(rows)\n"
         "        return replace(own, codes=own.codes.float()).dequantize().to(self.scale.dtype)",
     ),
+    **LORA_MUTANTS,
     **MECHANISM_MUTANTS,
     **REGIME_MUTANTS,
 }
