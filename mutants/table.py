@@ -5,6 +5,7 @@ also run without a fault.
 """
 
 from .attention import ATTENTION_MUTANTS
+from .lora import LORA_MUTANTS
 from .mechanisms import MECHANISM_MUTANTS
 from .mutant import Mutant, followed_by
 from .regimes import REGIME_MUTANTS
@@ -281,6 +282,7 @@ MUTANTS: dict[str, Mutant] = {
         "        return replace(own, codes=own.codes.float()).dequantize().to(self.scale.dtype)",
     ),
     **ATTENTION_MUTANTS,
+    **LORA_MUTANTS,
     **MECHANISM_MUTANTS,
     **REGIME_MUTANTS,
 }

@@ -1,6 +1,6 @@
 """The model that an engine is compared with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from ..checkpoint.witness import check_witnesses
 from ..models.architectures import Architecture, architecture_of
 from ..models.offloading import Offloaded
 from ..numerics.linear import Evaluation, Overrides, StoredLayer
+from .adapter import Adapter
 from .attention_reference import AttentionRef, stored_attention
 
 # Runs one whole layer of the reference on an input.
@@ -49,6 +50,8 @@ class Reference:
     stored: Callable[[str], StoredLayer] | None = None
     # The quantized attention layers, by their names in the checkpoint.
     attention: Mapping[str, AttentionRef] = field(default_factory=dict)
+    # The LoRA adapters that requests are spread over, besides the model itself.
+    adapters: Sequence[Adapter] = ()
     # An offloaded tensor is read only once, so that all copies of the model share its memory.
     _values: dict[int, Tensor] = field(default_factory=dict, init=False)
 

@@ -23,6 +23,7 @@ from .engine_features import (
     keep_collectives_on_one_stream,
     refuse_unserved_options,
 )
+from .lora import wrap_lora_manager
 from .method import served_layers
 from .served_checkpoint import ServedCheckpoint
 from .worker_methods import wrap_worker_methods
@@ -65,6 +66,8 @@ def prepare_to_load(checkpoint: ServedCheckpoint) -> None:
     refuse_weight_reads()
     config = get_current_vllm_config()
     refuse_unserved_options(config, checkpoint.manifest)
+    if config.lora_config:
+        wrap_lora_manager()
     parallel, folder = config.parallel_config, Path(checkpoint.model)
     wrap_worker_methods(parallel.worker_cls)
     checkpoint.download_dir = config.load_config.download_dir

@@ -7,6 +7,7 @@ from ..numerics.specs import Scheme
 from .attention import ATTENTION
 from .facts import LayerFacts
 from .features import FEATURES
+from .lora import LORA
 from .refusal import Refusal, When
 
 _EXPORT: tuple[When, ...] = ("export",)
@@ -401,7 +402,7 @@ _ENGINE = {
 }
 
 REFUSALS: dict[str, Refusal] = (
-    _QUANTIZERS | ATTENTION | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE | FEATURES
+    _QUANTIZERS | ATTENTION | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE | FEATURES | LORA
 )
 
 
