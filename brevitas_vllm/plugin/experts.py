@@ -38,6 +38,8 @@ def expert_names(layer: Any, prefix: str) -> list[str]:
 class SequentialExperts(nn.ModuleDict):
     """Runs this rank's experts one at a time. It maps each one's id to its w13 and w2."""
 
+    kept_on_reload = ("adapters",)
+
     def __init__(self, activation: ExpertActivation, weights_inputs: bool) -> None:
         super().__init__()
         self.activation, self.weights_inputs = activation, weights_inputs

@@ -85,6 +85,7 @@ class GroupedLinear(nn.Module):
 class GroupedExperts(nn.Module):
     local_ids: Tensor
     static_values: Tensor | None
+    kept_on_reload = ("adapters",)
 
     def __init__(
         self,
