@@ -232,6 +232,7 @@ _LORA = [
     Case("lora", "llama", "bf16", 2, lora="sharded"),
     Case("lora", "llama", "fp32", 2, lora="unused"),
     Case("features", "llama", "bf16", 2, lora="adapters"),
+    Case("attention", "llama", "fp32", 2, lora="adapters"),
     Case("types", "llama", "fp32", 2, workloads=True, lora="adapters"),
     *(Case("types", name, "fp32", 2, lora="adapters") for name in ("phi3", "mixtral", "qwen2_moe")),
     Case("types", "qwen2_moe", "bf16", 2, expert_parallel=True, lora="adapters"),

@@ -7,14 +7,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from brevitas_vllm import RefusedError
+from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.opening import open_checkpoint
+from brevitas_vllm.quantize.attention import with_functional_quantizers
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import EMBEDDINGS, SCHEMES
 
 from .scripts import PROMPT, Exported, WithScript, answer, exported_model, lockstep_after, run_steps
+from .test_attention import with_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 VOCABULARY = {"lm_head": SCHEMES["w8a16"], "model.embed_tokens": EMBEDDINGS["embedding-int8"]}
@@ -30,6 +32,24 @@ def floats(folder, seed):
     model = tiny_model("mixtral", torch.float32, 1, seed)
     model.save_pretrained(folder)
     return Exported(model, folder)
+
+
+def attention(folder, row, seed):
+    export(model := with_attention("llama", row, seed=seed), folder)
+    return Exported(model, folder)
+
+
+TARGETS = {
+    "brevitas": partial(brevitas, scheme="w8a8"),
+    "float": floats,
+    "attention": partial(attention, row="qkv-int8"),
+}
+DRAFT_MODELS = TARGETS | {
+    "brevitas": partial(brevitas, scheme="w4a16"),
+    "attention": partial(attention, row="kv-int4"),
+    "fp8_cache": partial(attention, row="kv-fp8"),
+    "softmax": partial(attention, row="qkvs-int4"),
+}
 
 
 def _next_drafts(worker):
@@ -70,14 +90,18 @@ def speculating(draft, method="draft_model"):
         ("brevitas", "brevitas", 2),
         ("brevitas", "float", 1),
         ("float", "brevitas", 1),
+        ("attention", "attention", 2),
+        ("attention", "float", 1),
+        ("float", "fp8_cache", 1),
+        ("attention", "softmax", 1),
     ],
 )
 def test_the_target_passes_lockstep_and_the_drafts_are_the_draft_models_own(
     engines, tmp_path, target, draft, tp
 ):
     first, second = tmp_path / "target", tmp_path / "draft"
-    target = floats(first, 0) if target == "float" else brevitas(first, "w8a8", 0)
-    draft = floats(second, 1) if draft == "float" else brevitas(second, "w4a16", 1)
+    TARGETS[target](first, seed=0)
+    draft = DRAFT_MODELS[draft](second, seed=1)
     script = WithScript(engines, [partial(_save_drafts, tmp_path / "drafts")])
     setup = Setup(first, tp, engine_args=speculating(second))
     outcome = run_lockstep(script, default_reference(open_checkpoint(first)), setup)
@@ -86,7 +110,7 @@ def test_the_target_passes_lockstep_and_the_drafts_are_the_draft_models_own(
     steps = outcome.runs["short"].recordings[0].steps
     assert any(each.drafts for step in steps for each in step.scheduled)
     sampled, drafts = json.loads((tmp_path / "drafts").read_text())
-    with torch.no_grad():
+    with torch.no_grad(), with_functional_quantizers(draft.model):
         logits = draft.model(torch.tensor([PROMPT["prompt_token_ids"] + sampled + drafts])).logits
     assert drafts == logits[0, -DRAFTS - 1 : -1].argmax(1).tolist()
 
