@@ -166,6 +166,8 @@ def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
             pytest.skip(f"{platform.name} has no {case.dtype}; --dtype moves a case to another")
         if case.kernels and platform.device not in _DEVICES.get(case.kernels, platform.device):
             pytest.skip(f"{platform.name} cannot run the kernels {case.kernels}")
+        if case.lora and case.dtype == "fp32" and platform.device == "cuda":
+            pytest.skip("vLLM has no LoRA in float32 on a GPU; --dtype moves a case to another")
         if case.lora and request.config.option.node:
             pytest.skip("an adapter's folder is not sent to other nodes")
         if lack := engines.lack_of_devices(case.tp * case.pp):

@@ -77,6 +77,15 @@ def test_the_preset_holds_twice_the_tokens(engines, fp8_kv):
     assert abs(tokens(narrow) - 2 * tokens(wide)) <= 16
 
 
+@pytest.mark.breadth
+def test_only_the_layer_that_the_user_exempts_keeps_its_wide_cache(engines, fp8_kv):
+    setup = Setup(fp8_kv, engine_args=CACHE | {"kv_cache_dtype_skip_layers": ["0"]})
+    report = Report(run_lockstep(engines, rebuilt_reference(Checkpoint(fp8_kv)), setup))
+    assert report, str(report)
+    assert "held FP8 codes in 1 of the 2 layers" in str(report)
+    assert "--kv-cache-dtype-skip-layers names it" in engines.log
+
+
 def test_the_preset_needs_text(source, tmp_path, capsys):
     command = ["quantize", str(source), "--scheme", "fp8-kv", "-o", str(tmp_path / "out")]
     (tmp_path / "short.txt").write_text("w1 w2 w3")

@@ -15,7 +15,16 @@ from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
 from .damage import tensors_of
-from .scripts import PROMPT, Exported, answer, exported_model, failures_after, reload, run_steps
+from .scripts import (
+    PROMPT,
+    Exported,
+    answer,
+    call,
+    exported_model,
+    failures_after,
+    reload,
+    run_steps,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STREAMED = {"load_format": "runai_streamer"}
@@ -43,7 +52,9 @@ def test_a_streamed_checkpoint_passes_lockstep(engines, small):
 )
 def test_each_way_of_reading_loads_and_reloads(engines, model, exported, arguments):
     served = Exported(model, exported)
-    assert failures_after(engines, served, reload(), engine_args=arguments, tp=2) == []
+    # The sleep discards the weights, so that a reload which did nothing would fail.
+    steps = answer, call("sleep", 2), call("wake_up"), reload()
+    assert failures_after(engines, served, *steps, engine_args=arguments, tp=2) == []
 
 
 @pytest.mark.breadth("missing")

@@ -17,12 +17,16 @@ from brevitas_vllm.lockstep.float_reference import float_reference
 from brevitas_vllm.lockstep.recording import ScheduledTokens, Step
 from brevitas_vllm.lockstep.requests import AdapterRequest, Request
 from brevitas_vllm.lockstep.sequences import ScheduleError, find_sequences
+from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup, lora_arguments
 from brevitas_vllm_fixtures.adapters import save_adapter, save_adapters
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
+
+from .scripts import call, refused, run_steps
+from .test_attention import with_attention
 
 ON_QUERIES = {"target_modules": ["q_proj"], "r": 4}
 PREFIX = "base_model.model.model.layers"
@@ -189,3 +193,29 @@ def test_the_command_passes_two_adapters_and_names_their_options(
     assert "PASSED" in printed
     saved = json.loads((tmp_path / "report/report.json").read_bytes())
     assert set(options) < set(saved["arguments"])
+
+
+@pytest.mark.breadth
+def test_vllm_is_corrected_also_if_only_attention_is_quantized(engines, tmp_path):
+    export(with_attention("llama", "kv-int8"), tmp_path / "model")
+    reference = default_reference(open_checkpoint(tmp_path / "model"))
+    adapted = load(reference, *save_adapters(reference.model, tmp_path))
+    outcome = run_lockstep(engines, adapted, Setup(tmp_path / "model"))
+    assert outcome.findings
+    assert [each for each in outcome.findings if not each.ok] == []
+
+
+def _load_as_if_on_a_gpu(worker):
+    from vllm.platforms import current_platform
+
+    from brevitas_vllm.plugin.engine_features import refuse_unserved_options
+
+    config = worker.vllm_config
+    with replaced_attributes(current_platform, is_cuda_alike=lambda: True):
+        refuse_unserved_options(config, config.quant_config.checkpoint.manifest)
+
+
+@pytest.mark.breadth
+def test_float32_is_refused_on_a_simulated_gpu(engines, exported):
+    step = refused(call("collective_rpc", _load_as_if_on_a_gpu), "take only float16 and bfloat16")
+    run_steps(engines, exported, step, enable_lora=True, dtype="float32")

@@ -110,6 +110,39 @@ def test_a_failure_on_one_rank_stops_all(engines, pair, tmp_path):
     assert failures_after(engines, pair[0], *steps, expected=pair[1], engine_args=arguments) == []
 
 
+@pytest.mark.breadth
+def test_a_reload_without_a_path_reads_the_last_good_folder(engines, pair, tmp_path):
+    damaged = changed(pair[1], tmp_path / "nan", lambda t: t[f"{DOWN}.weight_scale"][-1].div_(0))
+    steps = refused(reload(damaged), "not finite"), reload()
+    assert failures_after(engines, pair[0], *steps) == []
+
+
+def _bytes_that_vllm_reserves(worker):
+    from vllm.v1.worker import extensible_kv_cache
+
+    model, counted, unwrapped = worker.get_model(), [], worker.model_runner.reload_weights
+
+    def reload_weights(*arguments):
+        counted.append(extensible_kv_cache.max_layer_reload_bytes(model))
+        unwrapped(*arguments)
+
+    worker.model_runner.reload_weights = reload_weights
+    worker.reload_weights()
+    return counted[0]
+
+
+def _check_reserved(least, llm):
+    assert llm.collective_rpc(_bytes_that_vllm_reserves)[0] >= least
+
+
+@pytest.mark.breadth
+def test_vllm_counts_our_layers_as_it_makes_room_for_a_reload(engines, pair):
+    """The head has a byte for each weight, and no float layer is as large."""
+    run_steps(
+        engines, pair[0].folder, partial(_check_reserved, pair[0].model.lm_head.weight.numel())
+    )
+
+
 def test_weight_transfer_is_refused(engines, pair):
     with pytest.raises(RefusedError, match="--weight-transfer-config: bare tensors"):
         run_steps(engines, pair[0].folder, weight_transfer_config={"backend": "ipc"})

@@ -26,5 +26,11 @@ def test_attention_gets_the_new_scales(engines, tmp_path, row):
 
 def test_the_scales_of_an_fp8_cache_must_stay(engines, tmp_path):
     old, new = two_models(tmp_path, "kv-fp8", torch.bfloat16)
-    steps = refused(reload(new.folder), "the FP8 cache's key scale"), reload(old.folder)
-    assert failures_after(engines, old, *steps) == []
+    step = refused(reload(new.folder), "key: the new checkpoint has another scale here")
+    assert failures_after(engines, old, step) == []
+
+
+def test_the_scales_may_change_with_a_wide_cache(engines, tmp_path):
+    old, new = two_models(tmp_path, "kv-fp8", torch.bfloat16)
+    options = {"expected": new, "engine_args": {"kv_cache_dtype": "bfloat16"}}
+    assert failures_after(engines, old, reload(new.folder), **options) == []

@@ -75,7 +75,7 @@ def _after_loading(layer: Any, *args: Any, **kwargs: Any) -> None:
     if quantizers.softmax_name:
         layer.impl.prepare(quantizers)
         _logger.info_once("The quantized softmax runs on %s.", layer.impl.kernel.name)
-    elif quantizers.layer.fits_fp8_cache and layer.kv_cache_dtype in FP8_NAMES:
+    elif quantizers.sets_cache_scales:
         set_cache_scales(layer, quantizers)
 
 
@@ -96,6 +96,8 @@ def _build_quantized(
     arguments, why_not = choose_cache(build, arguments, quantizers)
     build(layer, arguments)
     quantizers.cached_as_codes = why_not is None and layer.kv_cache_dtype == FP8_CACHE
+    is_fp8 = own.fits_fp8_cache and layer.kv_cache_dtype in FP8_NAMES
+    quantizers.sets_cache_scales = is_fp8 and not quantizers.softmax_name
     if quantizers.cached_as_codes:
         layer.query_quant = None
     layer.brevitas = quantizers
@@ -125,10 +127,13 @@ def _wrap_attention() -> None:
         given |= kwargs
         config = given.get("quant_config") or get_current_vllm_config().quant_config
         checkpoint, prefix = getattr(config, "checkpoint", None), given.get("prefix", "")
-        if checkpoint and (own := _of_block(checkpoint.manifest, prefix)):
+        # A float draft is built under its target's config, and may number its blocks from 0 too.
+        if not checkpoint or checkpoint.is_built:
+            return build(layer, given)
+        if own := _of_block(checkpoint.manifest, prefix):
             return _build_quantized(build, layer, own, given, checkpoint)
         target = given.get("kv_sharing_target_layer_name")
-        if checkpoint and target and (own := _of_block(checkpoint.manifest, target)):
+        if target and (own := _of_block(checkpoint.manifest, target)):
             raise REFUSALS["vllm-attention"].error(own.name, what=f"a KV cache that {prefix} reads")
         return build(layer, given)
 

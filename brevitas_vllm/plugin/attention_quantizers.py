@@ -86,7 +86,7 @@ class OperandQuantizer(nn.Module):
 class AttentionQuantizers(nn.Module):
     """The module `brevitas` of vLLM's `Attention`, which then attends with a scale of 1."""
 
-    kept_on_reload = ("_tokens", "cached_as_codes")
+    kept_on_reload = ("_tokens", "cached_as_codes", "sets_cache_scales")
 
     def __init__(
         self,
@@ -106,16 +106,19 @@ class AttentionQuantizers(nn.Module):
         self._registered = nn.ModuleList(self.of.values())
         self.softmax_name = layer.operands["softmax"].name if "softmax" in self.of else None
         self.cached_as_codes = False
+        # Whether one of vLLM's back ends has an FP8 cache with our scales, exact or not.
+        self.sets_cache_scales = False
+
+    def check_reload(self, read: ReadExtras) -> None:
+        """A back end of vLLM's may take the scales as numbers, which a CUDA graph then keeps."""
+        for operand in ("key", "value") if self.sets_cache_scales else ():
+            own = self.of[operand]
+            if own.input_scale != OperandQuantizer(own.layer, read, self.placement).input_scale:
+                raise REFUSALS["reload-cache-scales"].error(own.layer.name)
 
     def reload(self, layer: nn.Module) -> None:
         """Implements `Reloadable`. vLLM then runs the layer's own step after loading again."""
         new = AttentionQuantizers(self.layer, self._read, self.placement, self._heads, self._scale)
-        # A back end of vLLM's may take the scales as numbers, which a CUDA graph then keeps.
-        if self.cached_as_codes and not self.softmax_name:
-            for operand in "key", "value":
-                if self.of[operand].input_scale != new.of[operand].input_scale:
-                    path = f"the FP8 cache's {operand} scale"
-                    raise REFUSALS["reload-other-kernels"].error(self.layer.name, path=path)
         copy_in_place(self, new, self.layer.name)
 
     def _operand(self, operand: Operand, x: Tensor) -> Tensor:

@@ -37,9 +37,12 @@ def _probe(build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuan
     """The back end that these arguments give, if its FP8 cache is exact. Otherwise the reason."""
     layer: Any = Attention.__new__(Attention)
     config, fault = get_current_vllm_config(), None
+    probed = _with_cache(arguments, FP8_CACHE) | {"prefix": _PROBED}
+    # The result holds for every layer of this shape, also if the user has exempted some of them.
+    probed["cache_config"].kv_cache_dtype_skip_layers = []
     try:
         with quantizers.placement.device:
-            build(layer, _with_cache(arguments, FP8_CACHE) | {"prefix": _PROBED})
+            build(layer, probed)
         name = layer.attn_backend.get_name()
         if layer.query_quant is not None and name != _TAKES_ANY_QUERIES:
             return f"{name} would round the queries to FP8"

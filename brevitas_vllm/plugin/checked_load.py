@@ -1,11 +1,10 @@
-"""Checks a whole load: that no tensor is damaged, and no layer or parameter is left out.
+"""Checks a whole load: that no tensor is damaged, and no parameter is left out.
 
 vLLM turns its own check off for quantized models, and shows a quantization method only one layer
 at a time. So the tensors are checked on their way into the model, whichever loader reads them.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,7 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
 from ..checkpoint.reader import check_finite
 from ..errors import RefusedError
-from .coverage import check_all_layers_are_served, check_mla
-from .method import served_layers
+from .method import served_layers, with_weight_parameters
 from .served_checkpoint import ServedCheckpoint
 
 # A model's `load_weights`. It returns the names of the parameters that it filled, if it knows them.
@@ -92,21 +90,6 @@ def _is_filled(model: nn.Module, name: str, mark: Tensor) -> bool:
     return not model.get_parameter(name).is_meta or get_layerwise_info(layer).load_numel > 0
 
 
-@contextmanager
-def _with_weight_parameters(model: nn.Module) -> Iterator[None]:
-    """Give each quantized layer a `weight` for its probe to arrive at, but only while loading.
-
-    Afterwards it must go, because vLLM takes any `weight` that a layer has for the real one.
-    """
-    with ExitStack() as undo:
-        for layer in served_layers(model):
-            for name, parameter in layer.quant_method.make_parameters(["weight"]).items():
-                if not hasattr(layer, name):
-                    layer.register_parameter(name, parameter)
-                    undo.callback(delattr, layer, name)
-        yield
-
-
 def _check_all_parameters_are_loaded(model: nn.Module, loaded: set[str], where: str) -> None:
     """This check of vLLM's has one way to fail: it names the parameters that got no tensor."""
     try:
@@ -122,11 +105,10 @@ def _load(
     parameters: Mapping[str, nn.Parameter],
     tensors: Iterable[tuple[str, Tensor]],
 ) -> set[str] | None:
-    check_all_layers_are_served(model, checkpoint.manifest)
-    check_mla(model, checkpoint.manifest)
     marks = _marked_float_experts(model)
     tensors = _with_probes(_checked(tensors, checkpoint), checkpoint)
-    with _with_weight_parameters(model):
+    # The probe that is named `weight` needs such a parameter to arrive at.
+    with with_weight_parameters(model):
         loaded = load_weights(_for_the_model(tensors, model))
         if loaded is not None:
             unreported = {name for name, mark in marks.items() if _is_filled(model, name, mark)}

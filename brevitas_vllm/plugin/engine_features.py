@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.model_executor.model_loader import (
@@ -10,6 +11,7 @@ from vllm.model_executor.model_loader import (
     RunaiModelStreamerLoader,
     get_model_loader,
 )
+from vllm.platforms import current_platform
 
 from ..checkpoint.schema import METHOD, Manifest
 from ..models.names import expert_of
@@ -55,6 +57,9 @@ def refuse_unserved_options(vllm_config: Any, manifest: Manifest) -> None:
         raise REFUSALS["engine-offload"].error("--offload-group-size")
     if vllm_config.weight_transfer_config:
         raise REFUSALS["reload-tensors"].error("--weight-transfer-config")
+    is_float32 = vllm_config.model_config.dtype == torch.float32
+    if vllm_config.lora_config and is_float32 and current_platform.is_cuda_alike():
+        raise REFUSALS["lora-float32"].error("--enable-lora")
     if vllm_config.speculative_config:
         _check_draft(vllm_config.speculative_config)
 

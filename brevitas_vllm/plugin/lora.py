@@ -20,7 +20,7 @@ from ..refusals import REFUSALS
 from ..utils.patching import replaced_attributes
 from .expert_adapters import ExpertAdapters
 from .experts import BrevitasExpertsMethod
-from .method import served_layers
+from .method import served_layers, with_weight_parameters
 
 # In this model's fused adapters, the outputs of gate and up alternate.
 _INTERLEAVED = "GptOssForCausalLM"
@@ -42,15 +42,10 @@ def _stand_in_kernel(layer: Any) -> SimpleNamespace:
 def _like_float_layers(manager: Any) -> Iterator[None]:
     """vLLM reads a layer's device and dtype from its `weight`, so each gets an empty one."""
     with ExitStack() as undo:
+        with manager.device:
+            undo.enter_context(with_weight_parameters(manager.model))
         for layer in list(served_layers(manager.model)):
-            method = layer.quant_method
-            with manager.device:
-                parameters = method.make_parameters(["weight"])
-            for name, parameter in parameters.items():
-                if not hasattr(layer, name):
-                    layer.register_parameter(name, parameter)
-                    undo.callback(delattr, layer, name)
-            if isinstance(method, BrevitasExpertsMethod):
+            if isinstance(method := layer.quant_method, BrevitasExpertsMethod):
                 undo.enter_context(replaced_attributes(method, moe_kernel=_stand_in_kernel(layer)))
                 undo.enter_context(replaced_attributes(layer, _replace_quant_method=lambda _: None))
         yield
@@ -123,7 +118,7 @@ def wrap_lora_manager() -> None:
 
     @wraps(unwrapped)
     def create_lora_modules(self: LoRAModelManager) -> None:
-        if not any(served_layers(self.model)):
+        if not vars(self.model).get("is_brevitas"):
             unwrapped(self)
             return
         # The Transformers backend lists no layer that is fused on disk, as Phi-3's is. vLLM would

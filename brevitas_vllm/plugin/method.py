@@ -10,6 +10,7 @@ one of the checkpoint's layers, and a `LogicalLayer` is that together with this 
 import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -211,3 +212,18 @@ def served_layers(model: nn.Module) -> Iterator[Any]:
     for layer in model.modules():
         if isinstance(getattr(layer, "quant_method", None), BrevitasMethod):
             yield layer
+
+
+@contextmanager
+def with_weight_parameters(model: nn.Module) -> Iterator[None]:
+    """Gives each quantized layer an empty `weight`, for the length of a `with` block.
+
+    Afterwards it must go, because vLLM takes any `weight` that a layer has for the real one.
+    """
+    with ExitStack() as undo:
+        for layer in served_layers(model):
+            for name, parameter in layer.quant_method.make_parameters(["weight"]).items():
+                if not hasattr(layer, name):
+                    layer.register_parameter(name, parameter)
+                    undo.callback(delattr, layer, name)
+        yield

@@ -17,7 +17,13 @@ from ..checkpoint.schema import METHOD
 from ..checkpoint.tp_sizes import check_tp
 from ..utils.patching import replaced_attributes
 from .checked_load import checked_load_weights
-from .coverage import forget_missing_layers, rebuild_bypassed_layers, refuse_weight_reads
+from .coverage import (
+    check_all_layers_are_served,
+    check_mla,
+    forget_missing_layers,
+    rebuild_bypassed_layers,
+    refuse_weight_reads,
+)
 from .engine_features import (
     LOADERS,
     keep_collectives_on_one_stream,
@@ -52,6 +58,11 @@ def _wrap_loader(kind: Any) -> None:
             layer.quant_method.has_dummy_weights = isinstance(loader, DummyModelLoader)
             layer.quant_method.before_loading(layer)
         keep_collectives_on_one_stream(model)
+        # All stages of a pipeline must join this check, and in a reload one may have failed by now.
+        if not config.checkpoint.is_built:
+            check_all_layers_are_served(model, config.checkpoint.manifest)
+            check_mla(model, config.checkpoint.manifest)
+        config.checkpoint.is_built = vars(model)["is_brevitas"] = True
         checked = checked_load_weights(model, config.checkpoint)
         with replaced_attributes(model, load_weights=checked):
             unwrapped(loader, model, model_config)

@@ -4,8 +4,9 @@ vLLM reloads the float layers itself. It would count a layer of ours as loaded b
 come, since its parameters are empty. So ours are hidden from it, and loaded as on the first load.
 """
 
+import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from ..utils.patching import replaced_attributes
+from .attention_quantizers import AttentionQuantizers
 from .checked_load import checked_load_weights
 from .method import BrevitasMethod
 from .served_checkpoint import ServedCheckpoint
@@ -32,6 +34,15 @@ class Reloadable(Protocol):
 def _reloadable(layer: Any) -> Reloadable:
     method = getattr(layer, "quant_method", None)
     return method if isinstance(method, BrevitasMethod) else layer.brevitas
+
+
+def _counted_by_vllm(layers: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """vLLM lends a reload the KV cache's memory if its largest layer needs it. Ours are hidden."""
+    lender = sys.modules.get("vllm.v1.worker.extensible_kv_cache")
+    if not (theirs := getattr(lender, "max_layer_reload_bytes", None)):
+        return nullcontext()
+    sizes = [sum(x.nbytes for x in (*layer.parameters(), *layer.buffers())) for layer in layers]
+    return replaced_attributes(lender, max_layer_reload_bytes=lambda m: max([theirs(m), *sizes]))
 
 
 class Reload:
@@ -59,7 +70,10 @@ class Reload:
         return loaded
 
     def run(self, path: str, revision: str | None, vllm_reload: Callable[[], None]) -> None:
-        self._checkpoint.check_replacement(path, revision)
+        new = self._checkpoint.replacement(path, revision)
+        for layer in self._layers.values():
+            if isinstance(layer, AttentionQuantizers):
+                layer.check_reload(new.read_extras)
         ours = {module for layer in self._layers for module in layer.modules()}
         all_modules, errors, undo = self._model.modules, [], ExitStack()
 
@@ -83,7 +97,11 @@ class Reload:
 
         replacements = {"load_weights": load_weights, "modules": float_modules}
         try:
-            with undo, replaced_attributes(self._model, **replacements):
+            with (
+                _counted_by_vllm(self._layers),
+                undo,
+                replaced_attributes(self._model, **replacements),
+            ):
                 vllm_reload()
         finally:
             if errors:

@@ -33,6 +33,8 @@ class ServedCheckpoint:
         self.model = ""
         self.revision: str | None = None
         self.download_dir: str | None = None
+        # Once its model is built, any further layers are those of a draft.
+        self.is_built = False
         # From each name that vLLM may use for a quantized layer to the checkpoint's name.
         self._names = {name: name for name in manifest.layers}
         self._extras: TensorFiles | None = None
@@ -101,8 +103,8 @@ class ServedCheckpoint:
         if self.model and Path(self.model).is_dir():
             self._config = read_json(self._needed_file("config.json"))
 
-    def check_replacement(self, model: str, revision: str | None) -> None:
-        """vLLM reloads only tensors, and keeps the layers that it built from the first config."""
+    def replacement(self, model: str, revision: str | None) -> "ServedCheckpoint":
+        """Opens a checkpoint for a reload, in which vLLM keeps the layers of the first config."""
         served = self._config or read_json(self._needed_file("config.json"))
         self._config, other = served, ServedCheckpoint(self.manifest)
         other.model, other.revision, other.download_dir = model, revision, self.download_dir
@@ -112,6 +114,7 @@ class ServedCheckpoint:
                 raise REFUSALS["reload-other-config"].error(model, key=key)
         if Path(model).is_dir():
             other.headers()
+        return other
 
     def replace_files(self, model: str, revision: str | None) -> None:
         self.model, self.revision, self._extras = model, revision, None

@@ -73,7 +73,8 @@ def _reload_weights(
     config, error = worker.vllm_config, None
     model = config.model_config
     reload = Reload(worker.get_model(), config.quant_config.checkpoint, model.dtype)
-    path, revision = (weights_path, None) if weights_path else (model.model, model.revision)
+    served = model.model, model.revision
+    path, revision = (weights_path, None) if weights_path else served
     try:
         if weights_iterator is not None or not is_checkpoint_format:
             raise REFUSALS["reload-tensors"].error("reload_weights")
@@ -87,6 +88,8 @@ def _reload_weights(
     if not failures:
         _allow_steps(worker.model_runner)
         return
+    # vLLM has noted the new path by now. A reload without a path must find the last good one.
+    model.model, model.revision = served
     if any(has_begun):
         _refuse_steps(worker, "a reload failed after it had begun to replace them")
     _raise_once(worker, error or RefusedError(failures[0]))

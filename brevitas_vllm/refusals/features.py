@@ -48,6 +48,12 @@ FEATURES = {
         "Start a new engine for this checkpoint",
         _LOAD,
     ),
+    "reload-cache-scales": Refusal(
+        "Reloading other scales for an FP8 KV cache",
+        "the new checkpoint has another scale here, and vLLM's FP8 cache may keep the old one",
+        "Start a new engine for it, or serve with the model's dtype as --kv-cache-dtype",
+        _LOAD,
+    ),
     "invalid-weights": Refusal(
         "A request after sleep level 2 or a failed reload, before the weights are reloaded",
         "the engine has no valid weights, because {why}",

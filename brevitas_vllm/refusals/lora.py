@@ -10,6 +10,12 @@ LORA = {
         "Leave that option out, or leave `experts` out of `--lora-target-modules`",
         ("load",),
     ),
+    "lora-float32": Refusal(
+        "LoRA in float32 on an NVIDIA or AMD GPU",
+        "vLLM's LoRA kernels for a GPU take only float16 and bfloat16",
+        "Export the model in one of those, or use the reference platform",
+        ("load",),
+    ),
     "lora-on-latents": Refusal(
         "An adapter on `kv_b_proj` under MLA",
         "vLLM's MLA would leave this layer's adapter out in prefill",

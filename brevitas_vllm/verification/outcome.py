@@ -93,9 +93,7 @@ class LockstepRun:
             count = sum(f"{name}.key" in keys for name in layers)
             yield (
                 f"The KV cache held FP8 codes in {count} of the {len(layers)} layers with "
-                "quantized attention."
-                + " The others' is as wide as the model's dtype."
-                * (count < len(layers))
+                "quantized attention." + " The engine's log says why not." * (count < len(layers))
             )
         had_image = any(r.image for run in self.runs.values() for r in run.requests.values())
         if hasattr(reference.model.config, "vision_config") and not had_image:
