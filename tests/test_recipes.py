@@ -152,3 +152,16 @@ def test_a_bad_recipe_or_text_is_refused(quantize, tmp_path, capsys, recipe, tex
     assert quantize(recipe, text) == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.breadth
+def test_a_recipe_keeps_layers_in_float_also_behind_a_transform(source, tmp_path):
+    (tmp_path / "recipe.yml").write_text(W8A8 + "act_equalization: layerwise")
+    (tmp_path / "text.txt").write_text(TEXT)
+    options = f"--config={tmp_path}/recipe.yml", f"--calibration={tmp_path}/text.txt"
+    kept = "--keep-float=*.1.mlp.*"
+    assert main(["quantize", str(source), *options, kept, f"-o{tmp_path}/out"]) == 0
+    layers = Checkpoint(tmp_path / "out").layers
+    in_float = [name for name, layer in layers.items() if not layer.scheme.weight]
+    expected = [f"model.layers.1.mlp.{name}_proj" for name in ("down", "gate", "up")]
+    assert sorted(set(in_float) - {"lm_head"}) == expected

@@ -16,9 +16,9 @@ from ..errors import EngineError, RefusedError
 from ..utils.garbage import collect_less_often
 from ..utils.patching import replaced_attributes
 from ..utils.text import printable
-from . import compare, convert, inspect, quantize, replay, suites, verify
+from . import compare, convert, evaluate, inspect, quantize, replay, suites, verify
 
-_COMMANDS = quantize, convert, inspect, verify, replay, suites, compare
+_COMMANDS = quantize, convert, inspect, verify, evaluate, replay, suites, compare
 
 
 def _parser() -> argparse.ArgumentParser:

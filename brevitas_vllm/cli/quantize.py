@@ -9,9 +9,9 @@ from typing import Any
 
 from ..errors import RefusedError
 from ..quantize.presets import CALIBRATED_PRESETS, PRESETS
+from .options import LIST, TEXT
 from .output import add_output_options, print_lines, wrote
 
-_TEXT = "a text or JSON Lines file, or a data set as NAME[:CONFIG[:SPLIT]]"
 _LESS_MEMORY = (
     "Free the device, or pass --device cpu. A recipe uses the GPUs in CUDA_VISIBLE_DEVICES, and "
     "needs less of them with a lower nsamples or seqlen."
@@ -28,8 +28,13 @@ def add_parser(commands: Any) -> None:
     how.add_argument(
         "--config", type=Path, metavar="YAML", help="a recipe for Brevitas' LLM entry point"
     )
-    parser.add_argument("--calibration", metavar="TEXT", help=f"for a recipe or fp8-kv: {_TEXT}")
-    parser.add_argument("--perplexity", metavar="TEXT", help="report it before and after")
+    parser.add_argument("--calibration", metavar="TEXT", help=f"for a recipe or fp8-kv: {TEXT}")
+    parser.add_argument(
+        "--perplexity", metavar="TEXT", help="report it before and after, and record it"
+    )
+    parser.add_argument(
+        "--keep-float", **LIST, help="linear layers to leave in float, by names or patterns with *"
+    )
     parser.add_argument(
         "--text-field", metavar="NAME", help="of a record in TEXT (default: text, or messages)"
     )
@@ -61,6 +66,7 @@ def run(options: argparse.Namespace) -> int:
     inputs = options.model, options.config, options.calibration, options.perplexity
     check_target(options.output, options.overwrite, *inputs)
     from ..checkpoint.pretrained import PretrainedModel
+    from ..checkpoint.provenance import Provenance, stored_name
     from ..exporting.live.export import export_quietly
     from ..quantize.apply import quantize
     from ..quantize.corpus import Corpus
@@ -73,11 +79,16 @@ def run(options: argparse.Namespace) -> int:
     source = PretrainedModel(options.model, options.trust_remote_code, options.revision)
     with tempfile.TemporaryDirectory() as scratch, naming_lack_of_memory(_LESS_MEMORY):
         model, processor, perplexity = quantize(
-            source, how, calibration, evaluation, device, Path(scratch)
+            source, how, calibration, evaluation, device, Path(scratch), options.keep_float
         )
         export_quietly(model, options.output, processor, overwrite=options.overwrite)
+        name = stored_name(options.model, options.output)
+        provenance = Provenance(original=name, revision=options.revision)
+        provenance.write(options.output)
         print_lines(wrote(options.output))
         if perplexity:
             perplexity.measure(model)
             print_lines([perplexity])
+            recorded = perplexity.recorded(options.output)
+            provenance.model_copy(update={"perplexity": recorded}).write(options.output)
     return 0

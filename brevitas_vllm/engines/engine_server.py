@@ -90,9 +90,8 @@ def _run(job: Job, workers: list[Any], progress: Callable[[str], None]) -> Packe
     llm = vllm.LLM(**engine_arguments(job))
     workers += multiprocessing.active_children()
     try:
-        if job.script:
-            job.script(llm)
-        return _run_workloads(llm, job, progress)
+        result = job.script(llm) if job.script else None
+        return replace(_run_workloads(llm, job, progress), script_result=result)
     finally:
         llm.llm_engine.engine_core.shutdown()
 

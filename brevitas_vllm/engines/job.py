@@ -85,7 +85,7 @@ class Job:
     float_layers: Sequence[FloatLayer] = ()
     ops_in_step: int | None = None  # In this step, the ops between the sites are recorded too.
     # It is given the started `vllm.LLM` before any workload. Pickle must be able to name it.
-    script: Callable[[Any], None] | None = None
+    script: Callable[[Any], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,7 @@ class PackedResult:
     requests: Mapping[str, Mapping[str, Request] | str]
     # For each rank, its recordings of the workloads that ran, and the file that has their tensors.
     recordings: Sequence[tuple[bytes, str]]
+    script_result: Any = None
 
 
 @dataclass(frozen=True)
@@ -111,3 +112,4 @@ class JobResult:
     facts: EngineFacts
     runs: Mapping[str, EngineRun]
     left_out: Mapping[str, str]  # why each of the other workloads could not run
+    script_result: Any = None

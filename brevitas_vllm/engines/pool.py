@@ -45,7 +45,7 @@ def _unpacked(packed: PackedResult) -> JobResult:
         for (name, requests), *recordings in zip(ran.items(), *by_rank, strict=True)
     }
     left_out = {name: each for name, each in packed.requests.items() if isinstance(each, str)}
-    return JobResult(packed.facts, runs, left_out)
+    return JobResult(packed.facts, runs, left_out, packed.script_result)
 
 
 class Engines:

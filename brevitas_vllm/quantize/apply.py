@@ -1,7 +1,7 @@
 """`brevitas-vllm quantize`: loads a model, and has Brevitas quantize it."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..models.names import expands_latents, in_tower
 from ..models.offloading import Offloaded, compute_on, offload
 from .attention import calibration_windows, quantize_attention
 from .corpus import Corpus
+from .kept import kept_in_float
 from .perplexity import Perplexity
 from .presets import CALIBRATED_PRESETS, DEFAULTS, PRESETS
 
@@ -42,10 +43,10 @@ def linear_names(model: Any) -> list[str]:
 
 
 @torch.no_grad()
-def apply_preset(model: Any, preset: str) -> Any:
+def apply_preset(model: Any, preset: str, kept: Collection[str] = ()) -> Any:
     """Layers that are offloaded stay so, and only one is in memory at a time."""
     weight, inputs = quantizers((PRESETS | CALIBRATED_PRESETS)[preset])
-    names, offloaded = linear_names(model), Offloaded(model)
+    names, offloaded = [x for x in linear_names(model) if x not in kept], Offloaded(model)
     if inputs and any(map(expands_latents, names)):
         print("Leaving the inputs of kv_b_proj in float, as MLA needs.", file=sys.stderr)
     for name in tqdm(names, "Quantizing", unit="layer", disable=None):
@@ -69,6 +70,7 @@ def quantize(
     evaluation: Corpus | None,
     device: torch.device,
     scratch: Path,
+    keep_float: Sequence[str] = (),
 ) -> tuple[Any, Any, Perplexity | None]:
     """Quantizes `source` by a preset's name or a recipe's path.
 
@@ -89,13 +91,18 @@ def quantize(
     tokenizer = getattr(processor, "tokenizer", processor)
     perplexity = Perplexity(evaluation, tokenizer, device) if evaluation else None
 
+    kept: list[str] = []
+
     def measured(model: Any) -> Any:
+        kept.extend(kept_in_float(model, keep_float))
         if perplexity:
             perplexity.measure(model)
         return model
 
     if isinstance(how, Path):
-        model = run_recipe(*arguments, calibration, lambda d: measured(source.model(d)), tokenizer)
+        model = run_recipe(
+            *arguments, calibration, lambda dtype: measured(source.model(dtype)), tokenizer, kept
+        )
         return model, processor, perplexity
     windows = calibration_windows(calibration, tokenizer) if calibration else ()
     model = source.model(offload_to=scratch)
@@ -103,4 +110,4 @@ def quantize(
     measured(model)
     if how in CALIBRATED_PRESETS:
         quantize_attention(model, CALIBRATED_PRESETS[how], windows, device)
-    return apply_preset(model, how), processor, perplexity
+    return apply_preset(model, how, kept), processor, perplexity

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
-from ..errors import RefusedError
+from ..checkpoint.provenance import BATCHES, RecordedPerplexity, stored_name
 from .attention import with_functional_quantizers
 from .corpus import Corpus
-
-_WINDOW, _MOST_TOKENS = 2048, 1 << 16
+from .windows import digest, summarized, tokenized, window_size
 
 
 @contextmanager
@@ -30,34 +31,36 @@ def _running_on(model: Any, device: torch.device) -> Iterator[None]:
 class Perplexity:
     def __init__(self, corpus: Corpus, tokenizer: Any, device: torch.device) -> None:
         """Reads the text now, so that bad input is refused before the model is quantized."""
-        text = corpus.text(tokenizer, _MOST_TOKENS, "test")
-        tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        if len(tokens) < 2:
-            raise RefusedError(
-                f"{corpus.name} has {len(tokens)} tokens; perplexity needs 2 or more."
-            )
-        self._name, self._tokens = corpus.name, tokens[:_MOST_TOKENS]
-        # Start each window with the BOS token if the tokenizer adds one: some models need it.
-        first = tokenizer("")["input_ids"][:1]
-        self._start = first if first == [tokenizer.bos_token_id] else []
-        self._device = device
-        self._values: list[float] = []
+        self._corpus, self._text, self._device = corpus, tokenized(corpus, tokenizer), device
+        self._losses: list[Tensor] = []
 
     @torch.no_grad()
     def measure(self, model: Any) -> None:
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", _WINDOW)
-        self._window, losses = min(positions, _WINDOW), []
-        step = self._window - len(self._start)
+        self._window, losses = window_size(model.config), []
         with _running_on(model, self._device), with_functional_quantizers(model):
-            for at in tqdm(range(0, len(self._tokens), step), "Perplexity", disable=None):
-                ids = torch.tensor(self._start + self._tokens[at : at + step], device=self._device)
+            for window in tqdm(self._text.windows(self._window), "Perplexity", disable=None):
+                ids = torch.tensor(window, device=self._device)
                 logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0, :-1]
                 losses.append(cross_entropy(logits.float(), ids[1:], reduction="none"))
-        self._values.append(float(torch.cat(losses).double().mean().exp()))
+        self._losses.append(torch.cat(losses).cpu())
+
+    def recorded(self, folder: Path) -> RecordedPerplexity | None:
+        """For the checkpoint in `folder`. A text that is too short for `evaluate` has no record."""
+        if len(self._losses[0]) < BATCHES:
+            return None
+        before, after = map(summarized, self._losses)
+        return RecordedPerplexity(
+            text=stored_name(self._corpus.name, folder),
+            field=self._corpus.field,
+            sha256=digest(self._text.windows(self._window)),
+            original=before,
+            quantized=after,
+        )
 
     def __str__(self) -> str:
-        before, after = self._values
+        before, after = (summarized(losses).perplexity for losses in self._losses)
         return (
-            f"Perplexity on {len(self._tokens):,} tokens of {self._name}, in windows of "
-            f"{self._window}: {before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})."
+            f"Perplexity on {len(self._text.tokens):,} tokens of {self._corpus.name}, in windows "
+            f"of {self._window}: {before:.3f} before, {after:.3f} after "
+            f"({after / before - 1:+.1%})."
         )

@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -181,13 +181,17 @@ def run_recipe(
     calibration: Corpus | None,
     load: Callable[[Any], Any],
     tokenizer: Any,
+    kept: Sequence[str] = (),
 ) -> Any:
-    """The model as Brevitas' own pipeline leaves it. `load` takes a dtype."""
+    """The model as Brevitas' own pipeline leaves it. `load` takes a dtype.
+
+    The layers `kept` stay in float. That list is read only after `load`, which may fill it.
+    """
     quantize = pipeline.layerwise_quantize
 
-    def but_for_the_tower(model: Any, name_blacklist: list[str], **arguments: Any) -> Any:
+    def but_for_float_layers(model: Any, name_blacklist: list[str], **arguments: Any) -> Any:
         tower = [name for name, _ in model.named_modules() if in_tower(name)]
-        return quantize(model=model, name_blacklist=name_blacklist + tower, **arguments)
+        return quantize(model=model, name_blacklist=[*name_blacklist, *tower, *kept], **arguments)
 
     def from_pretrained(_: str, dtype: Any, attn_implementation: str | None = None) -> Any:
         model = load(dtype)
@@ -200,7 +204,7 @@ def run_recipe(
         pipeline,
         AutoModelForCausalLM=SimpleNamespace(from_pretrained=from_pretrained),
         AutoTokenizer=SimpleNamespace(from_pretrained=lambda _: tokenizer),
-        layerwise_quantize=but_for_the_tower,
+        layerwise_quantize=but_for_float_layers,
     )
     data = _own_text(calibration, recipe, tokenizer) if calibration else _named_data
     with ours, replaced_attributes(data_utils, load_raw_dataset=data):

@@ -31,24 +31,32 @@ def _percent(share: float) -> str:
     return f"{share:.0%}" if share <= 1 else f"{share:.3g}\N{MULTIPLICATION SIGN}"
 
 
-def render(report: SuiteReport, page: str) -> str:
-    templates = Environment(
+def templates() -> Environment:
+    environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=select_autoescape(["html.jinja"]),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"code": _in_markdown, "percent": _percent}
+    environment.filters |= {"code": _in_markdown, "percent": _percent}
+    return environment
+
+
+def render(report: SuiteReport, page: str) -> str:
     handlers = {name for engine in report.engines.values() for name in engine.handlers}
     margins = summary.margins(report)
-    return templates.get_template(f"{page}.jinja").render(
-        report=report,
-        summary=summary,
-        plot=plot,
-        handlers=sorted(handlers, key=lambda name: (name.endswith("input"), name)),
-        margins=margins,
-        dtypes=sorted({dtype for shares in margins.values() for dtype in shares}),
+    return (
+        templates()
+        .get_template(f"{page}.jinja")
+        .render(
+            report=report,
+            summary=summary,
+            plot=plot,
+            handlers=sorted(handlers, key=lambda name: (name.endswith("input"), name)),
+            margins=margins,
+            dtypes=sorted({dtype for shares in margins.values() for dtype in shares}),
+        )
     )
 
 

@@ -1,0 +1,18 @@
+"""Kinds of option that several commands have."""
+
+import argparse
+from typing import Any
+
+TEXT = "a text file, JSON Lines, a table, or a data set as NAME[:CONFIG[:SPLIT]]"
+LIST: dict[str, Any] = {
+    "type": lambda text: list(filter(None, map(str.strip, text.split(",")))),
+    "action": "extend",
+    "default": [],
+    "metavar": "LIST",
+}
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is no whole number from 0 on")
+    return int(text)

@@ -1,0 +1,156 @@
+"""Serves the original and then each checkpoint, and puts their figures into one report."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoint.dtypes import dtype_name
+from ..checkpoint.float_checkpoint import FloatCheckpoint
+from ..checkpoint.provenance import Losses
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.tp_sizes import check_tp
+from ..engines.job import Job
+from ..engines.pool import Engines
+from ..quantize.windows import summarized
+from ..reports.schema import installed_versions
+from ..verification.flags import Flags, served_dtype
+from . import statistics
+from .inputs import EvaluationInputs
+from .schema import AgainstOriginal, EvaluatedModel, EvaluationReport, Speed, TaskScore
+from .scoring import SAMPLED, TOP, Scores, score_beside, score_original
+from .speed import measure_speed
+from .tasks import run_tasks
+
+# Tasks get this many positions if the model has them, unless the user sets max_model_len.
+_TASK_POSITIONS = 4096
+# Decode is timed on a request that needs this many.
+_FEWEST_POSITIONS = 64
+
+
+@dataclass(frozen=True)
+class _Measured:
+    scores: Scores
+    speed: Speed
+    tasks: dict[str, TaskScore]
+
+
+def _measure(steps: Sequence[Callable[[Any], Any]], llm: Any) -> _Measured:
+    # A task that cannot be loaded is found first, before any long work.
+    tasks, scores, speed = (step(llm) for step in steps)
+    return _Measured(scores, speed, tasks)
+
+
+def _no_tasks(llm: Any) -> dict[str, TaskScore]:
+    return {}
+
+
+def _weight_bytes(folder: Path) -> int:
+    files = [*folder.glob("model*.safetensors"), *folder.glob("brevitas/*.safetensors")]
+    return sum(file.stat().st_size for file in files or folder.glob("pytorch_model*.bin"))
+
+
+def _engine_args(
+    inputs: EvaluationInputs, flags: Flags, device: str, has_tasks: bool
+) -> dict[str, Any]:
+    # vLLM needs room for one token after a prompt, although it never runs that token.
+    lengths = len(inputs.windows[0]) + 1, _FEWEST_POSITIONS
+    length = max(*lengths, min(inputs.positions, _TASK_POSITIONS) * has_tasks)
+    ours = {"max_model_len": length, "max_num_batched_tokens": max(length, 2048)}
+    ours = {name: value for name, value in ours.items() if name not in flags.names}
+    # A prefix cache would answer the timed prompts, and the harness' stop words need a tokenizer.
+    needed = {"enable_prefix_caching": False, "skip_tokenizer_init": not has_tasks}
+    needed_too = {"max_logprobs": TOP + SAMPLED, "logprobs_mode": "raw_logprobs"}
+    tokenizer = {"tokenizer": str(inputs.original.folder)} if has_tasks else {}
+    return ours | flags.engine_args(device) | needed | needed_too | tokenizer
+
+
+def _quality(original: Scores, own: Scores) -> AgainstOriginal:
+    return AgainstOriginal(
+        perplexity_ratio=statistics.exp_of_mean(torch.from_numpy(own.losses - original.losses)),
+        kl=statistics.mean_of(statistics.kl_divergence(original, own)),
+        same_top_token=statistics.mean_of(statistics.has_same_top_token(original, own), most=1),
+    )
+
+
+def _notes(inputs: EvaluationInputs, dtypes: Mapping[str, torch.dtype]) -> Iterator[str]:
+    if missing := [name for name in inputs.checkpoints if name not in inputs.recorded]:
+        yield (
+            f"Brevitas' own perplexity on this text is not recorded in {', '.join(missing)}. "
+            "`quantize --perplexity` records it."
+        )
+    for name, checkpoint in inputs.checkpoints.items():
+        if dtypes[name] != checkpoint.dtype:
+            served, own = dtype_name(dtypes[name]), dtype_name(checkpoint.dtype)
+            yield f"{name} was served in {served}, but Brevitas evaluated it in {own}."
+
+
+def run_evaluation(
+    engines: Engines,
+    inputs: EvaluationInputs,
+    flags: Flags,
+    tasks: Sequence[str] = (),
+    task_limit: int | None = None,
+) -> EvaluationReport:
+    platform, windows, dtypes = engines.platform, inputs.windows, {}
+    for checkpoint in inputs.original, *inputs.checkpoints.values():
+        check_tp(checkpoint, flags.tp)
+    harness = partial(run_tasks, tasks, task_limit, str(inputs.original.folder))
+    arguments = _engine_args(inputs, flags, platform.device, bool(tasks))
+
+    def serve(
+        name: str,
+        checkpoint: Checkpoint | FloatCheckpoint,
+        score: Callable[[Any], Scores],
+        recorded: Losses | None,
+    ) -> tuple[EvaluatedModel, Scores]:
+        engines.progress(f"Serving {name}")
+        dtypes[name] = served_dtype(checkpoint, platform, flags.dtype)
+        steps = harness if tasks else _no_tasks, score, partial(measure_speed, windows[0])
+        job = Job(
+            str(checkpoint.folder),
+            dtype_name(dtypes[name]),
+            flags.tp,
+            {},
+            arguments,
+            {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"},
+            flags.config,
+            recorded="logits",
+            script=partial(_measure, steps),
+        )
+        measured: _Measured = engines.run(job).script_result
+        losses = torch.from_numpy(measured.scores.losses)
+        return EvaluatedModel(
+            name=name,
+            dtype=job.dtype,
+            bytes=_weight_bytes(checkpoint.folder),
+            perplexity=statistics.exp_of_mean(losses),
+            speed=measured.speed,
+            recorded=recorded and statistics.agreement(recorded, summarized(losses)),
+            tasks=measured.tasks,
+        ), measured.scores
+
+    before = next((each.original for each in inputs.recorded.values()), None)
+    first = partial(score_original, windows)
+    original, scores = serve(inputs.original_name, inputs.original, first, before)
+    checkpoints = []
+    for name, checkpoint in inputs.checkpoints.items():
+        after = inputs.recorded[name].quantized if name in inputs.recorded else None
+        model, own = serve(name, checkpoint, partial(score_beside, scores, windows), after)
+        checkpoints.append(model.model_copy(update={"quality": _quality(scores, own)}))
+    return EvaluationReport(
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        platform=str(platform),
+        tp=flags.tp,
+        text=inputs.text,
+        tokens=len(scores.losses),
+        window=len(windows[0]),
+        original=original,
+        checkpoints=checkpoints,
+        notes=[*_notes(inputs, dtypes), *flags.notes()],
+        versions=installed_versions(),
+    )
