@@ -1,11 +1,19 @@
 """Calibration text as people save it, and perplexity."""
 
+import bz2
+import csv
+import gzip
+import io
 import json
+import lzma
 import math
 import re
+import socket
 
+import pyarrow as pa
 import pytest
 import torch
+from pyarrow import feather, parquet
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from brevitas_vllm import RefusedError
@@ -88,11 +96,95 @@ def test_a_bad_file_is_refused_at_its_line(read, content, saved, cause):
         read("a.jsonl", content, **saved)
 
 
-def test_a_table_is_read_only_as_a_data_set(read, tmp_path):
+def test_a_folder_with_a_table(read, tmp_path):
     (tmp_path / "table").mkdir()
-    with pytest.raises(RefusedError, match="Put it in a folder of its own"):
-        read("table/a.csv", "id,text\n1,w1\n2,w2\n")
+    (tmp_path / "table/a.csv").write_text("id,text\n1,w1\n2,w2\n", encoding="utf-8")
     assert read("table") == "w1\nw2"
+
+
+CELLS = ["NA", "007", "", '"w1", w2; w3\tw4', "w5\r\n\r\n  é\u2028w6", "null", "2024-01-31", "True"]
+PLAIN = 'NA\n007\n"w1", w2; w3\tw4\nw5\n  é\u2028w6\nnull\n2024-01-31\nTrue'
+
+
+def as_csv(cells=CELLS, encoding="utf-8", names=("text", "id"), **dialect):
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows([names, *((c, 1)[: len(names)] for c in cells)])
+    return file.getvalue().encode(encoding)
+
+
+def as_table(write, **columns):
+    file = io.BytesIO()
+    write(pa.table(columns or {"id": range(len(CELLS)), "text": [c or None for c in CELLS]}), file)
+    return file.getvalue()
+
+
+FILES = {
+    "a.csv": as_csv(lineterminator="\n"),
+    "windows.CSV": as_csv(encoding="utf-8-sig", quoting=csv.QUOTE_ALL),
+    "semicolons.csv": as_csv(delimiter=";"),
+    "one-column.csv": as_csv(names=["text"]),
+    "a.tsv": as_csv(delimiter="\t"),
+    "a [1]*::b.csv": as_csv(),
+    "a.csv.GZ": gzip.compress(as_csv(encoding="utf-8-sig")),
+    "a.tsv.xz": lzma.compress(as_csv(delimiter="\t")),
+    "a.parquet": as_table(parquet.write_table),
+    "a.parquet.gz": gzip.compress(as_table(parquet.write_table)),
+    # pandas' manual gives this name to a file that is compressed only inside.
+    "a.parquet.gzip": as_table(parquet.write_table),
+    "a.arrow": as_table(feather.write_feather),
+    "a.jsonl.gz": gzip.compress(
+        "\r\n".join(json.dumps({"text": cell}) for cell in CELLS).encode("utf-8-sig")
+    ),
+    "a.txt.bz2": bz2.compress("\n".join(CELLS).encode()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_lone_file_gives_its_plain_text_without_the_network(read, tmp_path, monkeypatch, name):
+    looked_up = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address: looked_up.append(address) or [])
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: looked_up.append(address))
+    (tmp_path / name).write_bytes(FILES[name])
+    assert read(name) == PLAIN
+    assert looked_up == []
+
+
+@pytest.mark.parametrize(
+    "cells", [["007", "1.50"] * 5100, ["w1 " * 50_000 + "w2"]], ids=["numbers", "long"]
+)
+def test_cells_stay_as_they_are_in_a_large_table(read, tmp_path, cells):
+    (tmp_path / "a.csv").write_bytes(as_csv(cells, names=("body", "id")))
+    assert read("a.csv", field="body") == "\n".join(cells)
+
+
+def test_a_table_may_have_chats(read, tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ messages[1].content }}")
+    (tmp_path / "a.parquet").write_bytes(as_table(parquet.write_table, messages=[CHAT]))
+    assert read("a.parquet") == "w2"
+
+
+BAD_FILES = {
+    "column.csv": (b"id;body\n1;w1\n", "has no column text in its first line, only id, body"),
+    "twice.csv": (b"text,text\nw1,w2\n", "several columns named text"),
+    "comma.csv": (b"text\nw1, w2\nw3, w4\n", "Expected 1 fields in line 2, saw 2. Quote each"),
+    "quote.tsv": (b'id\ttext\n1\t"w1" w2\n', "expected after '\"'. Quote each"),
+    "open.csv": (b'text\nw1\n"w2\nw3\n', "unexpected end of data"),
+    "latin.csv": (as_csv(["é"], "cp1252"), "is not UTF-8 text"),
+    "empty.csv": (b"", "No columns"),
+    "column.parquet": (as_table(parquet.write_table, id=[1], body=["w1"]), "only id, body"),
+    "cut.parquet": (FILES["a.parquet"][:-9], "cannot be read as parquet"),
+    "cut.jsonl.gz": (FILES["a.jsonl.gz"][:-9], "ended before the end-of-stream"),
+    "wide.txt.gz": (gzip.compress("w1".encode("utf-16-le")), "is not UTF-8 text"),
+    "line.jsonl.gz": (gzip.compress(b'"w1"\n\n{"text'), "line 3, is not JSON"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_table_is_refused_with_the_cause(read, tmp_path, name):
+    content, cause = BAD_FILES[name]
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(RefusedError, match=f"^{name}.*{cause}"):
+        read(name)
 
 
 CARD = """---

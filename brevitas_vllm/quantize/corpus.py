@@ -1,34 +1,103 @@
-"""The user's text, for calibration or perplexity: a text file, JSON Lines, or a data set."""
+"""The user's text, for calibration or perplexity: text, JSON Lines, a table, or a data set."""
 
+import csv
 import json
 import re
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
 from ..errors import RefusedError
+from ..utils.patching import replaced_attributes
 
 _JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
-_OTHER_SUFFIXES = ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst"
+_COMPRESSED_SUFFIXES = ".gz", ".gzip", ".bz2", ".xz", ".zst"
+_BUILDERS = {".parquet": "parquet", ".arrow": "arrow"}
+# The usual separator comes first. In many countries, spreadsheets save a CSV file with semicolons.
+_SEPARATORS = {".csv": ",;\t", ".tsv": "\t,;"}
 _LIKE_JSON = re.compile(r'\s*(\{\s*"[^\n]*\}\s*(\n|$)|\[\s*\{\s*")')
 _DATA_SET = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.-]*))?(?::([\w.-]+))?")
-_FILE = re.compile(r".*\.(txt|md|json|jsonl|ndjson|csv|gz|parquet)", re.IGNORECASE)
+_FILE = re.compile(r".*\.(txt|md|json|jsonl|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst)", re.I)
 # Several times a token's usual length, so that samples are drawn from more text than they cover.
 _CHARACTERS_PER_TOKEN = 32
 _Records = Iterable[tuple[str, Any]]
 
 
+def _not_utf8(path: Path, cause: object) -> RefusedError:
+    return RefusedError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.")
+
+
+def _without_zero_bytes(path: Path, text: str) -> str:
+    if "\0" in text:
+        raise _not_utf8(path, "it has zero bytes")
+    return text
+
+
 def read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return _without_zero_bytes(path, path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
-        raise RefusedError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise RefusedError(f"{path} is not UTF-8 text, as it has zero bytes. Save it as UTF-8.")
-    return text
+        raise _not_utf8(path, error) from None
+
+
+def _rows(path: Path, builder: str, **options: Any) -> Iterator[dict[str, Any]]:
+    """Streams one file, compressed or not, through a builder of `datasets`."""
+    import datasets
+
+    with tempfile.TemporaryDirectory() as scratch:
+        # `datasets` would take the file's own name for a glob pattern. Without a suffix, it also
+        # tells the compression from the content.
+        (link := Path(scratch, "data")).symlink_to(path.resolve())
+        try:
+            file = datasets.StreamingDownloadManager().extract(str(link))
+            # `datasets` would otherwise report the use of its builder over the network.
+            with replaced_attributes(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False):
+                splits = datasets.load_dataset(builder, data_files=file, streaming=True, **options)
+            yield from splits["train"]
+        except UnicodeDecodeError as error:
+            raise _not_utf8(path, error) from None
+        except Exception as error:  # that of any format's reader, or of a decompressor
+            cause = " ".join(str(error).split()).rstrip(".")
+            quoting = "Quote each cell that has a separator or a quote, and double its quotes."
+            way_out = quoting if type(error).__name__ == "ParserError" else "Save it again."
+            raise RefusedError(f"{path} cannot be read as {builder}: {cause}. {way_out}") from None
+
+
+def _decompressed_text(path: Path) -> str:
+    lines = (row["text"] for row in _rows(path, "text", encoding="utf-8-sig"))
+    return _without_zero_bytes(path, "\n".join(lines))
+
+
+def _csv_records(path: Path, separators: str, field: str) -> _Records:
+    """The cells of one column. The separator is the first with which the header has that column."""
+    csv.field_size_limit(2**31 - 1)  # A cell may hold a whole book.
+    # The header is read as a row, or pandas would take a longer row's first cells for an index.
+    # Only its Python engine rejects a stray quote, which the other would drop from the text.
+    read = partial(_rows, path, "csv", header=None, na_filter=False, encoding="utf-8-sig")
+    headers = {}
+    for separator in separators:
+        first: dict[str, Any] = next(read(sep=separator, nrows=1), {})
+        headers[separator] = names = [str(name).strip() for name in first.values()]
+        if field in names:
+            break
+    else:
+        found = _without_zero_bytes(path, ", ".join(max(headers.values(), key=len)))
+        raise RefusedError(
+            f"{path} has no column {field} in its first line, only {found[:300]}. Name the one "
+            "that has the text with --text-field, or start the file with a line of names."
+        )
+    if names.count(field) > 1:
+        raise RefusedError(f"{path} has several columns named {field}. Rename all but one.")
+    # A converter keeps a cell such as 007 from becoming a number.
+    as_text = dict.fromkeys(range(len(names)), lambda cell: cell or "")
+    rows = read(sep=separator, engine="python", converters=as_text)
+    next(rows)
+    yield from ((str(path), row[str(names.index(field))]) for row in rows)
 
 
 def _json_records(path: Path, text: str) -> _Records:
@@ -84,13 +153,16 @@ class Corpus:
         path = Path(self.name)
         if not path.exists() or path.is_dir():
             return _data_set_records(self.name, split)
-        if path.suffix.lower() in _OTHER_SUFFIXES:
-            raise RefusedError(
-                f"{path} is neither text nor JSON Lines. Put it in a folder of its own and name "
-                "that, to have it read as a data set."
-            )
-        text = read_text(path)
-        if path.suffix.lower() in _JSON_SUFFIXES or _LIKE_JSON.match(text):
+        is_compressed = path.suffix.lower() in _COMPRESSED_SUFFIXES
+        suffix = Path(path.stem if is_compressed else path).suffix.lower()
+        if suffix in _SEPARATORS:
+            return _csv_records(path, _SEPARATORS[suffix], self.field or "text")
+        if suffix in _BUILDERS:
+            rows = enumerate(_rows(path, _BUILDERS[suffix]), 1)
+            return ((f"{path}, row {number}", row) for number, row in rows)
+        # The JSON builder of `datasets` would turn text such as 2024-01-31 into dates.
+        text = _decompressed_text(path) if is_compressed else read_text(path)
+        if suffix in _JSON_SUFFIXES or _LIKE_JSON.match(text):
             return _json_records(path, text)
         return ((self.name, line) for line in text.split("\n"))
 
