@@ -157,6 +157,11 @@ def test_cells_stay_as_they_are_in_a_large_table(read, tmp_path, cells):
     assert read("a.csv", field="body") == "\n".join(cells)
 
 
+def test_spaces_after_separators_are_dropped_only_if_the_header_has_them(read):
+    assert read("a.csv", 'id, text\n1, w1\n2, "w2, w3"\n') == "w1\nw2, w3"
+    assert read("a.csv", "id,text\n1, w1\n") == " w1"
+
+
 def test_a_table_may_have_chats(read, tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(tokenizer, "chat_template", "{{ messages[1].content }}")
     (tmp_path / "a.parquet").write_bytes(as_table(parquet.write_table, messages=[CHAT]))

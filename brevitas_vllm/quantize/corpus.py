@@ -95,7 +95,8 @@ def _csv_records(path: Path, separators: str, field: str) -> _Records:
         raise RefusedError(f"{path} has several columns named {field}. Rename all but one.")
     # A converter keeps a cell such as 007 from becoming a number.
     as_text = dict.fromkeys(range(len(names)), lambda cell: cell or "")
-    rows = read(sep=separator, engine="python", converters=as_text)
+    is_spaced = any(str(name).startswith(" ") for name in first.values())
+    rows = read(sep=separator, engine="python", converters=as_text, skipinitialspace=is_spaced)
     next(rows)
     yield from ((str(path), row[str(names.index(field))]) for row in rows)
 
