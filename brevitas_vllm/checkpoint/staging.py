@@ -11,10 +11,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import RefusedError
+from .files import read_json
 from .headers import INCOMPLETE, INVENTORY
 from .schema import EXTRAS
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+# A checkpoint in another library's format has no file of ours, so its config.json says this.
+CONVERTED_BY = {"converted_by": "brevitas-vllm"}
+
+
+def _is_ours(folder: Path) -> bool:
+    if any((folder / file).is_file() for file in (EXTRAS, INVENTORY)):
+        return True
+    try:
+        config = read_json(folder / "config.json")
+    except RefusedError:
+        return False
+    # A model that is loaded, changed and saved in float keeps the unknown keys of its config.
+    return "quantization_config" in config and CONVERTED_BY.items() <= config.items()
 
 
 def check_target(folder: Path, overwrite: bool = False, *inputs: str | Path | None) -> None:
@@ -44,7 +58,7 @@ def check_target(folder: Path, overwrite: bool = False, *inputs: str | Path | No
     given = (Path(path) for path in (*inputs, ".") if path and os.path.exists(path))  # noqa: PTH110
     if needed := next((path for path in given if path.resolve().is_relative_to(real)), None):
         raise RefusedError(f"Replacing {folder} would delete {needed.resolve()}. Name another.")
-    if not any((real / file).is_file() for file in (EXTRAS, INVENTORY)):
+    if not _is_ours(real):
         raise RefusedError(
             f"{folder} is not a brevitas-vllm checkpoint, and nothing else is ever replaced. "
             "Remove it yourself, or name another."

@@ -1,29 +1,68 @@
 """`brevitas-vllm convert`."""
 
 import argparse
+import importlib.util
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from ..errors import RefusedError
 from ..exporting.convert.options import ConvertOptions, add_arguments
 from .output import add_output_options, print_lines, wrote
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("convert", help="make a checkpoint of Brevitas' own vLLM export")
-    parser.add_argument("folder", type=Path, metavar="BREVITAS_EXPORT")
+    parser = commands.add_parser(
+        "convert", help="convert Brevitas' own vLLM export, or a checkpoint to compressed-tensors"
+    )
+    parser.add_argument(
+        "folder",
+        type=Path,
+        metavar="FOLDER",
+        help="Brevitas' own export; for compressed-tensors, also a checkpoint of brevitas-vllm",
+    )
+    parser.add_argument(
+        "--to",
+        choices=_TARGETS,
+        default="brevitas",
+        help="the format to write; compressed-tensors needs no plugin, but takes only weight-only "
+        "schemes (default: brevitas)",
+    )
     add_output_options(parser)
     add_arguments(parser)
     parser.set_defaults(run=run)
 
 
-def run(options: argparse.Namespace) -> int:
-    from ..checkpoint.staging import check_target, staged
+def _to_brevitas(options: argparse.Namespace, settings: ConvertOptions) -> list[str]:
+    from ..checkpoint.staging import staged
     from ..exporting.convert.convert import convert
+
+    with staged(options.output, options.overwrite) as folder:
+        assumptions = convert(options.folder, folder, settings)
+    return [*assumptions, *wrote(options.output)]
+
+
+def _to_compressed_tensors(options: argparse.Namespace, settings: ConvertOptions) -> list[str]:
+    if importlib.util.find_spec("compressed_tensors") is None:
+        raise RefusedError(
+            "compressed-tensors is not installed. Install the `compressed-tensors` extra."
+        )
+    from ..checkpoint.staging import staged
+    from ..exporting.compressed_tensors.convert import convert
+
+    with staged(options.output, options.overwrite) as folder:
+        lines = convert(options.folder, folder, settings)
+    size = sum(file.stat().st_size for file in options.output.rglob("*") if file.is_file())
+    return [*lines, f"Wrote {options.output} ({size / 1e6:.1f} MB)."]
+
+
+_TARGETS = {"brevitas": _to_brevitas, "compressed-tensors": _to_compressed_tensors}
+
+
+def run(options: argparse.Namespace) -> int:
+    from ..checkpoint.staging import check_target
 
     settings = {field.name: getattr(options, field.name) for field in fields(ConvertOptions)}
     check_target(options.output, options.overwrite, options.folder)
-    with staged(options.output, options.overwrite) as folder:
-        assumptions = convert(options.folder, folder, ConvertOptions(**settings))
-    print_lines([*assumptions, *wrote(options.output)])
+    print_lines(_TARGETS[options.to](options, ConvertOptions(**settings)))
     return 0

@@ -5,6 +5,7 @@ Damaged files are not in it: it lists the sound models that cannot be served exa
 
 from ..numerics.specs import Scheme
 from .attention import ATTENTION
+from .compressed_tensors import COMPRESSED_TENSORS
 from .facts import LayerFacts
 from .features import FEATURES
 from .lora import LORA
@@ -403,7 +404,7 @@ _ENGINE = {
 
 REFUSALS: dict[str, Refusal] = (
     _QUANTIZERS | ATTENTION | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE | FEATURES | LORA
-)
+) | COMPRESSED_TENSORS
 
 
 def check_layer(layer: LayerFacts) -> None:

@@ -1,0 +1,1 @@
+"""`convert --to compressed-tensors`: a checkpoint that engines serve without the plugin."""

@@ -1,0 +1,39 @@
+"""The `quantization_config` that compressed-tensors reads, made with that library's classes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import compressed_tensors
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationConfig,
+    QuantizationScheme,
+)
+
+from .schemes import WeightArgs
+
+_FORMATS = {"int": "pack-quantized", "float": "float-quantized"}
+
+
+def library_scheme(args: WeightArgs, targets: Iterable[str] = ("Linear",)) -> Any:
+    weights = QuantizationArgs(**asdict(args), strategy="group" if args.group_size else "channel")
+    return QuantizationScheme(targets=list(targets), weights=weights, format=_FORMATS[args.type])
+
+
+def quantization_config(targets: Mapping[str, WeightArgs], ignore: Iterable[str]) -> dict[str, Any]:
+    """A lone scheme targets `Linear`, as is usual. Several each list their layers."""
+    groups: dict[WeightArgs, list[str]] = {}
+    for name, args in targets.items():
+        groups.setdefault(args, []).append(name)
+    formats = {_FORMATS[args.type] for args in groups}
+    config = QuantizationConfig(
+        config_groups={
+            f"group_{number}": library_scheme(args, names if len(groups) > 1 else ["Linear"])
+            for number, (args, names) in enumerate(groups.items())
+        },
+        format=formats.pop() if len(formats) == 1 else "mixed-precision",
+        quantization_status="compressed",
+        ignore=list(ignore),
+    )
+    return {**config.model_dump(mode="json"), "version": compressed_tensors.__version__}

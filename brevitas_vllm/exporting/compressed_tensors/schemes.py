@@ -1,0 +1,122 @@
+"""The compressed-tensors scheme that means the same as each layer's, or why there is none."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ...checkpoint.schema import Layer
+from ...models.names import expert_of
+from ...numerics.specs import FloatFormat, WeightSpec
+from ...refusals import REFUSALS
+
+_OCP_E4M3 = FloatFormat(4, 3, 7, 448.0)
+# The sizes that Marlin takes, which is vLLM's usual kernel for these weights.
+_GROUP_SIZES = 128, 64, 32
+_FEWEST_BITS = 2
+# Sibling layers that vLLM's models fuse into one, from their `packed_modules_mapping`.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("wk", "weights_proj"),
+)
+
+
+@dataclass(frozen=True)
+class WeightArgs:
+    """The fields of the library's `QuantizationArgs` that vary here."""
+
+    type: Literal["int", "float"]
+    num_bits: int
+    symmetric: bool
+    group_size: int | None  # None for a scale per channel
+
+    def __str__(self) -> str:
+        element = f"int{self.num_bits}" if self.type == "int" else "FP8"
+        groups = f"in groups of {self.group_size}" if self.group_size else "per channel"
+        return f"{element} {groups}{'' if self.symmetric else ' with zero-points'}"
+
+
+def _check_weight_only(layer: Layer) -> None:
+    name, scheme = layer.name, layer.scheme
+    for side, spec in scheme.activations.items():
+        raise REFUSALS["ct-activations"].error(name, side=side, spec=spec)
+    if scheme.transforms:
+        raise REFUSALS["ct-transform"].error(name, transform=scheme.transforms[0])
+    if scheme.low_rank:
+        raise REFUSALS["ct-low-rank"].error(name)
+    if layer.bias == "added":
+        raise REFUSALS["ct-added-bias"].error(name)
+    if scheme.weight and layer.kind != "linear":
+        raise REFUSALS["ct-head-or-embedding"].error(name, kind=layer.kind)
+
+
+def _check_weight(name: str, spec: WeightSpec) -> None:
+    if spec.group_dim == 0:
+        raise REFUSALS["ct-group-dimension"].error(name)
+    if spec.element.kind == "int":
+        if spec.element.bits > 8:
+            raise REFUSALS["ct-wide-integers"].error(name, spec=spec)
+    elif spec.group_size:
+        raise REFUSALS["ct-minifloat-groups"].error(name, spec=spec)
+    elif spec.element != _OCP_E4M3:
+        raise REFUSALS["ct-minifloat"].error(name, spec=spec)
+    elif expert_of(name) is not None:
+        raise REFUSALS["ct-fp8-experts"].error(name)
+
+
+def _largest_group(layer: Layer, group_size: int) -> int:
+    """The largest size whose groups are whole, and each lie within one of Brevitas' groups."""
+    edges = layer.in_features, min(group_size, layer.in_features)
+    for size in _GROUP_SIZES:
+        if not any(edge % size for edge in edges):
+            return size
+    raise REFUSALS["ct-group-size"].error(
+        layer.name, in_features=layer.in_features, group_size=group_size
+    )
+
+
+def _shared_args(spec: WeightSpec, layers: list[Layer]) -> WeightArgs:
+    """Layers with one scheme keep one, as transformers' `dequantize=True` reads only the first."""
+    _check_weight(layers[0].name, spec)
+    element, size = spec.element, spec.group_size
+    # The library's codes are signed, so unsigned ones need a zero-point to shift them.
+    symmetric = element.min_value < 0 and not spec.zero_point
+    bits = max(element.bits, _FEWEST_BITS)
+    for layer in layers:
+        if not symmetric and layer.out_features * bits % 32:
+            raise REFUSALS["ct-zero-point-rows"].error(layer.name, out_features=layer.out_features)
+    size = size and min(_largest_group(layer, size) for layer in layers)
+    return WeightArgs(element.kind, bits, symmetric, size)
+
+
+def choose_args(layers: Iterable[Layer]) -> dict[str, WeightArgs]:
+    """For each layer whose weight is quantized."""
+    by_spec: dict[WeightSpec, list[Layer]] = {}
+    for layer in layers:
+        _check_weight_only(layer)
+        if layer.scheme.weight:
+            by_spec.setdefault(layer.scheme.weight, []).append(layer)
+    shared = {spec: _shared_args(spec, own) for spec, own in by_spec.items()}
+    return {layer.name: shared[spec] for spec, own in by_spec.items() for layer in own}
+
+
+def _fused_layer(name: str) -> str:
+    """A key that is the same for all the layers that vLLM fuses with this one."""
+    if block := re.match(r".*\.experts(?=\.\d+\.)", name):
+        return block[0]
+    parent, _, own = name.rpartition(".")
+    return next((f"{parent}.{names[0]}" for names in _FUSED if own in names), name)
+
+
+def check_fused_layers(chosen: Mapping[str, WeightArgs], float_layers: Iterable[str]) -> None:
+    first: dict[str, str] = {}
+    for name in (*chosen, *float_layers):
+        other = first.setdefault(_fused_layer(name), name)
+        own, others = (chosen.get(each, "in float") for each in (name, other))
+        if own != others:
+            raise REFUSALS["ct-mixed-fused"].error(name, own=own, other=other, others=others)

@@ -1,0 +1,132 @@
+"""What the plugin serves, but compressed-tensors cannot express with the same meaning."""
+
+from .refusal import Refusal, When
+
+_CONVERT: tuple[When, ...] = ("convert",)
+_PLUGIN = "Serve it with the plugin"
+_FLOAT_LAYER = f"{_PLUGIN}, or leave the layer in float"
+
+COMPRESSED_TENSORS = {
+    "ct-activations": Refusal(
+        "An input or output quantizer",
+        "its {side}s are quantized ({spec}). Other engines compute scales and round in their own "
+        "way, so the activation codes would differ from Brevitas'",
+        f"{_PLUGIN}, or quantize only the weights, as `w4a16` and `w8a16` do",
+        _CONVERT,
+    ),
+    "ct-attention": Refusal(
+        "Quantized attention, or a quantized KV cache",
+        "its attention is quantized ({attention}). Other engines quantize a KV cache in their own "
+        "way or not at all, so the attention's codes would differ from Brevitas'",
+        f"{_PLUGIN}, or leave attention in float",
+        _CONVERT,
+    ),
+    "ct-transform": Refusal(
+        "An online rotation, or a SmoothQuant multiplier",
+        "its input goes through a {transform}. Other engines would not apply that as Brevitas "
+        "does, so the weight would multiply other inputs",
+        f"{_PLUGIN}, or use only transforms that are fused into the weights",
+        _CONVERT,
+    ),
+    "ct-low-rank": Refusal(
+        "A low-rank branch",
+        "compressed-tensors has no low-rank branch, so the output would lack that term",
+        f"{_PLUGIN}, or quantize without SVDQuant",
+        _CONVERT,
+    ),
+    "ct-added-bias": Refusal(
+        "A bias that the model's config does not have",
+        "the model's config gives this layer no bias, so other engines would leave out the one "
+        "that Brevitas added",
+        f"{_PLUGIN}, or quantize without bias correction",
+        _CONVERT,
+    ),
+    "ct-head-or-embedding": Refusal(
+        "A quantized head or embedding",
+        "it is a quantized {kind}. Some of vLLM's models build that in float or tie it, whatever "
+        "the config says, and would not use these weights",
+        _FLOAT_LAYER,
+        _CONVERT,
+    ),
+    "ct-conv1d": Refusal(
+        "A quantized `Conv1D`, as in GPT-2",
+        "it is a Conv1D, which compressed-tensors cannot decompress, so transformers would have no "
+        "weight for it",
+        _PLUGIN,
+        _CONVERT,
+    ),
+    "ct-layout": Refusal(
+        "qwen, baichuan, chatglm and internlm2",
+        "transformers has no model with the tensor names of this {model_type} checkpoint, and "
+        "would fill it with random weights",
+        f"{_PLUGIN}, or quantize a conversion of the model to a type of transformers",
+        _CONVERT,
+    ),
+    "ct-wide-integers": Refusal(
+        "Integers of more than 8 bits",
+        "its weights are {spec}, but compressed-tensors packs at most 8 bits, which would clip them",
+        f"{_PLUGIN}, or use 8 bits or fewer",
+        _CONVERT,
+    ),
+    "ct-fractional-zero-point": Refusal(
+        "Zero-points that are not codes, as Brevitas makes them by default",
+        "its zero-points are fractional, or beyond the range of its codes. compressed-tensors "
+        "would round them to codes, which would shift the weights",
+        f"{_PLUGIN}, or quantize with `quantize_weight_zero_point`",
+        _CONVERT,
+    ),
+    "ct-zero-point-rows": Refusal(
+        "Zero-points that do not fill whole 32-bit words along the outputs",
+        "the zero-points of its {out_features} outputs end within a 32-bit word, and vLLM joins "
+        "and splits layers by whole words, which would give them to other outputs",
+        f"{_PLUGIN}, or use symmetric weights",
+        _CONVERT,
+    ),
+    "ct-group-dimension": Refusal(
+        "Weight groups along dimension 0",
+        "its groups run along the outputs. vLLM's run along the inputs, so weights would get other "
+        "scales",
+        f"{_PLUGIN}, or group along the inputs",
+        _CONVERT,
+    ),
+    "ct-group-size": Refusal(
+        "A group size or a number of inputs that is no multiple of 32",
+        "it has {in_features} inputs in groups of {group_size}. vLLM's kernels take whole groups "
+        "of 32, 64 or 128, in which some weights would get another group's scale",
+        f"{_PLUGIN}, or quantize per channel",
+        _CONVERT,
+    ),
+    "ct-minifloat-groups": Refusal(
+        "Minifloat weights in groups, such as MXFP4 and MXFP8",
+        "its weights are {spec}. Of such formats vLLM takes only a few, and for MXFP4 and MXFP8 it "
+        "also quantizes the inputs on some GPUs, where Brevitas had them in float",
+        f"{_PLUGIN}, or use integers, or OCP e4m3 per channel",
+        _CONVERT,
+    ),
+    "ct-minifloat": Refusal(
+        "Minifloat weights other than OCP e4m3",
+        "its weights are {spec}, up to {spec.element.max_value:g}. Other engines would read the "
+        "codes as OCP e4m3, which has other values",
+        f"{_PLUGIN}, or use `float_ocp_e4m3`",
+        _CONVERT,
+    ),
+    "ct-fp8-experts": Refusal(
+        "Experts with FP8 weights",
+        "vLLM serves FP8 experts only with quantized inputs, where Brevitas had them in float",
+        f"{_PLUGIN}, or give the experts integer weights",
+        _CONVERT,
+    ),
+    "ct-mixed-fused": Refusal(
+        "Different schemes within a layer that vLLM fuses, or within a block's experts",
+        "it would be {own}, and {other} {others}. vLLM fuses them, and would read both by one "
+        "scheme",
+        f"{_PLUGIN}, or give those layers one scheme",
+        _CONVERT,
+    ),
+    "ct-decompression": Refusal(
+        "Anything that the library does not read back exactly",
+        "compressed-tensors {version} does not read back what Brevitas had: {problem}",
+        f"{_PLUGIN}, or try another release of compressed-tensors",
+        _CONVERT,
+    ),
+}
