@@ -1,8 +1,8 @@
 """Estimates how much KL divergence each quantized layer adds, from one pass over the float model.
 
 A small change d in a layer's output adds (g . d)^2 / 2 on average, where g is the gradient there of
-the log-probability of tokens that the model itself has sampled. Unlike the size of d alone, this
-allows for how much the rest of the model depends on that output.
+the sum of all log p, each weighted by sqrt(p) and a random sign. The covariance of g is the Fisher
+information, so this allows for how much the rest of the model depends on that output.
 """
 
 import re
@@ -90,10 +90,8 @@ def estimate_kl(
         for batch in batches.to(original.device):
             logits = original(input_ids=batch, use_cache=False).logits.flatten(0, 1)
             logprobs = logits.float().log_softmax(1)
-            # This is a draw from each row, by inverting its distribution function.
-            draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
-            below = (logprobs.detach().exp().cumsum(1) < draws).sum(1, keepdim=True)
-            logprobs.gather(1, below.clamp(max=logits.shape[1] - 1)).sum().backward()
+            signs = 2 * torch.randint(2, logits.shape, generator=generator, dtype=torch.int8) - 1
+            logprobs.backward((logprobs.detach() / 2).exp() * signs.to(logits.device))
     return found
 
 
