@@ -18,6 +18,7 @@ from brevitas_vllm.cli import main
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.lockstep.reference import rebuilt_reference
 from brevitas_vllm.lockstep.requests import Request, Sampling
+from brevitas_vllm.lockstep.sites.base import Site
 from brevitas_vllm.models.attention import EAGER, attention_modules
 from brevitas_vllm.quantize.apply import quantize
 from brevitas_vllm.quantize.attention import with_functional_quantizers
@@ -28,6 +29,7 @@ from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.attention import ATTENTION, apply_attention
 from brevitas_vllm_fixtures.models import tiny_model
 
+from .scripts import Exported, failures_after
 from .test_faults import failures
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -84,6 +86,22 @@ def test_only_the_layer_that_the_user_exempts_keeps_its_wide_cache(engines, fp8_
     assert report, str(report)
     assert "held FP8 codes in 1 of the 2 layers" in str(report)
     assert "--kv-cache-dtype-skip-layers names it" in engines.log
+
+
+@pytest.mark.breadth
+def test_the_sum_over_the_keys_is_allowed_for_after_attention(engines, tmp_path, monkeypatch):
+    """Brevitas reaches the values' quantizer only after the softmax."""
+    with_attention_before, unwrapped = [], Site.compare_segment
+
+    def compare_segment(site, stage):
+        with_attention_before.extend([site.name] * site.segment_has_attention)
+        return unwrapped(site, stage)
+
+    export(model := with_attention("llama", "qkv-int8", blocks=1), tmp_path)
+    monkeypatch.setattr(Site, "compare_segment", compare_segment)
+    assert failures_after(engines, Exported(model, tmp_path)) == []
+    # The linear layers are in float here, and so have no site.
+    assert set(with_attention_before) == {"logits"}
 
 
 def test_the_preset_needs_text(source, tmp_path, capsys):

@@ -59,8 +59,9 @@ def _measure_segments(
 
     def measure(site: str, rows: Tensor, values: Tensor) -> None:
         mode = precise.model.float64_mode
-        by_name[site].segment_has_attention |= mode.has_attended
-        mode.has_attended = False
+        if not by_name[site].feeds_attention:
+            by_name[site].segment_has_attention |= mode.has_attended
+            mode.has_attended = False
         by_name[site].measure_segment(rows, file.read(kept[site]), values, rounded.dtype)
         run.release_memory()
 

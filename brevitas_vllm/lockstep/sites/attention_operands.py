@@ -25,6 +25,7 @@ _CODES = {"codes": "codes", "scale": "scales", "zero_point": "zero-points"}
 
 class OperandSite(Site):
     kind = "attention operand"
+    feeds_attention = True
 
     def __init__(
         self, ref: AttentionRef, operand: Operand, run: EngineRun, device: torch.device

@@ -36,6 +36,8 @@ class Site(ABC):
     replaces_layer = False
     # Whether the reference attended on its way here from the last site. `lockstep` sets this.
     segment_has_attention = False
+    # Brevitas quantizes the values after the softmax, but their segment does not depend on it.
+    feeds_attention = False
 
     def __init__(self, name: str, run: EngineRun, *, required: bool) -> None:
         """A required site fails if the engine did not record it. Any other is just left out."""
