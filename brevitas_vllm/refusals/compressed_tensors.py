@@ -41,10 +41,10 @@ COMPRESSED_TENSORS = {
         f"{_PLUGIN}, or quantize without bias correction",
         _CONVERT,
     ),
-    "ct-head-or-embedding": Refusal(
-        "A quantized head or embedding",
-        "it is a quantized {kind}. Some of vLLM's models build that in float or tie it, whatever "
-        "the config says, and would not use these weights",
+    "ct-outside-blocks": Refusal(
+        "A quantized head, embedding or vision tower",
+        "it is a quantized {kind}. Some of vLLM's models build that in float whatever the config "
+        "says, and would not use these weights",
         _FLOAT_LAYER,
         _CONVERT,
     ),
@@ -55,11 +55,17 @@ COMPRESSED_TENSORS = {
         _PLUGIN,
         _CONVERT,
     ),
-    "ct-layout": Refusal(
-        "qwen, baichuan, chatglm and internlm2",
-        "transformers has no model with the tensor names of this {model_type} checkpoint, and "
-        "would fill it with random weights",
-        f"{_PLUGIN}, or quantize a conversion of the model to a type of transformers",
+    "ct-model-type": Refusal(
+        "bloom, qwen, baichuan, chatglm and internlm2",
+        "{cause}",
+        _PLUGIN,
+        _CONVERT,
+    ),
+    "ct-experts": Refusal(
+        "Experts in a model type whose loaders are not known to read them, such as gpt_oss",
+        "vLLM and transformers are not both known to load the experts of {model_type} from this "
+        "format. For some types they skip them, and run with other weights",
+        _PLUGIN,
         _CONVERT,
     ),
     "ct-wide-integers": Refusal(
@@ -117,9 +123,9 @@ COMPRESSED_TENSORS = {
         _CONVERT,
     ),
     "ct-mixed-fused": Refusal(
-        "Different schemes within a layer that vLLM fuses, or within a block's experts",
-        "it would be {own}, and {other} {others}. vLLM fuses them, and would read both by one "
-        "scheme",
+        "Different schemes within a layer that vLLM fuses, or among the experts",
+        "it would be {own}, and {other} {others}. Loaders would read both by one scheme, as "
+        "they do all experts, and the layers that vLLM fuses",
         f"{_PLUGIN}, or give those layers one scheme",
         _CONVERT,
     ),

@@ -34,6 +34,9 @@ def quantization_config(targets: Mapping[str, WeightArgs], ignore: Iterable[str]
         },
         format=formats.pop() if len(formats) == 1 else "mixed-precision",
         quantization_status="compressed",
-        ignore=list(ignore),
+        ignore=list(dict.fromkeys(ignore)),
     )
-    return {**config.model_dump(mode="json"), "version": compressed_tensors.__version__}
+    # Only transformers reads `dequantize`. Without it, release 5.25 rejects the shape of packed
+    # zero-points. With it, that release decompresses every layer by the first scheme.
+    more = {"version": compressed_tensors.__version__, "dequantize": len(groups) == 1}
+    return {**config.model_dump(mode="json"), **more}

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,33 +25,25 @@ from ...refusals import REFUSALS
 from ..convert.convert import convert as convert_export
 from ..convert.options import ConvertOptions, flag
 from .config import quantization_config
-from .names import aliases, float_layers, module_paths
+from .model_types import check_model_type
+from .names import LayerNames
 from .notes import caveats, summary
 from .proof import prove
 from .schemes import WeightArgs, check_fused_layers, choose_args
 from .tensors import compress
-
-# These types are stored in layouts that only vLLM reads.
-_NOT_IN_TRANSFORMERS = "qwen", "baichuan", "chatglm", "internlm2"
-
-
-def _empty_model(checkpoint: Checkpoint) -> Any:
-    if (model_type := checkpoint.manifest.model_type) in _NOT_IN_TRANSFORMERS:
-        raise REFUSALS["ct-layout"].error("config.json", model_type=model_type)
-    check_fit(checkpoint)
-    architecture = architecture_of(model_type)
-    return empty_model(checkpoint.folder, architecture, checkpoint.dtype, checkpoint.headers)
 
 
 def _tensors(
     checkpoint: Checkpoint, chosen: Mapping[str, WeightArgs]
 ) -> Iterator[tuple[str, Tensor]]:
     for name, layer in tqdm(checkpoint.layers.items(), "Converting", unit="layer", disable=None):
-        tensors = dict(checkpoint.load(name).tensors)
-        if spec := layer.scheme.weight:
-            bias = {"bias": tensors["bias"]} if layer.bias else {}
-            weight = packed_weight(spec, tensors, Shard(layer.in_features))
-            tensors = compress(name, weight, chosen[name]) | bias
+        stored = checkpoint.load(name)
+        if name in chosen and layer.scheme.weight:
+            weight = packed_weight(layer.scheme.weight, stored.tensors, Shard(layer.in_features))
+            tensors = compress(name, weight, chosen[name])
+        else:
+            tensors = {"weight": stored.weight}
+        tensors |= {"bias": stored.tensors["bias"]} if layer.bias else {}
         yield from ((f"{name}.{suffix}", tensor) for suffix, tensor in tensors.items())
     yield from ((name, checkpoint.read_float(name)) for name in checkpoint.float_names())
 
@@ -72,22 +63,25 @@ def _convert_checkpoint(checkpoint: Checkpoint, target: Path) -> list[str]:
         raise REFUSALS["ct-attention"].error(name, attention=attention)
     if not (chosen := choose_args(checkpoint.layers.values())):
         raise RefusedError(f"{checkpoint.folder} has no quantized weight. Serve the float model.")
-    model = _empty_model(checkpoint)
+    check_model_type(checkpoint)
+    check_fit(checkpoint)
+    architecture = architecture_of(checkpoint.manifest.model_type)
+    model = empty_model(checkpoint.folder, architecture, checkpoint.dtype, checkpoint.headers)
+    names = LayerNames(checkpoint, model)
     for name in checkpoint.layers:
-        if isinstance(model.get_submodule(module_paths(checkpoint, model, name)[0]), Conv1D):
+        if isinstance(model.get_submodule(names.path(name)), Conv1D):
             raise REFUSALS["ct-conv1d"].error(name)
-    floats = float_layers(checkpoint, model, chosen)
+    floats = names.float_layers(chosen)
     check_fused_layers(chosen, floats)
     check_witnesses(checkpoint)
 
     _copy_other_files(checkpoint.folder, target)
-    write_weights(_tensors(checkpoint, chosen), target)
-    targets = {alias: args for n, args in chosen.items() for alias in aliases(checkpoint, model, n)}
-    ignore = (alias for name in floats for alias in aliases(checkpoint, model, name))
+    write_weights(((names.written(n), each) for n, each in _tensors(checkpoint, chosen)), target)
+    targets = {each: args for name, args in chosen.items() for each in names.targets(name)}
+    ignore = (each for name in floats for each in names.targets(name))
     quantization = {"quantization_config": quantization_config(targets, ignore)}
     write_config(checkpoint.config | quantization | CONVERTED_BY, target)
-    paths = {name: module_paths(checkpoint, model, name)[0] for name in chosen}
-    prove(target, checkpoint, model, paths)
+    prove(target, checkpoint, names)
     return [*summary(checkpoint, chosen), *caveats(checkpoint, chosen)]
 
 

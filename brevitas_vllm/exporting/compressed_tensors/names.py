@@ -1,6 +1,8 @@
-"""What loaders call the layers of a checkpoint, for the config's `targets` and `ignore`."""
+"""What the files and their loaders call the layers of a checkpoint."""
 
+import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -9,32 +11,49 @@ from ...checkpoint.headers import CheckpointHeaders
 from ...checkpoint.rebuild import names_in_model
 from ...models.architectures import architecture_of
 from ...models.names import rename
+from .model_types import TYPES_WITH_EXPERTS
 
 
-def module_paths(checkpoint: CheckpointHeaders, model: Any, name: str) -> list[str]:
-    """A fused `qkv_proj` of the checkpoint may be three modules in transformers."""
-    return list(names_in_model(model, architecture_of(checkpoint.manifest.model_type), name))
+def _as_target(name: str) -> str:
+    """One pattern stands for a block's experts. transformers finds their scheme by no other."""
+    experts = re.search(r"(\.\d+\..*experts\.)\d+\.", name)
+    return rf"re:.*{re.escape(experts[1])}\d+\." if experts else name
 
 
-def aliases(checkpoint: CheckpointHeaders, model: Any, name: str) -> list[str]:
-    """A layer's names in the files, in transformers and in vLLM, which are mostly the same."""
-    rules = architecture_of(checkpoint.manifest.model_type).vllm_prefixes.rules(checkpoint.config)
-    names = name, *module_paths(checkpoint, model, name), rename(name, rules) or name
-    return list(dict.fromkeys(names))
+@dataclass(frozen=True)
+class LayerNames:
+    checkpoint: CheckpointHeaders
+    model: Any  # as `empty_model` builds it
 
+    def written(self, name: str) -> str:
+        """The name of a layer or a tensor in the converted files."""
+        rules = TYPES_WITH_EXPERTS.get(self.checkpoint.manifest.model_type or "", ())
+        return rename(name, rules) or name
 
-def float_layers(checkpoint: CheckpointHeaders, model: Any, quantized: Collection[str]) -> list[str]:
-    """All that a loader might build as a linear layer, but must not quantize.
+    def path(self, name: str) -> str:
+        """The name of a layer's module in transformers."""
+        architecture = architecture_of(self.checkpoint.manifest.model_type)
+        (path,) = names_in_model(self.model, architecture, name)
+        return path
 
-    A router is one in vLLM, though not in transformers. A tied head has no tensor of its own.
-    """
-    headers, modules = checkpoint.headers, dict(model.named_modules())
-    matrices = (n for n in headers if n.endswith(".weight") and len(headers[n].shape) > 1)
-    stored = [
-        name
-        for name in (each.removesuffix(".weight") for each in matrices)
-        if not isinstance(modules.get(module_paths(checkpoint, model, name)[0]), nn.Embedding)
-    ]
-    known = {path for name in (*stored, *quantized) for path in module_paths(checkpoint, model, name)}
-    linear = (path for path, module in modules.items() if isinstance(module, nn.Linear))
-    return [*stored, *(path for path in linear if path not in known)]
+    def targets(self, name: str) -> list[str]:
+        """Entries for the config that match a layer in the files, in transformers and in vLLM."""
+        layout = architecture_of(self.checkpoint.manifest.model_type).vllm_prefixes
+        prefix = rename(name, layout.rules(self.checkpoint.config)) or name
+        return [_as_target(each) for each in (self.written(name), self.path(name), prefix)]
+
+    def float_layers(self, quantized: Collection[str]) -> list[str]:
+        """All that a loader might build as a linear layer, but must not quantize.
+
+        A router is one in vLLM, though not in transformers. A tied head has no tensor of its own.
+        """
+        headers, modules = self.checkpoint.headers, dict(self.model.named_modules())
+        matrices = (n for n in headers if n.endswith(".weight") and len(headers[n].shape) > 1)
+        stored = [*self.checkpoint.layers, *(name.removesuffix(".weight") for name in matrices)]
+        names = {path: path for path, module in modules.items() if isinstance(module, nn.Linear)}
+        names |= {self.path(name): name for name in stored}
+        return [
+            name
+            for path, name in names.items()
+            if name not in quantized and not isinstance(modules.get(path), nn.Embedding)
+        ]

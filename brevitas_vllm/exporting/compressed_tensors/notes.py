@@ -13,23 +13,35 @@ _MARLIN = {(4, True), (4, False), (8, True)}
 
 
 def summary(checkpoint: CheckpointHeaders, chosen: Mapping[str, WeightArgs]) -> Iterator[str]:
-    counts = Counter((checkpoint.layers[name].scheme.weight, args) for name, args in chosen.items())
+    layers = (layer for layer in checkpoint.layers.values() if layer.scheme.weight)
+    counts = Counter((x.scheme.weight, chosen.get(x.name, "dequantized weights")) for x in layers)
     for (spec, args), count in counts.items():
         yield f"{count} layer{'s' * (count > 1)} of {spec}: written as {args}."
-    yield "Proved: compressed-tensors decompresses each of them to exactly Brevitas' weight."
+    yield "Proved: compressed-tensors reads back exactly Brevitas' weight for each."
+
+
+def _in_transformers(
+    checkpoint: CheckpointHeaders, chosen: Mapping[str, WeightArgs]
+) -> Iterator[str]:
+    schemes = set(chosen.values())
+    experts = (n.rpartition(".")[0] for n in checkpoint.headers if expert_of(n) is not None)
+    if any(name not in chosen or not chosen[name].symmetric for name in experts):
+        yield "transformers 5.25 fails on most types' experts if they are float or have zero-points."
+    if len(schemes) > 1:
+        if not all(args.symmetric for args in schemes):
+            yield "transformers 5.25 fails on zero-points in a checkpoint with several schemes."
+        yield "Never give transformers dequantize=True, as it would read all layers by one scheme."
 
 
 def caveats(checkpoint: CheckpointHeaders, chosen: Mapping[str, WeightArgs]) -> Iterator[str]:
-    schemes = dict.fromkeys(chosen.values())
     if checkpoint.manifest.dtype == "float32":
         yield (
             "vLLM's kernels for this format take only 16 bits, so it would round this float32 "
             "model's scales and weights. To serve just what Brevitas evaluated, quantize in 16 bits."
         )
-    for args in schemes:
+    for args in dict.fromkeys(chosen.values()):
         if (args.num_bits, args.symmetric) not in _MARLIN:
             yield f"Marlin, vLLM's usual kernel, does not take {args}, so fewer devices serve it."
-    if len(schemes) > 1:
-        yield "In transformers, do not pass dequantize=True: it reads all layers by one scheme."
+    yield from _in_transformers(checkpoint, chosen)
     if caveat := architecture_of(checkpoint.manifest.model_type).caveat:
         yield caveat

@@ -1,6 +1,6 @@
 """Reads a converted folder as the library does, and compares it with the checkpoint."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from tqdm import tqdm
 
 from ...checkpoint.files import read_headers, read_json, weight_files
 from ...checkpoint.reader import Checkpoint, TensorFiles
+from ...errors import RefusedError
 from ...numerics.tensors import mismatches
 from ...refusals import REFUSALS
+from .names import LayerNames
 
 
-def _refuse(name: str, problem: str) -> Exception:
+def _refuse(name: str, problem: str) -> RefusedError:
     version = compressed_tensors.__version__
     return REFUSALS["ct-decompression"].error(name, version=version, problem=problem)
 
@@ -37,33 +39,41 @@ def _schemes(folder: Path, model: nn.Module) -> Iterator[tuple[str, Any]]:
     )
     for path, module in model.named_modules():
         for scheme in config.config_groups.values():
-            if is_match(path, module, scheme.targets, config.ignore):
+            has_weight = isinstance(module, nn.Linear | nn.Embedding)
+            if has_weight and is_match(path, module, scheme.targets, config.ignore):
                 yield path, scheme
 
 
 @torch.no_grad()
-def prove(folder: Path, checkpoint: Checkpoint, model: nn.Module, paths: Mapping[str, str]) -> None:
-    """`paths` has the module in `model` of each layer whose weight is quantized."""
-    files, schemes = TensorFiles(read_headers(weight_files(folder))), dict(_schemes(folder, model))
-    for path in sorted(schemes.keys() ^ set(paths.values())):
-        raise _refuse(path, "it is quantized in only one of them")
-    unread = set(files.names())
+def prove(folder: Path, checkpoint: Checkpoint, names: LayerNames) -> None:
+    """Refuses the folder unless it has each of the checkpoint's weights, and nothing else."""
+    files = TensorFiles(read_headers(weight_files(folder)))
+    schemes, unread = dict(_schemes(folder, names.model)), set(files.names())
 
     def read(name: str) -> Tensor:
-        if name not in unread:
-            raise _refuse(name, "it is missing")
-        unread.remove(name)
-        return files.read(name)
+        if (written := names.written(name)) not in unread:
+            raise _refuse(written, "it is missing")
+        unread.remove(written)
+        return files.read(written)
 
-    for name, path in tqdm(paths.items(), "Proving", unit="layer", disable=None):
-        compressor = BaseCompressor.get_value_from_registry(schemes[path].format)
-        suffixes = compressor.compression_param_names(schemes[path])
-        state = {suffix: read(f"{name}.{suffix}") for suffix in suffixes}
-        weight = compressor.decompress(state, schemes[path])["weight"]
+    def weight_of(name: str, scheme: Any) -> Tensor:
+        if scheme is None:
+            return read(f"{name}.weight")
+        compressor = BaseCompressor.get_value_from_registry(scheme.format)
+        state = {key: read(f"{name}.{key}") for key in compressor.compression_param_names(scheme)}
+        try:
+            weight: Tensor = compressor.decompress(state, scheme)["weight"]
+        except (RuntimeError, ValueError) as error:
+            raise _refuse(name, f"it fails with {error!r}") from error
+        return weight
+
+    for name in tqdm(checkpoint.layers, "Proving", unit="layer", disable=None):
+        weight = weight_of(name, schemes.pop(names.path(name), None))
         _compare(f"{name}.weight", weight, checkpoint.load(name).weight)
-    for name in checkpoint.headers:
-        owner, _, suffix = name.rpartition(".")
-        if owner not in paths or suffix == "bias":
-            _compare(name, read(name), checkpoint.weights.read(name))
-    for name in sorted(unread):
-        raise _refuse(name, "it belongs to no layer")
+    biases = [f"{name}.bias" for name, layer in checkpoint.layers.items() if layer.bias]
+    for name in (*biases, *checkpoint.float_names()):
+        _compare(name, read(name), checkpoint.weights.read(name))
+    if schemes:
+        raise _refuse(min(schemes), "the config quantizes this float layer")
+    if unread:
+        raise _refuse(min(unread), "it belongs to no layer")

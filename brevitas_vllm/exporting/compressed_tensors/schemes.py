@@ -1,12 +1,11 @@
 """The compressed-tensors scheme that means the same as each layer's, or why there is none."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from ...checkpoint.schema import Layer
-from ...models.names import expert_of
+from ...models.names import expert_of, in_tower
 from ...numerics.specs import FloatFormat, WeightSpec
 from ...refusals import REFUSALS
 
@@ -14,6 +13,8 @@ _OCP_E4M3 = FloatFormat(4, 3, 7, 448.0)
 # The sizes that Marlin takes, which is vLLM's usual kernel for these weights.
 _GROUP_SIZES = 128, 64, 32
 _FEWEST_BITS = 2
+# vLLM builds this layer of one output in float, so it gets Brevitas' weight already dequantized.
+_BUILT_IN_FLOAT = ".shared_expert_gate"
 # Sibling layers that vLLM's models fuse into one, from their `packed_modules_mapping`.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -51,8 +52,9 @@ def _check_weight_only(layer: Layer) -> None:
         raise REFUSALS["ct-low-rank"].error(name)
     if layer.bias == "added":
         raise REFUSALS["ct-added-bias"].error(name)
-    if scheme.weight and layer.kind != "linear":
-        raise REFUSALS["ct-head-or-embedding"].error(name, kind=layer.kind)
+    kind = "layer of a tower" if in_tower(name) else layer.kind
+    if scheme.weight and kind != "linear":
+        raise REFUSALS["ct-outside-blocks"].error(name, kind=kind)
 
 
 def _check_weight(name: str, spec: WeightSpec) -> None:
@@ -95,20 +97,20 @@ def _shared_args(spec: WeightSpec, layers: list[Layer]) -> WeightArgs:
 
 
 def choose_args(layers: Iterable[Layer]) -> dict[str, WeightArgs]:
-    """For each layer whose weight is quantized."""
+    """For each layer that is written with quantized weights."""
     by_spec: dict[WeightSpec, list[Layer]] = {}
     for layer in layers:
         _check_weight_only(layer)
-        if layer.scheme.weight:
+        if layer.scheme.weight and not layer.name.endswith(_BUILT_IN_FLOAT):
             by_spec.setdefault(layer.scheme.weight, []).append(layer)
     shared = {spec: _shared_args(spec, own) for spec, own in by_spec.items()}
     return {layer.name: shared[spec] for spec, own in by_spec.items() for layer in own}
 
 
 def _fused_layer(name: str) -> str:
-    """A key that is the same for all the layers that vLLM fuses with this one."""
-    if block := re.match(r".*\.experts(?=\.\d+\.)", name):
-        return block[0]
+    """A key that is the same for all the layers that must have this one's scheme."""
+    if expert_of(name) is not None:
+        return "experts"
     parent, _, own = name.rpartition(".")
     return next((f"{parent}.{names[0]}" for names in _FUSED if own in names), name)
 
