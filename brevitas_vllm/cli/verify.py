@@ -3,8 +3,20 @@
 import argparse
 from typing import Any
 
+from ..errors import RefusedError
 from ..utils.engine_args import ENGINE_ARG
 from .output import print_lines
+
+_STARTED = "The server is already running, so give that to `vllm serve`"
+# The options that cannot go with --url, and what to do instead.
+_NOT_WITH_URL = {
+    "tp": _STARTED,
+    "config": _STARTED,
+    "engine_arg": _STARTED,
+    "lora": "An adapter is compared only in lockstep, so leave one of them out",
+    "report": "Its files are those of lockstep, so save the printed verdict instead",
+}
+_ONLY_WITH_URL = "model", "timeout"
 
 
 def add_parser(commands: Any) -> None:
@@ -36,10 +48,47 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--revision", help="of a checkpoint on Hugging Face")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of prompts and draws")
     parser.add_argument("--report", metavar="DIR", help="write the report and any failures there")
+    server = parser.add_argument_group(
+        "a running server",
+        "Compares only log-probabilities, under long, crowded and prefix. Any API key is read from "
+        "VLLM_API_KEY, and --dtype says what the server computes in.",
+    )
+    server.add_argument("--url", help="check this OpenAI-compatible server, and start no engine")
+    server.add_argument("--model", metavar="NAME", help="the served model, if there are several")
+    server.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="for each answer; by default, 600"
+    )
     parser.set_defaults(run=run)
 
 
+def _check_server(options: argparse.Namespace) -> int:
+    for name, instead in _NOT_WITH_URL.items():
+        if getattr(options, name) not in (None, []):
+            raise RefusedError(f"--{name.replace('_', '-')} cannot go with --url. {instead}.")
+
+    from ..verification.url.verify import verify_url
+
+    verdict = verify_url(
+        options.checkpoint,
+        options.url,
+        model=options.model,
+        workloads=options.workload,
+        dtype=options.dtype,
+        revision=options.revision,
+        seed=options.seed,
+        timeout=options.timeout,
+    )
+    print_lines(verdict.lines())
+    return 0 if verdict.passed else 1
+
+
 def run(options: argparse.Namespace) -> int:
+    if options.url is not None:
+        return _check_server(options)
+    for name in _ONLY_WITH_URL:
+        if getattr(options, name) is not None:
+            raise RefusedError(f"--{name} is about a running server, so it needs --url.")
+
     from ..verification.verify import verify
 
     revision = {"revision": options.revision} if options.revision else {}

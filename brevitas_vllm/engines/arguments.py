@@ -1,6 +1,5 @@
 """An engine's arguments: our defaults, then a config file, then what the user has given."""
 
-from collections.abc import Iterator
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,7 +10,7 @@ import yaml
 from ..checkpoint.files import read_json
 from ..errors import RefusedError
 from ..lockstep.images import has_processor
-from ..lockstep.workloads.base import EngineFacts, long_length
+from ..lockstep.workloads.base import EngineFacts, long_length, position_limits
 from .job import ConfigFacts, ConfigFile, Job
 
 # The checkpoint is given on its own, and the recorder is the worker extension.
@@ -76,17 +75,8 @@ def _loads_vision_tower(job: Job) -> bool:
     return has_processor(folder) and "vision_config" in read_json(folder / "config.json")
 
 
-def _limits(model_config: Any) -> Iterator[tuple[str, int]]:
-    if window := model_config.get_sliding_window():
-        yield "the sliding window", window
-    config = model_config.hf_text_config
-    if chunk := getattr(config, "attention_chunk_size", None):
-        yield "the attention chunk", chunk
-    rope = getattr(config, "rope_parameters", None) or {}
-    # A model with several types of layer has one set of parameters for each.
-    for each in (rope, *filter(lambda value: isinstance(value, dict), rope.values())):
-        if length := each.get("original_max_position_embeddings"):
-            yield "the rotary embedding's original length", length
+def _limits(model_config: Any) -> dict[str, int]:
+    return dict(position_limits(model_config.hf_text_config, model_config.get_sliding_window()))
 
 
 def _sizes(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -96,7 +86,7 @@ def _sizes(arguments: dict[str, Any]) -> dict[str, Any]:
     model = EngineArgs(**arguments).create_model_config()
     sizes: dict[str, Any] = {}
     if "max_model_len" not in arguments:
-        sizes["max_model_len"] = min(model.max_model_len, long_length(dict(_limits(model))))
+        sizes["max_model_len"] = min(model.max_model_len, long_length(_limits(model)))
     if not _CACHE_SIZES & arguments.keys():
         heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
         token_bytes = 2 * heads * model.get_head_size() * getattr(model.dtype, "itemsize", 4)
@@ -146,7 +136,7 @@ def engine_facts(config: Any, scheduler: Any) -> EngineFacts:
         logprobs_mode=model.logprobs_mode,
         compiled=bool(config.compilation_config.mode),
         cudagraph_mode=config.compilation_config.cudagraph_mode.name,
-        limits=dict(_limits(model)),
+        limits=_limits(model),
         disable_chunked_mm_input=batches.disable_chunked_mm_input,
         aligns_prefill=getattr(scheduler, "need_mamba_block_aligned_split", False),
     )

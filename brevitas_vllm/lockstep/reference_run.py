@@ -42,7 +42,7 @@ def _linear_call(x: Tensor, evaluation: Evaluation) -> LinearCall:
     )
 
 
-def _attention_call(
+def attention_call(
     ref: AttentionRef, operand: Operand, x: Tensor, step: Step, device: torch.device
 ) -> OperandCall | SoftmaxCall:
     """For the softmax, `x` is the number of keys that each query sees."""
@@ -78,7 +78,7 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
         if calls_left[name] < 0:
             raise REFUSALS["called-twice"].error(name)
         if name in operands:
-            step.calls[name] = attended = _attention_call(*operands[name], x, step, device)
+            step.calls[name] = attended = attention_call(*operands[name], x, step, device)
             return attended.output
         release_freed_memory()
         kind, tokens = reference.layers[name].kind, len(x)

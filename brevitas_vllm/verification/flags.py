@@ -79,7 +79,7 @@ def served_dtype(
     )
 
 
-def _dtype(given: str | torch.dtype) -> torch.dtype | None:
+def parse_dtype(given: str | torch.dtype) -> torch.dtype | None:
     name = str(given).lower().removeprefix("torch.")
     if name != "auto" and _DTYPE_ALIASES.get(name, name) not in DTYPES:
         raise RefusedError(f"The dtype {given!r} is none of {', '.join(DTYPES)} and auto.")
@@ -107,7 +107,7 @@ def resolve_flags(
     given = {k: v for k, v in given.items() if k not in ("tensor_parallel_size", "dtype")}
     # The count of devices needs this before any engine starts.
     given |= {"pipeline_parallel_size": stages} if stages != 1 else {}
-    served = _dtype(dtype or merged.get("dtype", "auto"))
+    served = parse_dtype(dtype or merged.get("dtype", "auto"))
     hub = merged.get("revision"), merged.get("download_dir")
     cache = merged.get("kv_cache_dtype", "auto")
     return Flags(size, served, given, file, facts.names, facts.ignored, *hub, cache)

@@ -1,8 +1,9 @@
 """What a workload is given, and what it answers."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..requests import Request
 
@@ -10,6 +11,19 @@ _LONG = 2100
 # The reference attends in float64 on the CPU, which takes too long far beyond this.
 _FARTHEST_LIMIT = 8192
 _PAST_A_LIMIT = 200
+
+
+def position_limits(text_config: Any, window: int | None) -> Iterator[tuple[str, int]]:
+    """The positions past which the model computes in another way, by what they are called."""
+    if window:
+        yield "the sliding window", window
+    if chunk := getattr(text_config, "attention_chunk_size", None):
+        yield "the attention chunk", chunk
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    # A model with several types of layer has one set of parameters for each.
+    for each in (rope, *filter(lambda value: isinstance(value, dict), rope.values())):
+        if length := each.get("original_max_position_embeddings"):
+            yield "the rotary embedding's original length", length
 
 
 def long_length(limits: Mapping[str, int]) -> int:

@@ -1,0 +1,116 @@
+"""Lockstep's long, crowded and prefix workloads, as far as a client can run them."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from ...lockstep.requests import Request, Sampling, reserved_tokens, text_tokens
+from ...lockstep.workloads import plans
+from ...lockstep.workloads.base import Coverage, EngineFacts, Plan, Prompts, position_limits
+from .answers import Answer
+from .client import ServerClient
+
+# The requests of one wave are sent at once, after the last wave has been answered.
+Waves = list[list[Request]]
+# A client cannot time its requests to a step, so they decode for longer, and then overlap.
+_MORE_TOKENS = 8
+# The API does not give the size of a cache block. It is 16 on a GPU, but 128 on a CPU, and over
+# 500 in some recurrent models. So `prefix` is planned for the first, and has a long prefix too.
+_BLOCK_SIZE, _LONG_PREFIX = 16, 600
+_LOWEST_BIAS = -100.0
+
+
+def _assumed_facts(config: Any, max_model_len: int) -> EngineFacts:
+    """The plans read only the sizes and limits, and whether there is a prefix cache."""
+    text = config.get_text_config()
+    return EngineFacts(
+        max_model_len=max_model_len,
+        block_size=_BLOCK_SIZE,
+        max_num_seqs=256,
+        max_num_batched_tokens=max_model_len,
+        enable_chunked_prefill=True,
+        enable_prefix_caching=True,
+        speculative=False,
+        max_logprobs=0,
+        logprobs_mode="raw_logprobs",
+        compiled=False,
+        cudagraph_mode="NONE",
+        limits=dict(position_limits(text, getattr(text, "sliding_window", None))),
+    )
+
+
+def _prefix(prompts: Prompts, facts: EngineFacts) -> Plan | str:
+    if isinstance(plan := plans.prefix(prompts, facts), str):
+        return plan
+    first, last = plan.requests[0], plan.requests[-1]
+    shared = prompts.tokens(min(_LONG_PREFIX, facts.max_model_len - last.max_tokens - 2))
+    more = (replace(each, tokens=shared + prompts.tokens(2)) for each in (first, last))
+    # vLLM reports the cache hits of only the last prompt of a batch, so the long one comes last.
+    return Plan([*plan.requests, *more])
+
+
+def _long_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    length = max(len(answer.tokens) for answer in answers)
+    beyond = [
+        f"it did not pass {name}, {at:,}" for name, at in facts.limits.items() if at >= length
+    ]
+    return Coverage(True, f"a request of {length:,} tokens", beyond)
+
+
+def _crowded_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    return Coverage(True, f"{len(answers)} requests, of which {len(waves[0])} were sent at once")
+
+
+def _prefix_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    summary = f"{len(answers)} requests on shared prefixes"
+    reported = [each.cached_tokens for each in answers if each.cached_tokens is not None]
+    if not reported:
+        gap = "only with --enable-prompt-tokens-details does a server say if they hit its cache"
+        return Coverage(True, summary, [gap])
+    if not any(reported):
+        return Coverage(False, "the server reported no hit in its prefix cache")
+    return Coverage(True, f"{summary}, with cache hits of up to {max(reported)} tokens")
+
+
+@dataclass(frozen=True)
+class ServerWorkload:
+    plan: Callable[[Prompts, EngineFacts], Plan | str]
+    coverage: Callable[[Waves, Sequence[Answer], EngineFacts], Coverage]
+    # Whether the prompts' log-probabilities are asked for. vLLM then does not read its cache.
+    echo: bool = True
+    needs_batches: bool = False
+
+
+SERVER_WORKLOADS = {
+    "long": ServerWorkload(plans.long, _long_coverage),
+    "crowded": ServerWorkload(plans.crowded, _crowded_coverage, needs_batches=True),
+    "prefix": ServerWorkload(_prefix, _prefix_coverage, echo=False),
+}
+
+
+def _waves(plan: Plan, config: Any) -> Waves:
+    # A decoded token that stands for an image would make the reference look for one.
+    greedy = Sampling(logit_bias=dict.fromkeys(reserved_tokens(config), _LOWEST_BIAS))
+    requests = [
+        replace(each, max_tokens=each.max_tokens + _MORE_TOKENS, sampling=greedy)
+        for each in sorted(plan.requests, key=lambda each: each.arrival)
+    ]
+    return [list(wave) for _, wave in groupby(requests, lambda each: each.arrival)]
+
+
+def run_workload(
+    name: str, server: ServerClient, config: Any, max_model_len: int, seed: int
+) -> tuple[list[Answer], Coverage]:
+    workload, facts = SERVER_WORKLOADS[name], _assumed_facts(config, max_model_len)
+    prompts = Prompts(text_tokens(config), (), random.Random(f"{seed} {name}"))
+    plan = workload.plan(prompts, replace(facts, max_model_len=max_model_len - _MORE_TOKENS))
+    if isinstance(plan, str):
+        return [], Coverage(False, f"it does not fit a max_model_len of {max_model_len}")
+    waves, server.was_throttled = _waves(plan, config), False
+    answers = [answer for wave in waves for answer in server.answers(wave, workload.echo)]
+    if workload.needs_batches and server.was_throttled:
+        why = "the server turned batches away, so their requests went one at a time"
+        return answers, Coverage(False, why)
+    return answers, workload.coverage(waves, answers, facts)
