@@ -1,4 +1,4 @@
-"""`python -m mutants [NAME ...]`. Exits with 1 unless the suite catches each of them."""
+"""`python -m mutants [--url] [NAME ...]`. Exits with 1 unless the suite catches each of them."""
 
 import argparse
 import os
@@ -103,9 +103,22 @@ def _control(mutant: Mutant) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m mutants", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MUTANTS))
-    names = parser.parse_args().names or list(MUTANTS)
+    parser.add_argument(
+        "--url",
+        action="store_true",
+        help="serve weight-only models with the faults, and try `verify --url` in the suite's "
+        "place; exits with 1 after a false alarm, or if it catches fewer than two thirds",
+    )
+    options = parser.parse_args()
+    names = options.names or list(MUTANTS)
     if unknown := set(names) - MUTANTS.keys():
         parser.error(f"no mutant is called {unknown.pop()}; --help lists them")
+    if options.url:
+        from . import url
+
+        for name in filter(url.why_not_applicable, options.names):
+            parser.error(f"{name} does not apply, since it needs {url.why_not_applicable(name)}")
+        return url.run([name for name in names if not url.why_not_applicable(name)])
     # Each case also runs without a fault, since a case that always fails would catch nothing.
     sound = {_control(MUTANTS[n]): replace(MUTANTS[n], file=None, workload=None) for n in names}
     runs, verdicts = sound | {name: MUTANTS[name] for name in names}, {}
