@@ -6,6 +6,7 @@ quantized attention or an adapter. Whether an API could show the fault plays no 
 
 import contextlib
 import io
+import re
 import shutil
 import tempfile
 import warnings
@@ -65,7 +66,8 @@ def _checkpoint(model: Case, scratch: Path) -> Path:
     shape, folder = model.shape("cpu"), scratch / str(model)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         built = build_weight_only(model.table, model.architecture, model.dtype, **shape).model
-        brevitas_vllm.export(built, folder, tiny_processor(built))
+        with contextlib.redirect_stderr(io.StringIO()):
+            brevitas_vllm.export(built, folder, tiny_processor(built))
     return folder
 
 
@@ -73,20 +75,21 @@ def _outcome(case: Case, mutant: Mutant | None, scratch: Path) -> tuple[str, str
     """What became of the server, and the details. Only the server has the fault."""
     folder, dtype = _checkpoint(case.model, scratch), str(DTYPES[case.dtype]).partition(".")[2]
     flags = f"--dtype={dtype}", f"--tensor-parallel-size={case.tp}", "--language-model-only"
-    with tempfile.TemporaryDirectory() as packages, tempfile.TemporaryFile("w+") as log:
+    log = scratch / "server.log"
+    with tempfile.TemporaryDirectory() as packages:
         if mutant:
             shutil.copytree(Path(brevitas_vllm.__file__).parent, Path(packages, "brevitas_vllm"))
             mutant.plant(Path(packages))
-        environment = {**MODEL_TYPES[case.architecture].environment, "PYTHONPATH": packages}
+        environment = MODEL_TYPES[case.architecture].environment
         try:
             with (
-                serving_tiny(folder, *flags, log=log, **environment) as url,
+                serving_tiny(folder, *flags, log=log, packages=packages, **environment) as url,
                 contextlib.redirect_stderr(io.StringIO()),
             ):
                 verdict = verify_url(folder, url, timeout=120)
         except ServerEndedError:
-            log.seek(0)
-            return _NOT_STARTED, next((line.strip() for line in log if "Error: " in line), "")
+            error = re.search(r"\w+Error: .*", log.read_text(encoding="utf-8"))
+            return _NOT_STARTED, error[0] if error else "its log names no error"
         except (EngineError, RefusedError) as error:
             return _ERROR, str(error)
     if verdict.failures:

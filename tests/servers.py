@@ -1,5 +1,6 @@
 """Runs `vllm serve` on loopback."""
 
+import multiprocessing
 import os
 import signal
 import socket
@@ -11,9 +12,16 @@ from pathlib import Path
 
 from brevitas_vllm.engines import LOCAL_ONLY
 
+from . import quick_serve
+
 ENVIRONMENT = (
     os.environ | LOCAL_ONLY | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 )
+_TINY_ENVIRONMENT = {
+    "BREVITAS_VLLM_PLATFORM": "reference",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}
 
 
 def free_port():
@@ -26,39 +34,51 @@ class ServerEndedError(AssertionError):
     """The server's process ended before it listened."""
 
 
+def _wait_until_listening(port, is_alive):
+    for _ in range(6000):
+        if not is_alive():
+            raise ServerEndedError("the server ended")
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.1)
+
+
+def _kill_group(leader):
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
 @contextmanager
-def serving(command, port, folder=None, log=None, **environment):
+def serving(command, port, folder=None, **environment):
     server = subprocess.Popen(
-        command,
-        cwd=folder,
-        env=ENVIRONMENT | environment,
-        start_new_session=True,
-        stdout=log,
-        stderr=log,
+        command, cwd=folder, env=ENVIRONMENT | environment, start_new_session=True
     )
     try:
-        for _ in range(1200):
-            if server.poll() is not None:
-                raise ServerEndedError("the server ended")
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.5)
+        _wait_until_listening(port, lambda: server.poll() is None)
         yield
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
+        _kill_group(server.pid)
         server.wait()
 
 
 @contextmanager
-def serving_tiny(checkpoint, *flags, log=None, **environment):
-    """Yields the URL of a tiny model on the reference platform, in one thread and a small cache."""
-    port = free_port()
-    # With -P, the script's folder does not come first on Python's path.
-    command = [sys.executable, "-P", Path(__file__).with_name("quick_serve.py"), "serve"]
-    command += [checkpoint, "--host=127.0.0.1", f"--port={port}", "--skip-tokenizer-init"]
-    command += [f"--kv-cache-memory-bytes={1 << 26}", *flags]
-    quick = {"OMP_NUM_THREADS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
-    with serving(command, port, log=log, BREVITAS_VLLM_PLATFORM="reference", **quick | environment):
+def serving_tiny(checkpoint, *flags, log=None, packages=None, **environment):
+    """Yields the URL of a tiny model on the reference platform, in one thread and a small cache.
+
+    The folder `packages` comes first on the server's Python path.
+    """
+    port, context = free_port(), multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(quick_serve.PRELOADED)
+    arguments = [str(checkpoint), "--host=127.0.0.1", f"--port={port}", "--skip-tokenizer-init"]
+    arguments += [f"--kv-cache-memory-bytes={1 << 26}", *flags]
+    environment = ENVIRONMENT | _TINY_ENVIRONMENT | environment
+    server = context.Process(target=quick_serve.serve, args=(arguments, environment, log, packages))
+    server.start()
+    try:
+        _wait_until_listening(port, server.is_alive)
         yield f"http://127.0.0.1:{port}"
+    finally:
+        _kill_group(server.pid)
+        server.kill()  # It may not have made its own group yet.
+        server.join()
