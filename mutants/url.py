@@ -20,7 +20,9 @@ import torch
 import brevitas_vllm
 from brevitas_vllm.errors import EngineError, RefusedError
 from brevitas_vllm.utils.garbage import collect_less_often
+from brevitas_vllm.verification.url.verdict import ServerVerdict
 from brevitas_vllm.verification.url.verify import verify_url
+from brevitas_vllm.verification.url.workloads import SERVER_WORKLOADS
 from brevitas_vllm_conformance.cases import DEFAULT, Case
 from brevitas_vllm_fixtures.case_models import build_weight_only
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
@@ -71,6 +73,15 @@ def _checkpoint(model: Case, scratch: Path) -> Path:
     return folder
 
 
+def _verdict(folder: Path, url: str, mutant: Mutant | None) -> ServerVerdict:
+    """A workload is judged alone, so if one fails, the whole run would, and is not needed."""
+    if mutant and mutant.workload in (None, *SERVER_WORKLOADS):
+        verdict = verify_url(folder, url, workloads=[mutant.workload or "long"])
+        if verdict.failures:
+            return verdict
+    return verify_url(folder, url)
+
+
 def _outcome(case: Case, mutant: Mutant | None, scratch: Path) -> tuple[str, str]:
     """What became of the server, and the details. Only the server has the fault."""
     folder, dtype = _checkpoint(case.model, scratch), str(DTYPES[case.dtype]).partition(".")[2]
@@ -86,9 +97,9 @@ def _outcome(case: Case, mutant: Mutant | None, scratch: Path) -> tuple[str, str
                 serving_tiny(folder, *flags, log=log, packages=packages, **environment) as url,
                 contextlib.redirect_stderr(io.StringIO()),
             ):
-                verdict = verify_url(folder, url, timeout=120)
+                verdict = _verdict(folder, url, mutant)
         except ServerEndedError:
-            error = re.search(r"\w+Error: .*", log.read_text(encoding="utf-8"))
+            error = re.search(r"(?<=[\])] )[\w.]+Error: .*", log.read_text(encoding="utf-8"))
             return _NOT_STARTED, error[0] if error else "its log names no error"
         except (EngineError, RefusedError) as error:
             return _ERROR, str(error)

@@ -26,9 +26,11 @@ _CAP = re.compile(r"logprobs of \d+, which is greater than max allowed: (\d+)")
 _BUSY = 429, 503
 _KEY_REFUSED = 401, 403
 _QUOTED_CHARACTERS = 300
-# A server takes its defaults from generation_config.json, so each of these is stated.
-_GREEDY = {"temperature": 0, "frequency_penalty": 0, "presence_penalty": 0}
-_VLLM_FIELDS = {
+_FIXED_FIELDS = {
+    # A server takes its defaults for these from generation_config.json.
+    "temperature": 0,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
     "repetition_penalty": 1,
     "ignore_eos": True,
     "return_tokens_as_token_ids": True,
@@ -106,7 +108,7 @@ class ServerClient:
         # Whether requests had to go one at a time, because the server turned a batch away.
         self.was_throttled = False
         with self._naming_errors("models"):
-            body = self._client.models.with_raw_response.list().content
+            body = self._client.get("/models", cast_to=bytes)
             cards = ModelCards.model_validate_json(body).data
         self.card = _chosen_card(cards, model)
         self.top = _LIKELIEST_TOKENS
@@ -164,18 +166,19 @@ class ServerClient:
         """One HTTP request. All of `requests` have the same settings."""
         first, prompts = requests[0], [request.tokens for request in requests]
         bias = {str(token): value for token, value in (first.sampling.logit_bias or {}).items()}
+        body = {
+            "model": self.card.id,
+            "prompt": prompts,
+            "max_tokens": first.max_tokens,
+            "echo": echo,
+            "logprobs": self.top,
+            "logit_bias": bias or None,
+            "cache_salt": self._cache_salt,
+        }
         with self._naming_errors("completions"):
-            response = self._client.completions.with_raw_response.create(
-                model=self.card.id,
-                prompt=prompts,
-                max_tokens=first.max_tokens,
-                echo=echo,
-                logprobs=self.top,
-                logit_bias=bias or None,
-                extra_body={**_VLLM_FIELDS, "cache_salt": self._cache_salt},
-                **_GREEDY,
-            )
-            return read_answers(response.content, prompts, echo, self.top)
+            # The client deprecates its own method for this route, but a chat takes no token ids.
+            answer = self._client.post("/completions", body=body | _FIXED_FIELDS, cast_to=bytes)
+            return read_answers(answer, prompts, echo, self.top)
 
     def answers(self, requests: Sequence[Request], echo: bool) -> list[Answer]:
         """Sends all at once. With `echo`, the answers have the prompts' log-probabilities too."""

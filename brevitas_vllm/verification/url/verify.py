@@ -10,7 +10,7 @@ from ...checkpoint.dtypes import dtype_name
 from ...checkpoint.float_checkpoint import FloatCheckpoint
 from ...checkpoint.opening import open_checkpoint
 from ...checkpoint.reader import Checkpoint
-from ...errors import RefusedError
+from ...errors import EngineError, RefusedError
 from ...lockstep.long_rope import with_long_rope
 from ...lockstep.reference import Reference
 from ...utils.progress import progress_on_stderr
@@ -50,7 +50,7 @@ def _check_independent_of_batch(checkpoint: Checkpoint | FloatCheckpoint) -> Non
 
 def _check_answers(answers: Sequence[Answer], vocab_size: int) -> None:
     if (largest := max(int(answer.ids.max()) for answer in answers)) >= vocab_size:
-        raise RefusedError(
+        raise EngineError(
             f"The server has another model: it names token {largest}, and the checkpoint's "
             f"vocabulary has {vocab_size} tokens."
         )
