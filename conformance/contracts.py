@@ -23,6 +23,8 @@ CALLS = {
     "vllm:LLM.enqueue": "self prompts sampling_params lora_request= use_tqdm=",
     "vllm:LLM.reset_prefix_cache": "self",
     "vllm.v1.engine.llm_engine:LLMEngine.step": "self",
+    "vllm.v1.engine.llm_engine:LLMEngine.add_request": "self request_id prompt params",
+    "vllm.v1.engine.llm_engine:LLMEngine.has_unfinished_requests": "self",
     "vllm.v1.core.block_pool:BlockPool.get_new_blocks": "self num_blocks",
     "vllm.v1.core.block_pool:BlockPool.free_blocks": "self ordered_blocks",
     "vllm.v1.core.block_pool:BlockPool.get_num_free_blocks": "self",
@@ -63,7 +65,7 @@ CALLS = {
     "vllm:EngineArgs.create_model_config": "self",
     "vllm:SamplingParams": (
         "temperature= top_k= top_p= min_p= seed= max_tokens= ignore_eos= detokenize= logprobs= "
-        "logit_bias= allowed_token_ids="
+        "logit_bias= allowed_token_ids= prompt_logprobs= prompt_logprob_token_ids= flat_logprobs="
     ),
     "vllm.distributed:tensor_model_parallel_all_gather": "input_",
     "vllm.distributed.parallel_state:GroupCoordinator.all_gather": "self input_ dim=",

@@ -158,7 +158,7 @@ def sorted_values(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors]).sort().values
 
 
-@pytest.mark.breadth()
+@pytest.mark.breadth
 @pytest.mark.parametrize("converted", BATCHES, indirect=True)
 @torch.no_grad()
 def test_vllm_alone_loads_brevitas_weights(converted):

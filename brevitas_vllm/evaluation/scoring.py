@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import RefusedError
-
 TOP = SAMPLED = 64
 
 
@@ -31,8 +29,6 @@ def _score(llm: Any, windows: Sequence[list[int]], asked: NDArray[np.int32], top
     """The ids and log-probabilities of the true and the `top` tokens, and those of `asked`."""
     from vllm import SamplingParams
 
-    if not hasattr(SamplingParams, "prompt_logprob_token_ids"):
-        raise RefusedError("`evaluate` needs vLLM 0.35 or later, which can score chosen tokens.")
     rows = np.split(asked, np.cumsum([len(window) - 1 for window in windows])[:-1])
     options = {"max_tokens": 1, "temperature": 0, "detokenize": False, "flat_logprobs": True}
     parts = []

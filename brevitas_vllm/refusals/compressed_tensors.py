@@ -70,7 +70,7 @@ COMPRESSED_TENSORS = {
     ),
     "ct-wide-integers": Refusal(
         "Integers of more than 8 bits",
-        "its weights are {spec}, but compressed-tensors packs at most 8 bits, which would clip them",
+        "its weights are {spec}, but compressed-tensors packs at most 8 bits, and would clip them",
         f"{_PLUGIN}, or use 8 bits or fewer",
         _CONVERT,
     ),

@@ -26,7 +26,7 @@ def _in_transformers(
     schemes = set(chosen.values())
     experts = (n.rpartition(".")[0] for n in checkpoint.headers if expert_of(n) is not None)
     if any(name not in chosen or not chosen[name].symmetric for name in experts):
-        yield "transformers 5.25 fails on most types' experts if they are float or have zero-points."
+        yield "transformers 5.25 fails on most types' float experts, and on those with zero-points."
     if len(schemes) > 1:
         if not all(args.symmetric for args in schemes):
             yield "transformers 5.25 fails on zero-points in a checkpoint with several schemes."
@@ -37,7 +37,7 @@ def caveats(checkpoint: CheckpointHeaders, chosen: Mapping[str, WeightArgs]) -> 
     if checkpoint.manifest.dtype == "float32":
         yield (
             "vLLM's kernels for this format take only 16 bits, so it would round this float32 "
-            "model's scales and weights. To serve just what Brevitas evaluated, quantize in 16 bits."
+            "model's scales and weights. To serve what Brevitas evaluated, quantize in 16 bits."
         )
     for args in dict.fromkeys(chosen.values()):
         if (args.num_bits, args.symmetric) not in _MARLIN:
