@@ -107,9 +107,13 @@ BATCHES = {
     "types": {
         **{
             name: Model({"": W4A16}, name)
-            for name in ("phi3", "gpt_neox", "falcon", "gemma3", "gemma4", "qwen2_vl", "mamba2")
+            for name in ("phi3", "gpt_neox", "falcon", "gemma3", "gemma4", "qwen2_vl")
         },
-        **{name: Model({"": W8A16}, name) for name in ("opt", "mllama", "mistral3", "qwen3_5")},
+        # vLLM takes this size for the mixer's, which is twice the hidden size in transformers.
+        "mamba2": Model({"": W4A16}, "mamba2", shape={"intermediate_size": 384}),
+        **{name: Model({"": W8A16}, name) for name in ("opt", "mistral3", "qwen3_5")},
+        # Its other block attends to images, and is not in the checkpoint.
+        "mllama": Model({r"language_model\.layers\.0\.": W8A16}, "mllama"),
     },
     "experts": {
         **{name: Model({"": W8A16}, name) for name in TYPES_WITH_EXPERTS},
@@ -249,13 +253,16 @@ REFUSED = {
     ),
     "activations/output": (_o_proj(FEATURES["output-static"]), "its outputs are quantized"),
     "attention": (
-        lambda: with_attention("llama", "fp8-kv"),
+        lambda: with_attention("llama", "kv-fp8"),
         "self_attn: its attention is quantized",
     ),
     "transform": (_o_proj(replace(W8A16, before=(Rotate(),))), "goes through a rotation by 192"),
     "transform/multiplier": (_o_proj(replace(W8A16, before=(smooth,))), "through a multiplier"),
     "low-rank": (_o_proj(replace(W8A16, after=(low_rank,))), "o_proj: .* no low-rank branch"),
-    "added-bias": (_o_proj(replace(W8A16, after=(correct_bias,))), "the one that Brevitas added"),
+    "added-bias": (
+        lambda: one_block({"o_proj": replace(W8A16, after=(correct_bias,))}, attention_bias=False),
+        "the one that Brevitas added",
+    ),
     "outside-blocks": (lambda: one_block({"head": W8A16}, more=["lm_head"]), "a quantized head"),
     "outside-blocks/embedding": (
         lambda: one_block({"embed": EMBEDDINGS["embedding-int8"]}, more=["model.embed_tokens"]),

@@ -17,10 +17,11 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from brevitas_vllm import export, prepare
-from brevitas_vllm.checkpoint.provenance import PROVENANCE, read_provenance
+from brevitas_vllm.checkpoint.provenance import PROVENANCE, Losses, read_provenance, stored_name
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.engines import pool
+from brevitas_vllm.errors import EngineError
 from brevitas_vllm.evaluation import page, statistics, table
 from brevitas_vllm.evaluation.ranking import estimate_kl, why_not_ranked
 from brevitas_vllm.evaluation.schema import EvaluationReport
@@ -100,7 +101,7 @@ def test_the_figures_are_those_of_whole_distributions(outcome, source):
 
 def test_the_served_perplexity_agrees_with_the_recorded_one(outcome):
     assert outcome.status == 0
-    assert "agrees with Brevitas' for 3 of the 3 models" in outcome.printed
+    assert "agrees with Brevitas' for every model that has a record (3 of 3)" in outcome.printed
     assert re.search(
         r"\nw8a8 .* agrees +[\d,]+ \(\d+\.\dx\) +[\d,.]+ \(\d+\.\dx\)", outcome.printed
     )
@@ -116,6 +117,45 @@ def test_other_weights_than_brevitas_evaluated_fail(evaluate, work, tmp_path):
     assert found.status == 1
     assert [model.name for model in found.report.disagreeing] == [str(tmp_path / "changed")]
     assert re.search(r"(?s)not ranked: its lm_head.weight .*FAILED: .*changed by \+", found.printed)
+
+
+@pytest.mark.parametrize("faulty", [0, 1, 8, 16, 32])
+def test_a_fault_in_some_batches_does_not_widen_its_own_tolerance(faulty):
+    rounding = np.random.default_rng(0).normal(0, 0.02, 32)
+    served = 2.3 + rounding + 1.0 * (np.arange(32) < faulty)
+    both = (Losses(perplexity=10, batches=list(x)) for x in ([2.3] * 32, served))
+    assert statistics.agreement(*both).agrees == (faulty == 0)
+
+
+@pytest.mark.breadth
+def test_a_checkpoint_that_is_not_served_costs_no_other_its_figures(evaluate, engines, monkeypatch):
+    """One engine's crash is simulated, and the user's max_model_len has no room for a window."""
+    run = engines.run
+
+    def crashing(job):
+        if job.folder.endswith("w8a8"):
+            raise EngineError("It crashed.")
+        return run(job)
+
+    monkeypatch.setattr(engines, "run", crashing)
+    found = evaluate("w8a8", "w4a16", "--engine-arg=max_model_len=100")
+    assert (found.status, found.report.not_served) == (1, {"w8a8": "It crashed."})
+    assert found.report.checkpoints[0].recorded.agrees
+    assert re.search("(?s)raised to 257.*FAILED: w8a8 was not served", found.printed)
+
+
+def test_a_linked_text_is_recorded_with_its_suffix(tmp_path):
+    (tmp_path / "blob").write_text("text")
+    (tmp_path / "data.csv").symlink_to("blob")
+    assert stored_name(str(tmp_path / "data.csv"), tmp_path / "out") == "../data.csv"
+
+
+@pytest.mark.breadth("mllama")
+@pytest.mark.parametrize("name", ["mllama", "qwen"])
+def test_a_type_whose_float_model_cannot_run_is_named(name, tmp_path, capsys):
+    export(apply_preset(prepare(tiny_model(name, torch.float32)), "w8a16"), tmp_path)
+    assert main(["evaluate", str(tmp_path)]) == 2
+    assert f"has no model for a float {name}" in capsys.readouterr().err
 
 
 def test_quantize_takes_the_printed_list_and_the_divergence_falls(outcome, evaluate, work):
@@ -183,7 +223,7 @@ def test_the_page_has_every_model_and_keeps_names_as_text(outcome, tmp_path):
     page.write_evaluation(report, tmp_path, 3)
     text = (tmp_path / "evaluation.html").read_text()
     assert "<b>" not in text
-    assert "\x1b" not in "".join(list(table.lines(report, 0))[:4])
+    assert "\x1b" not in "".join(table.table_lines(report))
     coarse, fine = re.findall(r'<circle cx="(.*?)" cy="(.*?)"', text)
     assert all(float(a) < float(b) for a, b in zip(coarse, fine, strict=True))
 
@@ -246,6 +286,7 @@ def test_bad_input_is_refused_before_an_engine_starts(evaluate, work, exported, 
         (exported,): "do not record their float model. Name it with --original",
         (exported, "--original=float"): "do not record their text. Name it with --text",
         (exported, "w8a8"): "has num_hidden_layers 4, but the original has 2",
+        ("w8a8", "--engine-arg=revision=main"): "One revision cannot stand for several models",
         (alone,): "recorded float model is no longer at",
         (alone, "w8a8"): "record more than one float model",
         (damaged,): "provenance.json: original: Field required",

@@ -69,10 +69,12 @@ def test_the_stated_sensitivity_is_that_to_a_real_fault(served, url, tmp_path):
         return verify_url(folder, url, model="first", workloads=["long"])
 
     def with_fault(size):
-        """Brevitas takes each row's scale from its weights, so the codes stay as they are."""
+        """The weights are put on their codes first, so that no code flips as both are scaled."""
         model = served_model()
-        weight = model.get_submodule(stated.layer).weight.data
-        weight[: len(weight) // 2] *= 1 + size
+        layer = model.get_submodule(stated.layer)
+        layer.weight.data = layer.quant_weight().value.detach()
+        for each in layer.weight, layer.weight_quant.tensor_quant.scaling_impl.value:
+            each.data[: len(each) // 2] *= 1 + size
         export(model, tmp_path / str(size))
         return tmp_path / str(size)
 

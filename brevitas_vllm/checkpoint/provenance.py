@@ -51,7 +51,10 @@ def stored_name(name: str, folder: Path) -> str:
     """A path becomes relative to the checkpoint, and starts with a dot. A hub's name never does."""
     if not os.path.exists(name):  # noqa: PTH110
         return name
-    return os.path.relpath(Path(name).resolve(), folder.resolve())
+    # A file keeps its own name even if it is a link, since the suffix says how to read it.
+    path = Path(name)
+    real = path.parent.resolve() / path.name if path.is_file() else path.resolve()
+    return os.path.relpath(real, folder.resolve())
 
 
 def resolved_name(stored: str, folder: Path) -> str:

@@ -52,27 +52,29 @@ def run(options: argparse.Namespace) -> int:
     from ..evaluation import page, table
     from ..evaluation.inputs import find_inputs
     from ..evaluation.ranking import with_rankings
-    from ..evaluation.run import run_evaluation
+    from ..evaluation.run import check_flags, run_evaluation
     from ..utils.progress import progress_on_stderr
     from ..verification.flags import resolve_flags
 
     inputs = find_inputs(options.checkpoints, options.original, options.text, options.text_field)
-    if options.report:
-        page.prepare_folder(options.report)
     with progress_on_stderr() as progress:
         with Engines(_SECONDS_PER_MODEL, progress=progress) as engines:
             given = options.tp, options.dtype, dict(options.engine_arg), options.config
             flags = resolve_flags(engines, *given)
+            check_flags(engines, inputs, flags)
+            if options.report:
+                page.prepare_folder(options.report)
             report = run_evaluation(
                 engines, inputs, flags, options.tasks, options.task_limit or None
             )
-        # The figures are saved before the ranking too, in case that runs out of memory.
+        # The figures are printed and saved before the ranking, in case that runs out of memory.
+        print_lines(table.table_lines(report))
         if options.report:
             page.write_evaluation(report, options.report, options.layers)
         if options.layers:
             progress("Ranking the layers")
             report = with_rankings(report, inputs)
-    print_lines(table.lines(report, options.layers))
+    print_lines(table.closing_lines(report, options.layers))
     if options.report:
         page.write_evaluation(report, options.report, options.layers)
-    return 1 if report.disagreeing else 0
+    return int(report.failed)

@@ -56,7 +56,7 @@ def add_parser(commands: Any) -> None:
     server.add_argument("--url", help="check this OpenAI-compatible server, and start no engine")
     server.add_argument("--model", metavar="NAME", help="the served model, if there are several")
     server.add_argument(
-        "--timeout", type=float, metavar="SECONDS", help="for each answer; by default, 600"
+        "--timeout", type=float, metavar="SECONDS", help="for each of six tries; by default, 600"
     )
     parser.set_defaults(run=run)
 

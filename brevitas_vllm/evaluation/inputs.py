@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.opening import open_checkpoint
@@ -49,6 +49,13 @@ def _still_there(name: str, what: str, option: str) -> str:
 def _open_quantized(name: str) -> Checkpoint:
     if not isinstance(checkpoint := open_checkpoint(name), Checkpoint):
         raise RefusedError(f"{name} is a float model. It goes with --original.")
+    model_type = checkpoint.manifest.model_type or ""
+    if (is_mllama := model_type.startswith("mllama")) or model_type not in (*CONFIG_MAPPING, ""):
+        kind, lacking = ("mllama", "vLLM") if is_mllama else (model_type, "transformers")
+        raise RefusedError(
+            f"{name} cannot be evaluated, since {lacking} has no model for a float {kind}. "
+            "`quantize --perplexity` gives Brevitas' own figure, and `verify` checks the engine."
+        )
     return checkpoint
 
 

@@ -1,6 +1,7 @@
 """Writes the report's files, and lays out its plot of quality against size."""
 
 import math
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,8 @@ def _plot(report: EvaluationReport) -> _SizePlot:
 def prepare_folder(folder: Path) -> None:
     """An earlier report must not stand for a run that ends without one."""
     folder.mkdir(parents=True, exist_ok=True)
+    # A folder that cannot be written to must show now, and not after hours of work.
+    tempfile.TemporaryFile(dir=folder).close()
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
 

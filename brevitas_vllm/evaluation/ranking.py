@@ -114,8 +114,8 @@ def with_rankings(report: EvaluationReport, inputs: EvaluationInputs) -> Evaluat
     """Call this once the engines have ended, since the whole float model goes to the device."""
     original, notes, references = PretrainedModel(str(inputs.original.folder)), [], {}
     model = prepare(original.load(allow_unused=True))
-    for name, checkpoint in inputs.checkpoints.items():
-        reference = rebuilt_reference(checkpoint)
+    for name in (each.name for each in report.checkpoints):
+        reference = rebuilt_reference(inputs.checkpoints[name])
         if why := why_not_ranked(model, reference):
             notes.append(f"The layers of {name} are not ranked: {why}.")
         elif reference.modules:

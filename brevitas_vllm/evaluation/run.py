@@ -11,11 +11,13 @@ import torch
 
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
+from ..checkpoint.kv_cache import unevaluated_cache
 from ..checkpoint.provenance import Losses
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.tp_sizes import check_tp
 from ..engines.job import Job
 from ..engines.pool import Engines
+from ..errors import EngineError, RefusedError
 from ..quantize.windows import summarized
 from ..reports.schema import installed_versions
 from ..verification.flags import Flags, served_dtype
@@ -30,6 +32,7 @@ from .tasks import run_tasks
 _TASK_POSITIONS = 4096
 # Decode is timed on a request that needs this many.
 _FEWEST_POSITIONS = 64
+_WEIGHT_FILES = "model.safetensors", "model-*.safetensors", "*.safetensors", "pytorch_model*.bin"
 
 
 @dataclass(frozen=True)
@@ -50,23 +53,34 @@ def _no_tasks(llm: Any) -> dict[str, TaskScore]:
 
 
 def _weight_bytes(folder: Path) -> int:
-    files = [*folder.glob("model*.safetensors"), *folder.glob("brevitas/*.safetensors")]
-    return sum(file.stat().st_size for file in files or folder.glob("pytorch_model*.bin"))
+    """A repository may have its weights several times, as in model.fp16.safetensors."""
+    groups = (list(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+    files = [*next(filter(None, groups), ()), *folder.glob("brevitas/*.safetensors")]
+    return sum(file.stat().st_size for file in files)
+
+
+def _needed_length(inputs: EvaluationInputs) -> int:
+    """vLLM needs room for one token after a prompt, although it never runs that token."""
+    return max(len(inputs.windows[0]) + 1, _FEWEST_POSITIONS)
+
+
+def _is_too_short(inputs: EvaluationInputs, flags: Flags) -> bool:
+    length = flags.max_model_len
+    return isinstance(length, int) and 0 < length < _needed_length(inputs)
 
 
 def _engine_args(
     inputs: EvaluationInputs, flags: Flags, device: str, has_tasks: bool
 ) -> dict[str, Any]:
-    # vLLM needs room for one token after a prompt, although it never runs that token.
-    lengths = len(inputs.windows[0]) + 1, _FEWEST_POSITIONS
-    length = max(*lengths, min(inputs.positions, _TASK_POSITIONS) * has_tasks)
+    length = max(_needed_length(inputs), min(inputs.positions, _TASK_POSITIONS) * has_tasks)
     ours = {"max_model_len": length, "max_num_batched_tokens": max(length, 2048)}
     ours = {name: value for name, value in ours.items() if name not in flags.names}
     # A prefix cache would answer the timed prompts, and the harness' stop words need a tokenizer.
     needed = {"enable_prefix_caching": False, "skip_tokenizer_init": not has_tasks}
     needed_too = {"max_logprobs": TOP + SAMPLED, "logprobs_mode": "raw_logprobs"}
     tokenizer = {"tokenizer": str(inputs.original.folder)} if has_tasks else {}
-    return ours | flags.engine_args(device) | needed | needed_too | tokenizer
+    longer = {"max_model_len": _needed_length(inputs)} if _is_too_short(inputs, flags) else {}
+    return ours | flags.engine_args(device) | needed | needed_too | tokenizer | longer
 
 
 def _quality(original: Scores, own: Scores) -> AgainstOriginal:
@@ -77,16 +91,40 @@ def _quality(original: Scores, own: Scores) -> AgainstOriginal:
     )
 
 
-def _notes(inputs: EvaluationInputs, dtypes: Mapping[str, torch.dtype]) -> Iterator[str]:
+def _notes(
+    inputs: EvaluationInputs, flags: Flags, dtypes: Mapping[str, torch.dtype]
+) -> Iterator[str]:
     if missing := [name for name in inputs.checkpoints if name not in inputs.recorded]:
         yield (
-            f"Brevitas' own perplexity on this text is not recorded in {', '.join(missing)}. "
-            "`quantize --perplexity` records it."
+            f"Brevitas' own perplexity on these tokens is not recorded in {', '.join(missing)}. "
+            "`quantize --perplexity` records it, but a change of the text or tokenizer outdates it."
         )
+    # The values are left out, since one may be a secret such as hf_token.
+    if names := sorted({*flags.given_args, *flags.names}):
+        yield f"Every model was served with your {', '.join(names)}."
+    if _is_too_short(inputs, flags):
+        yield f"max_model_len was raised to {_needed_length(inputs):,}, which a window needs."
+    if unevaluated_cache(flags.kv_cache_dtype, dtype_name(dtypes[inputs.original_name]), ()):
+        yield (
+            f"Every model, the original too, had a KV cache in {flags.kv_cache_dtype}. The "
+            "recorded perplexities were measured without that option."
+        )
+    yield from flags.notes()
     for name, checkpoint in inputs.checkpoints.items():
         if dtypes[name] != checkpoint.dtype:
             served, own = dtype_name(dtypes[name]), dtype_name(checkpoint.dtype)
             yield f"{name} was served in {served}, but Brevitas evaluated it in {own}."
+
+
+def check_flags(engines: Engines, inputs: EvaluationInputs, flags: Flags) -> None:
+    if flags.revision:
+        raise RefusedError(
+            "One revision cannot stand for several models. Leave it out, and name a folder with "
+            "that revision's files."
+        )
+    for checkpoint in inputs.original, *inputs.checkpoints.values():
+        check_tp(checkpoint, flags.tp)
+        served_dtype(checkpoint, engines.platform, flags.dtype)
 
 
 def run_evaluation(
@@ -97,8 +135,6 @@ def run_evaluation(
     task_limit: int | None = None,
 ) -> EvaluationReport:
     platform, windows, dtypes = engines.platform, inputs.windows, {}
-    for checkpoint in inputs.original, *inputs.checkpoints.values():
-        check_tp(checkpoint, flags.tp)
     harness = partial(run_tasks, tasks, task_limit, str(inputs.original.folder))
     arguments = _engine_args(inputs, flags, platform.device, bool(tasks))
 
@@ -137,10 +173,15 @@ def run_evaluation(
     before = next((each.original for each in inputs.recorded.values()), None)
     first = partial(score_original, windows)
     original, scores = serve(inputs.original_name, inputs.original, first, before)
-    checkpoints = []
+    checkpoints, not_served = [], {}
     for name, checkpoint in inputs.checkpoints.items():
         after = inputs.recorded[name].quantized if name in inputs.recorded else None
-        model, own = serve(name, checkpoint, partial(score_beside, scores, windows), after)
+        try:
+            model, own = serve(name, checkpoint, partial(score_beside, scores, windows), after)
+        except (EngineError, RefusedError) as error:
+            # The other models' figures may have taken hours.
+            not_served[name] = str(error)
+            continue
         checkpoints.append(model.model_copy(update={"quality": _quality(scores, own)}))
     return EvaluationReport(
         date=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -151,6 +192,7 @@ def run_evaluation(
         window=len(windows[0]),
         original=original,
         checkpoints=checkpoints,
-        notes=[*_notes(inputs, dtypes), *flags.notes()],
+        not_served=not_served,
+        notes=list(_notes(inputs, flags, dtypes)),
         versions=installed_versions(),
     )

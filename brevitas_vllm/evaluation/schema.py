@@ -70,6 +70,7 @@ class EvaluationReport(_Figures):
     window: int
     original: EvaluatedModel
     checkpoints: list[EvaluatedModel]
+    not_served: dict[str, str]  # why, for each checkpoint that gave no figures
     notes: list[str]
     versions: dict[str, str]
 
@@ -80,3 +81,7 @@ class EvaluationReport(_Figures):
     @property
     def disagreeing(self) -> list[EvaluatedModel]:
         return [each for each in self.models if each.recorded and not each.recorded.agrees]
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.disagreeing or self.not_served)

@@ -5,7 +5,7 @@ Neighbouring tokens are not independent, so a standard error comes from the mean
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 
 import torch
 from torch import Tensor
@@ -18,7 +18,9 @@ from .scoring import SAMPLED, Scores
 # Student's t for 95%, with 31 degrees of freedom.
 _T = 2.04
 # Two perplexities agree within this many standard errors of their difference, and 0.1% more.
-_ERRORS, _SLACK = 4, 1e-3
+_ERRORS, _SLACK = 5, 1e-3
+# The standard deviation of a normal distribution, in units of its median absolute deviation.
+_SIGMA_PER_MAD = 1.4826
 
 
 def _standard_error(batches: Sequence[float]) -> float:
@@ -59,10 +61,18 @@ def has_same_top_token(original: Scores, other: Scores) -> Tensor:
     return torch.from_numpy((is_best & (ids == other.top_token[:, None])).any(1))
 
 
+def _error_from_rounding(differences: Sequence[float]) -> float:
+    """A fault in a few batches would widen the plain standard error enough to hide itself."""
+    middle = median(differences)
+    robust = _SIGMA_PER_MAD * median(abs(each - middle) for each in differences)
+    return min(_standard_error(differences), robust / math.sqrt(BATCHES))
+
+
 def agreement(recorded: Losses, served: Losses) -> Agreement:
     """Rounding moves each token's loss either way, and a fault moves the mean."""
     differences = [b - a for a, b in zip(recorded.batches, served.batches, strict=True)]
-    difference, tolerance = fmean(differences), _ERRORS * _standard_error(differences) + _SLACK
+    difference = fmean(differences)
+    tolerance = _ERRORS * _error_from_rounding(differences) + _SLACK
     return Agreement(
         perplexity=recorded.perplexity,
         difference=math.expm1(difference),

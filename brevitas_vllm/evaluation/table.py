@@ -70,7 +70,7 @@ def method(report: EvaluationReport) -> str:
     )
 
 
-def verdict(report: EvaluationReport) -> str:
+def _agreement(report: EvaluationReport) -> str:
     compared = [model.recorded for model in report.models if model.recorded]
     if not compared:
         return "No served perplexity was compared with Brevitas'."
@@ -85,15 +85,25 @@ def verdict(report: EvaluationReport) -> str:
             "Check that the original is the right model, and run `verify`."
         )
     return (
-        f"The served perplexity agrees with Brevitas' for {len(compared)} of the "
-        f"{len(report.models)} models. The largest difference is "
-        f"{max(abs(own.difference) for own in compared):.2%}."
+        f"The served perplexity agrees with Brevitas' for every model that has a record "
+        f"({len(compared)} of {len(report.models)}). The largest difference is "
+        f"{max(abs(own.difference) for own in compared):.2%}, and the widest tolerance "
+        f"{max(own.tolerance for own in compared):.2%}."
     )
 
 
-def lines(report: EvaluationReport, layers: int) -> Iterator[str]:
+def verdict(report: EvaluationReport) -> str:
+    failures = (f"FAILED: {name} was not served: {why}" for name, why in report.not_served.items())
+    return "\n".join([*failures, _agreement(report)])
+
+
+def table_lines(report: EvaluationReport) -> Iterator[str]:
     yield from aligned([[printable(cell, keep="") for cell in row] for row in rows(report)])
-    yield from ("", method(report), *report.notes)
+    yield from ("", method(report))
+
+
+def closing_lines(report: EvaluationReport, layers: int) -> Iterator[str]:
+    yield from report.notes
     for model in report.checkpoints:
         if listed := layer_rows(model, layers):
             yield from (
@@ -102,4 +112,4 @@ def lines(report: EvaluationReport, layers: int) -> Iterator[str]:
             )
             yield from (f"  {line}" for line in aligned(listed))
             yield f"  {keep_float_option(model, layers)}"
-    yield from ("", verdict(report))
+    yield from ("", *verdict(report).split("\n"))

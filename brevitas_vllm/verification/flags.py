@@ -22,7 +22,7 @@ _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
 _DTYPE_ALIASES |= {"fp16": "float16", "half": "float16"}
 # Any of these says whether the model is compiled.
 _COMPILATION = {"enforce_eager", "compilation_config", "optimization_level"}
-_ONE_ENGINE = "`verify` follows one engine on this machine"
+_ONE_ENGINE = "this command follows one engine on this machine"
 _OTHER_VALUES = "the engine would then compute other values than the reference, by design"
 # Arguments that `verify` cannot honour unless they have this value, and why.
 _FIXED = {
@@ -48,6 +48,7 @@ class Flags:
     revision: str | None
     download_dir: str | None
     kv_cache_dtype: str
+    max_model_len: int | str | None
 
     def engine_args(self, device: str) -> dict[str, Any]:
         """On a GPU, vLLM's own default applies, which compiles and captures CUDA graphs."""
@@ -99,7 +100,7 @@ def resolve_flags(
     merged = {**facts.simple_args, **given}
     for name, (needed, why) in _FIXED.items():
         if merged.get(name, needed) != needed and (name, merged[name]) not in _HARMLESS:
-            raise RefusedError(f"Cannot verify with {name}={merged[name]!r}: {why}.")
+            raise RefusedError(f"Cannot use {name}={merged[name]!r}: {why}.")
     size = merged.get("tensor_parallel_size", 1) if tp is None else tp
     stages = merged.get("pipeline_parallel_size", 1)
     if not (isinstance(size, int) and isinstance(stages, int)):
@@ -109,5 +110,5 @@ def resolve_flags(
     given |= {"pipeline_parallel_size": stages} if stages != 1 else {}
     served = parse_dtype(dtype or merged.get("dtype", "auto"))
     hub = merged.get("revision"), merged.get("download_dir")
-    cache = merged.get("kv_cache_dtype", "auto")
-    return Flags(size, served, given, file, facts.names, facts.ignored, *hub, cache)
+    cache = merged.get("kv_cache_dtype", "auto"), merged.get("max_model_len")
+    return Flags(size, served, given, file, facts.names, facts.ignored, *hub, *cache)

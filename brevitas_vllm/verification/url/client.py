@@ -5,9 +5,9 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import groupby
+from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -184,15 +184,15 @@ class ServerClient:
         """Sends all at once. With `echo`, the answers have the prompts' log-probabilities too."""
         by_length = sorted(requests, key=lambda request: -request.max_tokens)
         batches = [list(some) for _, some in groupby(by_length, lambda each: each.max_tokens)]
-        pool = ThreadPoolExecutor(len(batches))
-        futures = [pool.submit(self._complete, batch, echo) for batch in batches]
-        pool.shutdown(wait=False)
         answers, turned_away = [], []
-        for batch, future in zip(batches, futures, strict=True):
-            try:
-                answers += future.result()
-            except _BusyError:
-                turned_away += batch
+        # Python does not wait for this pool's threads as it exits, so Ctrl-C takes effect at once.
+        with ThreadPool(len(batches)) as pool:
+            pending = [pool.apply_async(self._complete, (batch, echo)) for batch in batches]
+            for batch, result in zip(batches, pending, strict=True):
+                try:
+                    answers += result.get()
+                except _BusyError:
+                    turned_away += batch
         # A batch that is larger than the server's queue would never be admitted.
         for request in turned_away:
             self.was_throttled = True
