@@ -28,8 +28,8 @@ def brevitas(folder, scheme, seed, name="mixtral"):
     return exported_model(folder, name, [SCHEMES[scheme]], seed, torch.float32, VOCABULARY)
 
 
-def floats(folder, seed):
-    model = tiny_model("mixtral", torch.float32, 1, seed)
+def floats(folder, seed, name="mixtral"):
+    model = tiny_model(name, torch.float32, 1, seed)
     model.save_pretrained(folder)
     return Exported(model, folder)
 
@@ -47,6 +47,8 @@ TARGETS = {
 DRAFT_MODELS = TARGETS | {
     "brevitas": partial(brevitas, scheme="w4a16"),
     "attention": partial(attention, row="kv-int4"),
+    # vLLM cannot run a draft with experts for a target without any.
+    "dense": partial(floats, name="llama"),
     "fp8_cache": partial(attention, row="kv-fp8"),
     "softmax": partial(attention, row="qkvs-int4"),
 }
@@ -62,13 +64,14 @@ def _keys_lead_to_their_layers(worker):
 
     by_key = worker.vllm_config.compilation_config.static_forward_context
     layers = *served_layers(worker.get_model()), *served_layers(worker.get_draft_model())
-    return {by_key[layer.quant_method._key] is layer for layer in layers} == {True}
+    return {by_key[layer.quant_method._key] is layer for layer in layers}
 
 
-def _save_drafts(file, llm):
+def _save_drafts(file, has_layers, llm):
     from vllm import SamplingParams
 
-    assert all(llm.collective_rpc(_keys_lead_to_their_layers))
+    for found in llm.collective_rpc(_keys_lead_to_their_layers):
+        assert found == ({True} if has_layers else set())
     engine = llm.llm_engine
     engine.add_request("first", PROMPT, SamplingParams(temperature=0, detokenize=False))
     sampled = list(engine.step()[0].outputs[0].token_ids)
@@ -91,7 +94,7 @@ def speculating(draft, method="draft_model"):
         ("brevitas", "float", 1),
         ("float", "brevitas", 1),
         ("attention", "attention", 2),
-        ("attention", "float", 1),
+        ("attention", "dense", 1),
         ("float", "fp8_cache", 1),
         ("attention", "softmax", 1),
     ],
@@ -100,9 +103,10 @@ def test_the_target_passes_lockstep_and_the_drafts_are_the_draft_models_own(
     engines, tmp_path, target, draft, tp
 ):
     first, second = tmp_path / "target", tmp_path / "draft"
+    has_layers = "brevitas" in (target, draft)
     TARGETS[target](first, seed=0)
     draft = DRAFT_MODELS[draft](second, seed=1)
-    script = WithScript(engines, [partial(_save_drafts, tmp_path / "drafts")])
+    script = WithScript(engines, [partial(_save_drafts, tmp_path / "drafts", has_layers)])
     setup = Setup(first, tp, engine_args=speculating(second))
     outcome = run_lockstep(script, default_reference(open_checkpoint(first)), setup)
     assert outcome.findings

@@ -104,6 +104,7 @@ SOUND = {
     "weights-fp32": (build_weight_only, "types", "llama", "fp32"),
     "weights-bf16": (build_weight_only, "types", "llama", "bf16"),
     "activations-bf16": (build, "types", "llama", "bf16"),
+    "experts-bf16": (build_weight_only, "types", "nemotron_h", "bf16"),
     "experts-fp32": (build, "types", "mixtral", "fp32"),
 }
 
@@ -112,7 +113,7 @@ SOUND = {
 def sound(request, tmp_path_factory):
     builder, table, architecture, dtype = SOUND[request.param]
     folder = tmp_path_factory.mktemp("sound")
-    export(builder(table, architecture, dtype, **LONG_CONFIGS[architecture]).model, folder)
+    export(builder(table, architecture, dtype, **LONG_CONFIGS.get(architecture, {})).model, folder)
     with serving_tiny(folder, f"--dtype={dtype_name(DTYPES[dtype])}") as url:
         yield folder, url
 

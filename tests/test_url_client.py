@@ -4,6 +4,7 @@ import socket
 import sys
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from brevitas_vllm.cli import main
 from brevitas_vllm.errors import RefusedError
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.verification.url import client
+from brevitas_vllm.verification.url.answers import Answer
 from brevitas_vllm.verification.url.client import ServerClient, base_url
+from brevitas_vllm.verification.url.spread import Spread
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import FEATURES
 from mutants import url as mutants_url
@@ -224,3 +227,18 @@ def test_a_server_too_short_for_any_workload_proves_nothing(verify):
 def test_the_mutants_that_do_not_apply_exist():
     assert mutants_url._BY_NAME.keys() <= MUTANTS.keys()
     assert mutants_url._BY_KIND.keys() <= {mutant.kind for mutant in MUTANTS.values()}
+
+
+@pytest.mark.parametrize(("flipping_seed", "passes"), [(9, True), (None, False)])
+def test_one_large_error_passes_only_if_some_rounding_gives_it_too(flipping_seed, passes):
+    def simulated_scores(_, noise=None):
+        errors = torch.full((120, 1), 0.0 if noise is None else 0.01)
+        errors[7] += noise is not None and noise == flipping_seed
+        return errors
+
+    served = torch.full((120, 1), 0.01).index_fill(0, torch.tensor(7), 1.0)
+    scorer = SimpleNamespace(scores=simulated_scores)
+    spread = Spread("long", [Answer([5] * 121, 121, served.long(), served)], scorer)
+    assert not all(finding.distance.ok for finding in spread.compare(served))
+    spread.look_for_rare_flips(served, scorer)
+    assert all(finding.distance.ok for finding in spread.compare(served)) == passes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...lockstep.reference import Reference
 from ...models.names import block_of, expert_of, in_tower
 from .scoring import ScaleFault, Scorer
-from .spread import NOISY_RUNS, Spread
+from .spread import MOST_NOISY_RUNS, Spread
 
 # The powers of two from about a millionth to 100%.
 _SIZES = [2.0**exponent for exponent in range(-20, 1)]
@@ -38,8 +38,11 @@ class Sensitivity:
 def _smallest_seen(spread: Spread, scorer: Scorer, paths: Collection[str]) -> float | None:
     def is_seen(size: float) -> bool:
         # A faulty engine rounds too, so this run has noise, from a seed that the bound has not had.
-        scores = scorer.scores(spread.answers, NOISY_RUNS, ScaleFault(paths, size))
-        return not all(finding.distance.ok for finding in spread.compare(scores))
+        scores = scorer.scores(spread.answers, MOST_NOISY_RUNS, ScaleFault(paths, size))
+        findings = list(spread.compare(scores))
+        # A maximum may fail by a rare flip, which would be taken for the fault.
+        medians = [finding for finding in findings if finding.is_median]
+        return not all(finding.distance.ok for finding in medians or findings)
 
     index = bisect_left(_SIZES, True, key=is_seen)
     return _SIZES[index] if index < len(_SIZES) else None

@@ -11,6 +11,8 @@ from .answers import Answer
 from .scoring import Scorer
 
 NOISY_RUNS = 3
+# A near tie that the server has flipped may not flip in those runs, but it does in this many.
+MOST_NOISY_RUNS = 16
 # The noise is about as large as a sound engine's rounding. The errors of two sound attention
 # routines have been seen to differ by a factor of about 3, and this leaves room above that.
 SPREAD_FACTOR = 4.0
@@ -24,6 +26,10 @@ class LogprobFinding:
     measure: str
     distance: Distance
     where: str
+
+    @property
+    def is_median(self) -> bool:
+        return self.measure.endswith("median")
 
     def __str__(self) -> str:
         return f"{self.workload}, {self.measure}: error {self.distance} ({self.where})"
@@ -56,6 +62,15 @@ class Spread:
             return place
         first = min(self._places[at][1] for at in beyond.nonzero().flatten().tolist())
         return f"{place}; {int(beyond.sum()):,} positions fail, from position {first} on"
+
+    def look_for_rare_flips(self, scores: Tensor, scorer: Scorer) -> None:
+        """Adds noisy runs while only maxima fail, as they would if a rare flip were the cause."""
+        while len(self._spread) < MOST_NOISY_RUNS:
+            failures = [finding for finding in self.compare(scores) if not finding.distance.ok]
+            if not failures or any(finding.is_median for finding in failures):
+                return
+            errors = self._errors(scorer.scores(self.answers, noise=len(self._spread)))
+            self._spread = torch.cat([self._spread, errors[None]])
 
     def compare(self, scores: Tensor) -> Iterator[LogprobFinding]:
         """The median shows a small fault everywhere, and the maximum a large one anywhere."""

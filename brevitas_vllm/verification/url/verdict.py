@@ -55,8 +55,8 @@ class ServerVerdict:
         lines = [
             f"Server: {self.server}",
             f"Reference: {self.reference}",
-            f"Bounds: {SPREAD_FACTOR:g} times the reference's own spread, over {NOISY_RUNS} runs "
-            "with rounding noise",
+            f"Bounds: {SPREAD_FACTOR:g} times the reference's own spread, over {NOISY_RUNS} or "
+            "more runs with rounding noise",
         ]
         for title, reached in ("Ran:", True), ("Did not reach its regime:", False):
             own = [f"  {name}: {x}" for name, x in self.coverage.items() if x.reached == reached]

@@ -101,7 +101,9 @@ def check_server(
         if answers:
             _check_answers(answers, text.vocab_size)
             progress(f"Measuring the spread of {name}")
-            spreads.append(Spread(name, answers, scorer))
+            spreads.append(spread := Spread(name, answers, scorer))
+            if has_thresholds(reference):
+                spread.look_for_rare_flips(server_scores(answers), scorer)
     if not all(spread.is_finite for spread in spreads):
         raise RefusedError(
             f"The reference overflows in {dtype_name(reference.model.dtype)}, so it gives no "
