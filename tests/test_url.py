@@ -38,7 +38,7 @@ def served(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(served):
-    flags = "--dtype=float32", "--max-logprobs=3", "--enable-prompt-tokens-details"
+    flags = "--dtype=float32", "--max-logprobs=5", "--enable-prompt-tokens-details"
     names = "--served-model-name", "first", "second"
     with serving_tiny(served, *flags, *names, VLLM_API_KEY=KEY) as url:
         yield url
@@ -47,11 +47,12 @@ def url(served):
 def test_a_sound_server_is_consistent_and_not_said_to_pass_lockstep(served, url, capsys):
     assert main(["verify", str(served), "--url", url, "--model", "second"]) == 0
     out, err = capsys.readouterr()
-    assert "model second; up to 256 tokens, 4 log-probabilities at each" in out
+    assert "model second; up to 256 tokens, 6 log-probabilities at each" in out
     assert "long: a request of 256 tokens" in out
     assert "of which 70 were sent at once" in out
     assert "with cache hits of up to 240 tokens" in out
-    assert re.search("^CONSISTENT: all 9 comparisons .* not lockstep", out, re.MULTILINE)
+    assert "sampled: 1,392 draws, all with a top-k of 3" in out
+    assert re.search("^CONSISTENT: all 19 comparisons .* not lockstep", out, re.MULTILINE)
     assert "PASSED" not in out
     assert KEY not in out + err
 
@@ -158,5 +159,6 @@ def test_a_float_model_on_a_server_with_tight_limits(tmp_path):
     assert verdict.passed
     assert "turned batches away" in verdict.coverage["crowded"].summary
     assert "no hit in its prefix cache" in verdict.coverage["prefix"].summary
+    assert "needs a --max-logprobs of 4" in verdict.coverage["sampled"].summary
     assert in_float32.failures
     assert "Give both commands the same --dtype" in in_float32.notes[-1]

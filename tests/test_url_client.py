@@ -54,7 +54,7 @@ def verify(source, capsys):
         (["--engine-arg=block_size=32"], "--engine-arg cannot go with --url"),
         (["--lora=adapter"], "--lora cannot go with --url"),
         (["--report=report"], "--report cannot go with --url"),
-        (["--workload=long,sampled"], "--url has no workload 'sampled'"),
+        (["--workload=long,preempted"], "--url has no workload 'preempted'"),
         (["--dtype=int8"], "The dtype 'int8' is none of"),
         (["--timeout=0"], "--timeout is 0"),
         (["--timeout=nan"], "--timeout is nan"),
@@ -220,7 +220,7 @@ def test_a_server_too_short_for_any_workload_proves_nothing(verify):
     with simulated_server(sound, {"data": [{"id": "tiny", "max_model_len": 8}]}) as (url, _):
         status, printed = verify("--url", url)
     assert status == 1
-    assert printed.count("it does not fit a max_model_len of 8") == 3
+    assert printed.count("it does not fit a max_model_len of 8") == 4
     assert "INCONCLUSIVE: no workload reached its regime" in printed
 
 

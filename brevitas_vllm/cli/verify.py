@@ -50,8 +50,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--report", metavar="DIR", help="write the report and any failures there")
     server = parser.add_argument_group(
         "a running server",
-        "Compares only log-probabilities, under long, crowded and prefix. Any API key is read from "
-        "VLLM_API_KEY, and --dtype says what the server computes in.",
+        "Compares only log-probabilities, under long, crowded, prefix and sampled. Any API key is "
+        "read from VLLM_API_KEY, and --dtype says what the server computes in.",
     )
     server.add_argument("--url", help="check this OpenAI-compatible server, and start no engine")
     server.add_argument("--model", metavar="NAME", help="the served model, if there are several")

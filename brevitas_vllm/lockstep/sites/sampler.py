@@ -1,9 +1,5 @@
-"""The tokens and log-probabilities that a request got, given the logits that the engine computed.
+"""The tokens and log-probabilities that a request got, given the engine's own logits."""
 
-vLLM applies the bias and the allowed tokens, then the temperature, min-p, top-k and top-p.
-"""
-
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...numerics.bounds import closest, compare_likelihoods, logprob_bound
+from ..draws import check_token, log_ratios, surely_kept
 from ..engine_run import EngineRun
 from ..findings import Finding
 from ..reference import Reference
@@ -21,8 +18,6 @@ from .base import Site
 from .logits import LOGITS, LogitsSite
 
 SAMPLER = "sampler"
-# The draws are tested against the distributions whose logits are scaled by each of these.
-_OTHER_SCALES = torch.tensor([-4, -2, -1, 1, 2, 4], dtype=torch.float64).div(4).exp2()
 
 
 @dataclass(frozen=True)
@@ -65,25 +60,6 @@ def _scores(logits: Tensor, sampling: Sampling) -> Tensor:
     return scores / (sampling.temperature or 1.0)
 
 
-def _check_token(draw: _Draw, scores: Tensor, bound: float) -> Iterator[tuple[str, float, float]]:
-    """Tokens that tie are all allowed, since a sampler may keep any of them."""
-    sampling, score = draw.sampling, scores[draw.token]
-    yield "tokens that are not allowed", float(score == -torch.inf), 0
-    if not sampling.temperature:
-        yield "greedy tokens that are not the likeliest", float(score < scores.max()), 0
-        return
-    if sampling.min_p:
-        lowest = scores.max() + math.log(sampling.min_p)
-        yield "below min-p", max(0.0, float(lowest - score)), bound
-        scores = scores[scores >= lowest - bound]
-    if 0 < sampling.top_k < len(scores):
-        yield "tokens outside top-k", float((scores > score).sum() >= sampling.top_k), 0
-        scores = scores[scores >= scores.topk(sampling.top_k).values[-1]]
-    if sampling.top_p < 1:
-        likelier = float(scores.softmax(0)[scores > score].sum())
-        yield "beyond top-p", max(0.0, likelier - sampling.top_p), bound
-
-
 def _check_logprobs(
     draw: _Draw, values: Tensor, bound: float
 ) -> Iterator[tuple[str, float, float]]:
@@ -94,36 +70,6 @@ def _check_logprobs(
     likeliest = values.topk(count).values
     complete = torch.equal(expected.sort(descending=True).values[:count], likeliest)
     yield "log-probabilities that are missing", float(not (complete and draw.token in returned)), 0
-
-
-def _surely_kept(scores: Tensor, sampling: Sampling, bound: float) -> Tensor:
-    """The scores of the tokens that any sound sampler keeps, however it rounds or breaks ties."""
-    if sampling.min_p:
-        scores = scores[scores >= scores.max() + math.log(sampling.min_p) + bound]
-    if 0 < sampling.top_k < len(scores):
-        scores = scores[scores > scores.topk(sampling.top_k + 1).values[-1]]
-    if sampling.top_p < 1:
-        scores = scores.sort(descending=True).values
-        shares = scores.softmax(0)
-        doubtful = scores[shares.cumsum(0) - shares >= sampling.top_p - bound]
-        scores = scores[scores > doubtful[0]] if len(doubtful) else scores
-    return scores[scores > -torch.inf]
-
-
-def _log_ratios(kept: Tensor, score: Tensor) -> Tensor:
-    """How much likelier a draw is under each of the other distributions, as a logarithm.
-
-    Given that it is among the tokens that are surely `kept`, its distribution is known exactly.
-    """
-    own = score - kept.logsumexp(0)
-    scaled = score * _OTHER_SCALES - (kept * _OTHER_SCALES[:, None]).logsumexp(1)
-    # A sampler that truncates too much keeps only the likeliest tokens. It may do so for only some
-    # requests, so each of these distributions is mixed half and half with the right one.
-    counts = [max(1, len(kept) // part) for part in (2, 4, 16, len(kept))]
-    lowest = kept.topk(counts[0]).values[[count - 1 for count in counts]]
-    narrowed = score - kept.where(kept >= lowest[:, None], -torch.inf).logsumexp(1)
-    mixed = narrowed.where(score >= lowest, -torch.inf).logaddexp(own) - math.log(2)
-    return torch.cat([scaled, mixed]) - own
 
 
 def _groups(sampling: Sampling) -> list[str]:
@@ -156,7 +102,7 @@ class SamplerSite(Site):
             logits = recorded.calls[step][rank].output[index]
             scores = _scores(logits.double(), sampling)
             bound = float(logprob_bound(torch.stack([logits.double(), scores])).max())
-            checks = list(_check_token(draw, scores, bound))
+            checks = list(check_token(sampling, scores, scores[draw.token], bound))
             if sampling.logprobs is not None and mode.startswith("raw"):
                 values = logits.double() if mode == "raw_logits" else logits.double().log_softmax(0)
                 checks += _check_logprobs(draw, values, bound)
@@ -166,9 +112,9 @@ class SamplerSite(Site):
                 if torch.equal(seeded[key][0], logits):
                     checks += [("other tokens from one seed", draw.token != seeded[key][1], 0)]
             elif sampling.temperature:
-                kept, score = _surely_kept(scores, sampling, bound), scores[draw.token]
+                kept, score = surely_kept(scores, sampling, bound), scores[draw.token]
                 for group in _groups(sampling) if len(kept) and score >= kept.min() else ():
-                    ratios[group].append((draw.row, _log_ratios(kept, score)))
+                    ratios[group].append((draw.row, log_ratios(kept, score)))
             seeded.setdefault(key, (logits, draw.token))
             for measure, error, allowed in checks:
                 results[measure].append((draw.row, error, allowed))

@@ -1,12 +1,14 @@
 """What an OpenAI-compatible server answers, checked and turned into tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import torch
 from pydantic import BaseModel, Field, StringConstraints
 from torch import Tensor
+
+from ...lockstep.requests import Sampling
 
 # JSON has no infinity, so the API gives this for any lower log-probability.
 LOWEST_LOGPROB = -9999.0
@@ -60,6 +62,7 @@ class Answer:
     ids: Tensor
     logprobs: Tensor
     cached_tokens: int | None = None  # It is None if the server does not say.
+    sampling: Sampling = field(default_factory=Sampling)
 
     @property
     def positions(self) -> Tensor:

@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -23,12 +24,12 @@ DEFAULT_TIMEOUT = 600.0
 RETRIES = 5
 _LIKELIEST_TOKENS = 10
 _CAP = re.compile(r"logprobs of \d+, which is greater than max allowed: (\d+)")
+_SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p", "seed"
 _BUSY = 429, 503
 _KEY_REFUSED = 401, 403
 _QUOTED_CHARACTERS = 300
 _FIXED_FIELDS = {
-    # A server takes its defaults for these from generation_config.json.
-    "temperature": 0,
+    # A server takes its defaults for these and the sampling from generation_config.json.
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "repetition_penalty": 1,
@@ -174,16 +175,19 @@ class ServerClient:
             "logprobs": self.top,
             "logit_bias": bias or None,
             "cache_salt": self._cache_salt,
+            **{name: getattr(first.sampling, name) for name in _SAMPLING_FIELDS},
         }
         with self._naming_errors("completions"):
             # The client deprecates its own method for this route, but a chat takes no token ids.
             answer = self._client.post("/completions", body=body | _FIXED_FIELDS, cast_to=bytes)
-            return read_answers(answer, prompts, echo, self.top)
+            answers = read_answers(answer, prompts, echo, self.top)
+        return [replace(each, sampling=first.sampling) for each in answers]
 
     def answers(self, requests: Sequence[Request], echo: bool) -> list[Answer]:
         """Sends all at once. With `echo`, the answers have the prompts' log-probabilities too."""
         by_length = sorted(requests, key=lambda request: -request.max_tokens)
-        batches = [list(some) for _, some in groupby(by_length, lambda each: each.max_tokens)]
+        alike = groupby(by_length, lambda each: (each.max_tokens, each.sampling))
+        batches = [list(some) for _, some in alike]
         answers, turned_away = [], []
         # Python does not wait for this pool's threads as it exits, so Ctrl-C takes effect at once.
         with ThreadPool(len(batches)) as pool:

@@ -18,6 +18,7 @@ from ..flags import parse_dtype
 from ..run import default_reference
 from .answers import Answer
 from .client import DEFAULT_TIMEOUT, ServerClient
+from .draws import check_draws
 from .scoring import Scorer, has_thresholds, server_scores
 from .sensitivity import measure_sensitivity
 from .spread import Spread
@@ -73,6 +74,8 @@ def _notes(reference: Reference, has_failed: bool) -> Iterator[str]:
         )
     if hasattr(reference.model.config, "vision_config"):
         yield "Only text was compared, no image."
+    if has_failed:
+        yield "The server must have vLLM's default --logprobs-mode, raw_logprobs."
     if has_failed and dtype != torch.bfloat16:
         yield (
             f"The bounds are those of {dtype_name(dtype)}, and the API does not say what the "
@@ -110,6 +113,7 @@ def check_server(
             "bound. Serve and verify in a dtype with a wider range."
         )
     findings = [each for x in spreads for each in x.compare(server_scores(x.answers))]
+    findings += [each for x in spreads for each in check_draws(x.workload, x.answers)]
     has_failed, sensitivity = not all(each.distance.ok for each in findings), None
     if spreads and not has_failed:
         progress("Planting faults in the reference")

@@ -1,4 +1,4 @@
-"""Lockstep's long, crowded and prefix workloads, as far as a client can run them."""
+"""Lockstep's long, crowded, prefix and sampled workloads, as far as a client can run them."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from ...errors import RefusedError
 from ...lockstep.requests import Request, Sampling, reserved_tokens, text_tokens
 from ...lockstep.workloads import plans
 from ...lockstep.workloads.base import Coverage, EngineFacts, Plan, Prompts, position_limits
@@ -20,9 +21,17 @@ _MORE_TOKENS = 8
 # 500 in some recurrent models. So `prefix` is planned for the first, and has a long prefix too.
 _BLOCK_SIZE, _LONG_PREFIX = 16, 600
 _LOWEST_BIAS = -100.0
+# The settings of `sampled`, each with its number of requests. A wrong temperature needs most draws.
+_SAMPLINGS = (
+    (Sampling(0.5), 32),
+    (Sampling(2.0), 8),
+    (Sampling(1.0, min_p=0.5), 8),
+    (Sampling(1.0, top_p=0.6), 8),
+)
+_DRAWS, _LEAST_TOP_K = 16, 2
 
 
-def _assumed_facts(config: Any, max_model_len: int) -> EngineFacts:
+def _assumed_facts(config: Any, max_model_len: int, max_logprobs: int) -> EngineFacts:
     """The plans read only the sizes and limits, and whether there is a prefix cache."""
     text = config.get_text_config()
     return EngineFacts(
@@ -33,7 +42,7 @@ def _assumed_facts(config: Any, max_model_len: int) -> EngineFacts:
         enable_chunked_prefill=True,
         enable_prefix_caching=True,
         speculative=False,
-        max_logprobs=0,
+        max_logprobs=max_logprobs,
         logprobs_mode="raw_logprobs",
         compiled=False,
         cudagraph_mode="NONE",
@@ -49,6 +58,25 @@ def _prefix(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     more = (replace(each, tokens=shared + prompts.tokens(2)) for each in (first, last))
     # vLLM reports the cache hits of only the last prompt of a batch, so the long one comes last.
     return Plan([*plan.requests, *more])
+
+
+def _sampled(prompts: Prompts, facts: EngineFacts) -> Plan | str:
+    if facts.max_model_len < 2 + _DRAWS:
+        return "its requests are too long"
+
+    def request(sampling: Sampling) -> Request:
+        sampling = replace(sampling, top_k=facts.max_logprobs - 2)
+        return Request(prompts.tokens(2), max_tokens=_DRAWS, sampling=sampling)
+
+    requests = [request(each) for each, count in _SAMPLINGS for _ in range(count)]
+    # Each twin is sent alone, since another batch may round its logits differently.
+    twin = request(Sampling(2.0, seed=prompts.seed()))
+    return Plan([*requests, replace(twin, arrival=1), replace(twin, arrival=2)])
+
+
+def _sampled_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    draws, top_k = sum(len(answer.ids) for answer in answers), answers[0].sampling.top_k
+    return Coverage(True, f"{draws:,} draws, all with a top-k of {top_k}")
 
 
 def _long_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
@@ -81,20 +109,26 @@ class ServerWorkload:
     # Whether the prompts' log-probabilities are asked for. vLLM then does not read its cache.
     echo: bool = True
     needs_batches: bool = False
+    samples: bool = False
 
 
 SERVER_WORKLOADS = {
     "long": ServerWorkload(plans.long, _long_coverage),
     "crowded": ServerWorkload(plans.crowded, _crowded_coverage, needs_batches=True),
     "prefix": ServerWorkload(_prefix, _prefix_coverage, echo=False),
+    "sampled": ServerWorkload(_sampled, _sampled_coverage, echo=False, samples=True),
 }
 
 
 def _waves(plan: Plan, config: Any) -> Waves:
     # A decoded token that stands for an image would make the reference look for one.
-    greedy = Sampling(logit_bias=dict.fromkeys(reserved_tokens(config), _LOWEST_BIAS))
+    bias = dict.fromkeys(reserved_tokens(config), _LOWEST_BIAS)
     requests = [
-        replace(each, max_tokens=each.max_tokens + _MORE_TOKENS, sampling=greedy)
+        replace(
+            each,
+            max_tokens=each.max_tokens + _MORE_TOKENS,
+            sampling=replace(each.sampling, logit_bias=bias),
+        )
         for each in sorted(plan.requests, key=lambda each: each.arrival)
     ]
     return [list(wave) for _, wave in groupby(requests, lambda each: each.arrival)]
@@ -103,13 +137,21 @@ def _waves(plan: Plan, config: Any) -> Waves:
 def run_workload(
     name: str, server: ServerClient, config: Any, max_model_len: int, seed: int
 ) -> tuple[list[Answer], Coverage]:
-    workload, facts = SERVER_WORKLOADS[name], _assumed_facts(config, max_model_len)
+    workload, facts = SERVER_WORKLOADS[name], _assumed_facts(config, max_model_len, server.top)
     prompts = Prompts(text_tokens(config), (), random.Random(f"{seed} {name}"))
     plan = workload.plan(prompts, replace(facts, max_model_len=max_model_len - _MORE_TOKENS))
     if isinstance(plan, str):
         return [], Coverage(False, f"it does not fit a max_model_len of {max_model_len}")
+    if workload.samples and server.top - 2 < _LEAST_TOP_K:
+        return [], Coverage(False, f"it needs a --max-logprobs of {_LEAST_TOP_K + 2} or more")
     waves, server.was_throttled = _waves(plan, config), False
-    answers = [answer for wave in waves for answer in server.answers(wave, workload.echo)]
+    try:
+        answers = [answer for wave in waves for answer in server.answers(wave, workload.echo)]
+    except RefusedError as error:
+        # With speculative decoding, for one, vLLM refuses min-p.
+        if not workload.samples:
+            raise
+        return [], Coverage(False, str(error))
     if workload.needs_batches and server.was_throttled:
         why = "the server turned batches away, so their requests went one at a time"
         return answers, Coverage(False, why)
