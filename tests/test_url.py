@@ -51,7 +51,7 @@ def test_a_sound_server_is_consistent_and_not_said_to_pass_lockstep(served, url,
     assert "long: a request of 256 tokens" in out
     assert "of which 70 were sent at once" in out
     assert "with cache hits of up to 240 tokens" in out
-    assert "sampled: 1,392 draws, all with a top-k of 3" in out
+    assert "sampled: 1,416 draws, all with a top-k of 3" in out
     assert re.search("^CONSISTENT: all 19 comparisons .* not lockstep", out, re.MULTILINE)
     assert "PASSED" not in out
     assert KEY not in out + err

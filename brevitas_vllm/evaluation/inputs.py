@@ -1,5 +1,6 @@
 """Finds the checkpoints, their original and the text, and checks them before an engine starts."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +44,8 @@ def _only_one(values: Sequence[_Value], what: str, option: str) -> _Value:
 def _still_there(name: str, what: str, option: str) -> str:
     if Path(name).is_absolute() and not Path(name).exists():
         raise RefusedError(f"The recorded {what} is no longer at {name}. Name it with {option}.")
-    return name
+    # A report is meant to be shared, so it names what is nearby as the user would.
+    return os.path.relpath(name) if Path(name).is_relative_to(Path.cwd()) else name
 
 
 def _open_quantized(name: str) -> Checkpoint:
@@ -82,7 +84,7 @@ def find_inputs(
                 recorded[name] = own
     if not original:
         original, revision = _only_one(originals, "float model", "--original")
-        _still_there(original, "float model", "--original")
+        original = _still_there(original, "float model", "--original")
     if not text:
         text, recorded_field = _only_one(texts, "text", "--text")
         text, field = _still_there(text, "text", "--text"), field or recorded_field

@@ -39,14 +39,15 @@ def _same_tokens(first: Answer, second: Answer) -> Iterator[bool]:
 def check_draws(workload: str, answers: Sequence[Answer]) -> Iterator[LogprobFinding]:
     results: dict[str, list[tuple[float, float]]] = defaultdict(list)
     ratios: dict[str, list[Tensor]] = defaultdict(list)
-    seeded: dict[int, Answer] = {}
+    seeded: list[Answer] = []
     for answer in (each for each in answers if each.sampling.temperature):
         sampling = answer.sampling
         if sampling.seed is not None:
-            # Requests that share a seed are no independent draws.
-            if (first := seeded.setdefault(sampling.seed, answer)) is not answer:
-                for same in _same_tokens(first, answer):
+            # The seeded requests all have one prompt and seed, so they are no independent draws.
+            for twin in seeded:
+                for same in _same_tokens(twin, answer):
                     results["other tokens from one seed"].append((not same, 0))
+            seeded.append(answer)
             continue
         for scores, score in _known_draws(answer):
             for measure, error, bound in check_token(sampling, scores, score, _ROUNDING):

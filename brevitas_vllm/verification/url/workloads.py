@@ -69,9 +69,9 @@ def _sampled(prompts: Prompts, facts: EngineFacts) -> Plan | str:
         return Request(prompts.tokens(2), max_tokens=_DRAWS, sampling=sampling)
 
     requests = [request(each) for each, count in _SAMPLINGS for _ in range(count)]
-    # Each twin is sent alone, since another batch may round its logits differently.
+    # Twins have the same prompt and seed. One runs alone, and then two share a batch.
     twin = request(Sampling(2.0, seed=prompts.seed()))
-    return Plan([*requests, replace(twin, arrival=1), replace(twin, arrival=2)])
+    return Plan([*requests, *(replace(twin, arrival=at) for at in (1, 2, 2))])
 
 
 def _sampled_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
