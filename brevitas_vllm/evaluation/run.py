@@ -122,7 +122,8 @@ def check_flags(engines: Engines, inputs: EvaluationInputs, flags: Flags) -> Non
             "One revision cannot stand for several models. Leave it out, and name a folder with "
             "that revision's files."
         )
-    for checkpoint in inputs.original, *inputs.checkpoints.values():
+    models: list[Checkpoint | FloatCheckpoint] = [inputs.original, *inputs.checkpoints.values()]
+    for checkpoint in models:
         check_tp(checkpoint, flags.tp)
         served_dtype(checkpoint, engines.platform, flags.dtype)
 
@@ -166,7 +167,7 @@ def run_evaluation(
             bytes=_weight_bytes(checkpoint.folder),
             perplexity=statistics.exp_of_mean(losses),
             speed=measured.speed,
-            recorded=recorded and statistics.agreement(recorded, summarized(losses)),
+            recorded=statistics.agreement(recorded, summarized(losses)) if recorded else None,
             tasks=measured.tasks,
         ), measured.scores
 

@@ -12,6 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 TOP = SAMPLED = 64
+_SCORING: dict[str, Any] = {
+    "max_tokens": 1,
+    "temperature": 0,
+    "detokenize": False,
+    "flat_logprobs": True,
+}
 
 
 @dataclass(frozen=True)
@@ -30,11 +36,10 @@ def _score(llm: Any, windows: Sequence[list[int]], asked: NDArray[np.int32], top
     from vllm import SamplingParams
 
     rows = np.split(asked, np.cumsum([len(window) - 1 for window in windows])[:-1])
-    options = {"max_tokens": 1, "temperature": 0, "detokenize": False, "flat_logprobs": True}
     parts = []
     # A window runs alone, as it does in Brevitas. A dynamic per-tensor scale would show otherwise.
     for window, own in zip(windows, rows, strict=True):
-        sampling = SamplingParams(prompt_logprobs=top, prompt_logprob_token_ids=own, **options)
+        sampling = SamplingParams(prompt_logprobs=top, prompt_logprob_token_ids=own, **_SCORING)
         output = llm.generate({"prompt_token_ids": window}, sampling, use_tqdm=False)[0]
         flat = output.prompt_logprobs
         ids = np.array(flat.token_ids, np.int32).reshape(len(own), 1 + top)

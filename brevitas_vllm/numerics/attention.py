@@ -34,7 +34,8 @@ def quantized_heads(result: Quantized | Tensor, tokens: int) -> QuantizedHeads:
 
     wide = result.widened()
     zero_point = None if wide.zero_point is None else by_token(wide.zero_point)
-    return QuantizedHeads(*map(by_token, (result.dequantize(), wide.codes, wide.scale)), zero_point)
+    values, codes, scale = map(by_token, (result.dequantize(), wide.codes, wide.scale))
+    return QuantizedHeads(values, codes, scale, zero_point)
 
 
 def latest_keys(positions: Tensor, counts: Tensor | int, length: int) -> Tensor:

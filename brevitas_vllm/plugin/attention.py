@@ -44,7 +44,7 @@ def _lacks(layer: AttentionLayer, arguments: Mapping[str, Any]) -> Iterator[str]
 
 
 def _softmax_lacks(layer: AttentionLayer, arguments: Mapping[str, Any]) -> Iterator[str]:
-    config = get_current_vllm_config()
+    config: Any = get_current_vllm_config()
     for name, value in arguments.items():
         if name not in _PLAIN and value is not None and value is not False:
             yield "this model's kind of mask" if name == "attn_backend" else name
@@ -84,7 +84,7 @@ def _build_quantized(
 ) -> None:
     for what in _lacks(own, arguments):
         raise REFUSALS["vllm-attention"].error(own.name, what=what)
-    config = get_current_vllm_config()
+    config: Any = get_current_vllm_config()
     placement = Placement(config.model_config.dtype, torch.empty(0).device)
     sizes = arguments["num_heads"], arguments["scale"]
     quantizers = AttentionQuantizers(own, checkpoint.read_extras, placement, *sizes)
@@ -138,12 +138,13 @@ def _wrap_attention() -> None:
         return build(layer, given)
 
     vars(build_any)["is_brevitas"] = True
-    Attention.__init__ = build_any  # type: ignore[method-assign]
+    Attention.__init__ = build_any  # type: ignore[assignment,method-assign]
 
 
 def prepare_attention(manifest: Manifest) -> None:
     """Call this as vLLM begins to build the model."""
-    config, layers = get_current_vllm_config(), manifest.attention_layers.values()
+    config: Any = get_current_vllm_config()
+    layers = manifest.attention_layers.values()
     dtypes = config.cache_config.cache_dtype, dtype_name(config.model_config.dtype)
     if warning := unevaluated_cache(*dtypes, layers):
         _logger.warning_once(warning)

@@ -37,7 +37,7 @@ def _probe(build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuan
     """The back end that these arguments give, if its FP8 cache is exact. Otherwise the reason."""
     layer: Any = Attention.__new__(Attention)
     config, fault = get_current_vllm_config(), None
-    probed = _with_cache(arguments, FP8_CACHE) | {"prefix": _PROBED}
+    probed: dict[str, Any] = _with_cache(arguments, FP8_CACHE) | {"prefix": _PROBED}
     # The result holds for every layer of this shape, also if the user has exempted some of them.
     probed["cache_config"].kv_cache_dtype_skip_layers = []
     try:

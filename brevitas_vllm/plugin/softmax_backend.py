@@ -46,9 +46,9 @@ class CommonMetadataBuilder(AttentionMetadataBuilder[CommonAttentionMetadata]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
 
-    def build(
+    def build(  # type: ignore[override]
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
-    ) -> CommonAttentionMetadata:  # type: ignore[override]
+    ) -> CommonAttentionMetadata:
         return common_attn_metadata
 
 
@@ -56,8 +56,9 @@ def _fp8_of(quantizer: Any) -> torch.dtype:
     return _FP8[quantizer.spec.element.exponent_bias]
 
 
-class SoftmaxAttention(AttentionImpl[CommonAttentionMetadata]):
+class SoftmaxAttention(AttentionImpl[Any]):
     kernel: AttentionKernel
+    _cached: tuple[Any, ...]  # the quantizers of the keys and the values
 
     def __init__(
         self,

@@ -86,7 +86,8 @@ def _csv_records(path: Path, separators: str, field: str) -> _Records:
         if field in names:
             break
     else:
-        found = _without_zero_bytes(path, ", ".join(max(headers.values(), key=len)))
+        longest: list[str] = max(headers.values(), key=len)
+        found = _without_zero_bytes(path, ", ".join(longest))
         raise RefusedError(
             f"{path} has no column {field} in its first line, only {found[:300]}. Name the one "
             "that has the text with --text-field, or start the file with a line of names."

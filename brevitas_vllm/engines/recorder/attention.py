@@ -71,7 +71,8 @@ def _watch(layer: Any, recorder: RankRecorder) -> None:
 
     def report(output: Tensor) -> None:
         settings = scale, layer.sliding_window, slopes, layer.kv_cache_torch_dtype != layer.dtype
-        recorder.add(layer.layer_name, AttentionCall(*inputs.pop(), output, *settings))
+        fields: tuple[Any, ...] = *inputs.pop(), output, *settings
+        recorder.add(layer.layer_name, AttentionCall(*fields))
 
     def forward(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         # A model that writes the KV cache itself passes no keys.

@@ -54,7 +54,8 @@ class LiveQuantizers:
             values = self.values(operand, x).flatten(0, 1)
         parts = map(by_token, (seen[0].codes, seen[0].scale, seen[0].zero_point))
         own = QuantizerOutput(next(parts), next(parts), next(parts), seen[0].group_size)
-        return Quantized(**vars(own.in_rows(*values.shape)) | {"values": values})
+        fields: dict[str, Any] = vars(own.in_rows(*values.shape)) | {"values": values}
+        return Quantized(**fields)
 
 
 def _sample(head_size: int, dtype: torch.dtype) -> Tensor:
@@ -113,7 +114,8 @@ def export_attention(
     name: str, attention: QuantAttention, dtype: torch.dtype
 ) -> tuple[AttentionLayer, dict[str, Tensor]]:
     """The layer, and its tensors by their whole names."""
-    live, schemes, tensors = LiveQuantizers(attention.quantizers, _CPU), {}, {}
+    live, schemes = LiveQuantizers(attention.quantizers, _CPU), {}
+    tensors: dict[str, Tensor] = {}
     for operand in OPERANDS:
         if operand != "softmax" or operand in live.modules:
             with naming_refusals(f"{name}.{operand}"):
@@ -126,7 +128,7 @@ def export_attention(
 def attention_witnesses(
     manifest: Manifest, attention: Mapping[str, QuantAttention], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for layer in witnessed_operands(manifest):
         parts: Any = layer.name.rpartition(".")
         x, live = _sample(layer.in_features, dtype), attention[parts[0]].quantizers

@@ -54,7 +54,7 @@ class SoftmaxSite(Site):
         reference.layer_outputs[self.name] = engine_output
 
     def compare(self, model: SegmentModel) -> Iterator[Finding]:
-        softmax, every_row = self._ref.quantize_softmax(self._device), torch.cat(self.run.rows[:])
+        softmax, every_row = self._ref.quantize_softmax(self._device), torch.cat([*self.run.rows])
         sites = [
             OperandSite(self._ref, x, self.run, self._device) for x in ("query", "key", "value")
         ]

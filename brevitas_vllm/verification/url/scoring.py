@@ -40,7 +40,7 @@ def has_thresholds(reference: Reference) -> bool:
 
 
 def _tiles(rows: Tensor) -> Sequence[Tensor]:
-    return rows.split(_VALUES_PER_TILE // rows.shape[1] + 1)
+    return torch.split(rows, _VALUES_PER_TILE // rows.shape[1] + 1)
 
 
 def _with_noise(values: Tensor, roundoff: float, terms: int, generator: torch.Generator) -> Tensor:
