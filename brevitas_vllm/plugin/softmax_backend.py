@@ -58,7 +58,6 @@ def _fp8_of(quantizer: Any) -> torch.dtype:
 
 class SoftmaxAttention(AttentionImpl[Any]):
     kernel: AttentionKernel
-    _cached: tuple[Any, ...]  # the quantizers of the keys and the values
 
     def __init__(
         self,
@@ -82,7 +81,7 @@ class SoftmaxAttention(AttentionImpl[Any]):
         sizes = self.num_heads, self.num_kv_heads, self.head_size, self._window
         shape = AttentionShape(*sizes, dtype, device, quantizers.cached_as_codes)
         self.kernel = choose_attention(shape, quantizers.of["softmax"].fake_quantize)
-        self._cached = quantizers.of["key"], quantizers.of["value"]
+        self._cached: list[Any] = [quantizers.of["key"], quantizers.of["value"]]
         self._decoded = None
         if quantizers.cached_as_codes:
             every_byte = torch.arange(256, device=device).to(torch.uint8)
