@@ -190,16 +190,6 @@ OVERRIDES = [
         "create_weights process_weights_after_loading get_fused_moe_quant_config apply",
     ),
     (
-        "vllm.v1.attention.backend:AttentionBackend",
-        "plugin.softmax_backend:SoftmaxBackend",
-        "get_name get_impl_cls get_builder_cls get_supported_kernel_block_sizes",
-    ),
-    (
-        "vllm.v1.attention.backend:AttentionImpl",
-        "plugin.softmax_backend:SoftmaxAttention",
-        "__init__ forward",
-    ),
-    (
         "vllm.platforms.cpu:CpuPlatform",
         "reference_platform.platform:ReferencePlatform",
         "import_kernels uses_standalone_cpu_model_runner get_attn_backend_cls "
@@ -251,6 +241,16 @@ OVERRIDES = [
         "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU",
         "reference_platform.lora:ReferencePunicaWrapper",
         "add_shrink add_expand add_lora_embedding add_lora_logits",
+    ),
+    (
+        "vllm.v1.attention.backend:AttentionBackend",
+        "plugin.softmax_backend:SoftmaxBackend",
+        "get_name get_impl_cls get_builder_cls get_supported_kernel_block_sizes",
+    ),
+    (
+        "vllm.v1.attention.backend:AttentionImpl",
+        "plugin.softmax_backend:SoftmaxAttention",
+        "__init__ forward",
     ),
 ]
 

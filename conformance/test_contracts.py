@@ -30,6 +30,12 @@ def short(name):
     return name.partition(":")[2]
 
 
+def row_id(theirs, ours):
+    """A class that we derive from again must not change the names of its first row's tests."""
+    first = next(row[1] for row in OVERRIDES if row[0] == theirs)
+    return short(theirs) if ours == first else f"{short(theirs)}-{short(ours)}"
+
+
 @pytest.mark.parametrize("name", IMPORTS, ids=lambda name: name.replace(":", "."))
 def test_contract_import(name):
     needed_by(*IMPORTS[name])
@@ -50,7 +56,7 @@ def test_contract_replaced(name):
 @pytest.mark.parametrize(
     ("theirs", "ours", "method"),
     [
-        pytest.param(theirs, f"brevitas_vllm.{ours}", method, id=f"{short(theirs)}.{method}")
+        pytest.param(theirs, f"brevitas_vllm.{ours}", method, id=f"{row_id(theirs, ours)}.{method}")
         for theirs, ours, methods in OVERRIDES
         for method in methods.split()
     ],
@@ -60,7 +66,7 @@ def test_contract_override(theirs, ours, method):
     drift.check_override(theirs, ours, method)
 
 
-@pytest.mark.parametrize("row", OVERRIDES, ids=lambda row: short(row[0]))
+@pytest.mark.parametrize("row", OVERRIDES, ids=lambda row: row_id(*row[:2]))
 def test_contract_abstract_methods(row):
     needed_by(row[1])
     drift.check_complete(row[0], f"brevitas_vllm.{row[1]}")

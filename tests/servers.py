@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from brevitas_vllm.engines import LOCAL_ONLY
+from brevitas_vllm.utils.patching import replaced_attributes
 
 from . import quick_serve
 
@@ -74,7 +75,9 @@ def serving_tiny(checkpoint, *flags, log=None, packages=None, **environment):
     arguments += [f"--kv-cache-memory-bytes={1 << 26}", *flags]
     environment = ENVIRONMENT | _TINY_ENVIRONMENT | environment
     server = context.Process(target=quick_serve.serve, args=(arguments, environment, log, packages))
-    server.start()
+    # The fork server gets the path as source text, and a library may have put a `Path` there.
+    with replaced_attributes(sys, path=list(map(str, sys.path))):
+        server.start()
     try:
         _wait_until_listening(port, server.is_alive)
         yield f"http://127.0.0.1:{port}"

@@ -67,16 +67,22 @@ def fp8_kv(source, text, tmp_path_factory):
     return folder
 
 
-def test_the_preset_holds_twice_the_tokens(engines, fp8_kv):
-    def tokens(log):
-        return int(re.search(r"KV cache size: ([\d,]+) tokens", log)[1].replace(",", ""))
+def _cached_tokens(llm):
+    config = llm.llm_engine.vllm_config.cache_config
+    return config.num_gpu_blocks * config.block_size
 
-    narrow, wide = log_of(engines, fp8_kv), log_of(engines, fp8_kv, kv_cache_dtype="bfloat16")
+
+def test_the_preset_holds_twice_the_tokens(engines, fp8_kv):
+    def run(**arguments):
+        job = Job(str(fp8_kv), "auto", 1, {}, CACHE | arguments, script=_cached_tokens)
+        return engines.run(job).script_result, engines.log
+
+    (many, narrow), (few, wide) = run(), run(kv_cache_dtype="bfloat16")
     assert "the KV cache holds Brevitas' FP8 codes" in narrow
     assert "stays 16 bits wide: --kv-cache-dtype is bfloat16" in wide
     assert "did not evaluate" not in narrow + wide
     # Each rounds down to whole blocks of 16 tokens.
-    assert abs(tokens(narrow) - 2 * tokens(wide)) <= 16
+    assert abs(many - 2 * few) <= 16 < few
 
 
 @pytest.mark.breadth

@@ -158,6 +158,7 @@ def test_a_type_whose_float_model_cannot_run_is_named(name, tmp_path, capsys):
     assert f"has no model for a float {name}" in capsys.readouterr().err
 
 
+@pytest.mark.breadth
 def test_quantize_takes_the_printed_list_and_the_divergence_falls(outcome, evaluate, work):
     option = shlex.split(re.search("--keep-float .*", outcome.printed)[0])
     with contextlib.chdir(work):

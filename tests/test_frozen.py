@@ -74,6 +74,7 @@ def test_they_have_every_tensor_that_the_format_documents():
         (FROZEN.parents[1] / "docs/format.md")
         .read_text(encoding="utf-8")
         .partition("## Tensors")[2]
+        .partition("## Provenance")[0]
     )
     cells = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
     documented = {suffix for cell in cells for suffix in re.findall(r"`([a-z_]{3,})[<.`]", cell)}
