@@ -145,8 +145,9 @@ def prepare_attention(manifest: Manifest) -> None:
     """Call this as vLLM begins to build the model."""
     config: Any = get_current_vllm_config()
     layers = manifest.attention_layers.values()
-    dtypes = config.cache_config.cache_dtype, dtype_name(config.model_config.dtype)
-    if warning := unevaluated_cache(*dtypes, layers):
+    # A layer can be built alone, and then has no model's config.
+    dtype = dtype_name(config.model_config.dtype) if config.model_config else manifest.dtype
+    if warning := unevaluated_cache(config.cache_config.cache_dtype, dtype, layers):
         _logger.warning_once(warning)
     if layers:
         _wrap_attention()

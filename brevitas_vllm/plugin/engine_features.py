@@ -57,8 +57,8 @@ def refuse_unserved_options(vllm_config: Any, manifest: Manifest) -> None:
         raise REFUSALS["engine-offload"].error("--offload-group-size")
     if vllm_config.weight_transfer_config:
         raise REFUSALS["reload-tensors"].error("--weight-transfer-config")
-    is_float32 = vllm_config.model_config.dtype == torch.float32
-    if vllm_config.lora_config and is_float32 and current_platform.is_cuda_alike():
+    has_gpu_lora = vllm_config.lora_config and current_platform.is_cuda_alike()
+    if has_gpu_lora and vllm_config.model_config.dtype == torch.float32:
         raise REFUSALS["lora-float32"].error("--enable-lora")
     if vllm_config.speculative_config:
         _check_draft(vllm_config.speculative_config)
