@@ -7,7 +7,9 @@ from ...numerics.attention import QuantizeSoftmax
 from ..attention import AttentionKernel, AttentionShape, PagedBatch
 from . import launch as gpu
 
-_BLOCK_ROWS, _BLOCK_KEYS, _WIDEST_HEAD = 16, 32, 256
+_BLOCK_ROWS, _WIDEST_HEAD = 16, 256
+# With 32 keys, a head of 128 spills registers on sm_90. A wider one needs the shared memory.
+_BLOCK_KEYS, _BLOCK_KEYS_IF_WIDE = 64, 32
 
 
 class TritonAttention(AttentionKernel):
@@ -49,7 +51,7 @@ class TritonAttention(AttentionKernel):
             "window": shape.sliding_window,
             "is_bfloat16": shape.dtype == torch.bfloat16,
             "block_rows": _BLOCK_ROWS,
-            "block_keys": _BLOCK_KEYS,
+            "block_keys": _BLOCK_KEYS if shape.head_size <= 128 else _BLOCK_KEYS_IF_WIDE,
             "block_size": max(gpu.power_of_two(shape.head_size), 16),
         }
         tiles, requests = (
