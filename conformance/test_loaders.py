@@ -145,7 +145,7 @@ class Loading(RuleBasedStateMachine):
                 return
             harness.finish()
             harness.check()
-            with pytest.raises(RefusedError, match="running engine"):
+            with pytest.raises(RefusedError, match="bare tensors"):
                 self.send(*self.pick(0))
 
 
