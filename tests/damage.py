@@ -3,14 +3,24 @@
 import json
 from contextlib import contextmanager
 
-from safetensors.torch import load, save_file
+from safetensors.torch import load
+
+from brevitas_vllm.checkpoint.digests import DIGESTS, Digests, read_digests
+from brevitas_vllm.checkpoint.files import read_metadata, write_record
+from brevitas_vllm.checkpoint.writer import save_tensors
 
 
 @contextmanager
-def tensors_of(file):
+def tensors_of(file, *, with_digests=True):
+    """By default the digests follow, as if a faulty exporter had written these tensors."""
     tensors = load(file.read_bytes())
+    names = set(tensors)
     yield tensors
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
+    digests = save_tensors(tensors, file, **read_metadata(file))
+    folder = file.parents[file.parent.name == "brevitas"]
+    if with_digests and (earlier := read_digests(folder / DIGESTS)):
+        others = {name: each for name, each in earlier.tensors.items() if name not in names}
+        write_record(folder / DIGESTS, Digests(tensors=others | digests))
 
 
 @contextmanager

@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from ..errors import RefusedError
@@ -24,6 +25,7 @@ VISIBLE = "[!.]*.safetensors"
 LARGEST_JSON = 1 << 27
 # The dtypes that our format uses. Any other keeps its safetensors name.
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "U8": "uint8", "I32": "int32"}
+_Record = TypeVar("_Record", bound=BaseModel)
 
 
 def inside(folder: Path, name: str | Path) -> Path:
@@ -54,6 +56,19 @@ def read_json(path: Path, way_out: str = DAMAGED) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise RefusedError(f"{path} holds no JSON object. {way_out}")
     return content
+
+
+def read_record(path: Path, kind: type[_Record], way_out: str = DAMAGED) -> _Record:
+    try:
+        return kind.model_validate(read_json(path, way_out))
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise RefusedError(f"{path}: {where}: {first['msg']}. {way_out}") from None
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    path.write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
 
 def refuse_brevitas_export(folder: Path) -> None:
@@ -116,3 +131,8 @@ def read_headers(files: Iterable[Path], way_out: str = DAMAGED) -> dict[str, Ten
             dtype = part.get_dtype()
             headers[name] = TensorHeader(file, tuple(part.get_shape()), _DTYPES.get(dtype, dtype))
     return headers
+
+
+def read_metadata(file: Path) -> dict[str, str]:
+    with safe_open(file, "numpy") as opened:
+        return opened.metadata() or {}

@@ -1,6 +1,7 @@
 """An ordinary transformers checkpoint, which is not quantized."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,15 @@ from transformers import CONFIG_MAPPING
 
 from ..errors import RefusedError
 from ..refusals import REFUSALS
+from .digests import file_digest, json_digest
 from .dtypes import DTYPES
+from .edits import arithmetic_values
 from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
 from .limits import check_limits
 from .pretrained import DAMAGED_MODEL, PretrainedModel
 from .schema import Layer
+
+OLDER_WEIGHTS = "pytorch_model*.bin"
 
 
 def _is_decoder_only(config: Mapping[str, Any]) -> bool:
@@ -50,6 +55,12 @@ class FloatCheckpoint:
         if dtype not in DTYPES:
             raise REFUSALS["dtype"].error(str(folder), dtype=dtype)
         self.dtype = DTYPES[dtype]
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for two copies of a checkpoint, wherever they are."""
+        files = sorted(self.folder.glob(VISIBLE)) or sorted(self.folder.glob(OLDER_WEIGHTS))
+        return json_digest([arithmetic_values(self.config), list(map(file_digest, files))])
 
     def float_names(self) -> list[str]:
         return list(self.headers)

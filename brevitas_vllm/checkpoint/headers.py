@@ -3,17 +3,23 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..errors import RefusedError
+from .digests import DIGESTS, HAS_DIGESTS, file_digest, json_digest, read_digests
+from .edits import EVALUATED, Evaluated, arithmetic_values
 from .files import (
     TensorHeader,
     inside,
     read_headers,
     read_json,
+    read_metadata,
+    read_record,
     refuse_brevitas_export,
     weight_files,
+    write_record,
 )
 from .limits import check_limits, fixed_values
 from .schema import DAMAGED, EXTRAS, METHOD, Layer, Manifest, parse_manifest
@@ -67,11 +73,14 @@ def _changes(written: Mapping[str, Any], found: Mapping[str, Any]) -> Iterator[s
 class CheckpointHeaders:
     """A folder whose tensors are all there, in the right shapes and dtypes."""
 
-    def __init__(self, folder: Path, *, being_written: bool = False) -> None:
+    def __init__(
+        self, folder: Path, config: dict[str, Any] | None = None, *, being_written: bool = False
+    ) -> None:
+        """`config` is what an engine is given in place of the folder's config.json."""
         if not being_written and (folder / INCOMPLETE).exists():
             raise RefusedError(f"{folder} was never finished. Remove it, and export again.")
         self.folder = folder
-        self.config = read_json(inside(folder, "config.json"))
+        self.config = config or read_json(inside(folder, "config.json"))
         self.manifest = _read_manifest(folder, self.config)
         check_limits(self.config)
         self.layers = {name: self.manifest.layer(name) for name in self.manifest.layers}
@@ -88,6 +97,40 @@ class CheckpointHeaders:
         self._check_for_strays()
         if (folder / INVENTORY).exists():
             self._check_inventory(inside(folder, INVENTORY))
+        if HAS_DIGESTS in read_metadata(folder / EXTRAS) and not being_written:
+            for name in DIGESTS, EVALUATED:
+                if not (folder / name).exists():
+                    raise RefusedError(f"{folder / name} is missing. {DAMAGED}")
+        # Each of these is None for a checkpoint from a release that did not store it.
+        self.digests = read_digests(inside(folder, DIGESTS))
+        record = inside(folder, EVALUATED)
+        self.evaluated = read_record(record, Evaluated) if record.exists() else None
+        self._check_names_of_digests()
+
+    def edited_keys(self) -> list[str]:
+        return list(self.evaluated.edited_keys(self.config)) if self.evaluated else []
+
+    def edits(self) -> list[str]:
+        """The keys of the config and the files that are no longer as Brevitas evaluated them."""
+        files = self.evaluated.edited_files(self.folder) if self.evaluated else ()
+        return [*self.edited_keys(), *files]
+
+    def notes(self) -> Iterator[str]:
+        """Where this may not be the model that Brevitas evaluated."""
+        if not self.digests:
+            yield (
+                "The checkpoint is from a release that stored no digests, so its bytes could not "
+                "be checked, nor its config for edits. Export it again to have both checked."
+            )
+        if edits := self.edits():
+            yield f"Brevitas evaluated this model before these edits: {', '.join(edits)}."
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for two copies of a checkpoint, wherever they are."""
+        files = [*weight_files(self.folder), self.folder / EXTRAS]
+        tensors = self.digests.tensors if self.digests else list(map(file_digest, files))
+        return json_digest([arithmetic_values(self.config), tensors])
 
     def float_names(self) -> list[str]:
         """The tensors that belong to no quantized layer."""
@@ -107,6 +150,12 @@ class CheckpointHeaders:
             if not layer or (layer.name == owner and suffix not in layer.extra_shapes()):
                 raise RefusedError(f"{name} in {EXTRAS} is no part of any scheme. {DAMAGED}")
 
+    def _check_names_of_digests(self) -> None:
+        names = self.headers.keys() | self.extra_headers.keys()
+        if self.digests and (odd := names ^ self.digests.tensors.keys()):
+            problem = "was not written with this checkpoint" if min(odd) in names else "is missing"
+            raise RefusedError(f"{min(odd)} {problem}. {DAMAGED}")
+
     def _inventory(self) -> dict[str, Any]:
         """What the manifest does not settle: a wrong number of heads changes no shape at all."""
         floats = {name: self.headers[name] for name in self.float_names()}
@@ -124,6 +173,8 @@ class CheckpointHeaders:
         if change := next(_changes(written, found), None):
             raise RefusedError(f"{change}. {DAMAGED}")
 
-    def write_inventory(self) -> None:
+    def write_records(self) -> None:
+        """Call this last, once all other files are in the folder."""
+        write_record(self.folder / EVALUATED, Evaluated.of(self.folder, self.config))
         text = json.dumps(self._inventory(), indent=1, sort_keys=True)
         (self.folder / INVENTORY).write_text(text + "\n", encoding="utf-8")

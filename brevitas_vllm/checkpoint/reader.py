@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..errors import RefusedError
 from ..numerics.linear import StoredLayer
+from .digests import Digests
 from .dtypes import DTYPES, dtype_name, dtype_of
 from .files import TensorHeader
 from .headers import CheckpointHeaders, check_headers
@@ -46,8 +48,8 @@ def check_values(layer: Layer, suffix: str, tensor: Tensor, model_dtype: torch.d
 class TensorFiles:
     """The tensors of some safetensors files."""
 
-    def __init__(self, headers: Mapping[str, TensorHeader]) -> None:
-        self._headers = headers
+    def __init__(self, headers: Mapping[str, TensorHeader], digests: Digests | None = None) -> None:
+        self._headers, self._digests = headers, digests
 
     def names(self) -> list[str]:
         return list(self._headers)
@@ -57,6 +59,8 @@ class TensorFiles:
             raise RefusedError(f"{name} is missing. {DAMAGED}")
         with safe_open(self._headers[name].file, "pt") as opened:
             tensor: Tensor = opened.get_tensor(name)
+        if self._digests:
+            self._digests.check(name, tensor)
         return tensor
 
     def read_layer(
@@ -70,10 +74,21 @@ class TensorFiles:
 
 
 class Checkpoint(CheckpointHeaders):
-    def __init__(self, folder: Path, *, being_written: bool = False) -> None:
-        super().__init__(folder, being_written=being_written)
+    def __init__(
+        self, folder: Path, config: dict[str, Any] | None = None, *, being_written: bool = False
+    ) -> None:
+        super().__init__(folder, config, being_written=being_written)
         self.dtype = DTYPES[self.manifest.dtype]
-        self.weights, self.extras = TensorFiles(self.headers), TensorFiles(self.extra_headers)
+        self.weights = TensorFiles(self.headers, self.digests)
+        self.extras = TensorFiles(self.extra_headers, self.digests)
+
+    def check_digests(self) -> None:
+        """Each read checks its own tensor. This checks them all, before any work is spent."""
+        if self.digests:
+            for file in sorted({x.file for x in (self.headers | self.extra_headers).values()}):
+                with safe_open(file, "pt") as opened:
+                    for name in opened.offset_keys():
+                        self.digests.check(name, opened.get_tensor(name))
 
     def read_float(self, name: str) -> Tensor:
         return check_finite(name, self.weights.read(name))

@@ -10,7 +10,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .files import INDEX, SINGLE_FILE, read_json
+from .digests import DIGESTS, HAS_DIGESTS, Digests, tensor_digest
+from .files import INDEX, SINGLE_FILE, read_json, write_record
+from .schema import EXTRAS
 
 # A shard stays in memory until it is written.
 SHARD_BYTES = 1 << 29
@@ -24,7 +26,8 @@ def write_config(config: Mapping[str, Any], folder: Path) -> None:
     (folder / "config.json").write_text(text + "\n", encoding="utf-8")
 
 
-def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+def save_tensors(tensors: dict[str, Tensor], file: Path, **metadata: str) -> dict[str, str]:
+    """Returns each tensor's digest. That is taken in memory, so it shows a bad write too."""
     file.parent.mkdir(exist_ok=True)
     seen, apart = set(), {}
     for name, tensor in tensors.items():
@@ -32,9 +35,10 @@ def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
         memory = tensor.untyped_storage().data_ptr()
         apart[name] = tensor.to("cpu", copy=memory in seen).contiguous()
         seen.add(memory)
-    save_file(apart, file, metadata={"format": "pt"})
+    save_file(apart, file, metadata={"format": "pt", **metadata})
     # safetensors leaves its files readable by their owner only; a server may be another user.
     file.chmod(file.parent.stat().st_mode & 0o666)
+    return {name: tensor_digest(tensor) for name, tensor in apart.items()}
 
 
 def _off_the_heap(tensor: Tensor) -> Tensor:
@@ -62,17 +66,19 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
 
 def write_weights(
     tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int = SHARD_BYTES
-) -> None:
+) -> dict[str, str]:
+    """Returns each tensor's digest."""
     contents: list[list[str]] = []
+    digests: dict[str, str] = {}
     total = 0
     for shard in _shards(tensors, shard_bytes):
-        save_tensors(shard, folder / f"{len(contents)}.partial")
+        digests |= save_tensors(shard, folder / f"{len(contents)}.partial")
         contents.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
     if len(contents) == 1:
         (folder / "0.partial").rename(folder / SINGLE_FILE)
-        return
+        return digests
     weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
@@ -80,6 +86,15 @@ def write_weights(
         weight_map |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+    return digests
+
+
+def write_extras(
+    extras: dict[str, Tensor], folder: Path, weight_digests: Mapping[str, str]
+) -> None:
+    """These are a checkpoint's last tensors, so the digests of all are written with them."""
+    own = save_tensors(extras, folder / EXTRAS, **{HAS_DIGESTS: DIGESTS})
+    write_record(folder / DIGESTS, Digests(tensors={**weight_digests, **own}))
 
 
 def add_generation_keys(config: Any, keys: Sequence[str], folder: Path) -> None:

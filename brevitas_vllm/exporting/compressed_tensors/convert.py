@@ -73,6 +73,7 @@ def _convert_checkpoint(checkpoint: Checkpoint, target: Path) -> list[str]:
             raise REFUSALS["ct-conv1d"].error(name)
     floats = names.float_layers(chosen)
     check_fused_layers(chosen, floats)
+    checkpoint.check_digests()
     check_witnesses(checkpoint)
 
     _copy_other_files(checkpoint.folder, target)
@@ -82,7 +83,7 @@ def _convert_checkpoint(checkpoint: Checkpoint, target: Path) -> list[str]:
     quantization = {"quantization_config": quantization_config(targets, ignore)}
     write_config(checkpoint.config | quantization | CONVERTED_BY, target)
     prove(target, checkpoint, names)
-    return [*summary(checkpoint, chosen), *caveats(checkpoint, chosen)]
+    return [*summary(checkpoint, chosen), *checkpoint.notes(), *caveats(checkpoint, chosen)]
 
 
 def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:

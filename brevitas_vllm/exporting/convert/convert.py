@@ -12,12 +12,12 @@ from ...checkpoint.dtypes import dtype_name
 from ...checkpoint.files import QUANTIZERS, weight_files
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.rebuild import check_fit
-from ...checkpoint.schema import EXTRAS, Layer, make_manifest
+from ...checkpoint.schema import Layer, make_manifest
 from ...checkpoint.writer import (
     SHARD_BYTES,
     add_generation_keys,
-    save_tensors,
     write_config,
+    write_extras,
     write_weights,
 )
 from ...errors import RefusedError
@@ -161,8 +161,8 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
         yield from _floats(export, layers, context)
 
     size = sum(file.stat().st_size for file in weight_files(source))
-    write_weights(weights(), target, min(SHARD_BYTES, max(_SMALLEST_SHARD, size // _SHARDS)))
-    save_tensors(extras, target / EXTRAS)
+    shard_bytes = min(SHARD_BYTES, max(_SMALLEST_SHARD, size // _SHARDS))
+    write_extras(extras, target, write_weights(weights(), target, shard_bytes))
     manifest = make_manifest(layers, dtype_name(dtypes.served), export.model_type)
     quantization = manifest.model_copy(update={"origin": "converted"}).to_json()
     config = _configured(export.config, dtypes.served, export.is_tied)
@@ -170,5 +170,6 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
     add_generation_keys(export.model.config, export.architecture.generation_keys, target)
     checkpoint = Checkpoint(target, being_written=True)
     check_fit(checkpoint, DAMAGED)
-    checkpoint.write_inventory()
+    checkpoint.check_digests()
+    checkpoint.write_records()
     return [*lines, *context.lines(), *_caveats(export, layers, copied, dtypes)]

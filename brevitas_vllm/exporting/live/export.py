@@ -17,10 +17,10 @@ from ...checkpoint.dtypes import dtype_name
 from ...checkpoint.float_share import FloatShare, float_share
 from ...checkpoint.limits import check_limits
 from ...checkpoint.reader import Checkpoint, check_finite
-from ...checkpoint.schema import EXTRAS, Layer, Manifest, make_manifest
+from ...checkpoint.schema import Layer, Manifest, make_manifest
 from ...checkpoint.staging import staged
 from ...checkpoint.witness import witness, witnessed_layers
-from ...checkpoint.writer import add_generation_keys, save_tensors, write_config, write_weights
+from ...checkpoint.writer import add_generation_keys, write_config, write_extras, write_weights
 from ...lockstep.compare import float_parts, lockstep
 from ...lockstep.images import with_image
 from ...lockstep.reference import rebuilt_reference
@@ -79,12 +79,12 @@ def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
             extras.update({f"{name}.{key}": stored.tensors[key] for key in layer.extra_shapes()})
             yield from ((f"{name}.{key}", stored.tensors[key]) for key in layer.row_shapes())
 
-    write_weights(weights(), folder)
+    digests = write_weights(weights(), folder)
     manifest = make_manifest(layers, dtype_name(model.dtype), model.config.model_type, attention)
     extras |= attention_witnesses(manifest, quant_model.attention, model.dtype)
     for name in witnessed_layers(manifest):
         extras |= _witness(manifest.layer(name), modules[name], model.dtype)
-    save_tensors(extras, folder / EXTRAS)
+    write_extras(extras, folder, digests)
     return manifest
 
 
@@ -133,7 +133,7 @@ def export_quietly(model: Any, path: Path, tokenizer: Any, *, overwrite: bool) -
             tokenizer.save_pretrained(folder)
         checkpoint = Checkpoint(folder, being_written=True)
         _prove_whole(quant_model, checkpoint)
-        checkpoint.write_inventory()
+        checkpoint.write_records()
     floats = float_share(checkpoint)
     for caveat in caveats(quant_model, manifest, floats):
         # The warning points at the line that called `export`.
