@@ -4,12 +4,12 @@ PYTEST_DONT_REWRITE, since the command has imported this module already.
 """
 
 import argparse
-import json
 import shlex
 from pathlib import Path
 from typing import Any
 
-from brevitas_vllm.utils.engine_args import ENGINE_ARG
+from brevitas_vllm.utils.engine_args import ENGINE_ARG, engine_arg_words
+from brevitas_vllm.utils.secrets import hidden
 
 DTYPES = "fp32", "bf16", "fp16"
 
@@ -44,6 +44,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--checkpoint": _value(
         str, "DIR", "also verify these folders or hub names, float or Brevitas", nargs="+", **_LIST
     ),
+    "--accept": {
+        "choices": ["config"],
+        "help": "pass a --checkpoint although its config or tokenizer was edited after export",
+        **_REPEATED,
+    },
     "--full": {"action": "store_true", "help": "run the whole cross product, and every control"},
     "--dtype": _value(_dtypes, "LIST", "move every case to these, as in bf16,fp16", **_LIST),
     "--tp": _value(_sizes, "LIST", "move every case to these TP sizes, as in 1,2,8", **_LIST),
@@ -76,7 +81,9 @@ def to_repeat(option: Any) -> list[str]:
     ]
     words += [f"--seeds={option.seeds}"] * (option.seeds > 1)
     words += [
-        f"--{name}={x}" for name in ("dtype", "tp", "checkpoint") for x in getattr(option, name)
+        f"--{name}={x}"
+        for name in ("dtype", "tp", "checkpoint", "accept")
+        for x in getattr(option, name)
     ]
-    words += [f"--engine-arg={name}={json.dumps(value)}" for name, value in option.engine_arg]
-    return words + [f"--node={shlex.join(command)}" for command in option.node]
+    words += engine_arg_words(dict(option.engine_arg))
+    return words + [hidden(f"--node={shlex.join(command)}") for command in option.node]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RefusedError
+from ..utils.secrets import hidden
 
 _SUITES = {
     "conformance": "prove that this vLLM computes what Brevitas does",
@@ -47,6 +48,14 @@ def run(suite: str, arguments: Sequence[str]) -> int:
             if stray := early_config.known_args_namespace.file_or_dir[1:]:
                 raise pytest.UsageError(f"{stray[0]} belongs to no option; see --help.")
 
+    class NoSecrets:
+        @pytest.hookimpl(wrapper=True)
+        def pytest_cmdline_parse(self) -> Any:
+            try:
+                return (yield)
+            except pytest.UsageError as error:
+                raise pytest.UsageError(*(hidden(str(line)) for line in error.args)) from None
+
     own = [str(folder), f"--config-file={folder / 'pytest.ini'}"]
-    status = pytest.main([*own, *arguments], [NoOtherPaths()])
+    status = pytest.main([*own, *arguments], [NoOtherPaths(), NoSecrets()])
     return _STATUS.get(status, 1)
