@@ -1,27 +1,30 @@
-"""A folder that appears only when it is complete, and replaces another only when asked to."""
+"""A checkpoint that appears only when it is complete, and replaces only the files of another."""
 
 import contextlib
-import errno
 import fcntl
+import filecmp
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..errors import RefusedError
+from ..utils.temporary_disk import NO_ROOM
+from ..utils.user_files import keep_aside
 from .files import read_json
 from .headers import INCOMPLETE, INVENTORY
 from .schema import EXTRAS
+from .written_files import WRITTEN, WrittenFiles, record_written_files
 
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-# A checkpoint in another library's format has no file of ours, so its config.json says this.
+# A checkpoint in another library's format has no `brevitas` folder, so its config.json says this.
 CONVERTED_BY = {"converted_by": "brevitas-vllm"}
 
 
 def _is_ours(folder: Path) -> bool:
-    if any((folder / file).is_file() for file in (EXTRAS, INVENTORY)):
+    if any((folder / file).is_file() for file in (WRITTEN, EXTRAS, INVENTORY)):
         return True
     try:
         config = read_json(folder / "config.json")
@@ -29,6 +32,17 @@ def _is_ours(folder: Path) -> bool:
         return False
     # A model that is loaded, changed and saved in float keeps the unknown keys of its config.
     return "quantization_config" in config and CONVERTED_BY.items() <= config.items()
+
+
+def _needed_input(folder: Path, inputs: Iterable[str | Path | None]) -> Path | None:
+    """An input that is the checkpoint in `folder`, or one of its files."""
+    written = WrittenFiles(folder)
+    paths = (Path(path).resolve() for path in inputs if path and os.path.exists(path))  # noqa: PTH110
+    for path in (path for path in paths if path.is_relative_to(folder)):
+        name = path.relative_to(folder).as_posix()
+        if path == folder or written.was_written(name) or written.has_files_in(name):
+            return path
+    return None
 
 
 def check_target(folder: Path, overwrite: bool = False, *inputs: str | Path | None) -> None:
@@ -55,9 +69,8 @@ def check_target(folder: Path, overwrite: bool = False, *inputs: str | Path | No
             f"{folder} exists and is not an empty folder. Name another, or ask for it to be "
             "replaced with --overwrite (overwrite=True in Python)."
         )
-    given = (Path(path) for path in (*inputs, ".") if path and os.path.exists(path))  # noqa: PTH110
-    if needed := next((path for path in given if path.resolve().is_relative_to(real)), None):
-        raise RefusedError(f"Replacing {folder} would delete {needed.resolve()}. Name another.")
+    if needed := _needed_input(real, (*inputs, ".")):
+        raise RefusedError(f"Replacing {folder} would delete {needed}. Name another.")
     if not _is_ours(real):
         raise RefusedError(
             f"{folder} is not a brevitas-vllm checkpoint, and nothing else is ever replaced. "
@@ -80,21 +93,91 @@ def _flush(folder: Path) -> None:
             os.fsync(opened.fileno())
 
 
-def _replace(folder: Path, new: Path, suffix: str) -> None:
-    """Renames `new` to `folder`, and removes the folder that was there.
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
-    If the process is killed between the two renames, the earlier folder survives intact as
-    `<folder>.replaced-<suffix>`.
+
+def _have_the_same_bytes(one: Path, other: Path) -> bool:
+    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
+
+
+def _in_order(folder: Path, written: WrittenFiles, prefix: str = "") -> list[Path]:
+    """The user's files move first, and those that make the folder a checkpoint go last.
+
+    Longer names go first, so that a file which was kept aside before keeps its name.
+    """
+    last = {"config.json": 1, "brevitas": 2, WRITTEN: 3}
+
+    def rank(path: Path) -> tuple[int, bool, int]:
+        name = prefix + path.name
+        return last.get(name, 0), written.was_written(name), -len(name)
+
+    return sorted(folder.iterdir(), key=rank)
+
+
+def _carry_over(path: Path, to: Path, written: WrittenFiles, name: str) -> None:
+    """Moves what is the user's at `path` to `to`, and deletes what is ours."""
+    if _is_folder(path):
+        has_ours = written.has_files_in(name)
+        if not (has_ours or os.path.lexists(to)):
+            path.rename(to)
+        elif os.path.lexists(to) and not _is_folder(to):
+            keep_aside(path, to)
+        else:
+            to.mkdir(exist_ok=True)
+            for child in _in_order(path, written, f"{name}/"):
+                _carry_over(child, to / child.name, written, f"{name}/{child.name}")
+            path.rmdir()
+            if has_ours and not any(to.iterdir()):
+                to.rmdir()
+    elif written.is_as_written(name) or _have_the_same_bytes(path, to):
+        path.unlink()
+    elif written.was_written(name) or os.path.lexists(to):
+        # Under its own name, an edited tokenizer of the earlier checkpoint would be served.
+        keep_aside(path, to)
+    else:
+        path.rename(to)
+
+
+def _retire(earlier: Path, folder: Path) -> None:
+    """Empties the earlier checkpoint's folder into its successor's. This can be run again."""
+    written = WrittenFiles(earlier)
+    try:
+        for path in _in_order(earlier, written):
+            _carry_over(path, folder / path.name, written, path.name)
+        earlier.rmdir()
+    except OSError as error:
+        warnings.warn(
+            f"{folder} is complete, but some files of the earlier folder are still in {earlier}: "
+            f"{error}. Move those that you need, and remove it.",
+            stacklevel=2,
+        )
+
+
+def _replace(folder: Path, new: Path, suffix: str) -> None:
+    """Renames `new` to `folder`, and moves the user's files over from the folder that was there.
+
+    If the process is killed, whatever had not moved yet is in `<folder>.replaced-<suffix>`.
     """
     earlier = folder.with_name(f"{folder.name}.replaced-{suffix}")
     try:
         if folder.exists():
+            # A private folder must stay private, now that it keeps the user's files.
+            with contextlib.suppress(OSError):
+                shutil.copymode(folder, new)
             folder.rename(earlier)
         new.rename(folder)
     finally:
         if earlier.exists() and not folder.exists():
             earlier.rename(folder)
-    shutil.rmtree(earlier, ignore_errors=True)
+    if earlier.exists():
+        _retire(earlier, folder)
+
+
+def _left_by_a_kill(folder: Path) -> list[Path]:
+    name = re.compile(rf"{re.escape(folder.name)}\.replaced-\w{{8}}")
+    found = (p for p in folder.parent.iterdir() if name.fullmatch(p.name) and _is_folder(p))
+    return [path for path in found if _is_ours(path) or not any(path.iterdir())]
 
 
 @contextlib.contextmanager
@@ -113,6 +196,7 @@ def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
                 with contextlib.suppress(OSError):  # some cluster disks have no locks
                     fcntl.flock(marker, fcntl.LOCK_EX)
                 yield new
+                record_written_files(new, unrecorded=INCOMPLETE)
                 _flush(new)
                 check_target(folder, overwrite)
                 (new / INCOMPLETE).unlink()
@@ -120,11 +204,14 @@ def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
             # safetensors and tokenizers report the OS error number only in their message.
             found = re.search(r"\(os error (\d+)\)", str(error))
             number = int(found[1]) if found else getattr(error, "errno", None)
-            if number is None or not (found or number in _NO_ROOM):
+            if number is None or not (found or number in NO_ROOM):
                 raise
             raise OSError(
                 number,
                 f"Cannot write {folder}: {os.strerror(number)}. Nothing there has changed. Make "
                 "room, or name another place.",
             ) from error
+        interrupted = _left_by_a_kill(folder) if overwrite else []
         _replace(folder, new, scratch.rpartition("-")[2])
+        for earlier in interrupted:
+            _retire(earlier, folder)

@@ -4,18 +4,20 @@ import argparse
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..utils.secrets import hidden
 from ..utils.text import printable
 
 
 def print_lines(lines: Iterable[object]) -> None:
-    print(*(printable(str(line), keep="") for line in lines), sep="\n", flush=True)
+    print(*(printable(hidden(str(line)), keep="") for line in lines), sep="\n", flush=True)
 
 
 def wrote(folder: Path) -> list[str]:
     from ..checkpoint.float_share import float_share
     from ..checkpoint.headers import CheckpointHeaders
+    from ..checkpoint.written_files import written_bytes
 
-    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    size = written_bytes(folder)
     share = float_share(CheckpointHeaders(folder))
     return [f"Wrote {folder} ({size / 1e6:.1f} MB).", *share.lines()]
 
@@ -25,5 +27,7 @@ def add_output_options(command: argparse.ArgumentParser) -> None:
         "-o", "--output", required=True, type=Path, metavar="DIR", help="a new or empty folder"
     )
     command.add_argument(
-        "--overwrite", action="store_true", help="replace the checkpoint in DIR, once this is done"
+        "--overwrite",
+        action="store_true",
+        help="replace the checkpoint in DIR once this is done, and keep your other files there",
     )

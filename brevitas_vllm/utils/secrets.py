@@ -115,7 +115,7 @@ def hidden(text: str) -> str:
 
 
 def without_secrets(value: Any) -> Any:
-    """A copy of JSON-like data, in which each string is `hidden`, and so is a secret of any length."""
+    """A copy of JSON-like data with each string `hidden`. A named secret goes at any length."""
     known = _known()
 
     def copy(part: Any, name: object = "") -> Any:
