@@ -5,6 +5,7 @@ import json
 import re
 import threading
 import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -44,16 +45,20 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         status, error, body = self.answer()
+        etag = hashlib.sha1(body).hexdigest()
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            body = body[int(part[1]) : int(part[2]) + 1]
         self.send_response(status)
         self.send_header("X-Error-Code", error)
         self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("ETag", etag)
         self.send_header("Content-Length", len(body))
         self.end_headers()
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        self.wfile.write(body := self.do_HEAD())
+        self.server.sent[self.path.rpartition("/")[2]] += len(body)
 
     def log_message(self, *_):
         pass
@@ -65,6 +70,7 @@ def hub(source, exported, tmp_path, monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folders = {"float": source, "ours": exported}
+        server.sent = Counter()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         # The variables are for other processes, since this one has read them already.
@@ -114,6 +120,26 @@ def test_verify_takes_a_revision_and_a_download_folder(hub, tmp_path, capsys):
     assert main([*command, "--revision=v2"]) == 2
     assert "divisible" in capsys.readouterr().err
     assert (tmp_path / "models--acme--ours/snapshots" / COMMIT / EXTRAS).exists()
+
+
+def test_inspect_takes_a_name_and_downloads_no_weights(hub, exported, capsys):
+    assert main(["inspect", str(exported), "--json"]) == 0
+    local = capsys.readouterr().out
+    assert main(["inspect", "acme/ours", "--revision=v2", "--json"]) == 0
+    assert capsys.readouterr().out == local
+    assert 0 < hub.sent["model.safetensors"] < (exported / "model.safetensors").stat().st_size / 4
+
+
+def test_inspect_refuses_a_model_on_the_hub_by_its_name(hub, folder, capsys):
+    hub.folders["cut"] = folder
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    for name, cause in [
+        ("acme/float", "acme/float is not a brevitas-vllm checkpoint"),
+        ("acme/cut", "acme/cut/model.safetensors is cut short"),
+    ]:
+        assert main(["inspect", name, "--revision=v2"]) == 2
+        assert cause in capsys.readouterr().err
 
 
 @pytest.mark.breadth

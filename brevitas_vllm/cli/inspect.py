@@ -4,7 +4,6 @@ import argparse
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ..utils.folding import folded
@@ -14,18 +13,19 @@ from .output import print_lines
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("inspect", help="show a checkpoint's schemes, size and TP sizes")
-    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("checkpoint", metavar="DIR", help="a folder, or a name on Hugging Face")
+    parser.add_argument("--revision", help="of a checkpoint on Hugging Face")
     parser.add_argument("--json", action="store_true", help="for programs, with every layer")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     from ..checkpoint.float_share import float_share
-    from ..checkpoint.headers import CheckpointHeaders
     from ..checkpoint.inspection import inspect
+    from ..checkpoint.remote_headers import opened_headers
 
-    checkpoint = CheckpointHeaders(options.folder)
-    summary = inspect(checkpoint)
+    with opened_headers(options.checkpoint, options.revision) as checkpoint:
+        summary = inspect(checkpoint)
     if options.json:
         print_lines(json.dumps(summary, indent=2).split("\n"))
     else:
