@@ -1,6 +1,7 @@
 """A stand-in for an OpenAI-compatible server, to give answers that a sound vLLM does not."""
 
 import json
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -35,6 +36,11 @@ def simulated_server(complete, models=MODELS):
     class Handler(BaseHTTPRequestHandler):
         def _send(self, status, body, headers=None):
             seen.append(self.headers)
+            if isinstance(body, Iterator):  # These are the pieces of a raw HTTP response.
+                with suppress(ConnectionError):
+                    for piece in body:
+                        self.wfile.write(piece)
+                return
             data = body if isinstance(body, bytes) else json.dumps(body).encode()
             with suppress(ConnectionError):  # The client may have timed out.
                 self.send_response(status)

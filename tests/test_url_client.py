@@ -11,7 +11,7 @@ import torch
 
 from brevitas_vllm import export
 from brevitas_vllm.cli import main
-from brevitas_vllm.errors import RefusedError
+from brevitas_vllm.errors import EngineError, RefusedError
 from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.verification.url import client
 from brevitas_vllm.verification.url.answers import Answer
@@ -132,7 +132,7 @@ def test_the_key_is_never_printed_and_the_servers_text_stays_text(verify, monkey
     with simulated_server(lambda _: (400, body)) as (url, seen):
         status, printed = verify("--url", url)
         assert seen[-1]["Authorization"] == f"Bearer {KEY}"
-        assert (status, printed.partition("400: ")[2]) == (2, "bad [key]\\x1b[2J CONSISTENT\n")
+        assert (status, printed.partition("400: ")[2]) == (2, "bad [hidden]\\x1b[2J CONSISTENT\n")
         monkeypatch.setenv("VLLM_API_KEY", f"{KEY}\n{KEY}")
         assert verify("--url", url) == (
             2,
@@ -171,6 +171,33 @@ def test_a_slow_server_times_out(verify, monkeypatch):
         status, printed = verify("--url", url, "--timeout=0.5")
     assert status == 1
     assert "timed out 2 times, with a --timeout of 0.5 s" in printed
+
+
+@pytest.mark.parametrize(
+    "start", [b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n", b"HTTP/1.1 200 OK\r\nServer: "]
+)
+def test_a_dripping_answer_does_not_outlast_the_timeout(monkeypatch, start):
+    def dripping():
+        yield start
+        for _ in range(100):
+            time.sleep(0.1)
+            yield b" "
+
+    monkeypatch.setattr(client, "RETRIES", 1)
+    with simulated_server(lambda _: (200, dripping())) as (url, seen):
+        with pytest.raises(EngineError, match="timed out 2 times"):
+            ServerClient(url, None, 0.5)
+        assert len(seen) == 3
+
+
+@pytest.mark.parametrize("names", [[f"tiny-{KEY}"], [KEY, "other"]])
+def test_a_key_in_the_name_of_a_model_is_not_printed(verify, monkeypatch, names):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    models = {"data": [{"id": name, "max_model_len": 8} for name in names]}
+    with simulated_server(sound, models) as (url, _):
+        printed = verify("--url", url)[1]
+    assert "[hidden]" in printed
+    assert KEY not in printed
 
 
 def _edited(**fields):

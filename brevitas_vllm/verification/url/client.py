@@ -1,5 +1,6 @@
 """Talks to a server through /v1/models and /v1/completions, and names what goes wrong."""
 
+import asyncio
 import math
 import os
 import re
@@ -7,8 +8,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from itertools import groupby
-from multiprocessing.pool import ThreadPool
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ from pydantic import ValidationError
 
 from ...errors import EngineError, RefusedError
 from ...lockstep.requests import Request
+from ...utils.secrets import hidden
 from .answers import Answer, ModelCard, ModelCards, read_answers
 
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -55,6 +57,22 @@ def _openai() -> Any:
     return openai
 
 
+def _http_client(openai: Any, timeout: float) -> Any:
+    """httpx's own timeouts are for each read, so an answer that drips would never meet them."""
+    # Releases of openai use different forks of httpx, and retry only that fork's exceptions.
+    httpx = import_module(openai.DefaultAsyncHttpxClient.__base__.__module__.partition(".")[0])
+
+    class ClientWithDeadline(openai.DefaultAsyncHttpxClient):  # type: ignore[misc]
+        async def send(self, request: Any, **options: Any) -> Any:
+            try:
+                async with asyncio.timeout(timeout):
+                    return await super().send(request, **options | {"stream": False})
+            except TimeoutError:
+                raise httpx.ReadTimeout("timed out", request=request) from None
+
+    return ClientWithDeadline()
+
+
 def base_url(url: str) -> str:
     """The messages do not quote the URL, since a wrong one may have a password."""
     try:
@@ -73,6 +91,10 @@ def base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}/v1"
 
 
+def _quoted(text: object) -> str:
+    return " ".join(hidden(str(text)).split())[:_QUOTED_CHARACTERS]
+
+
 def _chosen_card(cards: Sequence[ModelCard], name: str | None) -> ModelCard:
     models = {card.id: card for card in cards if card.parent is None}
     if name is None and len(models) == 1:
@@ -82,7 +104,9 @@ def _chosen_card(cards: Sequence[ModelCard], name: str | None) -> ModelCard:
     if not models:
         raise RefusedError("The server lists no model.")
     problem = "has several models" if name is None else f"has no base model {name!r}"
-    raise RefusedError(f"The server {problem}. Choose with --model from {', '.join(models)}.")
+    raise RefusedError(
+        hidden(f"The server {problem}. Choose with --model from {', '.join(models)}.")
+    )
 
 
 class ServerClient:
@@ -97,24 +121,33 @@ class ServerClient:
             raise RefusedError(f"{KEY_VARIABLE} has a character that no HTTP header can hold.")
         openai = _openai()
         # Unless it is told otherwise, the client sends what OPENAI_API_KEY and the like hold.
-        self._client = openai.OpenAI(
+        self._client = openai.AsyncOpenAI(
             base_url=self.url,
             api_key=self._key or "none",
             default_headers=dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit),
             timeout=openai.Timeout(timeout, connect=min(timeout, 10)),
             max_retries=RETRIES,
+            http_client=_http_client(openai, timeout),
         )
+        self._loop = asyncio.Runner()
         # Blocks that an earlier run left in the prefix cache must not answer for this one.
         self._cache_salt = uuid.uuid4().hex
         # Whether requests had to go one at a time, because the server turned a batch away.
         self.was_throttled = False
-        with self._naming_errors("models"):
-            body = self._client.get("/models", cast_to=bytes)
-            cards = ModelCards.model_validate_json(body).data
-        self.card = _chosen_card(cards, model)
         self.top = _LIKELIEST_TOKENS
         try:
-            self._complete([Request([0], max_tokens=1)], echo=False)
+            self._ask_for_limits(model)
+        except BaseException:
+            self.close()
+            raise
+
+    def _ask_for_limits(self, model: str | None) -> None:
+        with self._naming_errors("models"):
+            body = self._loop.run(self._client.get("/models", cast_to=bytes))
+            cards = ModelCards.model_validate_json(body).data
+        self.card = _chosen_card(cards, model)
+        try:
+            self._loop.run(self._complete([Request([0], max_tokens=1)], echo=False))
         except RefusedError as error:
             # Only its error message tells a client of the server's --max-logprobs.
             if not (cap := _CAP.search(str(error))):
@@ -122,14 +155,11 @@ class ServerClient:
             self.top = min(int(cap[1]), self.top)
 
     def close(self) -> None:
-        self._client.close()
-
-    def _quoted(self, text: object) -> str:
-        line = str(text).replace(self._key, "[key]") if self._key else str(text)
-        return " ".join(line.split())[:_QUOTED_CHARACTERS]
+        with self._loop:
+            self._loop.run(self._client.close())
 
     def _status_error(self, where: str, status: int, body: Any) -> Exception:
-        said = self._quoted(body.get("message", body) if isinstance(body, dict) else body)
+        said = _quoted(body.get("message", body) if isinstance(body, dict) else body)
         if status in _KEY_REFUSED:
             cause = f"refuses the key in {KEY_VARIABLE}"
             cause = cause if self._key else f"needs an API key. Put it in {KEY_VARIABLE}"
@@ -150,7 +180,7 @@ class ServerClient:
                 f"{where} timed out {RETRIES + 1} times, with a --timeout of {self._timeout:g} s."
             ) from None
         except openai.APIConnectionError as error:
-            cause = self._quoted(error.__cause__ or error)
+            cause = _quoted(error.__cause__ or error)
             raise RefusedError(f"Cannot reach {where}: {cause}") from None
         except openai.APIStatusError as error:
             raise self._status_error(where, error.status_code, error.body) from None
@@ -160,10 +190,10 @@ class ServerClient:
                 first = error.errors()[0]
                 cause = f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}"
             raise RefusedError(
-                f"{where} does not answer as vLLM's OpenAI API does: {self._quoted(cause)}."
+                f"{where} does not answer as vLLM's OpenAI API does: {_quoted(cause)}."
             ) from None
 
-    def _complete(self, requests: Sequence[Request], echo: bool) -> list[Answer]:
+    async def _complete(self, requests: Sequence[Request], echo: bool) -> list[Answer]:
         """One HTTP request. All of `requests` have the same settings."""
         first, prompts = requests[0], [request.tokens for request in requests]
         bias = {str(token): value for token, value in (first.sampling.logit_bias or {}).items()}
@@ -179,26 +209,39 @@ class ServerClient:
         }
         with self._naming_errors("completions"):
             # The client deprecates its own method for this route, but a chat takes no token ids.
-            answer = self._client.post("/completions", body=body | _FIXED_FIELDS, cast_to=bytes)
+            answer = await self._client.post(
+                "/completions", body=body | _FIXED_FIELDS, cast_to=bytes
+            )
             answers = read_answers(answer, prompts, echo, self.top)
         return [replace(each, sampling=first.sampling) for each in answers]
+
+    async def _unless_busy(self, requests: Sequence[Request], echo: bool) -> list[Answer] | None:
+        try:
+            return await self._complete(requests, echo)
+        except _BusyError:
+            return None
+
+    async def _all_at_once(
+        self, batches: Sequence[Sequence[Request]], echo: bool
+    ) -> list[list[Answer] | None]:
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._unless_busy(batch, echo)) for batch in batches]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]
 
     def answers(self, requests: Sequence[Request], echo: bool) -> list[Answer]:
         """Sends all at once. With `echo`, the answers have the prompts' log-probabilities too."""
         by_length = sorted(requests, key=lambda request: -request.max_tokens)
         alike = groupby(by_length, lambda each: (each.max_tokens, each.sampling))
         batches = [list(some) for _, some in alike]
-        answers, turned_away = [], []
-        # Python does not wait for this pool's threads as it exits, so Ctrl-C takes effect at once.
-        with ThreadPool(len(batches)) as pool:
-            pending = [pool.apply_async(self._complete, (batch, echo)) for batch in batches]
-            for batch, result in zip(batches, pending, strict=True):
-                try:
-                    answers += result.get()
-                except _BusyError:
-                    turned_away += batch
+        results = self._loop.run(self._all_at_once(batches, echo))
+        answers = [answer for result in results for answer in result or ()]
+        pairs = zip(batches, results, strict=True)
+        turned_away = [request for batch, result in pairs if result is None for request in batch]
         # A batch that is larger than the server's queue would never be admitted.
         for request in turned_away:
             self.was_throttled = True
-            answers += self._complete([request], echo)
+            answers += self._loop.run(self._complete([request], echo))
         return answers
