@@ -1,10 +1,16 @@
 """`quantize --config`, through Brevitas' real pipeline."""
 
+import logging
 import random
+import re
+import warnings
 from importlib.resources import files
 
 import pytest
+import torch
 import yaml
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from brevitas_vllm.checkpoint.dtypes import dtype_name
 from brevitas_vllm.checkpoint.reader import Checkpoint
@@ -136,6 +142,12 @@ def test_text_that_calibration_must_repeat_gets_a_warning(quantize):
         ("quant_sdpa: eager", None, "no effect without input_bit_width"),
         (f"quant_sdpa: fx\nattn_scale_type: dynamic\n{W8A8}", None, "nobody can serve it"),
         ("weight_equalization: true", None, "traced model cannot be exported"),
+        ("weight_bit_width:\nseqlen: 16", None, "weight_bit_width: it has no value"),
+        ("weight_quant_granularity: per_group\nweight_group_size:", None, "size: it has no value"),
+        ("max_steps:", None, "max_steps: it has no value"),
+        ("gptq: true\nseqlen: 8\ngptq: false", None, "lines 1 and 3 both set gptq"),
+        ("bias-corr: true\nbias_corr: false", None, "lines 1 and 2 both set bias_corr"),
+        ("seq: 16", None, "--seq"),
         ("a: [", None, "not valid YAML"),
         ("", None, "holds no settings"),
         (W8A8, b"w1 w2", "has 2 tokens, but the recipe's seqlen needs more than 16, and 32 to"),
@@ -165,3 +177,62 @@ def test_a_recipe_keeps_layers_in_float_also_behind_a_transform(source, tmp_path
     in_float = [name for name, layer in layers.items() if not layer.scheme.weight]
     expected = [f"model.layers.1.mlp.{name}_proj" for name in ("down", "gate", "up")]
     assert sorted(set(in_float) - {"lm_head"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("bias-corr: false", {"bias_corr": False}),
+        ("bias-corr: true\n--weight-bit-width: 3", {"bias_corr": True, "weight_bit_width": 3}),
+        ("export-target: vllm", {"export_target": None}),
+        ("weight_group_size: 064\nnsamples: 08", {"weight_group_size": 64, "nsamples": 8}),
+        ("input_bit_width:\nreplace_rmsnorm:", {"input_bit_width": None, "replace_rmsnorm": False}),
+    ],
+    ids=range(5),
+)
+def test_a_recipe_means_what_was_typed(tmp_path, typed, expected):
+    (tmp_path / "recipe.yml").write_text(typed)
+    recipe, for_trainer = read_recipe(tmp_path / "recipe.yml", "a-model")
+    assert ({key: getattr(recipe, key) for key in expected}, for_trainer) == (expected, [])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Brevitas then works block by block")
+def test_a_recipe_on_a_cpu_says_nothing_misleading(source, tmp_path, capsys, caplog, monkeypatch):
+    tiny_model("llama", torch.bfloat16, 1).save_pretrained(tmp_path / "in")
+    AutoTokenizer.from_pretrained(source, model_max_length=64).save_pretrained(tmp_path / "in")
+    settings = QUICK | {"gpxq_block_name": "model.layers", "dtype": "bfloat16"}
+    (tmp_path / "recipe.yml").write_text(yaml.safe_dump(settings))
+    (tmp_path / "text.txt").write_text(TEXT)
+    options = f"--config={tmp_path}/recipe.yml", f"--calibration={tmp_path}/text.txt"
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        assert main(["quantize", f"{tmp_path}/in", *options, f"-o{tmp_path}/out"]) == 0
+    said = " ".join([*capsys.readouterr(), caplog.text, *(str(x.message) for x in warned)])
+    assert "Brevitas needs CUDA to work block by block" in said
+    for phrase in "no part of the model", "indexing errors", "rotary frequencies":
+        assert phrase not in said
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").model_max_length == 64
+
+
+@pytest.mark.breadth("gptq")
+@pytest.mark.parametrize("algorithm", ["gptq", "gpfq", "qronos", "magr"])
+def test_an_expert_that_the_text_never_reaches_is_rounded(source, tmp_path, capsys, algorithm):
+    """The text has one word, so each token goes to the same two of the three experts."""
+    shape = {"num_local_experts": 3, "hidden_size": 48, "intermediate_size": 32}
+    tiny_model("mixtral", torch.float32, 1, **shape).save_pretrained(tmp_path / "in")
+    AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path / "in")
+    (tmp_path / "text.txt").write_text("w77 " * 100)
+
+    def quantized(name, **settings):
+        (tmp_path / "recipe.yml").write_text(yaml.safe_dump(QUICK | settings))
+        options = f"--config={tmp_path}/recipe.yml", f"--calibration={tmp_path}/text.txt"
+        assert main(["quantize", f"{tmp_path}/in", *options, f"-o{tmp_path}/{name}"]) == 0
+        return load_file(tmp_path / name / "model.safetensors")
+
+    rounded, found = quantized("rounded"), quantized("out", **{algorithm: True})
+    said = capsys.readouterr().err
+    (expert,) = set(re.findall(r"\.experts\.\d\.", said[said.index("never reaches 3 layers") :]))
+    assert f"rounded without {algorithm}" in said.lower()
+    changed = {name for name in found if not torch.equal(found[name], rounded[name])}
+    assert any(".experts." in name for name in changed)
+    assert not any(expert in name for name in changed)

@@ -6,7 +6,6 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ _COMPRESSED_SUFFIXES = ".gz", ".gzip", ".bz2", ".xz", ".zst"
 _BUILDERS = {".parquet": "parquet", ".arrow": "arrow"}
 # The usual separator comes first. In many countries, spreadsheets save a CSV file with semicolons.
 _SEPARATORS = {".csv": ",;\t", ".tsv": "\t,;"}
+_QUOTING = "Quote each cell that has a separator, a line break or a quote, and double its quotes."
 _LIKE_JSON = re.compile(r'\s*(\{\s*"[^\n]*\}\s*(\n|$)|\[\s*\{\s*")')
 _DATA_SET = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?::([\w.-]*))?(?::([\w.-]+))?")
 _FILE = re.compile(r".*\.(txt|md|json|jsonl|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst)", re.I)
@@ -63,43 +63,62 @@ def _rows(path: Path, builder: str, **options: Any) -> Iterator[dict[str, Any]]:
             raise _not_utf8(path, error) from None
         except Exception as error:  # that of any format's reader, or of a decompressor
             cause = " ".join(str(error).split()).rstrip(".")
-            quoting = "Quote each cell that has a separator or a quote, and double its quotes."
-            way_out = quoting if type(error).__name__ == "ParserError" else "Save it again."
-            raise RefusedError(f"{path} cannot be read as {builder}: {cause}. {way_out}") from None
+            raise RefusedError(
+                f"{path} cannot be read as {builder}: {cause}. Save it again."
+            ) from None
 
 
-def _decompressed_text(path: Path) -> str:
-    lines = (row["text"] for row in _rows(path, "text", encoding="utf-8-sig"))
-    return _without_zero_bytes(path, "\n".join(lines))
+def _file_lines(path: Path) -> Iterator[str]:
+    """Streams a text file, compressed or not. Each line keeps its end."""
+    rows = _rows(path, "text", encoding="utf-8-sig", keep_linebreaks=True)
+    # Files that were compressed or joined keep their byte-order marks.
+    return (_without_zero_bytes(path, row["text"]).lstrip("\ufeff") for row in rows)
+
+
+def _csv_rows(path: Path, **dialect: Any) -> Iterator[tuple[str, list[str]]]:
+    """Each row that is not blank, with the place at which it begins."""
+    csv.field_size_limit(2**31 - 1)  # A cell may hold a whole book.
+    reader, line = csv.reader(_file_lines(path), **dialect), 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield f"{path}, line {line}", cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise RefusedError(f"{path}, line {line}, is not CSV ({error}). {_QUOTING}") from None
+
+
+def _named(field: str, names: Iterable[str]) -> list[str]:
+    """The names that are `field`, or if there is none, those that differ from it only in case."""
+    alike = [name for name in names if name.strip().casefold() == field.casefold()]
+    return [name for name in alike if name.strip() == field] or alike
 
 
 def _csv_records(path: Path, separators: str, field: str) -> _Records:
     """The cells of one column. The separator is the first with which the header has that column."""
-    csv.field_size_limit(2**31 - 1)  # A cell may hold a whole book.
-    # The header is read as a row, or pandas would take a longer row's first cells for an index.
-    # Only its Python engine rejects a stray quote, which the other would drop from the text.
-    read = partial(_rows, path, "csv", header=None, na_filter=False, encoding="utf-8-sig")
-    headers = {}
+    headers = []
     for separator in separators:
-        first: dict[str, Any] = next(read(sep=separator, nrows=1), {})
-        headers[separator] = names = [str(name).strip() for name in first.values()]
-        if field in names:
+        _, names = next(_csv_rows(path, delimiter=separator), ("", []))
+        headers.append(names)
+        # A cell that begins with a space keeps its quotes.
+        if _named(field, (name.strip(' "') for name in names)):
             break
     else:
-        longest: list[str] = max(headers.values(), key=len)
-        found = _without_zero_bytes(path, ", ".join(longest))
+        found = ", ".join(name.strip() for name in max(headers, key=len)) or "nothing"
         raise RefusedError(
             f"{path} has no column {field} in its first line, only {found[:300]}. Name the one "
             "that has the text with --text-field, or start the file with a line of names."
         )
-    if names.count(field) > 1:
+    is_spaced = any(name.startswith(" ") for name in names)
+    rows = _csv_rows(path, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    _, names = next(rows)
+    if len(columns := _named(field, names)) != 1:
         raise RefusedError(f"{path} has several columns named {field}. Rename all but one.")
-    # A converter keeps a cell such as 007 from becoming a number.
-    as_text = dict.fromkeys(range(len(names)), lambda cell: cell or "")
-    is_spaced = any(str(name).startswith(" ") for name in first.values())
-    rows = read(sep=separator, engine="python", converters=as_text, skipinitialspace=is_spaced)
-    next(rows)
-    yield from ((str(path), row[str(names.index(field))]) for row in rows)
+    for where, cells in rows:
+        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            counts = f"{len(cells)} cell{'s' * (len(cells) > 1)}, and the header has {len(names)}"
+            raise RefusedError(f"{where}, has {counts}. Give each row all its cells. {_QUOTING}")
+        yield where, cells[names.index(columns[0])]
 
 
 def _json_records(path: Path, text: str) -> _Records:
@@ -163,7 +182,7 @@ class Corpus:
             rows = enumerate(_rows(path, _BUILDERS[suffix]), 1)
             return ((f"{path}, row {number}", row) for number, row in rows)
         # The JSON builder of `datasets` would turn text such as 2024-01-31 into dates.
-        text = _decompressed_text(path) if is_compressed else read_text(path)
+        text = "".join(_file_lines(path)) if is_compressed else read_text(path)
         if suffix in _JSON_SUFFIXES or _LIKE_JSON.match(text):
             return _json_records(path, text)
         return ((self.name, line) for line in text.split("\n"))
@@ -171,12 +190,16 @@ class Corpus:
     def _text_of(self, where: str, record: Any, tokenizer: Any) -> str:
         if isinstance(record, Mapping):
             fields = [self.field] if self.field else ["text", "messages"]
-            if (field := next((field for field in fields if field in record), None)) is None:
+            if not (found := next(filter(None, (_named(name, record) for name in fields)), None)):
                 raise RefusedError(
                     f"{where}, has no field {' or '.join(fields)}, only {', '.join(record)}. Name "
                     "the one that has the text with --text-field."
                 )
-            record = "" if record[field] is None else record[field]
+            if len(found) > 1:
+                raise RefusedError(
+                    f"{where}, has the fields {' and '.join(found)}. Name one with --text-field."
+                )
+            record = "" if record[found[0]] is None else record[found[0]]
         if _is_chat(record):
             try:
                 record = tokenizer.apply_chat_template(record, tokenize=False)

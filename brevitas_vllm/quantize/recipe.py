@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import yaml
 from brevitas_examples.common.generative.quantize import generate_quantizers
 from brevitas_examples.common.parse_utils import parse_args
 from brevitas_examples.llm import main as pipeline
@@ -26,12 +25,12 @@ from ..models.names import in_tower
 from ..refusals import REFUSALS
 from ..utils.patching import replaced_attributes
 from .attention import use_sdpa
-from .corpus import Corpus, read_text
+from .corpus import Corpus
+from .pipeline_repairs import cast_only_new_tensors, rounding_unreached_layers
+from .recipe_file import read_settings
 
 # These settings only evaluate or export the quantized model, so they are turned off.
 _NOT_RUN: dict[str, Any] = {"eval": False, "few_shot_eval": None, "export_target": None}
-# Brevitas' published recipes still use a name that its entry point has dropped.
-_RENAMED = {("learned_round", "linear_round"): "identity"}
 # Each of these would fail only after hours of calibration.
 _HOPELESS: list[tuple[Callable[[Any], bool], str]] = [
     (
@@ -68,44 +67,6 @@ _HOPELESS: list[tuple[Callable[[Any], bool], str]] = [
 ]
 
 
-def _checked(action: argparse.Action, value: Any) -> Any:
-    """argparse checks none of the defaults, which is what a recipe's values become."""
-    takes_list = action.nargs in ("*", "+")
-    if isinstance(value, list) and (not takes_list or any(isinstance(v, list) for v in value)):
-        if len(value) != 1:
-            raise ValueError(f"a sweep over {len(value)} values. Choose one")
-        value = value[0]
-    if value is None:
-        return None
-    if takes_list:
-        return value if isinstance(value, list) else [value]
-    if action.nargs == 0 and not isinstance(value, bool):
-        raise ValueError(f"{value!r} is not true or false")
-    if callable(action.type):
-        value = action.type(str(value))
-    value = _RENAMED.get((action.dest, str(value)), value)
-    if action.choices and value not in action.choices:
-        raise ValueError(f"{value!r} is not one of {', '.join(map(str, action.choices))}")
-    return value
-
-
-def _settings(path: Path, parser: argparse.ArgumentParser) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise RefusedError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(settings, dict):
-        raise RefusedError(f"{path} holds no settings. It needs lines like `weight_bit_width: 4`.")
-    actions = {action.dest: action for action in parser._actions}
-    for key, value in settings.items():
-        try:
-            # Any other key is for Brevitas' trainer.
-            settings[key] = _checked(actions.get(key, argparse.Action([], key)), value)
-        except (ValueError, argparse.ArgumentTypeError) as error:
-            raise RefusedError(f"{path}: {key}: {error}.") from None
-    return settings
-
-
 def _check_quantizers(path: Path, recipe: argparse.Namespace) -> None:
     """Brevitas looks its quantizers up late, after any rotations, and fails with a bare key."""
     known = inspect.signature(generate_quantizers).parameters
@@ -120,14 +81,17 @@ def _check_quantizers(path: Path, recipe: argparse.Namespace) -> None:
 def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     """The arguments for Brevitas' entry point, and those for its trainer."""
     parser = create_args_parser()
-    settings = _settings(path, parser)
-    not_run = dict(_NOT_RUN)
-    if not torch.cuda.is_available() and not settings.get("learned_round"):
-        # Here it only saves GPU memory, and with it Brevitas asks for CUDA.
-        not_run["gpxq_block_name"] = None
-    if ignored := [key for key in not_run if settings.get(key)]:
-        print(f"Ignoring {', '.join(ignored)} in {path}: no part of the model.", file=sys.stderr)
-    recipe, for_trainer = parse_args(parser, [], settings | not_run | {"model": model})
+    # A mistyped key would otherwise set whichever option begins with it.
+    parser.allow_abbrev = False
+    settings = read_settings(path, parser)
+    if ignored := [key for key in _NOT_RUN if settings.get(key)]:
+        why = "`quantize` runs neither Brevitas' evaluation nor its export"
+        print(f"Ignoring {', '.join(ignored)} in {path}: {why}.", file=sys.stderr)
+    uses_blocks = torch.cuda.is_available() or settings.get("learned_round")
+    if not uses_blocks and settings.pop("gpxq_block_name", None):
+        why = "Brevitas needs CUDA to work block by block, so it runs the whole model each time"
+        print(f"Ignoring gpxq_block_name in {path}: {why}.", file=sys.stderr)
+    recipe, for_trainer = parse_args(parser, [], settings | _NOT_RUN | {"model": model})
     # This kind of rotation always replaces them. Some published recipes leave the flag off, and
     # Brevitas would reject those.
     recipe.replace_rmsnorm |= recipe.rotation == "fused_no_fx"
@@ -139,7 +103,9 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     try:
         validate(recipe, for_trainer)
     except AssertionError as error:
-        raise RefusedError(f"{path}: Brevitas rejects this recipe: {error}") from None
+        # Some of its assertions have no message.
+        cause = str(error) or f"it fails `{traceback.extract_tb(error.__traceback__)[-1].line}`."
+        raise RefusedError(f"{path}: Brevitas rejects this recipe: {cause}") from None
     _check_quantizers(path, recipe)
     return recipe, for_trainer
 
@@ -188,13 +154,17 @@ def run_recipe(
     The layers `kept` stay in float. That list is read only after `load`, which may fill it.
     """
     quantize = pipeline.layerwise_quantize
+    own_buffers: set[str] = set()
 
     def but_for_float_layers(model: Any, name_blacklist: list[str], **arguments: Any) -> Any:
         tower = [name for name, _ in model.named_modules() if in_tower(name)]
-        return quantize(model=model, name_blacklist=[*name_blacklist, *tower, *kept], **arguments)
+        model = quantize(model=model, name_blacklist=[*name_blacklist, *tower, *kept], **arguments)
+        cast_only_new_tensors(model, own_buffers)
+        return model
 
     def from_pretrained(_: str, dtype: Any, attn_implementation: str | None = None) -> Any:
         model = load(dtype)
+        own_buffers.update(name for name, _ in model.named_buffers(remove_duplicate=False))
         if attn_implementation:
             use_sdpa(model)
         return model
@@ -207,7 +177,14 @@ def run_recipe(
         layerwise_quantize=but_for_float_layers,
     )
     data = _own_text(calibration, recipe, tokenizer) if calibration else _named_data
-    with ours, replaced_attributes(data_utils, load_raw_dataset=data):
+    with (
+        ours,
+        replaced_attributes(data_utils, load_raw_dataset=data),
+        # Brevitas tokenizes the whole text before it cuts windows, and transformers would warn that
+        # the model cannot take that many tokens.
+        replaced_attributes(tokenizer, model_max_length=sys.maxsize),
+        rounding_unreached_layers(),
+    ):
         try:
             return pipeline.quantize_llm(recipe, for_trainer)[1]
         except torch.OutOfMemoryError:
