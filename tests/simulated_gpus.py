@@ -13,7 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,6 +43,7 @@ GPUS = {
 DRIVER = "cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled"
 DRIVER += "cuDriverGetVersion", "cuGetErrorString"
 NO_DEVICE = 100
+MARGIN = 1 << 20
 OURS = SimpleNamespace(name="ours")
 
 
@@ -104,14 +105,72 @@ def as_first_rank(config):
     def group(size):
         ends = {"is_first_rank": True, "is_last_rank": size == 1, "device_communicator": None}
         ends["device_group"] = SimpleNamespace(size=lambda: size, rank=lambda: 0)
-        return SimpleNamespace(world_size=size, rank_in_group=0, rank=0, **ends)
+        return SimpleNamespace(world_size=size, rank_in_group=0, rank=0, cpu_group=None, **ends)
+
+    def as_all_ranks_are_alike(gathered, own, group):
+        gathered[:] = [own] * len(gathered)
 
     parallel = config.parallel_config
     tp = group(parallel.tensor_parallel_size)
     groups = {"_TP": tp, "_EP": tp, "_PP": group(parallel.pipeline_parallel_size)}
     groups |= dict.fromkeys(("_DP", "_DCP", "_PCP"), group(1))
-    with replaced_attributes(parallel_state, **groups), set_current_vllm_config(config):
+    with (
+        replaced_attributes(parallel_state, **groups),
+        replaced_attributes(torch.distributed, all_gather_object=as_all_ranks_are_alike),
+        set_current_vllm_config(config),
+    ):
         yield
+
+
+@contextmanager
+def watching_the_cache_probe(probed):
+    """Gives the probe's cache a margin on both sides, and counts the bytes written there."""
+    from vllm.platforms import current_platform
+
+    from brevitas_vllm.plugin import fp8_cache
+    from brevitas_vllm.utils.patching import replaced_attributes
+
+    zeros, cache_fault, margins = torch.zeros, fp8_cache.cache_fault, []
+
+    def with_margins(*size, **options):
+        plain = zeros(*size, **options)
+        if plain.dtype != torch.uint8:
+            return plain
+        before, middle, after = (
+            torch.full((plain.numel() + 2 * MARGIN,), 255)
+            .byte()
+            .split([MARGIN, plain.numel(), MARGIN])
+        )
+        margins.extend((before, after))
+        return middle.zero_().view(plain.shape)
+
+    def watched(layer, *arguments):
+        found = {"back end": layer.attn_backend.get_name(), "heads": layer.num_kv_heads}
+        margins.clear()
+        try:
+            with replaced_attributes(torch, zeros=with_margins):
+                found["fault"] = cache_fault(layer, *arguments)
+        finally:
+            assert margins
+            probed.append(found | {"outside": sum(int((x != 255).sum()) for x in margins)})
+        return found["fault"]
+
+    with ExitStack() as undo:
+        from brevitas_vllm.plugin import cache_choice
+
+        undo.enter_context(replaced_attributes(cache_choice, cache_fault=watched))
+        if current_platform.is_rocm():
+            # ROCM_ATTN then uses vLLM's Triton kernels for its layout, in place of those in HIP.
+            from vllm.platforms import rocm
+            from vllm.v1.attention.backends import rocm_attn
+
+            undo.enter_context(replaced_attributes(rocm_attn, has_native_kv_cache_layout=_never))
+            undo.enter_context(replaced_attributes(rocm, use_rocm_custom_paged_attention=_never))
+        yield
+
+
+def _never(*_, **__):
+    return False
 
 
 def back_ends(case, folder):
@@ -176,9 +235,10 @@ def main(gpu, *options):
                 save_float_model(model, folder)
             found[str(case)] = outcome(case, folder)
         for folder in set(options) - {"--full"}:
-            dtype = "fp16" if Path(folder).name == "fp8-kv" else "bf16"
+            dtype = "fp16" if Path(folder).name.startswith("fp8-kv") else "bf16"
             case = Case("", "mixtral", dtype, 2, compiled=True)
-            found[Path(folder).name] = outcome(case, folder)
+            with watching_the_cache_probe(probed := []):
+                found[Path(folder).name] = outcome(case, folder) | {"probed": probed}
     print(json.dumps([find_platform().name, found, *chosen_kernels()]))
 
 

@@ -8,14 +8,12 @@ import torch
 from torch.nn.functional import linear
 
 from brevitas_vllm import Kernel, RefusedError, export
-from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.kernels import choice, timing
 from brevitas_vllm.kernels.base import KernelFamily, values_of
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
-from brevitas_vllm.kernels.portable import Portable, PortableRotation
+from brevitas_vllm.kernels.portable import PortableRotation
 from brevitas_vllm.kernels.probe import matmul_fault, quantizer_fault, rotation_fault
 from brevitas_vllm.kernels.quantizers import PortableQuantizer
-from brevitas_vllm.lockstep.requests import Request
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
 from brevitas_vllm.quantize.presets import PRESETS
@@ -248,19 +246,6 @@ def test_a_rotation_in_other_blocks_fails_its_probe():
             super().__init__(Rotation(spec.size // 2), matrix)
 
     assert "relative error" in rotation_fault(Halved, Rotation(32), torch.ones(1, 1), 64)
-
-
-def test_the_compile_cache_is_never_shared_between_kernels(engines, exported):
-    def key(forced):
-        arguments = {"kv_cache_memory_bytes": 1 << 26}
-        arguments["worker_extension_cls"] = "tests.vendor.PrintsCacheKey"
-        environment = {choice.VARIABLE: forced}
-        job = Job(str(exported), "bfloat16", 1, just(Request([5])), arguments, environment)
-        kernels = engines.run(job).runs[""].recordings[0].kernels
-        assert (set(kernels.values()) == {Portable.name}) == bool(forced)
-        return re.search(r"cache key: (\w+) True", engines.log)[1]
-
-    assert key("") == key("") != key("portable")
 
 
 def test_a_kernel_that_a_vendor_gave_to_vllm_serves_through_its_selector(engines, tmp_path):

@@ -45,6 +45,8 @@ KERNELS = {
     "mxfp8": (MARLIN_MX, MARLIN_MX, MARLIN_MX, DECODE),
     "w8a8-asym": ("Cutlass TritonScaled", "Cutlass TritonScaled", SCALED, SCALED),
 }
+# The query heads, KV heads and head size of Gemma 2 27B and Qwen2.5 7B, which two ranks share.
+HEADS = {"fp8-kv-gemma": (32, 16, 128), "fp8-kv-qwen": (28, 4, 128)}
 FP8_CACHES = {
     "A100": (["FLASH_ATTN"], ["auto"]),
     **dict.fromkeys(("H100", "B200", "MI300X"), (["TRITON_ATTN"], ["fp8_e4m3"])),
@@ -60,9 +62,10 @@ def quantized(tmp_path_factory):
     )
     export(apply_preset(prepare(model), "w8a8"), folder / "quantized")
     # Triton's interpreter has no bfloat16.
-    heads = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = with_attention("qwen2", "kv-fp8", torch.float16, blocks=1, real_heads=True, **heads)
-    export(model, folder / "fp8-kv")
+    for name, (queries, keys, size) in HEADS.items():
+        heads = {"num_attention_heads": queries, "num_key_value_heads": keys, "head_dim": size}
+        shape = {"blocks": 1, "real_heads": True, "hidden_size": 2 * queries, **heads}
+        export(with_attention("qwen2", "kv-fp8", torch.float16, **shape), folder / name)
     return list(folder.iterdir())
 
 
@@ -87,8 +90,9 @@ def test_back_ends_and_kernels_on_a_simulated_gpu(quantized, gpu):
             assert bool(cases[name]["experts"]) == MODEL_TYPES[case.architecture].has_experts
             assert (cases[name]["graphs"] != "NONE") == (case.compiled or case.workloads)
     assert cases["quantized"]["experts"] == ["ours"]
-    cache = cases["fp8-kv"]["attention"], cases["fp8-kv"]["caches"]
-    assert cache == FP8_CACHES[gpu], printed
+    for name, (_, keys, _) in HEADS.items():
+        assert {(x["heads"], x["outside"]) for x in cases[name]["probed"]} == {(keys // 2, 0)}
+        assert (cases[name]["attention"], cases[name]["caches"]) == FP8_CACHES[gpu], printed
 
 
 @pytest.fixture(scope="module")

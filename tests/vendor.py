@@ -1,7 +1,5 @@
 """Worker extensions that act as a vendor's platform would."""
 
-import hashlib
-
 import torch
 from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
@@ -10,14 +8,6 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 from vllm.platforms import PlatformEnum
 
 from brevitas_vllm.engines.recorder import Recorder
-
-
-class PrintsCacheKey(Recorder):
-    def brevitas_start_recording(self):
-        factors = repr(self.vllm_config.compile_factors())
-        digest = hashlib.sha256(factors.encode()).hexdigest()
-        print("cache key:", digest, "brevitas" in factors)
-        Recorder.brevitas_start_recording(self)
 
 
 class ExpectsExampleVendor(Recorder):

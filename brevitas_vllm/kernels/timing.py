@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,6 +82,31 @@ def _measure(
     return times
 
 
+def _saved_times(kinds: Sequence[type[Kernel]], file: Path | None) -> list[list[float]] | None:
+    # A file that is missing, or that another rank is still writing, only costs a new timing.
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        saved = json.loads(file.read_bytes()) if file else {}
+        return [
+            [float(saved[kind.__name__][at]) for at in range(len(SIZE_CLASSES))] for kind in kinds
+        ]
+    return None
+
+
+def _of_the_first_rank(key: str, own: list[list[float]]) -> list[list[float]]:
+    """The times of whichever rank of the engine had these first.
+
+    They go through the process group's store, in one atomic step that waits for no other rank. A
+    collective would not do, since stages and experts differ in their layers, and a reload may fail.
+    """
+    if not torch.distributed.is_initialized():
+        return own
+    world: Any = torch.distributed.group.WORLD
+    first: list[list[float]] = json.loads(
+        world.get_group_store().compare_set(f"brevitas/{key}", "", json.dumps(own))
+    )
+    return first
+
+
 def times_of(
     kinds: Sequence[type[Kernel]],
     weight: PackedWeight,
@@ -88,27 +114,28 @@ def times_of(
     grouping: Grouping | None,
     folder: Path | None,
 ) -> Times:
-    """Times are kept in `folder`, so that later engines start sooner and choose the same."""
+    """All ranks get the same times. They are kept in `folder`, so that later engines do too."""
+
+    def measured(kind: type[Kernel]) -> list[float]:
+        with suppress(torch.OutOfMemoryError):
+            return _measure(kind, weight, spec, grouping)
+        return [math.inf] * len(SIZE_CLASSES)
+
     device, names = weight.packed.device, [kind.__name__ for kind in kinds]
     hardware = getattr(torch.get_device_module(device), "get_device_name", str)(device)
     versions = [installed(name) for name in _PACKAGES]
     shape = len(weight.packed), weight.shard.size
     case = hardware, versions, names, weight.spec, shape, weight.scale.dtype, spec, grouping
-    name = f"{hashlib.sha256(repr(case).encode()).hexdigest()[:32]}.json"
-    # A file that is missing, or that another rank is still writing, only costs a new timing.
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        saved = json.loads((folder / name).read_bytes()) if folder else {}
-        return {kind: [float(t) for t in saved[kind.__name__]] for kind in kinds}
-    times = {kind: [math.inf] * len(SIZE_CLASSES) for kind in kinds}
-    for kind in kinds:
-        with suppress(torch.OutOfMemoryError):
-            times[kind] = _measure(kind, weight, spec, grouping)
-    # The next engine may have more memory to spare.
-    if folder and all(math.isfinite(own[0]) for own in times.values()):
+    key = hashlib.sha256(repr(case).encode()).hexdigest()[:32]
+    file = folder / f"{key}.json" if folder else None
+    saved = _saved_times(kinds, file)
+    times = _of_the_first_rank(key, saved or [measured(kind) for kind in kinds])
+    # After a lack of memory nothing is kept, since the next engine may have more to spare.
+    if file and times != saved and all(math.isfinite(own[0]) for own in times):
         with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(json.dumps(dict(zip(names, times.values(), strict=True))))
-    return times
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(dict(zip(names, times, strict=True))))
+    return dict(zip(kinds, times, strict=True))
 
 
 def fastest(times: Times) -> tuple[type[Kernel], ...]:

@@ -22,7 +22,7 @@ from ..checkpoint.schema import AttentionLayer, Manifest
 from ..models.names import block_of
 from ..refusals import REFUSALS
 from .attention_quantizers import AttentionQuantizers, Placement, opaque_operands
-from .cache_choice import Build, choose_cache, log_cache
+from .cache_choice import Build, add_to_compile_key, choose_cache, log_cache
 from .fp8_cache import FP8_CACHE, set_cache_scales
 from .softmax_backend import SoftmaxBackend
 
@@ -103,6 +103,7 @@ def _build_quantized(
     layer.brevitas = quantizers
     layer.forward = partial(_forward, layer)
     layer.process_weights_after_loading = partial(_after_loading, layer)
+    add_to_compile_key(layer)
     log_cache(layer, why_not)
 
 

@@ -1,11 +1,13 @@
 """Chooses the KV cache of a quantized attention layer, and with an FP8 one its back end."""
 
 import copy
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention.attention import Attention
 from vllm.platforms import current_platform
@@ -13,8 +15,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from ..checkpoint.kv_cache import FP8_NAMES
+from ..checkpoint.schema import METHOD
 from .attention_quantizers import AttentionQuantizers
 from .fp8_cache import FP8_CACHE, cache_fault
+from .ranks import of_each_rank
 
 _logger = init_logger("vllm.brevitas")
 # Builds an `Attention` from its arguments by name.
@@ -22,7 +26,7 @@ Build = Callable[[Any, Mapping[str, Any]], None]
 # With an FP8 cache, vLLM rounds the queries to FP8 for this back end, which also takes them whole.
 _TAKES_ANY_QUERIES = "TRITON_ATTN"
 _PROBED = "brevitas.probe.0"
-# By a layer's shape and scheme: the back end for its FP8 cache, or why there is none.
+# By a layer's arguments and scheme: this rank's back end for its FP8 cache, or why there is none.
 _fp8_backends: dict[object, Any] = {}
 
 
@@ -57,20 +61,32 @@ def _probe(build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuan
     return f"on {name}, {fault}" if fault else layer.attn_backend
 
 
+def _probe_on_all_ranks(
+    build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuantizers
+) -> Any:
+    """A fault on one rank holds for all that share the layer, since they need one kind of cache.
+
+    Each of them builds the same attention layers in the same order, and a reload builds none.
+    """
+    case = repr({k: v for k, v in arguments.items() if k != "prefix"}), str(quantizers.layer)
+    if case not in _fp8_backends:
+        _fp8_backends[case] = _probe(build, arguments, quantizers)
+    found = _fp8_backends[case]
+    faults = of_each_rank(found if isinstance(found, str) else None, get_tp_group())
+    return next(filter(None, faults), found)
+
+
 def _fp8_backend(
     build: Build, arguments: Mapping[str, Any], quantizers: AttentionQuantizers
 ) -> Any:
     """vLLM's own choice comes first. Unless the user has made one, Triton's is tried next."""
-    case = repr({k: v for k, v in arguments.items() if k != "prefix"}), str(quantizers.layer)
-    if case not in _fp8_backends:
-        found = _probe(build, arguments, quantizers)
-        is_free = get_current_vllm_config().attention_config.backend is None
-        if isinstance(found, str) and is_free and current_platform.is_cuda_alike():
-            triton = AttentionBackendEnum[_TAKES_ANY_QUERIES].get_class()
-            other = _probe(build, {**arguments, "attn_backend": triton}, quantizers)
-            found = f"{found}; {other}" if isinstance(other, str) else other
-        _fp8_backends[case] = found
-    return _fp8_backends[case]
+    found = _probe_on_all_ranks(build, arguments, quantizers)
+    is_free = get_current_vllm_config().attention_config.backend is None
+    if isinstance(found, str) and is_free and current_platform.is_cuda_alike():
+        triton = AttentionBackendEnum[_TAKES_ANY_QUERIES].get_class()
+        other = _probe_on_all_ranks(build, {**arguments, "attn_backend": triton}, quantizers)
+        return f"{found}; {other}" if isinstance(other, str) else other
+    return found
 
 
 def choose_cache(
@@ -101,3 +117,15 @@ def log_cache(layer: Any, why_not: str | None) -> None:
     else:
         message = "Attention (%s): its KV cache in %s is not what Brevitas evaluated: %s."
         _logger.warning_once(message, scheme, name, why_not)
+
+
+def add_to_compile_key(layer: Any) -> None:
+    """The graph around a layer depends on its back end and its cache, which a probe has chosen.
+
+    Nothing that ranks choose apart may go into this key. One rank would then find its graph in the
+    cache, while another compiled and waited for it in the collectives of that step.
+    """
+    additional_config: Any = get_current_vllm_config().additional_config
+    chosen = layer.attn_backend.get_name(), layer.kv_cache_dtype, layer.brevitas.cached_as_codes
+    so_far = additional_config.get(METHOD), layer.layer_name, chosen
+    additional_config[METHOD] = hashlib.sha256(repr(so_far).encode()).hexdigest()

@@ -22,6 +22,7 @@ from ..models.names import in_tower
 from ..refusals import REFUSALS, check_layer
 from .attention import served_attention
 from .method import BrevitasMethod, served_layers
+from .ranks import of_each_rank
 
 # The arguments that build a layer again. Only these classes and a platform's replacements for them
 # are safe to rebuild, because a model's own subclass may read its weight.
@@ -87,10 +88,7 @@ def check_all_layers_are_served(model: nn.Module, manifest: Manifest) -> None:
     # A pooling model has no use for the head, and vLLM leaves that out too.
     if getattr(model, "is_pooling_model", False):
         served |= {name for name, entry in manifest.layers.items() if entry.kind == "head"}
-    if (pipeline := get_pp_group()).world_size > 1:
-        by_stage: list[set[str]] = [set()] * pipeline.world_size
-        torch.distributed.all_gather_object(by_stage, served, group=pipeline.cpu_group)
-        served = served.union(*by_stage)
+    served = served.union(*of_each_rank(served, get_pp_group()))
     if unserved := [x for x in (*manifest.layers, *(manifest.attention or ())) if x not in served]:
         refusal = REFUSALS["unserved-layer"]
         raise refusal.error(unserved[0], model=type(model).__name__, count=len(unserved))

@@ -21,6 +21,7 @@ from .fused_linear import FusedLinear
 from .grouped_experts import group_experts
 from .logical_layer import LogicalLayer
 from .method import BrevitasMethod, check_bias, empty_parameter
+from .ranks import of_each_rank
 from .served_checkpoint import ServedCheckpoint
 from .shard_loader import ShardLoader
 
@@ -89,6 +90,7 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         BrevitasMethod.__init__(self, checkpoint, names)
         self.has_bias = moe.has_bias  # vllm-ascend asks the method for this.
         self._loaders: dict[tuple[int, str], ShardLoader] = {}
+        self._all_ranks_group: bool | None = None
 
     def _check_supported(self, layer: Any) -> None:
         if not self._activation.is_known:
@@ -185,6 +187,18 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
             for suffix in suffixes
         }
 
+    def _agree_to_group(self, can_group: bool) -> bool:
+        """Ranks that split an expert must all group or all not, or their collectives differ.
+
+        A reload keeps the first answer, since a rank on which it has failed does not get here.
+        """
+        if self._all_ranks_group is None:
+            answers = (
+                of_each_rank(can_group, get_ep_group()) if self.moe.tp_size > 1 else [can_group]
+            )
+            self._all_ranks_group = all(answers)
+        return self._all_ranks_group
+
     def process_weights_after_loading(self, layer: Any) -> None:
         # Under data parallelism, an expert is split over more ranks than the TP group has.
         gather = partial(get_ep_group().all_gather, dim=-1)
@@ -194,7 +208,8 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         shards, top_k = list(self._shards.values()), self.moe.experts_per_token
         kind = self._activation, layer.apply_router_weight_on_input
         count = self.moe.num_logical_experts
-        if grouped := group_experts(experts, count, top_k, shards, gather, *kind):
+        grouped = group_experts(experts, count, top_k, shards, gather, *kind)
+        if self._agree_to_group(grouped is not None) and grouped:
             layer.brevitas = grouped
             matmuls = grouped.gate_up, grouped.down
             for matmul, layers in zip(matmuls, next(iter(experts.values())), strict=True):

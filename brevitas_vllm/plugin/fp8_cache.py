@@ -4,6 +4,7 @@ The back end is given fake-quantized keys and values. Dividing them by the scale
 FP8 gives Brevitas' codes again. But a back end may also round its queries or probabilities to FP8.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,18 +12,26 @@ import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
+from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    compute_layer_kv_cache_shape_bytes,
+    compute_layout_strides,
+    get_block_table_width,
+    get_kv_quant_mode,
+)
 
 from ..numerics.activations import quantize
 from ..numerics.attention import attend, latest_keys
 from ..numerics.bounds import relative_error, segment_bound
-from ..numerics.tensors import Quantized, mismatches
+from ..numerics.tensors import Quantized
 from .attention_quantizers import AttentionQuantizers, OperandQuantizer
 
 FP8_CACHE = "fp8_e4m3"
 # The probe's one request has a prompt, a second chunk that reads the cache, and a decoded token.
 _STEPS = (0, 12), (12, 30), (30, 31)
-_BLOCK_SIZE = 32
+_TOKENS = _STEPS[-1][1]
+_BLOCK_SIZE = 16  # vLLM's default
 
 
 def _code_factor(quantizer: Any) -> float:
@@ -51,10 +60,38 @@ def _sample(quantizer: OperandQuantizer, noise: Tensor) -> Quantized:
     return quantize(x, quantizer.spec, quantizer.input_scale)
 
 
-def _metadata(start: int, stop: int, device: torch.device) -> CommonAttentionMetadata:
-    def integers(*values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=device)
+def _cache_spec(layer: Any) -> AttentionSpec:
+    """The back end decides how many tokens a block has, and how it packs their heads."""
+    plain = AttentionSpec(
+        block_size=layer.attn_backend.get_preferred_block_size(_BLOCK_SIZE),
+        num_kv_heads=layer.num_kv_heads,
+        head_size=layer.head_size,
+        dtype=torch.uint8,
+        kv_quant_mode=get_kv_quant_mode(FP8_CACHE),
+    )
+    spec: AttentionSpec = layer.attn_backend.customize_spec(plain)
+    return spec
 
+
+def _empty_cache(layer: Any, spec: AttentionSpec, device: torch.device) -> Tensor:
+    """It has the shape and the strides that an engine gives this back end.
+
+    As in an engine, the first block belongs to no request.
+    """
+    blocks = 1 + math.ceil(_TOKENS / spec.block_size)
+    layout = get_supported_kv_cache_layouts([layer.attn_backend])[0]
+    _, *strides = compute_layout_strides(spec, blocks, 1, layout)
+    memory = torch.zeros(blocks * spec.page_size_bytes, dtype=torch.uint8, device=device)
+    return memory.as_strided(compute_layer_kv_cache_shape_bytes(spec, blocks), strides)
+
+
+def _metadata(start: int, stop: int, block_size: int, cache: Tensor) -> CommonAttentionMetadata:
+    def integers(*values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=cache.device)
+
+    # Kernels read the table a whole tile at a time, so it is padded as an engine's is.
+    blocks = list(range(1, len(cache)))
+    blocks += [0] * (get_block_table_width(len(blocks), block_size) - len(blocks))
     return CommonAttentionMetadata(
         query_start_loc=integers(0, stop - start),
         query_start_loc_cpu=integers(0, stop - start).cpu(),
@@ -63,35 +100,39 @@ def _metadata(start: int, stop: int, device: torch.device) -> CommonAttentionMet
         num_actual_tokens=stop - start,
         max_query_len=stop - start,
         max_seq_len=stop,
-        block_table_tensor=integers([1]),
-        slot_mapping=torch.arange(start, stop, device=device) + _BLOCK_SIZE,
+        block_table_tensor=integers(blocks),
+        slot_mapping=torch.arange(start, stop, device=cache.device) + block_size,
     )
 
 
-def _outputs(layer: Any, vllm_config: Any, cache: Tensor, *operands: Tensor) -> Iterator[Tensor]:
+def _outputs(
+    layer: Any, vllm_config: Any, spec: AttentionSpec, cache: Tensor, *operands: Tensor
+) -> Iterator[Tensor]:
     """Calls the back end as vLLM's `Attention` does, which itself needs a model runner."""
-    spec = AttentionSpec(
-        block_size=_BLOCK_SIZE,
-        num_kv_heads=layer.num_kv_heads,
-        head_size=layer.head_size,
-        dtype=cache.dtype,
-        kv_quant_mode=get_kv_quant_mode(FP8_CACHE),
-    )
-    backend, device = layer.attn_backend, cache.device
-    builder = backend.get_builder_cls()(spec, [layer.layer_name], vllm_config, device)
+    backend = layer.attn_backend
+    builder = backend.get_builder_cls()(spec, [layer.layer_name], vllm_config, cache.device)
     for start, stop in _STEPS:
         query, key, value = (x[start:stop] for x in operands)
-        common, output = _metadata(start, stop, device), torch.empty_like(query)
+        common, output = _metadata(start, stop, spec.block_size, cache), torch.empty_like(query)
         if not backend.forward_includes_kv_cache_update:
             layer.impl.do_kv_cache_update(layer, key, value, cache, common.slot_mapping)
         layer.impl.forward(layer, query, key, value, cache, builder.build(0, common), output=output)
         yield output
 
 
+def _missing(expected: Tensor, held: Tensor) -> int:
+    """How many of the expected numbers are not among those held, in any order."""
+    numbers, indices = torch.cat([expected, held]).unique(return_inverse=True)
+    needed, found = (
+        x.bincount(minlength=len(numbers)) for x in indices.tensor_split([len(expected)])
+    )
+    return int((needed - found).clamp_min(0).sum())
+
+
 def cache_fault(layer: Any, quantizers: AttentionQuantizers, vllm_config: Any) -> str | None:
     """`layer` is an `Attention` with an FP8 cache, built only for this."""
     dtype, device = quantizers.placement.dtype, quantizers.placement.device
-    generator, tokens, size = torch.Generator().manual_seed(0), _STEPS[-1][1], layer.head_size
+    generator, tokens, size = torch.Generator().manual_seed(0), _TOKENS, layer.head_size
 
     def noise(heads: int) -> Tensor:
         values = torch.randn(tokens, heads, size, generator=generator, device="cpu")
@@ -101,14 +142,17 @@ def cache_fault(layer: Any, quantizers: AttentionQuantizers, vllm_config: Any) -
     samples = [_sample(each, noise(layer.num_kv_heads)) for each in cached]
     key, value = (each.dequantize().view(tokens, -1, size) for each in samples)
     query = noise(layer.num_heads) / (key.float().std() * size**0.5)
-    cache = torch.zeros(2, key.shape[1], _BLOCK_SIZE, 2 * size, dtype=torch.uint8, device=device)
+    cache = _empty_cache(layer, spec := _cache_spec(layer), device)
     set_cache_scales(layer, quantizers)
-    output = torch.cat(list(_outputs(layer, vllm_config, cache, query, key, value)))
+    output = torch.cat(list(_outputs(layer, vllm_config, spec, cache, query, key, value)))
 
-    held = cache[1, :, :tokens].cpu().view(current_platform.fp8_dtype()).float().transpose(0, 1)
-    for half, own, sample in zip(held.chunk(2, -1), cached, samples, strict=True):
-        if wrong := mismatches(half.flatten(0, 1), sample.codes.cpu().float() * _code_factor(own)):
-            return f"{wrong} entries of its cache are not Brevitas' codes"
+    # Only the back end knows the order within a block. A code in a wrong place shows in the output.
+    held = cache.cpu().view(current_platform.fp8_dtype()).float().flatten()
+    codes = [
+        x.codes.cpu().float() * _code_factor(own) for x, own in zip(samples, cached, strict=True)
+    ]
+    if wrong := _missing(torch.cat(codes).flatten(), held):
+        return f"{wrong} entries of its cache are not Brevitas' codes"
     visible = latest_keys(
         torch.arange(tokens, device="cpu"), layer.sliding_window or tokens, tokens
     )

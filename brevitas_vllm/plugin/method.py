@@ -7,7 +7,7 @@ As in vLLM, an argument `layer: Any` is vLLM's module. A `Layer` is the manifest
 one of the checkpoint's layers, and a `LogicalLayer` is that together with this rank's tensors.
 """
 
-import hashlib
+import logging
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,15 +19,17 @@ from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.models.utils import AutoWeightsLoader
 from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_layer_name
 
 from ..checkpoint.dtypes import DTYPES, dtype_name, dtype_of
-from ..checkpoint.schema import METHOD, Layer
+from ..checkpoint.schema import Layer
 from ..errors import RefusedError
 from ..numerics.bounds import sum_in_float32
 from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
 from ..refusals import REFUSALS
+from ..vllm_utils.row_order_probe import PROBE_DTYPE
 from ..vllm_utils.tracing import OnCall
 from .in_place import copy_in_place, stand_in
 from .logical_layer import LogicalLayer
@@ -38,7 +40,8 @@ from .tracing import trace_layer
 _logger = init_logger("vllm.brevitas")
 
 
-# Opaque to torch.compile, which would otherwise drop the roundings that decide the codes.
+# Opaque to torch.compile, which would otherwise drop the roundings that decide the codes. So a
+# compiled graph is the same for all kernels, and they are no part of the compile cache's key.
 @torch.library.custom_op("brevitas_vllm::run", mutates_args=())
 def _opaque(
     x: Tensor,
@@ -186,11 +189,7 @@ class BrevitasMethod(QuantizeMethodBase):
         return logical_layers
 
     def _log_kernels(self, label: str, scheme: Scheme, kernels: Sequence[str]) -> None:
-        """Log the choice of kernels, and make it part of the key of vLLM's compile cache."""
         _logger.info_once("%s (%s): %s", label, str(scheme), " + ".join(kernels))
-        additional_config = self._vllm_config.additional_config
-        choices = additional_config.get(METHOD), self._key, scheme, kernels
-        additional_config[METHOD] = hashlib.sha256(repr(choices).encode()).hexdigest()
 
     def _run(
         self, layer: Any, module: str, output_size: int, x: Tensor, *rest: Tensor | None
@@ -215,12 +214,34 @@ def served_layers(model: nn.Module) -> Iterator[Any]:
 
 
 @contextmanager
+def _without_dtype_warnings(model: nn.Module) -> Iterator[None]:
+    """vLLM warns of a cast whenever a tensor has another dtype than its parameter.
+
+    Nothing is cast into our empty parameters, and the shard loader checks each tensor's dtype.
+    """
+    suffixes = {vars(each).get("suffix") for each in model.parameters()} - {"weight"}
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if not str(record.msg).startswith("Attempted to load weight %s with dtype %s"):
+            return True
+        name, dtype, *_ = record.args or ()
+        return dtype != PROBE_DTYPE and str(name).rpartition(".")[2] not in suffixes
+
+    logger = logging.getLogger(AutoWeightsLoader.__module__)
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
+
+
+@contextmanager
 def with_weight_parameters(model: nn.Module) -> Iterator[None]:
     """Gives each quantized layer an empty `weight`, for the length of a `with` block.
 
     Afterwards it must go, because vLLM takes any `weight` that a layer has for the real one.
     """
-    with ExitStack() as undo:
+    with ExitStack() as undo, _without_dtype_warnings(model):
         for layer in served_layers(model):
             for name, parameter in layer.quant_method.make_parameters(["weight"]).items():
                 if not hasattr(layer, name):
