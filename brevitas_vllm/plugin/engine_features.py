@@ -46,6 +46,17 @@ def _check_expert_dispatch(parallel_config: Any, manifest: Manifest) -> None:
         raise REFUSALS["all2all-backend"].error("--all2all-backend", backend=backend)
 
 
+def _check_classifier(model_config: Any, manifest: Manifest) -> None:
+    """A reranker's classifier is some rows of the head, or of the embedding if the two are tied."""
+    configs = model_config.hf_config, model_config.hf_text_config
+    if not any(getattr(config, "classifier_from_token", None) for config in configs):
+        return
+    is_tied = getattr(model_config.hf_text_config, "tie_word_embeddings", False)
+    for name, entry in manifest.layers.items():
+        if entry.kind == "head" or (is_tied and entry.kind == "embedding"):
+            raise REFUSALS["classifier-from-token"].error(name)
+
+
 def refuse_unserved_options(vllm_config: Any, manifest: Manifest) -> None:
     check_load_format(vllm_config.load_config)
     _check_expert_dispatch(vllm_config.parallel_config, manifest)
@@ -60,6 +71,8 @@ def refuse_unserved_options(vllm_config: Any, manifest: Manifest) -> None:
     has_gpu_lora = vllm_config.lora_config and current_platform.is_cuda_alike()
     if has_gpu_lora and vllm_config.model_config.dtype == torch.float32:
         raise REFUSALS["lora-float32"].error("--enable-lora")
+    if vllm_config.model_config and vllm_config.model_config.convert_type == "classify":
+        _check_classifier(vllm_config.model_config, manifest)
     if vllm_config.speculative_config:
         _check_draft(vllm_config.speculative_config)
 

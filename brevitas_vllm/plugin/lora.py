@@ -13,11 +13,13 @@ from typing import Any
 
 from vllm.lora.layers import FusedMoE3DWithLoRA, FusedMoEWithLoRA, VocabParallelEmbeddingWithLoRA
 from vllm.lora.model_manager import LoRAModelManager
+from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernelModularImpl
 
 from ..refusals import REFUSALS
 from ..utils.patching import replaced_attributes
+from .adapter_checks import check_adapter, targets_of_all_stages
 from .expert_adapters import ExpertAdapters
 from .experts import BrevitasExpertsMethod
 from .method import served_layers, with_weight_parameters
@@ -80,40 +82,23 @@ def _flatten_ids(wrapper: Any) -> None:
     wrapper.forward = lambda ids: forward(ids.flatten()).view(*ids.shape, -1)
 
 
-def _follow_renamed_blocks(manager: Any, adapter: Any) -> None:
-    """transformers and peft now say `mlp` for some types' `block_sparse_moe`, such as Mixtral's.
+def _check_adapters_as_they_load() -> None:
+    """This comes before vLLM evicts or replaces an adapter to make room for the new one."""
+    unwrapped: Any = WorkerLoRAManager._load_adapter
 
-    vLLM would accept an adapter with those names, and silently leave its experts out.
-    """
-    for name in list(adapter.loras):
-        older = name.replace(".mlp.", ".block_sparse_moe.")
-        if older.removesuffix(".base_layer") in manager.modules:
-            adapter.loras[older] = adapter.loras.pop(name)
+    @wraps(unwrapped)
+    def load_adapter(self: WorkerLoRAManager, lora_request: Any) -> Any:
+        adapter, manager = unwrapped(self, lora_request), self._adapter_manager
+        if (targets := vars(manager).get("brevitas_targets")) is not None:
+            check_adapter(manager, targets, adapter, lora_request.lora_path)
+        return adapter
 
-
-def _check_mla(manager: Any, adapter: Any) -> None:
-    """MLA's back end keeps the layer from before it was wrapped, and calls that in prefill."""
-    for name, wrapper in manager.modules.items():
-        if getattr(wrapper, "is_mla_kv_b_proj", False):
-            weights = manager._get_lora_layer_weights(adapter, name)
-            # vLLM warms up with adapters of zeros on every layer.
-            if weights is not None and weights.lora_b.any():
-                raise REFUSALS["lora-on-latents"].error(name)
-
-
-def _watch_new_adapters(manager: Any) -> None:
-    add = manager._add_adapter
-
-    def add_adapter(adapter: Any) -> None:
-        _follow_renamed_blocks(manager, adapter)
-        _check_mla(manager, adapter)
-        add(adapter)
-
-    manager._add_adapter = add_adapter
+    WorkerLoRAManager._load_adapter = load_adapter  # type: ignore[method-assign]
 
 
 @cache
 def wrap_lora_manager() -> None:
+    _check_adapters_as_they_load()
     unwrapped: Any = LoRAModelManager._create_lora_modules
 
     @wraps(unwrapped)
@@ -126,7 +111,7 @@ def wrap_lora_manager() -> None:
         self.packed_modules_mapping.setdefault("qkv_proj", ["qkv_proj"])
         with _like_float_layers(self):
             unwrapped(self)
-        _watch_new_adapters(self)
+        vars(self)["brevitas_targets"] = targets_of_all_stages(self)
         for wrapper in self.modules.values():
             if isinstance(wrapper, VocabParallelEmbeddingWithLoRA):
                 _flatten_ids(wrapper)

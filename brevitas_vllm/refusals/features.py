@@ -67,6 +67,12 @@ FEATURES = {
         "draft model or n-grams",
         _LOAD,
     ),
+    "classifier-from-token": Refusal(
+        "A classifier that vLLM makes from a quantized head, with `classifier_from_token`",
+        "it is quantized, and for classifier_from_token vLLM takes rows of it as float weights",
+        "Leave this layer in float, and export again. The classifier keeps only those rows",
+        _LOAD,
+    ),
     "engine-offload": Refusal(
         "Offloading weights with `--cpu-offload-gb` or `--offload-group-size`",
         "vLLM cannot offload packed weights, so they would all stay on the device",

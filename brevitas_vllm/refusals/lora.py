@@ -28,6 +28,14 @@ LORA = {
         "Train a plain LoRA adapter, or merge this one into the float model and quantize that",
         ("verify",),
     ),
+    "adapter-ignored": Refusal(
+        "An adapter with a module that matches none of the layers that the engine has LoRA for",
+        "vLLM would ignore {ignored} of its {total} modules, such as {name}, which matches no "
+        "layer that has LoRA in this engine",
+        "Use an adapter that was saved for this model, and serve it with the options that "
+        "docs/lora.md gives for its targets, such as --enable-lora-embedding-modules",
+        ("load",),
+    ),
     "adapter-misfit": Refusal(
         "An adapter that peft cannot load whole into the model",
         "it does not fit this model: {problem}",
