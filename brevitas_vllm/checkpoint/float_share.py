@@ -118,8 +118,9 @@ class FloatShare:
         return size / (self.parameters or 1)
 
     def unusual(self) -> list[FloatTensor]:
-        """The matrices and larger tensors in float, other than embeddings and the head."""
-        groups = (group for key, group in self.groups.items() if key not in ("embedding", "head"))
+        """The matrices and larger tensors in float, other than those that usually are."""
+        usual = "embedding", "head", "tower"
+        groups = (group for key, group in self.groups.items() if key not in usual)
         return [tensor for group in groups for tensor in group if tensor.ndim > 1]
 
     def to_json(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Loads a float model with transformers, for `quantize` and for `verify`."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,25 +9,22 @@ from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
-from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+from transformers import AutoConfig
 
 from ..errors import RefusedError
 from ..models.architectures import architecture_of
 from ..models.building import auto_class, use_default_implementations
+from ..models.configs import Config
+from ..models.names import block_of
 from ..models.offloading import Offloaded, share_tied_weights
 from ..models.preparation import prepare
+from .companions import companions
 from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
-from .hub import model_file
 from .limits import check_limits
+from .processors import load_processor
 from .reader import check_finite
 
 DAMAGED_MODEL = "The model is damaged, or its config.json is that of other weights; fetch it again."
-# The first of these classes that finds one of its files is used.
-_PROCESSORS: dict[Any, tuple[str, ...]] = {
-    AutoProcessor: (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME),
-    AutoTokenizer: ("tokenizer_config.json", "tokenizer.json"),
-}
 
 
 @dataclass(frozen=True)
@@ -74,16 +72,21 @@ class PretrainedModel:
             )
             raise RefusedError(f"Cannot load the model {self.name}: {cause}") from None
 
-    def _has(self, file: str) -> bool:
-        return bool(model_file(self.name, file, self.revision))
-
     def processor(self) -> Any:
         """The tokenizer, with what prepares images if the model takes any. None without either."""
         with self._loading():
-            for loader, files in _PROCESSORS.items():
-                if any(map(self._has, files)):
-                    return loader.from_pretrained(self.name, **self._options)
-        return None
+            return load_processor(self.name, **self._options)
+
+    def stored_config(self) -> Config:
+        """As a checkpoint's config.json would describe this model."""
+        with self._loading() as config:
+            values = json.loads(config.to_json_string(use_diff=False))
+            values.pop("auto_map", None)
+            return architecture_of(config.model_type).stored.translate(values)
+
+    def companions(self) -> dict[str, Path]:
+        with self._loading():
+            return companions(self.name, self.revision)
 
     def load(
         self, dtype: Any = "auto", *, allow_unused: bool = False, offload_to: Path | None = None
@@ -106,7 +109,8 @@ class PretrainedModel:
             )
             if offload_to:
                 share_tied_weights(model)
-            unused = () if allow_unused else info["unexpected_keys"]
+            unexpected = () if allow_unused else info["unexpected_keys"]
+            unused = (name for name in unexpected if not _is_for_mtp(name, config))
             if problem := next(_problems(model, info, unused), None):
                 raise RefusedError(problem)
         return model
@@ -114,6 +118,16 @@ class PretrainedModel:
     def model(self, dtype: Any = "auto", offload_to: Path | None = None) -> Any:
         """Ready for Brevitas to quantize."""
         return prepare(self.load(dtype, offload_to=offload_to))
+
+
+def _is_for_mtp(name: str, config: Any) -> bool:
+    """transformers drops these layers too, but knows their numbers only in the published sizes."""
+    text = config.get_text_config()
+    counts = (getattr(text, key, 0) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
+    if not (count := next(filter(None, counts), 0)):
+        return False
+    follows = ".layers." in f".{name}" and 0 <= block_of(name) - text.num_hidden_layers < count
+    return follows or any(part.startswith("mtp") for part in name.split("."))
 
 
 def _problems(model: Any, info: dict[str, Any], unused: Iterable[str]) -> Iterator[str]:

@@ -41,7 +41,7 @@ class Provenance(_Stored):
     perplexity: RecordedPerplexity | None = None
 
     def write(self, folder: Path) -> None:
-        """The folder is in place by now, so the file must appear whole."""
+        """The folder may be in place by now, so the file must appear whole."""
         partial = (folder / PROVENANCE).with_suffix(".partial")
         partial.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
         partial.replace(folder / PROVENANCE)

@@ -48,11 +48,12 @@ def _to_compressed_tensors(options: argparse.Namespace, settings: ConvertOptions
             "compressed-tensors is not installed. Install the `compressed-tensors` extra."
         )
     from ..checkpoint.staging import staged
+    from ..checkpoint.written_files import written_bytes
     from ..exporting.compressed_tensors.convert import convert
 
     with staged(options.output, options.overwrite) as folder:
         lines = convert(options.folder, folder, settings)
-    size = sum(file.stat().st_size for file in options.output.rglob("*") if file.is_file())
+    size = written_bytes(options.output)
     return [*lines, f"Wrote {options.output} ({size / 1e6:.1f} MB)."]
 
 

@@ -68,6 +68,7 @@ def run(options: argparse.Namespace) -> int:
     from ..checkpoint.pretrained import PretrainedModel
     from ..checkpoint.provenance import Provenance, stored_name
     from ..exporting.live.export import export_quietly
+    from ..exporting.tokenization import tokenizer_caveats
     from ..quantize.apply import quantize
     from ..quantize.corpus import Corpus
     from ..utils.devices import naming_lack_of_memory, usable_device
@@ -78,14 +79,22 @@ def run(options: argparse.Namespace) -> int:
     calibration, evaluation = (name and Corpus(name, options.text_field) for name in inputs[2:])
     source = PretrainedModel(options.model, options.trust_remote_code, options.revision)
     with tempfile.TemporaryDirectory() as scratch, naming_lack_of_memory(_LESS_MEMORY):
+        files = source.companions()
         model, processor, perplexity = quantize(
             source, how, calibration, evaluation, device, Path(scratch), options.keep_float
         )
-        export_quietly(model, options.output, processor, overwrite=options.overwrite)
         name = stored_name(options.model, options.output)
         provenance = Provenance(original=name, revision=options.revision)
-        provenance.write(options.output)
-        print_lines(wrote(options.output))
+        export_quietly(
+            model,
+            options.output,
+            processor,
+            files,
+            overwrite=options.overwrite,
+            provenance=provenance,
+        )
+        print_lines([*tokenizer_caveats(files), *wrote(options.output)])
+        # This comes last, so that running out of memory here does not cost the checkpoint.
         if perplexity:
             perplexity.measure(model)
             print_lines([perplexity])

@@ -7,28 +7,40 @@ import torch
 import transformers
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
-from ..models.architectures import Architecture
+from ..models.architectures import IMAGE_SIZE, Architecture
 from .requests import Image, Request
-
-_SIZE = 56, 84, 3
 
 
 def has_processor(folder: Path) -> bool:
     return any((folder / file).exists() for file in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME))
 
 
-def with_image(text: Request, folder: Path, architecture: Architecture, seed: int = 0) -> Request:
-    """Put an image in the middle of `text`, if the folder has a processor that can."""
+def with_image(
+    text: Request, folder: Path, architecture: Architecture, seed: int = 0, **options: Any
+) -> Request:
+    """Put an image in the middle of `text`, if the folder has a processor that can.
+
+    `options` are for the processor. An engine would not be given them.
+    """
     if not (architecture.image_prompt and has_processor(folder)):
         return text
     processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    return insert_image(text, processor, architecture.image_prompt, seed)
+    return insert_image(
+        text, processor, architecture.image_prompt, seed, architecture.image_size, **options
+    )
 
 
-def insert_image(text: Request, processor: Any, prompt: str, seed: int) -> Request:
+def insert_image(
+    text: Request,
+    processor: Any,
+    prompt: str,
+    seed: int,
+    size: tuple[int, int] = IMAGE_SIZE,
+    **options: Any,
+) -> Request:
     random = torch.Generator().manual_seed(seed)
-    pixels = torch.randint(256, _SIZE, generator=random, dtype=torch.uint8).numpy()
-    inputs = dict(processor(text=[prompt], images=[pixels], return_tensors="np"))
+    pixels = torch.randint(256, (*size, 3), generator=random, dtype=torch.uint8).numpy()
+    inputs = dict(processor(text=[prompt], images=[pixels], return_tensors="np", **options))
     middle = len(text.tokens) // 2
 
     def around(tokens: list[int]) -> list[int]:

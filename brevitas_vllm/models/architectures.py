@@ -17,6 +17,8 @@ from . import configs
 from .configs import Config
 from .names import EXPERTS_FROM_W123, Rules, swaps
 
+IMAGE_SIZE = 56, 84
+
 
 @contextmanager
 def _reading_config() -> Iterator[None]:
@@ -77,6 +79,10 @@ class Architecture:
     trims_embedding: bool = False
     # Text that stands for one image, if lockstep can follow an image through the model.
     image_prompt: str | None = None
+    # That image's height and width.
+    image_size: tuple[int, int] = IMAGE_SIZE
+    # Options with which the processor makes a single tile of it. That is enough for `export`.
+    single_tile: Mapping[str, Any] = field(default_factory=dict)
     # By class name, the modules that vLLM computes differently even in a float model. Each maps to
     # a module that computes what vLLM does, which the reference then uses.
     vllm_modules: Mapping[str, Callable[[], nn.Module]] = field(default_factory=dict)
@@ -177,6 +183,10 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     "hy_v3": _renamed(
         {"mlp.gate": "mlp.router.gate", _BIAS: "expert_bias", "shared_experts": "shared_mlp"}
+    ),
+    # Its processor enlarges any image to a row of tiles, so a flat one costs the least.
+    "idefics3": Architecture(
+        image_prompt="<image>", image_size=(21, 84), single_tile={"do_image_splitting": False}
     ),
     "internlm2": Architecture(
         Layout(configs.internlm2_config, _NO_FREQUENCIES),

@@ -10,6 +10,11 @@ EXPERTS_FROM_W123: Rules = [
     (rf"(\.experts\.\d+)\.{old}\.", rf"\1.{new}_proj.")
     for old, new in (("w1", "gate"), ("w3", "up"), ("w2", "down"))
 ]
+# The encoders, and then what projects their features into the text model.
+_TOWER = re.compile(
+    r"\.(visual|(vision|audio)_\w+|embed_(vision|audio)|qformer"
+    r"|(multi_modal_)?projector|connector|merger|resampler_model|language_projection)\."
+)
 
 
 def rename(name: str, rules: Rules) -> str | None:
@@ -41,8 +46,7 @@ def expert_of(name: str) -> int | None:
 
 def in_tower(name: str) -> bool:
     """Whether the layer works on images or audio, and not on the tokens of a request."""
-    towers = "visual|vision_model|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)"
-    return bool(re.search(rf"\.({towers})\.", f".{name}"))
+    return bool(_TOWER.search(f".{name}."))
 
 
 def holds_state(name: str) -> bool:

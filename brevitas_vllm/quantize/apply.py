@@ -1,6 +1,7 @@
 """`brevitas-vllm quantize`: loads a model, and has Brevitas quantize it."""
 
 import sys
+import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,17 @@ from brevitas_examples.common.generative.quantize import generate_quantizers
 from torch import nn
 from tqdm import tqdm
 
+from ..checkpoint.companions import MODULES, copy_companions
 from ..checkpoint.pretrained import PretrainedModel
+from ..checkpoint.processors import tokenizer_of
+from ..checkpoint.writer import write_config
 from ..errors import RefusedError
+from ..exporting.tokenization import check_processor, ensure_same_tokens
 from ..models.architectures import head_of
 from ..models.experts import router_names
 from ..models.names import expands_latents, in_tower
 from ..models.offloading import Offloaded, compute_on, offload
+from ..refusals import REFUSALS
 from .attention import calibration_windows, quantize_attention
 from .corpus import Corpus
 from .kept import kept_in_float
@@ -63,6 +69,16 @@ def apply_preset(model: Any, preset: str, kept: Collection[str] = ()) -> Any:
     return model
 
 
+def _try_processor(source: PretrainedModel, processor: Any) -> None:
+    """`export` would refuse the same, but only after hours of calibration."""
+    config = source.stored_config()
+    check_processor(source.name, config, has_processor=hasattr(processor, "image_processor"))
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(config, Path(folder))
+        copy_companions(source.companions(), Path(folder))
+        ensure_same_tokens(Path(folder), processor)
+
+
 def quantize(
     source: PretrainedModel,
     how: str | Path,
@@ -82,13 +98,17 @@ def quantize(
         from .recipe import read_recipe, run_recipe
 
         arguments = read_recipe(how, source.name)
+        if arguments[0].rotation == "fused_no_fx" and MODULES in source.companions():
+            raise REFUSALS["rotated-pooling"].error(str(how))
     processor = source.processor()
     if processor is None and (evaluation or calibration or isinstance(how, Path)):
         raise RefusedError(
             f"{source.name} has no tokenizer, which a recipe, --calibration or --perplexity needs "
             "to read text. Put its files in that folder."
         )
-    tokenizer = getattr(processor, "tokenizer", processor)
+    if processor is not None:
+        _try_processor(source, processor)
+    tokenizer = tokenizer_of(processor)
     perplexity = Perplexity(evaluation, tokenizer, device) if evaluation else None
 
     kept: list[str] = []

@@ -229,6 +229,27 @@ _MODELS = {
         "processor as `tokenizer`",
         _EXPORT,
     ),
+    "no-processor": Refusal(
+        "A model that takes images, with a tokenizer but no processor",
+        "it takes images, and vLLM cannot start it with a tokenizer but no processor",
+        "Pass the processor to `export` as `tokenizer`. For `quantize` and `convert`, put its "
+        "files, such as preprocessor_config.json, in the model's folder",
+        _EXPORT,
+    ),
+    "other-tokens": Refusal(
+        "A tokenizer or processor that does not survive being saved",
+        "loaded from the checkpoint as vLLM loads it, it {problem}",
+        "Use a tokenizer or processor that is the same after `save_pretrained` and "
+        "`from_pretrained`",
+        _EXPORT,
+    ),
+    "rotated-pooling": Refusal(
+        "A recipe that fuses rotations into a model that pools",
+        "a fused rotation changes the last hidden states, which this model pools into its "
+        "embeddings",
+        "Use `rotation: layerwise`, or none",
+        _EXPORT,
+    ),
     "untied-head": Refusal(
         "In bloom, a head or embedding that is quantized or untied",
         "vLLM cannot load a head of its own for {model_type}",

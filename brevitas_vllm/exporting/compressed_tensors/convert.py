@@ -1,6 +1,5 @@
 """A whole checkpoint to compressed-tensors, a layer at a time."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
@@ -11,7 +10,8 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers.pytorch_utils import Conv1D
 
-from ...checkpoint.files import INDEX, QUANTIZERS, inside
+from ...checkpoint.companions import companions, copy_companions
+from ...checkpoint.files import QUANTIZERS
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.rebuild import check_fit, empty_model
 from ...checkpoint.staging import CONVERTED_BY
@@ -48,15 +48,6 @@ def _tensors(
     yield from ((name, checkpoint.read_float(name)) for name in checkpoint.float_names())
 
 
-def _copy_other_files(source: Path, target: Path) -> None:
-    """Copies the tokenizer, a licence and the like. Our own files are in a subfolder."""
-    for file in (*source.glob("[!.]*"), *source.glob("additional_chat_templates/[!.]*")):
-        name = file.relative_to(source)
-        if file.is_file() and file.suffix != ".safetensors" and name.name != INDEX:
-            (target / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(inside(source, name), target / name)
-
-
 @torch.no_grad()
 def _convert_checkpoint(checkpoint: Checkpoint, target: Path) -> list[str]:
     for name, attention in checkpoint.attention.items():
@@ -76,7 +67,7 @@ def _convert_checkpoint(checkpoint: Checkpoint, target: Path) -> list[str]:
     checkpoint.check_digests()
     check_witnesses(checkpoint)
 
-    _copy_other_files(checkpoint.folder, target)
+    copy_companions(companions(checkpoint.folder), target)
     write_weights(((names.written(n), each) for n, each in _tensors(checkpoint, chosen)), target)
     targets = {each: args for name, args in chosen.items() for each in names.targets(name)}
     ignore = (each for name in floats for each in names.targets(name))

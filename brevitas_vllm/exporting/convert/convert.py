@@ -1,6 +1,6 @@
 """`brevitas-vllm convert`: a whole export to a checkpoint, a layer at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -23,11 +23,12 @@ from ...checkpoint.writer import (
 from ...errors import RefusedError
 from ...models.configs import Config
 from ..checks import LayerChecker, check_tying, serving_caveats
+from ..tokenization import tokenizer_caveats
 from .brevitas_export import BrevitasExport, layer_name
 from .calibration import check_experts_were_calibrated
 from .context import DAMAGED, ConvertContext, Dtypes
 from .dtypes import cast, choose_dtypes, holds
-from .files import check_folder, copy_companions
+from .files import add_companions, check_folder, checked_companions
 from .layers import convert_embedding, convert_layer, layer_shape
 from .options import ConvertOptions
 from .records import QuantizerRecord, read_quantizers
@@ -119,19 +120,17 @@ def _configured(config: Config, dtype: torch.dtype, tied: bool) -> Config:
 
 
 def _caveats(
-    source: BrevitasExport, layers: list[Layer], copied: list[str], dtypes: Dtypes
+    source: BrevitasExport, layers: list[Layer], copied: Collection[str], dtypes: Dtypes
 ) -> Iterator[str]:
-    if dtypes.served == torch.float32:
-        yield "Serve it with --dtype float32, or vLLM will choose 16 bits."
-    elif any(name.endswith("inv_freq") for name, _ in source.model.named_buffers()):
+    is_rotary = any(name.endswith("inv_freq") for name, _ in source.model.named_buffers())
+    if is_rotary and dtypes.served != torch.float32:
         yield (
             "Brevitas' entry point rounds a 16-bit model's rotary frequencies. vLLM keeps them in "
             "float32, as the model was trained, so it differs at long positions."
         )
     if all(layer.kind != "embedding" for layer in layers):
         yield "Assumed a float embedding; if not, pass --quantized-embedding."
-    if not any(name.startswith(("tokenizer", "vocab", "tekken")) for name in copied):
-        yield "There is no tokenizer; serve with --tokenizer MODEL or --skip-tokenizer-init."
+    yield from tokenizer_caveats(copied)
     yield from serving_caveats(source.model_type, layers)
 
 
@@ -143,7 +142,7 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
     """
     check_folder(source)
     export = BrevitasExport(source, target)
-    copied = copy_companions(source, target)
+    copied = checked_companions(source, export.config)
     dtypes, lines = choose_dtypes(export, options.dtype)
     context, checker = ConvertContext(options, dtypes), LayerChecker(export.model)
     layers: list[Layer] = []
@@ -167,6 +166,7 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
     quantization = manifest.model_copy(update={"origin": "converted"}).to_json()
     config = _configured(export.config, dtypes.served, export.is_tied)
     write_config(config | {"quantization_config": quantization}, target)
+    add_companions(copied, source, target)
     add_generation_keys(export.model.config, export.architecture.generation_keys, target)
     checkpoint = Checkpoint(target, being_written=True)
     check_fit(checkpoint, DAMAGED)

@@ -1,31 +1,21 @@
 """Finds the files of an export, and copies those that need no converting."""
 
-import shutil
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ...checkpoint.companions import companions, copy_companions
 from ...checkpoint.files import QUANTIZERS, inside, read_json
+from ...checkpoint.processors import is_for_mistral_common, load_processor
 from ...errors import RefusedError
+from ...lockstep.images import has_processor
+from ...models.configs import Config
 from ...refusals import REFUSALS
+from ..tokenization import check_processor, ensure_same_tokens, has_tokenizer
 from .context import DAMAGED
 
-# The files of the tokenizer, the processor and the generation config. None of them is code.
-_COPIED = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tekken.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "*processor_config.json",
-    "generation_config.json",
-)
+# A loader would fail on these without naming the file.
+_CHECKED = "token*.json", "*_tokens*.json", "tekken.json", "vocab.json", "*_config.json"
 
 
 def check_folder(folder: Path) -> None:
@@ -42,14 +32,18 @@ def check_folder(folder: Path) -> None:
         raise REFUSALS["export-without-weights"].error(str(folder))
 
 
-def copy_companions(folder: Path, target: Path) -> list[str]:
-    """Copies the tokenizer, processor and generation files, and returns their names."""
-    names = sorted(file.relative_to(folder) for glob in _COPIED for file in folder.glob(glob))
-    names = [name for name in names if not name.name.startswith(".")]
-    for name in names:
-        file = inside(folder, name)
-        if file.suffix == ".json":
+def checked_companions(folder: Path, config: Config) -> dict[str, Path]:
+    files = companions(folder)
+    for name, file in files.items():
+        if any(fnmatchcase(name, pattern) for pattern in _CHECKED):
             read_json(file, DAMAGED)
-        (target / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, target / name)
-    return list(map(str, names))
+    if has_tokenizer(files):
+        check_processor(str(folder), config, has_processor=has_processor(folder))
+    return files
+
+
+def add_companions(files: Mapping[str, Path], source: Path, target: Path) -> None:
+    """Other tokenizers are not loaded, since that may need code, and a copy behaves the same."""
+    copy_companions(files, target)
+    if is_for_mistral_common(files.__contains__):
+        ensure_same_tokens(target, load_processor(str(source)))

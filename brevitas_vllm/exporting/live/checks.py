@@ -87,19 +87,24 @@ def check_layers(quant_model: QuantModel) -> None:
         raise REFUSALS["never-reached"].error(missed[0], count=len(missed))
 
 
-def _float_warning(floats: FloatShare) -> Iterator[str]:
-    """Warns if much of the model is in float, other than embeddings and the head, as is usual."""
+def _float_warning(quant_model: QuantModel, floats: FloatShare) -> Iterator[str]:
+    """Warns if much of the model is in float, other than the parts that usually are."""
     left = floats.unusual()
     if (share := floats.share(sum(tensor.size for tensor in left))) >= _LARGE:
         largest = max(left, key=lambda tensor: tensor.size).name
+        seen = {
+            quant_model.stored_name(f"{path}.weight")
+            for path, module in quant_model.model.named_modules()
+            if type(module) is torch.nn.Linear
+        }
         yield (
-            f"Besides any embedding and head, {share:.0%} of the parameters are in float, such as "
-            f"{largest}.{'' if in_tower(largest) else _PREPARE}"
+            f"Besides any embedding, head and tower, {share:.0%} of the parameters are in float, "
+            f"such as {largest}.{'' if largest in seen else _PREPARE}"
         )
 
 
 def caveats(quant_model: QuantModel, manifest: Manifest, floats: FloatShare) -> Iterator[str]:
-    yield from _float_warning(floats)
+    yield from _float_warning(quant_model, floats)
     if manifest.depends_on_batch:
         yield BATCH_WARNING
     if any(x.is_shared for x in quant_model.attention.values()) and any(

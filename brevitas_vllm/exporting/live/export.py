@@ -4,18 +4,22 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 from tqdm import tqdm
 
+from ...checkpoint.companions import MODULES, companions, copy_companions
 from ...checkpoint.dtypes import dtype_name
 from ...checkpoint.float_share import FloatShare, float_share
+from ...checkpoint.hub import model_file
 from ...checkpoint.limits import check_limits
+from ...checkpoint.provenance import Provenance
 from ...checkpoint.reader import Checkpoint, check_finite
 from ...checkpoint.schema import Layer, Manifest, make_manifest
 from ...checkpoint.staging import staged
@@ -32,6 +36,7 @@ from ...numerics.samples import sample_input
 from ...refusals import REFUSALS
 from ...utils.memory import release_freed_memory, releasing_memory
 from ..checks import LayerChecker
+from ..tokenization import check_processor, ensure_same_tokens
 from .attention import attention_witnesses, export_attention
 from .checks import caveats, check_layers, check_model
 from .float_tensors import float_tensors, stored_config
@@ -94,7 +99,8 @@ def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
     Each layer has been proven already, but Brevitas can also change the model around its layers.
     """
     model, folder = quant_model.model, checkpoint.folder
-    request = with_image(random_requests(model.config)[1], folder, quant_model.architecture)
+    text, architecture = random_requests(model.config)[1], quant_model.architecture
+    request = with_image(text, folder, architecture, **architecture.single_tile)
     if not request.image and (tower := next(filter(in_tower, checkpoint.layers), None)):
         raise REFUSALS["tower-without-image"].error(tower)
     way_out = f"The config does not describe a change to the model. {_CHANGED.way_out}."
@@ -116,21 +122,53 @@ def _prove_whole(quant_model: QuantModel, checkpoint: Checkpoint) -> None:
         raise _CHANGED.error(type(model).__name__, site=site)
 
 
-def export_quietly(model: Any, path: Path, tokenizer: Any, *, overwrite: bool) -> FloatShare:
-    """`export` for a caller that says by itself what stayed in float. It still warns."""
+def _pooling_files(name: str) -> dict[str, Path]:
+    """Those of the model that this one was loaded from. transformers keeps only its name."""
+    try:
+        if name and model_file(name, MODULES):
+            return companions(name, only_pooling=True)
+    except (OSError, HFValidationError):
+        warnings.warn(
+            f"The model was loaded from {name}, which cannot be read now. If that has a {MODULES}, "
+            "copy it to the checkpoint with the folders that it names, or vLLM will not pool as "
+            "it says.",
+            stacklevel=3,
+        )
+    return {}
+
+
+def export_quietly(
+    model: Any,
+    path: Path,
+    tokenizer: Any,
+    files: Mapping[str, Path],
+    *,
+    overwrite: bool,
+    provenance: Provenance | None = None,
+) -> FloatShare:
+    """`export` for a caller that says by itself what stayed in float. It still warns.
+
+    `files` are copied into the checkpoint, and `tokenizer` is saved only if they lack its like.
+    """
     check_model(model)
     quant_model = QuantModel(model)
     config = stored_config(quant_model)
     check_limits(config)
     check_layers(quant_model)
+    if tokenizer is not None:
+        has_processor = hasattr(tokenizer, "image_processor")
+        check_processor(type(model).__name__, config, has_processor=has_processor)
     with staged(path, overwrite) as folder, summing_in_float32():
         manifest = _write_tensors(quant_model, folder)
         write_config(config | {"quantization_config": manifest.to_json()}, folder)
         if getattr(model, "generation_config", None):
             model.generation_config.to_json_file(folder / "generation_config.json")
+        copy_companions(files, folder)
         add_generation_keys(model.config, quant_model.architecture.generation_keys, folder)
         if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
+            ensure_same_tokens(folder, tokenizer)
+        if provenance:
+            provenance.write(folder)
         checkpoint = Checkpoint(folder, being_written=True)
         _prove_whole(quant_model, checkpoint)
         checkpoint.write_records()
@@ -149,8 +187,10 @@ def export(
     For a model that takes images, pass its processor as `tokenizer`. The checkpoint is proven
     against the live model before the folder appears, or with `overwrite` replaces an earlier one.
     accelerate may have spread or offloaded the model; it is then read a layer at a time.
+    If the model was loaded from one of sentence-transformers', its pooling files are copied.
     Anything that cannot be served exactly raises `RefusedError`. The model is left as it was.
     The share of the parameters that is quantized, and why the rest is not, goes to stderr.
     """
-    floats = export_quietly(model, Path(path), tokenizer, overwrite=overwrite)
+    files = _pooling_files(getattr(model, "name_or_path", ""))
+    floats = export_quietly(model, Path(path), tokenizer, files, overwrite=overwrite)
     print(*floats.lines(), sep="\n", file=sys.stderr, flush=True)
