@@ -135,8 +135,10 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     state, option = session.config.stash[_SESSION], session.config.option
     if state.baseline and not option.collectonly:
         found = history.regressions(state.baseline, state.run, state.deselected)
-        state.lines += [f"REGRESSION: {line}" for line in found] or ["No regression."]
-        if found and session.exitstatus == pytest.ExitCode.OK:
+        compared = state.baseline.timings.keys() & state.run.timings.keys()
+        verdict = "No regression." if compared else "Nothing was compared: no case is in both runs."
+        state.lines += [f"REGRESSION: {line}" for line in found] or [verdict]
+        if (found or not compared) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
     # Do not save a partial or failed run: as the baseline, it would hide its missing or slow cases
     # from later comparisons.

@@ -13,6 +13,7 @@ from brevitas_vllm.models.architectures import architecture_of
 from brevitas_vllm.reports import pages
 from brevitas_vllm.utils.devices import usable_device
 from brevitas_vllm.utils.garbage import collect_less_often
+from brevitas_vllm.utils.secrets import remember
 from brevitas_vllm.vllm_utils.versions import require_vllm
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES
@@ -51,18 +52,15 @@ _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
 
 def _read_options(config: pytest.Config) -> None:
     option = config.option
+    remember([dict(option.engine_arg), option.node])
     if option.report and not (option.collectonly or hasattr(config, "workerinput")):
-        pages.clear(option.report)
-        (option.report / "junit.xml").unlink(missing_ok=True)
+        pages.FILES.prepare(option.report)
     require_vllm()
     config.stash[_CASES] = select(option)
     expected = expectations.load(option.expect) if option.expect else expectations.Expectations()
     config.stash[_RESULTS] = Results(config, expected)
     config.pluginmanager.register(Controls(option, expected))
     usable_device(option.device or "cpu")
-    if option.report:
-        option.report.mkdir(parents=True, exist_ok=True)
-        option.xmlpath = option.xmlpath or str(option.report / "junit.xml")
 
 
 @pytest.hookimpl(tryfirst=True)

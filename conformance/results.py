@@ -19,6 +19,7 @@ from brevitas_vllm.reports.schema import (
     SuiteReport,
     installed_versions,
 )
+from brevitas_vllm.utils.secrets import hidden
 from brevitas_vllm.utils.text import printable
 
 from .cases import case_of
@@ -62,7 +63,7 @@ def _failure(item: pytest.Item, report: Any, error: BaseException | None) -> dic
     words = ["brevitas-vllm", "conformance", "-k", item.name, *to_repeat(item.config.option)]
     report.sections.append(("To repeat it", shlex.join(words)))
     message = str(error) if cause else f"{type(error).__name__}: {error}\n\n{report.longreprtext}"
-    return {"cause": cause or "error", "message": message, "repeat": shlex.join(words)}
+    return {"cause": cause or "error", "message": hidden(message), "repeat": shlex.join(words)}
 
 
 class Results:
@@ -75,6 +76,8 @@ class Results:
         self._engines: dict[str, EngineSummary] = {}
         self._report: SuiteReport | None = None
         self._deselected = 0
+        self._seconds = 0.0  # of the current test, with its setup
+        self._is_written = False
         self.platform: str | None = None
         self.new_engines: dict[str, EngineSummary] = {}
 
@@ -97,6 +100,8 @@ class Results:
             if reason := self._expectations.reason_to_fail(item.name, fields["message"]):
                 report.outcome, report.wasxfail = "skipped", reason
                 fields |= {"outcome": "expected", "reason": reason}
+        self._seconds = report.duration + self._seconds * (report.when != "setup")
+        fields["seconds"] = round(self._seconds, 3)
         report.test, report.conformance = item.name, CheckResult(**fields).model_dump()
         report.engines = {name: engine.model_dump() for name, engine in self.new_engines.items()}
         report.platform, self.new_engines = self.platform, {}
@@ -141,13 +146,17 @@ class Results:
         )
         if session.exitstatus == pytest.ExitCode.OK and self._report.problem:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        if option.report:
+        # A run that stopped before it found anything is no successor to a whole report.
+        has_news = self._report.finished or self._report.having("failed")
+        if option.report and (has_news or not pages.FILES.record(option.report).exists()):
             pages.write(self._report, option.report)
+            self._is_written = True
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._report:
             terminalreporter.section("conformance")
             for line in terminal.lines(self._report):
-                terminalreporter.write_line(printable(line))
+                terminalreporter.write_line(printable(hidden(line)))
             if folder := self._config.option.report:
-                terminalreporter.write_line(f"The report is in {folder / 'report.html'}")
+                which = "The report is" if self._is_written else "An earlier run's report is still"
+                terminalreporter.write_line(f"{which} in {folder / 'report.html'}")

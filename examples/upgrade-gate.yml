@@ -27,12 +27,13 @@ jobs:
             "brevitas-vllm[conformance] @ git+$SOURCE"
       # Add --checkpoint DIR for each model of your own.
       - run: brevitas-vllm conformance -n 2 --report report
-      - if: ${{ !cancelled() && hashFiles('report/report.json') }}
+      # A run that ends early leaves any earlier report in the folder, and marks it as outdated.
+      - if: ${{ !cancelled() && hashFiles('report/report.json') && !hashFiles('report/*.outdated') }}
         run: |
           cat report/summary.md >> "$GITHUB_STEP_SUMMARY"
           brevitas-vllm compare vllm-baseline.json report/report.json
       - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
+        if: ${{ !cancelled() && !hashFiles('report/*.outdated') }}
         with:
           name: report
           path: report

@@ -230,6 +230,13 @@ LinearMethodBase.apply = apply
 """
 
 
+LEAKY = """
+def pytest_runtest_call(item):
+    print(item.config.option.engine_arg)
+    raise ValueError(item.config.option.engine_arg)
+"""
+
+
 def test_every_test_of_an_earlier_release_keeps_its_name(site, tmp_path):
     """Expectations files and `compare` match on these names."""
     command = [site / "bin/brevitas-vllm", "conformance", "--full", "--collect-only", "-q"]
@@ -258,7 +265,9 @@ def test_a_run_that_skips_every_engine_case_fails(site, tmp_path):
     assert run.returncode == 1
 
 
-def test_a_run_that_cannot_begin_leaves_no_earlier_report_and_runs_no_stray_code(site, tmp_path):
+def test_a_run_that_cannot_begin_keeps_the_earlier_report_as_outdated_and_runs_no_stray_code(
+    site, tmp_path
+):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/conftest.py").write_text("open('ran', 'w')")
     shutil.copy(ROOT / "tests/report_format_1.json", tmp_path / "report.json")
@@ -266,4 +275,19 @@ def test_a_run_that_cannot_begin_leaves_no_earlier_report_and_runs_no_stray_code
         command = [site / "bin/brevitas-vllm", "conformance", *words.split(), "--report=."]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert (run.returncode, cause in run.stderr) == (2, True)
-    assert list(tmp_path.iterdir()) == [tmp_path / "model"]
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "model",
+        "report.json",
+        "report.json.outdated",
+    }
+    assert main(["compare", str(ROOT / "tests/report_format_1.json"), str(tmp_path)]) == 2
+
+
+def test_no_secret_is_in_what_the_suite_prints_or_writes(site, tmp_path):
+    (tmp_path / "leaky.py").write_text(LEAKY)
+    options = "--engine-arg=hf_token=tok3n-0f-m1ne", "-p", "leaky", "-k", "test_a_new_rel"
+    run = conformance([site, tmp_path], tmp_path, *options)
+    assert "FAILED: 1 of 1" in run.stdout
+    for text in (run.stdout + run.stderr, *(file.read_text() for file in run.folder.iterdir())):
+        assert "[hidden]" in text
+        assert "0f-m1ne" not in text

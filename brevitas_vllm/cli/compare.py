@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ..errors import RefusedError
+from ..utils.secrets import remember
 from .output import print_lines
 
 
@@ -16,9 +18,18 @@ def add_parser(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from ..reports.compare import compare
-    from ..reports.schema import load
+    from ..reports.folder import outdated_marker
+    from ..reports.schema import load, record_at
 
-    sections = compare(load(options.old), load(options.new))
+    if (marker := outdated_marker(record_at(options.new))).exists():
+        raise RefusedError(
+            f"The latest run into {marker.parent} ended without a report, as {marker.name} shows, "
+            "so the report there is of an earlier run. Run it again."
+        )
+    old, new = load(options.old), load(options.new)
+    # An earlier release wrote secrets into its reports.
+    remember([old.arguments, new.arguments])
+    sections = compare(old, new)
     for section in sections:
         print_lines([f"{section.title} ({len(section.lines)}):"])
         print_lines(f"  {line}" for line in section.lines)

@@ -10,9 +10,6 @@ from ..utils.packages import installed
 from .options import LIST, TEXT, count
 from .output import print_lines
 
-# A task of lm-evaluation-harness can take this long on a large model.
-_SECONDS_PER_MODEL = 7 * 24 * 3600
-
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
@@ -46,10 +43,13 @@ def add_parser(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from ..evaluation import page, table
+
+    if options.report:
+        page.FILES.prepare(options.report)
     if options.tasks and not installed("lm-eval"):
         raise RefusedError("--tasks needs lm-evaluation-harness. Install the `tasks` extra.")
     from ..engines.pool import Engines
-    from ..evaluation import page, table
     from ..evaluation.inputs import find_inputs
     from ..evaluation.ranking import with_rankings
     from ..evaluation.run import check_flags, run_evaluation
@@ -58,12 +58,10 @@ def run(options: argparse.Namespace) -> int:
 
     inputs = find_inputs(options.checkpoints, options.original, options.text, options.text_field)
     with progress_on_stderr() as progress:
-        with Engines(_SECONDS_PER_MODEL, progress=progress) as engines:
+        with Engines(progress=progress) as engines:
             given = options.tp, options.dtype, dict(options.engine_arg), options.config
             flags = resolve_flags(engines, *given)
             check_flags(engines, inputs, flags)
-            if options.report:
-                page.prepare_folder(options.report)
             report = run_evaluation(
                 engines, inputs, flags, options.tasks, options.task_limit or None
             )

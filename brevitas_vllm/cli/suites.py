@@ -29,6 +29,15 @@ def add_parser(commands: Any) -> None:
         parser.set_defaults(suite=suite)
 
 
+def _hide_secrets(report: Any) -> None:
+    """In what pytest prints of a test: its traceback or reason to skip, and its captured output."""
+    report.sections = [(title, hidden(text)) for title, text in report.sections]
+    if isinstance(report.longrepr, tuple):
+        report.longrepr = (*report.longrepr[:2], hidden(report.longrepr[2]))
+    elif report.longrepr and (text := hidden(report.longreprtext)) != report.longreprtext:
+        report.longrepr = text
+
+
 def run(suite: str, arguments: Sequence[str]) -> int:
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         raise RefusedError(f"{missing[0]} is not installed. Install the `conformance` extra.")
@@ -55,6 +64,10 @@ def run(suite: str, arguments: Sequence[str]) -> int:
                 return (yield)
             except pytest.UsageError as error:
                 raise pytest.UsageError(*(hidden(str(line)) for line in error.args)) from None
+
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+            _hide_secrets(report)
 
     own = [str(folder), f"--config-file={folder / 'pytest.ini'}"]
     status = pytest.main([*own, *arguments], [NoOtherPaths(), NoSecrets()])

@@ -1,15 +1,22 @@
 """Writes the report's files, and lays out its plot of quality against size."""
 
 import math
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..reports.folder import ReportFiles
 from ..reports.pages import templates
+from ..utils.secrets import without_secrets
 from . import table
 from .schema import EvaluationReport
 
-FILES = _RECORD, _PAGE = "evaluation.json", "evaluation.html"
+_RECORD, _PAGE = "evaluation.json", "evaluation.html"
+FILES = ReportFiles(
+    {
+        _RECORD: r'\s*\{\s*"format_version": ?\d+,\s*"date":[^{]*"platform":[^{]*"tp":',
+        _PAGE: r"\s*<!doctype html>.*<title>brevitas-vllm evaluation",
+    }
+)
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 900, 330, 70, 16, 286
 # A divergence below this is drawn at it, since the axis is logarithmic.
 _LEAST_KL, _LINE_HEIGHT, _LABEL_WIDTH = 1e-6, 13, 120
@@ -59,18 +66,9 @@ def _plot(report: EvaluationReport) -> _SizePlot:
     return _SizePlot(dots, x_ticks, y_ticks, x_of(report.original.bytes))
 
 
-def prepare_folder(folder: Path) -> None:
-    """An earlier report must not stand for a run that ends without one."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # A folder that cannot be written to must show now, and not after hours of work.
-    tempfile.TemporaryFile(dir=folder).close()
-    for name in FILES:
-        (folder / name).unlink(missing_ok=True)
-
-
 def write_evaluation(report: EvaluationReport, folder: Path, layers: int) -> None:
-    (folder / _RECORD).write_text(report.model_dump_json(indent=1), "utf-8")
+    report = EvaluationReport.model_validate(without_secrets(report.model_dump()))
     box = {"width": WIDTH, "height": HEIGHT, "left": LEFT, "top": TOP, "bottom": BOTTOM}
     page = templates().get_template(f"{_PAGE}.jinja")
     text = page.render(report=report, table=table, plot=_plot(report), box=box, layers=layers)
-    (folder / _PAGE).write_text(text, "utf-8")
+    FILES.write(folder, {_RECORD: report.model_dump_json(indent=1), _PAGE: text})

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from .schema import CheckResult, Outcome, SuiteReport
+from ..errors import RefusedError
+from .comparable import assumptions, obstacles
+from .schema import CONFIG_TEST, CheckResult, Outcome, SuiteReport
 from .summary import MAIN_PACKAGES
 
 # As a share of the bound. Summing in another order changes an error by less than this.
@@ -38,7 +40,7 @@ def _vanished(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     for name, result in old.tests.items():
         now = _outcome(new, name)
         lost = now == "absent" or (now == "skipped" and new.tests[name].was_needed)
-        if result.outcome != "skipped" and lost:
+        if result.outcome != "skipped" and lost and name != CONFIG_TEST:
             yield f"{name}: now {now}"
 
 
@@ -92,6 +94,7 @@ def _proves_less(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
 
 _SECTIONS: list[tuple[str, Callable[[SuiteReport, SuiteReport], Iterator[str]], bool]] = [
     ("Changed settings", _setting_changes, False),
+    ("Taken to be the same", assumptions, False),
     ("The new run proves less", _proves_less, True),
     ("New failures", _new_failures, True),
     ("Cases that vanished", _vanished, True),
@@ -106,5 +109,10 @@ _SECTIONS: list[tuple[str, Callable[[SuiteReport, SuiteReport], Iterator[str]], 
 
 def compare(old: SuiteReport, new: SuiteReport) -> list[Section]:
     """Only the sections that have something to say."""
+    if obstacle := next(obstacles(old, new), None):
+        raise RefusedError(
+            f"These reports cannot be compared: {obstacle}. Make the old report again, with the "
+            "command of the new one."
+        )
     found = (Section(title, list(find(old, new)), bad) for title, find, bad in _SECTIONS)
     return [section for section in found if section.lines]

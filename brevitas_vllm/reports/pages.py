@@ -5,17 +5,22 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 
+from ..utils.secrets import without_secrets
 from . import plot, summary
-from .schema import SuiteReport
+from .folder import ReportFiles
+from .junit import junit_xml
+from .schema import RECORD, SuiteReport
 
-FILES = _RECORD, *_PAGES = "report.json", "report.html", "summary.md"
+FILES = ReportFiles(
+    {
+        RECORD: r'\s*\{\s*"format_version": ?\d+,\s*"date":[^{]*"seconds":[^{]*"seed":',
+        "report.html": r"\s*<!doctype html>.*<title>[\w ]+: brevitas-vllm conformance",
+        "summary.md": "## brevitas-vllm conformance",
+        "junit.xml": r'.{0,200}<testsuite name="brevitas-vllm"',
+    }
+)
+_PAGES = "report.html", "summary.md"
 FAILURES = "failures"  # the folder for the files that `replay` runs
-
-
-def clear(folder: Path) -> None:
-    """An earlier pass must not stand for a run that ends without a report."""
-    for name in FILES:
-        (folder / name).unlink(missing_ok=True)
 
 
 def _in_markdown(value: object) -> str:
@@ -61,6 +66,6 @@ def render(report: SuiteReport, page: str) -> str:
 
 
 def write(report: SuiteReport, folder: Path) -> None:
-    (folder / _RECORD).write_text(report.model_dump_json(exclude_none=True), "utf-8")
-    for page in _PAGES:
-        (folder / page).write_text(render(report, page), "utf-8")
+    report = SuiteReport.model_validate(without_secrets(report.model_dump()))
+    texts = {RECORD: report.model_dump_json(exclude_none=True), "junit.xml": junit_xml(report)}
+    FILES.write(folder, texts | {page: render(report, page) for page in _PAGES})

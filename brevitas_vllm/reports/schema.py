@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ..errors import RefusedError
 
 FORMAT_VERSION = 1
+RECORD = "report.json"
 # Worst first. An "expected" failure is one that an expectations file allows.
 Outcome = Literal["failed", "expected", "passed", "skipped"]
 # In this order: a value out of bounds, a refusal, a crashed or hung engine, any other exception.
@@ -19,6 +20,8 @@ Cause = Literal["values", "refusal", "engine", "error"]
 
 # The reason of a skipped control whose quantized cases all passed.
 CONTROL_NOT_NEEDED = "no quantized case of this control failed; -k control runs it"
+# A report of `verify` has this test only if it failed, as after an edit of the config.
+CONFIG_TEST = "verify[config]"
 
 
 def installed_versions() -> dict[str, str]:
@@ -57,6 +60,9 @@ class EngineSummary(_Record):
     positions: dict[int, float] = {}
     workloads: dict[str, WorkloadSummary] = {}
     notes: list[str] = []  # how it ran, and what a pass on it does not cover
+    # These are digests of a user's checkpoint and adapters, which do not depend on their paths.
+    checkpoint: str | None = None
+    adapters: list[str] = []
 
 
 class MatrixCell(_Record):
@@ -79,6 +85,7 @@ class CheckResult(_Record):
     message: str | None = None
     reason: str | None = None  # why it was skipped or expected
     repeat: str | None = None
+    seconds: float | None = None
 
     @property
     def was_needed(self) -> bool:
@@ -156,9 +163,13 @@ class SuiteReport(_Record):
         )
 
 
-def load(file: Path) -> SuiteReport:
-    """`file` may also be the folder that holds a report."""
-    file = file / "report.json" if file.is_dir() else file
+def record_at(path: Path) -> Path:
+    """A user may name the file, or the folder that holds it."""
+    return path / RECORD if path.is_dir() else path
+
+
+def load(path: Path) -> SuiteReport:
+    file = record_at(path)
     try:
         saved = json.loads(file.read_bytes())
         version = saved.get("format_version") if isinstance(saved, dict) else None

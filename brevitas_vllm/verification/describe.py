@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 
 import torch
 
+from ..checkpoint.digests import file_digest, json_digest
 from ..lockstep.findings import POSITION_RANGES, Finding
 from ..reports.schema import EngineSummary, Point, WorkloadSummary
 from .outcome import LockstepRun
@@ -32,6 +34,11 @@ def _by_position(findings: Iterable[Finding]) -> dict[int, float]:
     }
 
 
+def _adapter_digest(folder: str) -> str:
+    """peft's config and weights. A model card or a trainer's state beside them changes nothing."""
+    return json_digest([file_digest(file) for file in sorted(Path(folder).glob("adapter_*.*"))])
+
+
 def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> EngineSummary:
     """`handlers` has each layer's handler types. It is empty without a live Brevitas model."""
     layers = outcome.reference.layers
@@ -40,6 +47,7 @@ def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> Eng
         for name in step.calls.keys() & layers.keys():
             kernels[str(layers[name].scheme)].update(getattr(step.calls[name], "kernels", ()))
     by_layer = _closest(outcome.findings, lambda finding: finding.site)
+    adapters = outcome.reference.adapters if outcome.identity else ()
     shares: dict[str, float] = {}
     for name, finding in by_layer.items():
         for handler in handlers.get(name, ()):
@@ -59,4 +67,6 @@ def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> Eng
             for name, each in outcome.coverage.items()
         },
         notes=[f"Engine: {outcome.engine}.", *outcome.notes()],
+        checkpoint=outcome.identity or None,
+        adapters=[_adapter_digest(each.request.folder) for each in adapters],
     )

@@ -1,9 +1,11 @@
 """From a workload's first failure to the op that causes it, and to a file that `replay` runs."""
 
+import os
 import re
 import tempfile
 import uuid
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -13,11 +15,12 @@ from ..engines.job import Job, JobResult
 from ..engines.pool import Engines
 from ..errors import EngineError, RefusedError
 from ..lockstep.compare import find_sites
-from ..lockstep.failure_file import FailedOp
+from ..lockstep.failure_file import FailedOp, load_failure
 from ..lockstep.findings import Finding
 from ..lockstep.ops import find_failed_op
 from ..lockstep.reference import Reference
 from ..reports import pages
+from ..utils.user_files import replacing
 
 _EAGER = {"enforce_eager": True, "compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}}
 _UNSEEN = (
@@ -29,6 +32,23 @@ def failures_folder(report: Path | None) -> Path:
     """It is made only if something fails."""
     temporary = Path(tempfile.gettempdir(), f"brevitas-vllm-failures-{uuid.uuid4().hex[:8]}")
     return report / pages.FAILURES if report else temporary
+
+
+def _is_users(file: Path) -> bool:
+    try:
+        load_failure(file)
+    except RefusedError:
+        return os.path.lexists(file)
+    return False
+
+
+def save_failure(op: FailedOp, folder: Path, name: str) -> Path:
+    """It replaces an earlier run's file of that name, but never one of the user's."""
+    files = (folder / f"{name}{f'-{number}' * (number > 1)}.safetensors" for number in count(1))
+    file = next(file for file in files if not _is_users(file))
+    with replacing(file) as partial:
+        op.save(partial)
+    return file
 
 
 def _ends_a_segment(finding: Finding) -> bool:
@@ -73,7 +93,7 @@ def diagnosed(
         return replace(finding, diagnosis=words)
     settings = {"dtype": dtype_name(reference.model.dtype), "block_size": result.facts.block_size}
     name = re.sub(r"[^\w.]+", "_", finding.site, flags=re.ASCII)
-    file = to / f"{finding.workload}-{name[-100:]}.safetensors"
     description = f"{finding}. {words}".strip(" .")
-    replace(op, settings={**op.settings, **settings}, description=description).save(file)
+    op = replace(op, settings={**op.settings, **settings}, description=description)
+    file = save_failure(op, to, f"{finding.workload}-{name[-100:]}")
     return replace(finding, diagnosis=f"{words}Saved for `brevitas-vllm replay` in {file}")

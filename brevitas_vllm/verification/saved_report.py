@@ -1,6 +1,5 @@
 """Writes what `verify` found as a report of the suite's format, so that `compare` reads it too."""
 
-import json
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -9,7 +8,8 @@ from pathlib import Path
 from ..checkpoint.dtypes import dtype_name
 from ..lockstep.workloads import WORKLOADS
 from ..reports import pages
-from ..reports.schema import CheckResult, MatrixCell, SuiteReport, installed_versions
+from ..reports.schema import CONFIG_TEST, CheckResult, MatrixCell, SuiteReport, installed_versions
+from ..utils.engine_args import engine_arg_words
 from .describe import describe
 from .flags import Flags
 from .outcome import LockstepRun
@@ -36,8 +36,7 @@ class ReportWriter:
     def __init__(self, folder: Path, checkpoint: str, seed: int) -> None:
         self._folder, self._checkpoint, self._seed = folder, checkpoint, seed
         self._date, self._start = datetime.now(UTC), time.monotonic()
-        folder.mkdir(parents=True, exist_ok=True)
-        pages.clear(folder)
+        pages.FILES.prepare(folder)
 
     def write(
         self, outcome: LockstepRun, platform: str, flags: Flags, notes: Sequence[str]
@@ -51,9 +50,18 @@ class ReportWriter:
         arguments = ["verify", self._checkpoint, f"--tp={flags.tp}", f"--dtype={dtype}"]
         arguments += [f"--config={flags.config.path}"] if flags.config else []
         arguments += [f"--lora={each.request.folder}" for each in outcome.reference.adapters]
-        arguments += [
-            f"--engine-arg={k}={json.dumps(v, default=repr)}" for k, v in flags.given_args.items()
-        ]
+        arguments += engine_arg_words(flags.given_args)
+        tests = {
+            f"verify[{name}]": _result(outcome, name, MatrixCell(**case, check=name, engine=engine))
+            for name in outcome.coverage
+        }
+        if outcome.problems:
+            tests[CONFIG_TEST] = CheckResult(
+                outcome="failed",
+                place=MatrixCell(**case, check="config", engine=engine),
+                cause="refusal",
+                message="\n".join(outcome.problems),
+            )
         report = SuiteReport(
             date=self._date.isoformat(timespec="seconds"),
             seconds=round(time.monotonic() - self._start, 1),
@@ -62,12 +70,7 @@ class ReportWriter:
             platform=platform,
             versions=installed_versions(),
             finished=True,
-            tests={
-                f"verify[{name}]": _result(
-                    outcome, name, MatrixCell(**case, check=name, engine=engine)
-                )
-                for name in outcome.coverage
-            },
+            tests=tests,
             engines={engine: describe(outcome, {})},
             workloads=list(WORKLOADS),
             notes=[f"Engine: {outcome.engine}.", *notes, *outcome.notes()],
