@@ -7,7 +7,8 @@ cache blocks, as other requests would, so that one engine can run every workload
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import count
+from itertools import count, pairwise
+from os.path import commonprefix
 from typing import Any
 
 from ..lockstep.requests import Request
@@ -64,6 +65,13 @@ class _CacheSqueeze:
     def release(self) -> None:
         self._pool.free_blocks(self._held)
         self._held = []
+
+
+def fewest_tokens(plan: Plan) -> int:
+    """How many tokens the model runs, even if the cache answers every shared prefix."""
+    prompts = sorted(request.tokens for request in plan.requests)
+    shared = sum(len(commonprefix(pair)) for pair in pairwise(prompts))  # noqa: RUF071
+    return sum(len(each.tokens) + each.max_tokens - 1 for each in plan.requests) - shared
 
 
 def run_plan(llm: Any, plan: Plan, facts: EngineFacts, banned: Sequence[int]) -> dict[str, Request]:

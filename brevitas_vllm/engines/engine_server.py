@@ -16,14 +16,17 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from ..lockstep.requests import Request
 from ..reference_platform import VARIABLE
 from ..utils.garbage import collect_less_often
-from ..utils.patching import temporary_environment
-from .arguments import config_facts, engine_arguments, engine_facts
-from .driver import run_plan, scheduler_of, take_recordings
-from .failures import FOLDER_VARIABLE, EngineFailure, engine_failure, failure_of
-from .job import RECORDED_VARIABLE, ConfigFacts, ConfigFile, Job, PackedResult, Platform, Progress
+from ..utils.patching import replaced_attributes, temporary_environment
+from .arguments import engine_arguments, engine_facts
+from .driver import fewest_tokens, run_plan, scheduler_of, take_recordings
+from .failures import FOLDER_VARIABLE, engine_failure, failure_of
+from .heartbeat import beating
+from .job import RECORDED_VARIABLE, Job, PackedResult, Platform, Progress
 
 
 def find_platform() -> Platform:
@@ -69,10 +72,12 @@ def _import_before_forking(platform: Platform) -> None:
 
 def _run_workloads(llm: Any, job: Job, progress: Callable[[str], None]) -> PackedResult:
     facts = engine_facts(llm.llm_engine.vllm_config, scheduler_of(llm))
-    llm.collective_rpc("brevitas_expect", args=(job.float_layers, job.ops_in_step))
+    plans = {name: planner(facts) for name, planner in job.workloads.items()}
+    tokens = sum(fewest_tokens(plan) for plan in plans.values() if not isinstance(plan, str))
+    llm.collective_rpc("brevitas_expect", args=(job.float_layers, job.ops_in_step, tokens))
     requests: dict[str, dict[str, Request] | str] = {}
-    for name, planner in job.workloads.items():
-        if isinstance(plan := planner(facts), str):
+    for name, plan in plans.items():
+        if isinstance(plan, str):
             requests[name] = plan
             continue
         progress(f"Running the workload {name}")
@@ -137,6 +142,8 @@ def _answer(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any
     with (
         tempfile.TemporaryDirectory() as failures,
         temporary_environment(_environment(job, failures)),
+        # Downloads and lm-evaluation-harness show their progress in no other way.
+        replaced_attributes(tqdm, update=beating(tqdm.update)),
     ):
         try:
             if job.engine_args.get("node_rank"):
@@ -147,9 +154,9 @@ def _answer(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any
             answers.send(engine_failure(error, Path(failures), list(_deaths(workers))))
 
 
-def _read_config(file: ConfigFile) -> ConfigFacts | EngineFailure:
+def _result_of(function: Callable[[], Any]) -> Any:
     try:
-        return config_facts(file)
+        return function()
     except Exception as error:
         return failure_of(error)
 
@@ -165,9 +172,9 @@ def main(requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> N
         return
     answers.send(platform)
     while True:
-        job: Job | ConfigFile = requests.recv()
-        if isinstance(job, ConfigFile):
-            answers.send(_read_config(job))
+        job: Job | Callable[[], Any] = requests.recv()
+        if not isinstance(job, Job):
+            answers.send(_result_of(job))
             continue
         # vLLM collects garbage at each start, which takes seconds over all that has been imported.
         gc.freeze()

@@ -4,9 +4,12 @@ vLLM does not pass a worker's exception on. So each worker writes its own to a f
 engine server reads them there once the engine has failed.
 """
 
+import errno
 import json
 import os
 import re
+import shutil
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -17,6 +20,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import EngineError, NoBackendError, RefusedError, WorkerError
+from ..utils.secrets import hidden
+from ..utils.temporary_disk import ENGINE_BYTES, no_room
 
 # The engine server sets this variable for its workers.
 FOLDER_VARIABLE = "_BREVITAS_VLLM_FAILURES"
@@ -38,13 +43,13 @@ class EngineFailure:
 
     def error(self, log: str, problem: str = "failed") -> Exception:
         if self.refused:
-            return RefusedError(self.message)
-        if lack := _NO_BACKEND.search(self.message):
+            return RefusedError(hidden(self.message))
+        if lack := _NO_BACKEND.search(hidden(self.message)):
             return NoBackendError(f"vLLM cannot run this model here: {lack[0]}")
         lines = [f"The engine {problem}:", *self.message.splitlines()]
         if self.needs_log and log.strip():
             lines += ["The end of its log:", *log.splitlines()[-_LOG_LINES:]]
-        return (EngineError if self.needs_log else WorkerError)("\n".join(lines))
+        return (EngineError if self.needs_log else WorkerError)(hidden("\n".join(lines)))
 
 
 def _with_causes(error: BaseException) -> Iterator[BaseException]:
@@ -62,10 +67,22 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{where}"
 
 
+def _is_of_a_full_temporary_disk(error: BaseException) -> bool:
+    """The error of a failed write names no file, so the disk has to tell."""
+    if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return False
+    folder = tempfile.gettempdir()
+    if error.filename:
+        return str(error.filename).startswith(folder)
+    return shutil.disk_usage(folder).free < ENGINE_BYTES
+
+
 def failure_of(error: BaseException, *, needs_log: bool = False) -> EngineFailure:
     errors = list(_with_causes(error))
     if refusal := next((each for each in errors if isinstance(each, RefusedError)), None):
         return EngineFailure(str(refusal), refused=True)
+    if full := next(filter(_is_of_a_full_temporary_disk, errors), None):
+        return EngineFailure(str(no_room(_describe(full))), refused=True)
     return EngineFailure("\n".join(map(_describe, errors)), needs_log=needs_log)
 
 

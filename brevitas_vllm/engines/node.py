@@ -15,10 +15,13 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ..errors import EngineError
+from ..utils.secrets import hidden, remember
 from .failures import EngineFailure
+from .heartbeat import MARK
 from .job import Progress
 
 _SECONDS_TO_END = 30
+_SECONDS_BETWEEN_LOOKS = 1
 
 
 class Node:
@@ -26,14 +29,15 @@ class Node:
         self, python: Sequence[str], environment: Mapping[str, str], timeout: float
     ) -> None:
         """`python` is the command that starts Python on that machine."""
+        remember([python, environment])
         self._command = shlex.join(python)
         ours, theirs = socket.socketpair()
         # These timeouts are for a node that stalls in the middle of a message.
         for option in socket.SO_SNDTIMEO, socket.SO_RCVTIMEO:
             ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(timeout), 0))
         self.connection: Connection[Any, Any] = Connection(ours.detach())
-        self._output = tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace")  # noqa: SIM115
-        self._read_to = 0
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._unread, self._read_to = bytearray(), 0
         with theirs:
             self._process = subprocess.Popen(
                 [*python, "-P", "-m", f"{__package__}.supervisor"],
@@ -67,15 +71,22 @@ class Node:
             yield
         except BlockingIOError:
             raise EngineError(
-                f"`{self._command}` has stalled in the middle of a message. It hangs, or it prints "
-                "something of its own to standard output, such as a login banner."
+                f"`{hidden(self._command)}` has stalled in the middle of a message. It hangs, or "
+                "it prints something of its own to standard output, such as a login banner."
             ) from None
 
+    def has_worked(self) -> bool:
+        """Whether a heartbeat has come since this was last asked."""
+        file = self._output.fileno()
+        new = os.pread(file, os.fstat(file).st_size - self._read_to, self._read_to)
+        self._read_to += len(new)
+        self._unread += new.replace(MARK, b"")
+        return MARK in new
+
     def new_log(self) -> str:
-        self._output.seek(self._read_to)
-        log = self._output.read()
-        self._read_to = self._output.tell()
-        return log
+        self.has_worked()
+        log, self._unread = self._unread.decode(errors="replace"), bytearray()
+        return hidden(log)
 
     def close(self) -> None:
         self.connection.close()
@@ -88,15 +99,21 @@ class Node:
 
 
 def answers(nodes: Sequence[Node], timeout: float, progress: Callable[[str], None]) -> list[Any]:
-    """One answer from each node. Raises as soon as one fails, since the others would wait."""
+    """One answer from each node. Raises as soon as one fails, since the others would wait.
+
+    `timeout` is how long all may be silent. Any message or heartbeat begins it again.
+    """
     deadline = time.monotonic() + timeout
     received: dict[Any, Any] = {}
     while waiting := {node.connection: node for node in nodes if node.connection not in received}:
-        ready = wait(list(waiting), max(0, deadline - time.monotonic()))
-        if not ready:
+        ready = wait(list(waiting), _SECONDS_BETWEEN_LOOKS)
+        have_worked = [node.has_worked() for node in nodes]
+        if ready or any(have_worked):
+            deadline = time.monotonic() + timeout
+        elif time.monotonic() > deadline:
             logs = "".join(node.new_log() for node in nodes)
             raise EngineFailure("", needs_log=True).error(
-                logs, f"gave no answer in {timeout:g} seconds"
+                logs, f"gave no answer in {timeout:g} seconds, and neither loaded nor stepped"
             )
         for own in filter(ready.__contains__, waiting):
             if isinstance(answer := waiting[own].receive(), Progress):

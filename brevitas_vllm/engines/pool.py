@@ -8,17 +8,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ..errors import RefusedError, WorkerError
 from ..lockstep.engine_run import EngineRun
 from ..lockstep.spill import MappedFile
+from ..utils.secrets import remember, remember_file
+from ..utils.temporary_disk import ENGINE_BYTES, check_room
 from ..vllm_utils.versions import require_vllm
 from . import LOCAL_ONLY
-from .job import ConfigFacts, ConfigFile, Job, JobResult, PackedResult, Platform
+from .job import Job, JobResult, PackedResult, Platform
 from .node import Node, answers
+
+_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -58,8 +62,9 @@ class Engines:
         other_nodes: Sequence[Sequence[str]] = (),
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`environment` is for variables that are read on import. A job can set any others.
+        """An engine counts as hung once it has neither loaded nor stepped for `timeout` seconds.
 
+        `environment` is for variables that are read on import. A job can set any others.
         Each of `other_nodes` is a command that starts Python on another machine.
         """
         self._timeout, self._environment = timeout, environment or {}
@@ -93,6 +98,7 @@ class Engines:
 
     def _start(self) -> Platform:
         require_vllm()
+        check_room(ENGINE_BYTES, "an engine needs at least")
         with self._closing_on_failure():
             for python in self._pythons:
                 self._nodes.append(Node(python, self._environment, self._timeout))
@@ -136,6 +142,9 @@ class Engines:
         return result
 
     def run(self, job: Job) -> JobResult:
+        remember([job.engine_args, job.environment])
+        if job.config:
+            remember_file(job.config.path)
         ranks = job.tp * job.engine_args.get("pipeline_parallel_size", 1)
         if lack := self.lack_of_devices(ranks):
             raise RefusedError(f"{lack}.")
@@ -146,17 +155,18 @@ class Engines:
                 return _unpacked(self._run_across(job))
         return _unpacked(self._ask_this_node(job))
 
-    def _ask_this_node(self, question: Job | ConfigFile) -> Any:
+    def _ask_this_node(self, question: Job | Callable[[], Any]) -> Any:
         # On one node, vLLM ends its workers in good order after a refusal or their own exception.
         with self._closing_on_failure(keep_if_orderly=True):
             self._nodes[0].send(question)
             return self._answers(self._nodes[:1])[0]
 
-    def read_config(self, file: ConfigFile) -> ConfigFacts:
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        """Runs it in the engine server, which has imported vLLM. Pickle must be able to name it."""
         if not self._nodes:
             self.platform = self._start()
-        facts: ConfigFacts = self._ask_this_node(file)
-        return facts
+        result: _Result = self._ask_this_node(function)
+        return result
 
     def close(self) -> None:
         while self._nodes:

@@ -13,7 +13,11 @@ import tempfile
 import time
 from multiprocessing.connection import Connection
 
+from ..utils.temporary_disk import USERS_FOLDER_VARIABLE
 from . import LOCAL_ONLY
+
+# vLLM would end a step after five minutes, however well it goes. The caller's timeout decides.
+_NO_DEADLINE = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(7 * 24 * 3600)}
 
 
 def _end(server: "subprocess.Popen[bytes]") -> None:
@@ -30,7 +34,8 @@ def _end(server: "subprocess.Popen[bytes]") -> None:
 
 def _supervise(scratch: str) -> None:
     requests, answers = Connection(os.dup(0)), os.dup(1)
-    environment = {**LOCAL_ONLY, **os.environ, **requests.recv(), "TMPDIR": scratch}
+    environment = {**LOCAL_ONLY, **_NO_DEADLINE, **os.environ, **requests.recv()}
+    environment |= {"TMPDIR": scratch, USERS_FOLDER_VARIABLE: tempfile.gettempdir()}
     environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "PYTHONUNBUFFERED": "1"}
     environment["PYTHONFAULTHANDLER"] = "1"  # so that the log tells of a kernel's segfault
     pipes = requests.fileno(), answers

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import RefusedError
+from ..utils.temporary_disk import NO_ROOM, no_room
 
 _ALIGNMENT = 64
 
@@ -51,15 +51,17 @@ class SpillFile:
         self._file.close()
 
     def append(self, tensor: Tensor) -> Spilled:
-        end = self._file.seek(0, os.SEEK_END)
-        offset = end + self._file.write(bytes(-end % _ALIGNMENT))
         try:
+            end = self._file.seek(0, os.SEEK_END)
+            offset = end + self._file.write(bytes(-end % _ALIGNMENT))
             self._file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            self._file.flush()
         except OSError as error:
-            raise RefusedError(
-                f"Cannot keep the recordings in {tempfile.gettempdir()}: {error.strerror}. Set "
-                "TMPDIR to a larger disk, or run fewer workloads at once."
-            ) from error
+            if error.errno not in NO_ROOM:
+                raise
+            # The refusal reaches the caller through a file on the same disk.
+            os.ftruncate(self._file.fileno(), 0)
+            raise no_room(f"the recordings do not fit ({error.strerror})") from error
         return Spilled(offset, tensor.dtype, tuple(tensor.shape))
 
     def read(self, spilled: Spilled) -> Tensor:

@@ -14,6 +14,7 @@ from ...lockstep.recording import Recording
 from ...lockstep.spill import to_bytes
 from ...vllm_utils.observing import OBSERVER, observe_graphs
 from ..failures import reporting_failures
+from ..heartbeat import BeatingOnTorchCalls, beating
 from ..job import RECORDED_VARIABLE, FloatLayer
 from . import attention, embedding, experts, float_layers, linear, logits, lora, ops, router, steps
 from .base import RankRecorder, wrap_method
@@ -37,6 +38,7 @@ _WORKER_METHODS = (
     "sample_tokens",
     "brevitas_stop_recording",
     "brevitas_take_recordings",
+    "brevitas_take_tensors",
 )
 
 
@@ -47,7 +49,7 @@ class Recorder:
         """vLLM calls this before it loads the model."""
 
         def load_model(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            with attention.keeping_arguments():
+            with attention.keeping_arguments(), BeatingOnTorchCalls():
                 load(*args, **kwargs)
             # vLLM compiles the model and captures its graphs next, and both must see the hooks.
             self._brevitas_recorder = RankRecorder(self.get_model())
@@ -58,13 +60,20 @@ class Recorder:
         wrap_method(self, "load_model", load_model)
         for name in _WORKER_METHODS:
             setattr(self, name, reporting_failures(getattr(self, name)))
+        # A scheduler that is stuck keeps sending empty batches, so `steps` beats for the others.
+        for name in set(_WORKER_METHODS) - {"execute_model", "sample_tokens"}:
+            setattr(self, name, beating(getattr(self, name)))
 
     def brevitas_attach(self, recorder: RankRecorder) -> None:
         for attach in _ATTACH[os.environ[RECORDED_VARIABLE]]:
             attach(recorder)
 
-    def brevitas_expect(self: Any, layers: Sequence[FloatLayer], ops_in_step: int | None) -> None:
+    def brevitas_expect(
+        self: Any, layers: Sequence[FloatLayer], ops_in_step: int | None, tokens: int
+    ) -> None:
         self._brevitas_recorder.float_layers = layers
+        # The ops are recorded in one step only, which then says nothing of the others' room.
+        self._brevitas_recorder.tokens_to_come = tokens if ops_in_step is None else 0
         if ops_in_step is not None:
             ops.attach(self._brevitas_recorder, ops_in_step)
 

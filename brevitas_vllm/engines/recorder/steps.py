@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...lockstep.recording import ScheduledTokens, Step
 from ...vllm_utils.observing import OBSERVER, observe
+from ..heartbeat import beat
 from .base import RankRecorder, wrap_method
 
 
@@ -62,6 +63,8 @@ def _record_model_inputs(recorder: RankRecorder) -> None:
     def before_forward(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling():
             return
+        # vLLM also runs the model to profile it and to capture its graphs.
+        beat()
         inputs = dict(zip(("input_ids", "positions"), args, strict=False)) | kwargs
         # A model that takes images gets embeddings, and later pipeline stages get hidden states.
         if inputs.get("input_ids") is not None:
@@ -76,10 +79,15 @@ def _record_model_inputs(recorder: RankRecorder) -> None:
 def attach(worker: Any, recorder: RankRecorder) -> None:
     config = worker.vllm_config
     runs_ahead = config.speculative_config and config.scheduler_config.async_scheduling
+    ranks = min(
+        config.parallel_config.tensor_parallel_size, config.parallel_config.local_world_size
+    )
 
     def execute_model(execute: Callable[..., Any], scheduler_output: Any) -> Any:
         # The scheduler also sends empty batches, which only say that requests have finished.
-        if not (OBSERVER.active and scheduler_output.total_num_scheduled_tokens):
+        if tokens := scheduler_output.total_num_scheduled_tokens:
+            beat()
+        if not (OBSERVER.active and tokens):
             return execute(scheduler_output)
         recorder.recordings[-1].steps.append(step := Step())
         recorder.step_is_over = False
@@ -87,6 +95,7 @@ def attach(worker: Any, recorder: RankRecorder) -> None:
         step.scheduled = _scheduled(worker.model_runner, scheduler_output)
         if runs_ahead and step.positions:
             step.scheduled = _after_rejections(step.scheduled, step.positions)
+        recorder.check_room(tokens, len(step.scheduled), ranks)
         return output
 
     wrap_method(worker, "execute_model", execute_model)
