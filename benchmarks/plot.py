@@ -19,7 +19,7 @@ def _panels(runs: list[Run]) -> dict[str, dict[str, dict[int, float]]]:
     for at, run in enumerate(runs):
         for case, timing in run.timings.items():
             kind, scheme, *rest = re.split(r"[\[\]-]", case)[:-1]
-            if timing.ours and (timing.target or kind != "kernel"):
+            if timing.ours and kind != "load" and (timing.target or kind != "kernel"):
                 panel = f"Layers, tokens: {rest[-1]}" if rest else f"Engine, {kind}"
                 panel = "Small layers, 1 token" if "-small_" in case else panel
                 panels[panel][scheme][at] += median(timing.seconds) * 1e3

@@ -1,5 +1,6 @@
-"""Prefill and decode inside vLLM, beside the same engine on a bf16 model."""
+"""Prefill and decode inside vLLM beside a bf16 model, and what the digests add to a load."""
 
+from copy import copy
 from functools import cache
 from importlib.util import find_spec
 from itertools import count
@@ -21,6 +22,8 @@ _SHAPE |= {"num_key_value_heads": 8, "vocab_size": 1024, "max_position_embedding
 _BLOCKS, _PROMPT = {"cpu": (2, 32), "cuda": (28, 512)}[DEVICE.type]
 _CHECKED = "model.layers.0.self_attn.o_proj"
 _MEMORY_LIMIT = 1.05
+# The digests may add a tenth to a load.
+_LOAD_TARGET = 0.91
 
 
 def _write_model(folder, scheme):
@@ -28,8 +31,9 @@ def _write_model(folder, scheme):
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     from brevitas_vllm.checkpoint.dtypes import dtype_name
-    from brevitas_vllm.checkpoint.schema import EXTRAS, Layer, make_manifest
-    from brevitas_vllm.checkpoint.writer import save_tensors, write_weights
+    from brevitas_vllm.checkpoint.headers import CheckpointHeaders
+    from brevitas_vllm.checkpoint.schema import Layer, make_manifest
+    from brevitas_vllm.checkpoint.writer import write_extras, write_weights
 
     config = LlamaConfig(**_SHAPE, num_hidden_layers=_BLOCKS, architectures=["LlamaForCausalLM"])
     with torch.device("meta"):
@@ -53,9 +57,11 @@ def _write_model(folder, scheme):
             tensors[key] = torch.empty(shape, dtype=DTYPE, device=DEVICE).uniform_(-size, size)
     if scheme:
         config.quantization_config = make_manifest(layers, dtype_name(DTYPE)).to_json()
-        save_tensors({}, folder / EXTRAS)
-    write_weights(tensors.items(), folder)
+    digests = write_weights(tensors.items(), folder)
     config.save_pretrained(folder)
+    if scheme:
+        write_extras({}, folder, digests)
+        CheckpointHeaders(folder, being_written=True).write_records()
     return stored
 
 
@@ -95,6 +101,20 @@ class _Served:
         self._sampling = lambda tokens: vllm.SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
         )
+
+    def load(self):
+        """Builds and loads the model once more. The files are in the page cache by now."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader import get_model
+
+        config = copy(self._engine.vllm_config)
+        config.compilation_config = copy(config.compilation_config)
+        config.compilation_config.static_forward_context = {}
+        config.quant_config = config.get_quantization_config(
+            config.model_config, config.load_config
+        )
+        with set_current_vllm_config(config):
+            get_model(vllm_config=config)
 
     def _begin(self, tokens):
         self._request = next(self._numbers)
@@ -137,3 +157,17 @@ def test_decode(timed, served, name):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_prefill(timed, served, name):
     timed(served(name).prefill, served(None).prefill, float_dtype="bf16", ours=True)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_load(timed, served, name):
+    from brevitas_vllm.checkpoint.digests import Digests
+    from brevitas_vllm.utils.patching import replaced_attributes
+
+    def without_digests():
+        with replaced_attributes(Digests, check=lambda *_: None):
+            served(name).load()
+
+    timed(
+        served(name).load, without_digests, float_dtype="no digests", ours=True, target=_LOAD_TARGET
+    )

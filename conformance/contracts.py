@@ -51,6 +51,13 @@ CALLS = {
     "vllm.v1.kv_cache_interface:AttentionSpec": (
         "block_size= num_kv_heads= head_size= dtype= kv_quant_mode="
     ),
+    "vllm.v1.kv_cache_interface:compute_layout_strides": "spec num_blocks num_layers layout",
+    "vllm.v1.kv_cache_interface:compute_layer_kv_cache_shape_bytes": "spec num_blocks",
+    "vllm.v1.kv_cache_interface:get_block_table_width": "max_num_blocks block_size",
+    "vllm.v1.attention.backends.utils:get_supported_kv_cache_layouts": "backends",
+    "vllm.v1.attention.backend:AttentionBackend.customize_spec": "spec",
+    "vllm.v1.attention.backend:AttentionBackend.get_preferred_block_size": "default_block_size",
+    "vllm.config.model:_get_and_verify_dtype": "model_id config dtype is_pooling_model=",
     "vllm.lora.request:LoRARequest": "lora_name lora_int_id lora_path is_3d_lora_weight=",
     "vllm.lora.model_manager:LoRAModelManager._create_lora_modules": "self",
     "vllm.lora.model_manager:LoRAModelManager._add_adapter": "self lora",
@@ -118,6 +125,8 @@ REPLACED = {
     f"{_LOADER}:DummyModelLoader.load_weights": "self model model_config",
     f"{_WORKER}.reload_weights": "self weights_iterator weights_path is_checkpoint_format",
     f"{_WORKER}.sleep": "self level",
+    "vllm.config:ModelConfig._verify_quantization": "self",
+    "vllm.lora.worker_manager:WorkerLoRAManager._load_adapter": "self lora_request",
     f"{_MOE}.routed_experts:RoutedExperts.weight_loader": (
         "self param loaded_weight weight_name shard_id expert_id return_success"
     ),
@@ -270,9 +279,13 @@ ATTRIBUTES = {
     "vllm.config:CompilationConfig": "static_forward_context cudagraph_mode",
     "vllm.forward_context:ForwardContext": "no_compile_layers is_padding cudagraph_runtime_mode",
     "vllm.lora.model_manager:LoRAModelManager": (
-        "model modules device packed_modules_mapping get_adapter"
+        "model modules device packed_modules_mapping packed_modules lora_config get_adapter"
     ),
-    "vllm.lora.lora_model:LoRAModel": "loras",
+    "vllm.lora.lora_model:LoRAModel": "loras is_3d_lora_weight",
+    "vllm.lora.worker_manager:WorkerLoRAManager": "_adapter_manager",
+    "vllm.config:LoRAConfig": "enable_mixed_moe_lora_format",
+    "vllm.distributed.parallel_state:GroupCoordinator": "cpu_group world_size",
+    "vllm.v1.kv_cache_interface:AttentionSpec": "block_size page_size_bytes",
     "vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase": (
         "_token_lora_indices _sampler_indices"
     ),
@@ -290,7 +303,8 @@ ATTRIBUTES = {
     "vllm.v1.core.kv_cache_manager:KVCacheManager": "block_pool",
     "vllm.v1.request:Request": "num_preemptions num_output_tokens",
     "vllm.config:ModelConfig": (
-        "max_model_len max_logprobs logprobs_mode hf_text_config get_sliding_window"
+        "max_model_len max_logprobs logprobs_mode hf_text_config get_sliding_window hf_config "
+        "convert_type hf_config_path hf_overrides"
     ),
     "vllm.config:SchedulerConfig": "max_num_seqs enable_chunked_prefill async_scheduling",
     "vllm.platforms.interface:Platform": "device_type supported_dtypes",

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ from brevitas_vllm.verification.describe import describe
 from brevitas_vllm.verification.diagnosis import failures_folder
 from brevitas_vllm.verification.flags import served_dtype
 from brevitas_vllm.verification.outcome import LockstepRun
-from brevitas_vllm.verification.run import default_reference, run_lockstep
+from brevitas_vllm.verification.run import default_reference, run_checkpoint, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.adapters import save_adapters
 from brevitas_vllm_fixtures.case_models import CaseModel, build
@@ -120,7 +120,9 @@ class EngineCache(ExitStack):
             export(case_model.model, folder, tiny_processor(case_model.model))
         return case_model, Checkpoint(folder)
 
-    def _lockstep(self, case: Case, folder: Path, reference: Reference) -> LockstepRun:
+    def _lockstep(
+        self, case: Case, folder: Path, reference: Reference, run: Any = run_lockstep
+    ) -> LockstepRun:
         environment = {} if case.folder else dict(MODEL_TYPES[case.architecture].environment)
         engines, on_cpu = self.engines, self.engines.platform.device == "cpu"
         if case.kernels:
@@ -139,7 +141,7 @@ class EngineCache(ExitStack):
             failures=self._failures / str(case),
         )
         try:
-            return run_lockstep(engines, reference, setup)
+            return run(engines, reference, setup)
         except NoBackendError as error:
             # A user who names a checkpoint wants an answer, so that case fails instead.
             raise error if case.folder else pytest.skip.Exception(str(error)) from None
@@ -183,8 +185,14 @@ class EngineCache(ExitStack):
 
     def verify(self, case: Case) -> LockstepRun:
         """A user's checkpoint, against the reference that is built from it."""
-        checkpoint = open_checkpoint(case.folder)
-        reference = default_reference(checkpoint, served_dtype(checkpoint, self.engines.platform))
-        outcome = self._lockstep(case, case.folder, reference)
+        config_path = dict(self._option.engine_arg).get("hf_config_path")
+        checkpoint = open_checkpoint(case.folder, hf_config_path=config_path)
+        # The case has the checkpoint's own dtype. --dtype moves it only if the device lacks that.
+        dtypes = (DTYPES[name] for name in (case.dtype, *self._option.dtype))
+        platform = self.engines.platform
+        dtype = next((each for each in dtypes if each in platform.dtypes), None)
+        reference = default_reference(checkpoint, served_dtype(checkpoint, platform, dtype))
+        run = partial(run_checkpoint, checkpoint=checkpoint, accept=self._option.accept)
+        outcome = self._lockstep(case, case.folder, reference, run)
         self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome

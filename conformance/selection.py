@@ -37,7 +37,7 @@ def _at_size(tp: int, dtypes: Sequence[str]) -> Iterator[Case]:
             yield Case("features", _FITTING[tp], dtype, tp)
 
 
-def _own(paths: Sequence[str], sizes: Sequence[int]) -> Iterator[Case]:
+def _own(paths: Sequence[str], sizes: Sequence[int], split_experts: bool) -> Iterator[Case]:
     """A case is named after the last part of its path, so it has that name on any machine."""
     names: dict[str, Path] = {}
     for path in paths:
@@ -48,9 +48,10 @@ def _own(paths: Sequence[str], sizes: Sequence[int]) -> Iterator[Case]:
             raise RefusedError(f"{names[name]} and {folder} would be one case. Rename one.")
         dtype = next(short for short, dtype in DTYPES.items() if dtype == checkpoint.dtype)
         # The sizes are for the whole run, and need not all fit each checkpoint.
-        fitting = [tp for tp in sizes or (1,) if tp in tp_sizes(checkpoint)]
+        sound = tp_sizes(checkpoint, split_experts=split_experts)
+        fitting = [tp for tp in sizes or (1,) if tp in sound]
         if not fitting:
-            check_tp(checkpoint, sizes[0])
+            check_tp(checkpoint, sizes[0], split_experts=split_experts)
         yield from (Case(OWN, name, dtype, tp, folder=folder) for tp in fitting)
 
 
@@ -63,5 +64,6 @@ def select(option: Any) -> list[Case]:
     ]
     cases += [case for tp in sizes for case in _at_size(tp, dtypes)]
     cases += [case.control for case in cases if not (case.kernels or case.compiled)]
-    cases += _own(option.checkpoint, sizes)
+    split_experts = not dict(option.engine_arg).get("enable_expert_parallel")
+    cases += _own(option.checkpoint, sizes, split_experts)
     return [replace(c, seed=seed) for c in dict.fromkeys(cases) for seed in range(option.seeds)]

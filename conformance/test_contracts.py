@@ -191,3 +191,22 @@ def test_contract_additional_config_is_in_the_compile_key():
 
     keys = {repr(VllmConfig(additional_config={"brevitas": x}).compile_factors()) for x in "aab"}
     relied_on("keys its compile cache on additional_config", len(keys), 2)
+
+
+def test_contract_the_schemes_are_in_the_compile_key(tmp_path):
+    from transformers import MistralConfig
+    from vllm.config import ModelConfig
+
+    MistralConfig(architectures=["MistralForCausalLM"]).save_pretrained(tmp_path)
+    config, keys = ModelConfig(str(tmp_path), skip_tokenizer_init=True), set()
+    for scheme in "aab":
+        config.hf_config.quantization_config = {"schemes": {"0": {"weight": scheme}}}
+        keys.add(repr(config.compile_factors()))
+    relied_on("keys its compile cache on the quantization_config", len(keys), 2)
+
+
+def test_contract_the_dtype_is_resolved_by_a_global_function():
+    from vllm.config import ModelConfig
+
+    found = "_get_and_verify_dtype" in ModelConfig.__post_init__.__code__.co_names
+    relied_on("looks `_get_and_verify_dtype` up when it builds a model's config", found, True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from brevitas_vllm import RefusedError
 from brevitas_vllm.lockstep.compare import lockstep
 from brevitas_vllm.lockstep.segment_model import routing_blocks
 from brevitas_vllm.lockstep.sites.logits import LOGITS
@@ -74,6 +75,8 @@ def test_declared_difference(request, engine_cache, case):
 
 def test_checkpoint(request, engine_cache, case):
     outcome = engine_cache.verify(case)
+    if outcome.problems:
+        raise RefusedError("\n".join(outcome.problems))
     check_findings(request.node, outcome.findings, layers_that_ran(outcome))
 
 

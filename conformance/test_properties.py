@@ -1,14 +1,17 @@
 """Packing, decoding, quantizing and sharding, each against an oracle that is not our code."""
 
 from functools import cache
+from random import Random
 
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from safetensors.torch import load
 from torch import nn
 
-from brevitas_vllm import RefusedError
+from brevitas_vllm import RefusedError, export
+from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.exporting.live.layers import export_layer
 from brevitas_vllm.exporting.live.live_layer import LiveLayer
 from brevitas_vllm.exporting.live.quant_model import QuantModule
@@ -20,8 +23,8 @@ from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.tensors import count_differences, mismatches
 from brevitas_vllm.plugin.logical_layer import shard_columns
 from brevitas_vllm.quantize.presets import both
-from brevitas_vllm_fixtures.building import LayerQuantization, apply_row, calibrate
-from brevitas_vllm_fixtures.schemes import INPUT_QUANTIZERS, WEIGHT_QUANTIZERS
+from brevitas_vllm_fixtures.building import LayerQuantization, apply_row, calibrate, quantized_model
+from brevitas_vllm_fixtures.schemes import INPUT_QUANTIZERS, SCHEMES, WEIGHT_QUANTIZERS
 
 from .fuzzing import DTYPES, VALUES, Ranks, Values, fuzzed
 
@@ -211,3 +214,41 @@ def test_shards_of_a_weight_make_up_the_whole(name, variant, group_size, width, 
         assert {key: tensor.shape[1] for key, tensor in own.items()} == layer.row_widths(shard)
         pieces.append(packed_weight(layer.scheme.weight, own, shard).decode())
     assert torch.equal(torch.cat(pieces, dim=1), module.quant_weight().value)
+
+
+@pytest.fixture(scope="module")
+def small_checkpoint(tmp_path_factory):
+    """It has static scales, so that its extras matter too."""
+    folder, rows = tmp_path_factory.mktemp("bits"), [SCHEMES["w8a8-static-asym"], SCHEMES["w4a16"]]
+    export(quantized_model("llama", torch.bfloat16, rows), folder)
+    return folder
+
+
+def _meaning(tensors):
+    return {
+        name: (x.dtype, x.shape, x.flatten().view(torch.uint8).numpy().tobytes())
+        for name, x in tensors
+    }
+
+
+@fuzzed(share=0.5)
+@given(st.data())
+def test_a_flipped_bit_is_refused_or_changes_nothing(small_checkpoint, data):
+    files = {file: file.read_bytes() for file in sorted(small_checkpoint.rglob("*.safetensors"))}
+    file = data.draw(st.sampled_from(list(files)))
+    damaged = bytearray(files[file])
+    # The header is a small part of a file, and has most of the ways to go wrong.
+    header_end = 8 + int.from_bytes(damaged[:8], "little")
+    start, stop = data.draw(st.sampled_from([(0, header_end), (header_end, len(damaged))]))
+    bit = Random(data.draw(st.integers())).randrange(8 * start, 8 * stop)
+    damaged[bit // 8] ^= 1 << bit % 8
+    try:
+        file.write_bytes(damaged)
+        checkpoint = open_checkpoint(small_checkpoint)
+        parts = checkpoint.weights, checkpoint.extras
+        read = _meaning((name, part.read(name)) for part in parts for name in part.names())
+    except RefusedError:
+        return
+    finally:
+        file.write_bytes(files[file])
+    assert read == _meaning(pair for content in files.values() for pair in load(content).items())

@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -26,6 +27,14 @@ collect_less_often()
 def engines():
     with Engines(timeout=600) as engines:
         yield engines
+
+
+@pytest.fixture
+def verify_on_shared_engines(engines, monkeypatch):
+    """Each `verify` would otherwise import vLLM in a new process."""
+    monkeypatch.setattr(
+        "brevitas_vllm.verification.verify.Engines", lambda **_: nullcontext(engines)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Worker extensions for test_engine_features.py. A worker looks one up before it builds a model."""
 
+import os
 from types import SimpleNamespace
 
 import torch
@@ -25,6 +26,12 @@ torch._dynamo.register_backend(count_distinct_calls, f"{__name__}.count_distinct
 class RecordsNothing(Recorder):
     def brevitas_attach(self, recorder):
         """A pooling model has no logits to record."""
+
+
+class WithTritonsDefault(Recorder):
+    def init_worker_extension(self):
+        del os.environ["TRITON_F32_DEFAULT"]
+        Recorder.init_worker_extension(self)
 
 
 def after_init(owner, change):

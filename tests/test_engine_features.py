@@ -97,12 +97,14 @@ def test_layers_like_those_of_vllm_ascend(engines, tmp_path):
     assert "gathered over the layer's own group" in engines.log
 
 
-def test_a_device_without_the_dtype_is_judged_in_the_one_that_it_serves(
+def test_a_device_without_the_dtype_is_refused_unless_another_is_chosen(
     engines, model, exported, monkeypatch
 ):
     like_a_t4 = replace(engines.platform, dtypes=(torch.float16, torch.float32))
     monkeypatch.setattr(Engines, "platform", like_a_t4)
-    report = verify(exported, workloads=["short"])
+    with pytest.raises(RefusedError, match=r"which this device lacks.* --dtype float16"):
+        verify(exported)
+    report = verify(exported, workloads=["short"], dtype="float16")
     assert report, str(report)
     assert "TP 1, float16" in str(report)
     assert "Brevitas evaluated this model in bfloat16" in str(report)

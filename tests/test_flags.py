@@ -10,7 +10,6 @@ from brevitas_vllm.verification.flags import resolve_flags
 
 CONFIG = """\
 # Our production settings.
-model: some/other-name
 port: 8001
 tensor-parallel-size: 2
 dtype: float16
@@ -32,8 +31,8 @@ def flags_of(engines, tmp_path, text, arguments=(), tp=None, dtype=None, encodin
 )
 def test_a_config_file_is_read_as_vllm_serve_reads_it(engines, tmp_path, text, encoding):
     flags = flags_of(engines, tmp_path, text, encoding=encoding)
-    assert (flags.tp, flags.dtype, flags.ignored) == (2, torch.float16, ["model", "port"])
-    assert {"block_size", "max_model_len", "enable_prefix_caching"} < set(flags.names)
+    assert (flags.tp, flags.dtype, flags.file.ignored) == (2, torch.float16, ["port"])
+    assert {"block_size", "max_model_len", "enable_prefix_caching"} < set(flags.file.names)
 
 
 def test_engine_arguments_override_the_file_and_flags_override_both(engines, tmp_path):
@@ -106,7 +105,7 @@ def test_the_flags_reach_the_engine_and_the_report(exported, tmp_path, capsys):
         "TP 2, float32, not compiled",
         "long: to position 127, in 3 chunks and 4 cache blocks",
         "prefix: the engine has prefix caching off",
-        "config file were not used: model, port.",
+        "config file were not used: port.",
         "Brevitas evaluated this model in bfloat16",
     ):
         assert words in printed.out

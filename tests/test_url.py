@@ -38,7 +38,7 @@ def served(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(served):
-    flags = "--dtype=float32", "--max-logprobs=5", "--enable-prompt-tokens-details"
+    flags = "--max-logprobs=5", "--enable-prompt-tokens-details"
     names = "--served-model-name", "first", "second"
     with serving_tiny(served, *flags, *names, VLLM_API_KEY=KEY) as url:
         yield url
@@ -59,7 +59,8 @@ def test_a_sound_server_is_consistent_and_not_said_to_pass_lockstep(served, url,
 
 def test_a_server_with_another_checkpoint_fails(source, url, capsys):
     """The other one is the float model that the served one was quantized from."""
-    assert main(["verify", str(source), "--url", url, "--model=first", "--workload=long"]) == 1
+    options = "--model=first", "--workload=long", "--dtype=float32"
+    assert main(["verify", str(source), "--url", url, *options]) == 1
     out = capsys.readouterr().out
     assert "FAILED: 3 of 3 comparisons" in out
     assert "Sensitivity" not in out

@@ -63,9 +63,17 @@ def _shown(values: Mapping[str, Any], key: str) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """Between two configs. A key that is null differs from none, which would take a default."""
+    before, after = arithmetic_values(old), arithmetic_values(new)
+    for key in sorted(before.keys() | after.keys()):
+        if (key in before, before.get(key)) != (key in after, after.get(key)):
+            yield f"{key} ({_shown(before, key)}, now {_shown(after, key)})"
+
+
 class Evaluated(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="constants"):
     format_version: Literal[1] = 1
-    config: dict[str, Any]  # The inventory has a digest of its `quantization_config`.
+    config: dict[str, Any]
     files: dict[str, str]  # their digests
 
     @classmethod
@@ -73,15 +81,9 @@ class Evaluated(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="consta
         found = {file for pattern in INPUT_AND_POOLING_FILES for file in folder.glob(pattern)}
         files = sorted(filter(Path.is_file, found))
         return cls(
-            config={key: value for key, value in config.items() if key != "quantization_config"},
+            config=dict(config),
             files={file.relative_to(folder).as_posix(): file_digest(file) for file in files},
         )
-
-    def edited_keys(self, config: Mapping[str, Any]) -> Iterator[str]:
-        before, after = arithmetic_values(self.config), arithmetic_values(config)
-        for key in sorted((before.keys() | after.keys()) - {"quantization_config"}):
-            if (key in before, before.get(key)) != (key in after, after.get(key)):
-                yield f"{key} ({_shown(before, key)}, now {_shown(after, key)})"
 
     def edited_files(self, folder: Path) -> Iterator[str]:
         for name, digest in self.files.items():

@@ -1,6 +1,7 @@
 """Finds the files of a model's folder, and reads its JSON and its safetensors headers."""
 
 import codecs
+import glob
 import json
 import math
 import os
@@ -77,6 +78,15 @@ def refuse_brevitas_export(folder: Path) -> None:
         raise RefusedError(
             f"{folder} is Brevitas' own vLLM export. Convert it first, with `brevitas-vllm "
             "convert`."
+        )
+
+
+def refuse_pattern(folder: str) -> None:
+    """vLLM looks for the weights with `glob`, and does not escape the folder's path."""
+    if Path(folder).is_dir() and glob.glob(folder) != [folder]:  # noqa: PTH207
+        raise RefusedError(
+            f"vLLM cannot find the weights in {folder}, since it takes [, * and ? in a path for a "
+            "pattern. Rename the folder, or give a link to it."
         )
 
 

@@ -62,6 +62,13 @@ class FloatCheckpoint:
         files = sorted(self.folder.glob(VISIBLE)) or sorted(self.folder.glob(OLDER_WEIGHTS))
         return json_digest([arithmetic_values(self.config), list(map(file_digest, files))])
 
+    def edits(self) -> list[str]:
+        """A float checkpoint has no record of an earlier state, and is verified as it is now."""
+        return []
+
+    def unchecked(self) -> list[str]:
+        return []
+
     def float_names(self) -> list[str]:
         return list(self.headers)
 

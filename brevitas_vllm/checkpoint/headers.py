@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import RefusedError
 from .digests import DIGESTS, HAS_DIGESTS, file_digest, json_digest, read_digests
-from .edits import EVALUATED, Evaluated, arithmetic_values
+from .edits import EVALUATED, Evaluated, arithmetic_values, differences, with_overrides
 from .files import (
     TensorHeader,
     inside,
@@ -74,14 +74,20 @@ class CheckpointHeaders:
     """A folder whose tensors are all there, in the right shapes and dtypes."""
 
     def __init__(
-        self, folder: Path, config: dict[str, Any] | None = None, *, being_written: bool = False
+        self,
+        folder: Path,
+        config_folder: Path | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        *,
+        being_written: bool = False,
     ) -> None:
-        """`config` is what an engine is given in place of the folder's config.json."""
+        """`config_folder` and `overrides` are vLLM's `hf_config_path` and `hf_overrides`."""
         if not being_written and (folder / INCOMPLETE).exists():
             raise RefusedError(f"{folder} was never finished. Remove it, and export again.")
-        self.folder = folder
-        self.config = config or read_json(inside(folder, "config.json"))
-        self.manifest = _read_manifest(folder, self.config)
+        self.folder, self.config_folder = folder, config_folder or folder
+        stored = read_json(inside(self.config_folder, "config.json"))
+        self.config = with_overrides(stored, overrides or {})
+        self.manifest = _read_manifest(self.config_folder, self.config)
         check_limits(self.config)
         self.layers = {name: self.manifest.layer(name) for name in self.manifest.layers}
         self.attention = self.manifest.attention_layers
@@ -108,20 +114,23 @@ class CheckpointHeaders:
         self._check_names_of_digests()
 
     def edited_keys(self) -> list[str]:
-        return list(self.evaluated.edited_keys(self.config)) if self.evaluated else []
+        return list(differences(self.evaluated.config, self.config)) if self.evaluated else []
 
     def edits(self) -> list[str]:
         """The keys of the config and the files that are no longer as Brevitas evaluated them."""
         files = self.evaluated.edited_files(self.folder) if self.evaluated else ()
         return [*self.edited_keys(), *files]
 
-    def notes(self) -> Iterator[str]:
-        """Where this may not be the model that Brevitas evaluated."""
+    def unchecked(self) -> Iterator[str]:
         if not self.digests:
             yield (
                 "The checkpoint is from a release that stored no digests, so its bytes could not "
                 "be checked, nor its config for edits. Export it again to have both checked."
             )
+
+    def notes(self) -> Iterator[str]:
+        """For a command that takes the checkpoint as it is now."""
+        yield from self.unchecked()
         if edits := self.edits():
             yield f"Brevitas evaluated this model before these edits: {', '.join(edits)}."
 

@@ -5,21 +5,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
 from ..errors import RefusedError
 from ..refusals import REFUSALS
+from .edits import INPUT_AND_POOLING_FILES, differences
 from .files import VISIBLE, inside, read_json
-from .float_checkpoint import FloatCheckpoint
+from .float_checkpoint import OLDER_WEIGHTS, FloatCheckpoint
 from .headers import INCOMPLETE
+from .hub import fetch, is_hub_name
 from .reader import Checkpoint
 from .schema import METHOD
 
 # A repository may also have its weights in formats for other runtimes, which are not fetched.
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors", "brevitas/*"]
-_OLDER_WEIGHTS = ["pytorch_model*.bin"]
+_FILES += INPUT_AND_POOLING_FILES
 
 
 def _is_brevitas(name: str, config: Mapping[str, Any]) -> bool:
@@ -36,43 +34,38 @@ def _is_brevitas(name: str, config: Mapping[str, Any]) -> bool:
     return True
 
 
-def _is_hub_name(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        return False
-    # `out/w8a8` is a mistyped folder if `out` exists.
-    return not Path(Path(name).parts[0]).exists()
-
-
-def _fetch(name: str, files: list[str], options: Mapping[str, Any]) -> Path:
-    try:
-        return Path(snapshot_download(name, allow_patterns=files, **options))
-    except OSError as error:
-        cause = " ".join(str(error).split())[:300]
-        raise RefusedError(
-            f"There is no folder {name}, and no such model could be fetched from Hugging Face: "
-            + cause
-        ) from None
-
-
 def _download(name: str, **options: Any) -> Path:
     # Another method is refused before its weights are fetched.
-    _is_brevitas(name, read_json(_fetch(name, ["config.json"], options) / "config.json"))
-    folder = _fetch(name, _FILES, options)
-    return folder if any(folder.glob(VISIBLE)) else _fetch(name, _OLDER_WEIGHTS, options)
+    _is_brevitas(name, read_json(fetch(name, ["config.json"], options) / "config.json"))
+    folder = fetch(name, _FILES, options)
+    return folder if any(folder.glob(VISIBLE)) else fetch(name, [OLDER_WEIGHTS], options)
+
+
+def _config_folder(name: str, options: Mapping[str, Any]) -> Path:
+    return fetch(name, ["config.json"], options) if is_hub_name(name) else Path(name).absolute()
 
 
 def open_checkpoint(
-    path: str | os.PathLike[str], revision: str | None = None, download_dir: str | None = None
+    path: str | os.PathLike[str],
+    revision: str | None = None,
+    download_dir: str | None = None,
+    hf_config_path: str | None = None,
 ) -> Checkpoint | FloatCheckpoint:
-    """As in vLLM, the last two apply only to a name on Hugging Face."""
-    name, folder = os.fspath(path), Path(path).absolute()
-    if _is_hub_name(name):
-        folder = _download(name, revision=revision, cache_dir=download_dir)
+    """The last three are vLLM's engine arguments. A damaged tensor is refused here."""
+    name, options = os.fspath(path), {"revision": revision, "cache_dir": download_dir}
+    folder = _download(name, **options) if is_hub_name(name) else Path(path).absolute()
+    config_folder = _config_folder(hf_config_path, options) if hf_config_path else folder
     # An export that never finished may have no config.json yet, and `Checkpoint` says so.
     if (folder / INCOMPLETE).exists() or _is_brevitas(
         name, read_json(inside(folder, "config.json"))
     ):
-        return Checkpoint(folder)
-    return FloatCheckpoint(folder)
+        checkpoint = Checkpoint(folder, config_folder)
+        checkpoint.check_digests()
+        return checkpoint
+    floats = FloatCheckpoint(folder)
+    if edits := list(differences(floats.config, read_json(inside(config_folder, "config.json")))):
+        raise RefusedError(
+            f"hf_config_path changes {', '.join(edits)}, and the reference of a float checkpoint "
+            "is built from its own config.json. Put the change into a copy of the checkpoint."
+        )
+    return floats

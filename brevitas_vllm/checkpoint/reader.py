@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -75,9 +74,9 @@ class TensorFiles:
 
 class Checkpoint(CheckpointHeaders):
     def __init__(
-        self, folder: Path, config: dict[str, Any] | None = None, *, being_written: bool = False
+        self, folder: Path, config_folder: Path | None = None, *, being_written: bool = False
     ) -> None:
-        super().__init__(folder, config, being_written=being_written)
+        super().__init__(folder, config_folder, being_written=being_written)
         self.dtype = DTYPES[self.manifest.dtype]
         self.weights = TensorFiles(self.headers, self.digests)
         self.extras = TensorFiles(self.extra_headers, self.digests)

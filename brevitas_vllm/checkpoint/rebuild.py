@@ -165,7 +165,7 @@ def rebuild_model(
     """The model with its float tensors, and the paths of its quantized layers, which stay empty."""
     architecture = architecture_of(checkpoint.manifest.model_type)
     model = empty_model(
-        checkpoint.folder, architecture, dtype or checkpoint.dtype, checkpoint.headers
+        checkpoint.config_folder, architecture, dtype or checkpoint.dtype, checkpoint.headers
     )
     refs = {
         path: LayerRef(name, rows)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..errors import RefusedError
 from ..utils.engine_args import ENGINE_ARG
+from .options import LIST
 from .output import print_lines
 
 _STARTED = "The server is already running, so give that to `vllm serve`"
@@ -29,9 +30,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--tp", type=int, metavar="N", help="tensor-parallel size")
     parser.add_argument(
         "--workload",
-        type=lambda text: [name.strip() for name in text.split(",")],
-        action="extend",
-        metavar="LIST",
+        **LIST | {"default": None},
         help="some of short, long, crowded, prefix, preempted, sampled and speculative, or all; "
         "by default, all but speculative",
     )
@@ -44,7 +43,10 @@ def add_parser(commands: Any) -> None:
         metavar="DIR",
         help="also serve this adapter, and compare it with peft; may be repeated",
     )
-    parser.add_argument("--dtype", help="serve in this, and not in the checkpoint's own")
+    parser.add_argument("--dtype", help="serve in this, and not in the one that `vllm serve` takes")
+    parser.add_argument(
+        "--accept", **LIST, help="config: verify the model as edited, since it was exported"
+    )
     parser.add_argument("--revision", help="of a checkpoint on Hugging Face")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of prompts and draws")
     parser.add_argument("--report", metavar="DIR", help="write the report and any failures there")
@@ -77,6 +79,7 @@ def _check_server(options: argparse.Namespace) -> int:
         revision=options.revision,
         seed=options.seed,
         timeout=options.timeout,
+        accept=options.accept,
     )
     print_lines(verdict.lines())
     return 0 if verdict.passed else 1
@@ -102,6 +105,7 @@ def run(options: argparse.Namespace) -> int:
         seed=options.seed,
         report=options.report,
         lora=options.lora,
+        accept=options.accept,
     )
     print_lines(str(report).split("\n"))
     return 0 if report.passed else 1

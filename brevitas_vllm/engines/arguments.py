@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from ..checkpoint.files import read_json
+from ..checkpoint.files import read_json, refuse_pattern
 from ..errors import RefusedError
 from ..lockstep.images import has_processor
 from ..lockstep.workloads.base import EngineFacts, long_length, position_limits
@@ -19,6 +19,16 @@ _NOT_FROM_A_FILE = "model", "worker_extension_cls"
 _CACHE_SIZES = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
 # The cache holds this many tokens besides the longest request, so that no workload has to wait.
 _SPARE_TOKENS, _SMALLEST_CACHE = 4096, 1 << 29
+_TOO_MANY_VALUES = "an option has too many values."
+
+
+def _without_stray_values(cause: str, content: dict[Any, Any]) -> str:
+    """argparse repeats an unknown option with its value, and a mistyped `api-key` is one."""
+    if not cause.startswith("unrecognized arguments"):
+        return cause
+    words = cause.replace("_", "-").split()
+    unknown = [key for key in map(str, content) if f"--{key.replace('_', '-')}" in words]
+    return f"vLLM has no option {unknown[0]}." if unknown else _TOO_MANY_VALUES
 
 
 def _parse(file: ConfigFile) -> dict[str, Any]:
@@ -27,20 +37,27 @@ def _parse(file: ConfigFile) -> dict[str, Any]:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def refuse(cause: str) -> NoReturn:
-        raise RefusedError(f"Cannot use the config file {file.path}: {cause}")
+        raise RefusedError(f"Cannot use the config file {file.path}: {cause}") from None
 
     try:
         content = yaml.safe_load(Path(file.path).read_bytes())
+    except yaml.MarkedYAMLError as error:
+        # PyYAML's own message quotes the line, which may hold a key.
+        marks = error.context_mark, error.problem_mark
+        refuse(f"line {next(mark.line for mark in marks if mark) + 1} is not valid YAML.")
     except (OSError, yaml.YAMLError) as error:
         refuse(str(error))
     if not isinstance(content, dict) or not file.path.endswith((".yaml", ".yml")):
         refuse("vLLM takes a .yaml file with lines such as `block-size: 32`.")
     parser: Any = make_arg_parser(FlexibleArgumentParser())
-    parser.error = refuse
+    parser.error = lambda cause: refuse(_without_stray_values(cause, content))
     # vLLM drops an option that is false and that it does not know, which could hide a typo.
     options = {str(key).replace("_", "-"): value for key, value in content.items()}
     defaults = vars(parser.parse_args([]))
     parsed = vars(parser.parse_args(parser.load_config_file(file.path)))
+    # argparse takes one stray value for the positional argument, the model.
+    if parsed.get("model_tag"):
+        refuse(_TOO_MANY_VALUES)
     named = {key.removeprefix("no-").replace("-", "_") for key in options}
     if unknown := [
         k for k, v in options.items() if v is False and k.replace("-", "_") not in parsed
@@ -55,15 +72,18 @@ def _engine_arg_names() -> set[str]:
     return {each.name for each in fields(EngineArgs)}
 
 
-def _from_file(file: ConfigFile) -> tuple[dict[str, Any], list[str]]:
-    options, known = _parse(file), _engine_arg_names() - set(_NOT_FROM_A_FILE)
-    return {k: v for k, v in options.items() if k in known}, sorted(options.keys() - known)
+def _for_the_engine(options: dict[str, Any]) -> dict[str, Any]:
+    known = _engine_arg_names() - set(_NOT_FROM_A_FILE)
+    return {name: value for name, value in options.items() if name in known}
 
 
 def config_facts(file: ConfigFile) -> ConfigFacts:
-    arguments, ignored = _from_file(file)
+    options = _parse(file)
+    arguments = _for_the_engine(options)
     simple = {k: v for k, v in arguments.items() if type(v) in (str, int, bool, dict)}
-    return ConfigFacts(simple, list(arguments), ignored)
+    adapters = [each.path for each in options.get("lora_modules") or ()]
+    ignored = sorted(options.keys() - arguments.keys())
+    return ConfigFacts(simple, list(arguments), ignored, options.get("model"), adapters)
 
 
 def _loads_vision_tower(job: Job) -> bool:
@@ -98,11 +118,19 @@ def _sizes(arguments: dict[str, Any]) -> dict[str, Any]:
     return sizes
 
 
-def engine_arguments(job: Job) -> dict[str, Any]:
+def user_arguments(job: Job) -> dict[str, Any]:
+    """Those that `vllm serve` would have too."""
+    refuse_pattern(job.folder)
     known = _engine_arg_names()
     for name in job.engine_args.keys() - known:
         hint = "".join(f" Did you mean {close}?" for close in get_close_matches(name, known, 1))
         raise RefusedError(f"vLLM has no engine argument {name!r}.{hint}")
+    from_file = _for_the_engine(_parse(job.config)) if job.config else {}
+    own = {"model": job.folder, "dtype": job.dtype, "tensor_parallel_size": job.tp}
+    return {**from_file, **own, **job.engine_args}
+
+
+def engine_arguments(job: Job) -> dict[str, Any]:
     takes_images = _loads_vision_tower(job)
     arguments = {
         # Even one rank gets a worker process, so that no engine leaves state in this process.
@@ -113,11 +141,7 @@ def engine_arguments(job: Job) -> dict[str, Any]:
         "language_model_only": not takes_images,
         # Profiling would run the largest image and video that the model allows.
         "skip_mm_profiling": True,
-        **(_from_file(job.config)[0] if job.config else {}),
-        "model": job.folder,
-        "dtype": job.dtype,
-        "tensor_parallel_size": job.tp,
-        **job.engine_args,
+        **user_arguments(job),
     }
     return _sizes(arguments) | arguments
 

@@ -55,7 +55,7 @@ class FloatLayer:
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """A YAML file for `vllm serve --config`. The engine server answers it with `ConfigFacts`."""
+    """A YAML file for `vllm serve --config`."""
 
     path: str
 
@@ -66,6 +66,8 @@ class ConfigFacts:
     simple_args: Mapping[str, Any]
     names: Sequence[str]  # of all its engine arguments
     ignored: Sequence[str]  # its other options, such as those of the HTTP server
+    model: str | None = None
+    adapters: Sequence[str] = ()  # the paths in `lora-modules`
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Serves the original and then each checkpoint, and puts their figures into one report."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -14,8 +14,7 @@ from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.kv_cache import unevaluated_cache
 from ..checkpoint.provenance import Losses
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.tp_sizes import check_tp
-from ..engines.job import Job
+from ..engines.job import Job, Platform
 from ..engines.pool import Engines
 from ..errors import EngineError, RefusedError
 from ..quantize.windows import summarized
@@ -59,6 +58,14 @@ def _weight_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in files)
 
 
+def _dtype(
+    checkpoint: Checkpoint | FloatCheckpoint, platform: Platform, flags: Flags
+) -> torch.dtype:
+    """A float32 original keeps its dtype too, so that only quantizing separates the models."""
+    own = checkpoint.dtype if checkpoint.dtype in platform.dtypes else None
+    return served_dtype(checkpoint, platform, flags.dtype or own)
+
+
 def _needed_length(inputs: EvaluationInputs) -> int:
     """vLLM needs room for one token after a prompt, although it never runs that token."""
     return max(len(inputs.windows[0]) + 1, _FEWEST_POSITIONS)
@@ -74,7 +81,7 @@ def _engine_args(
 ) -> dict[str, Any]:
     length = max(_needed_length(inputs), min(inputs.positions, _TASK_POSITIONS) * has_tasks)
     ours = {"max_model_len": length, "max_num_batched_tokens": max(length, 2048)}
-    ours = {name: value for name, value in ours.items() if name not in flags.names}
+    ours = {name: value for name, value in ours.items() if name not in flags.file.names}
     # A prefix cache would answer the timed prompts, and the harness' stop words need a tokenizer.
     needed = {"enable_prefix_caching": False, "skip_tokenizer_init": not has_tasks}
     needed_too = {"max_logprobs": TOP + SAMPLED, "logprobs_mode": "raw_logprobs"}
@@ -91,28 +98,28 @@ def _quality(original: Scores, own: Scores) -> AgainstOriginal:
     )
 
 
-def _notes(
-    inputs: EvaluationInputs, flags: Flags, dtypes: Mapping[str, torch.dtype]
-) -> Iterator[str]:
+def _notes(inputs: EvaluationInputs, flags: Flags, platform: Platform) -> Iterator[str]:
     if missing := [name for name in inputs.checkpoints if name not in inputs.recorded]:
         yield (
             f"Brevitas' own perplexity on these tokens is not recorded in {', '.join(missing)}. "
             "`quantize --perplexity` records it, but a change of the text or tokenizer outdates it."
         )
     # The values are left out, since one may be a secret such as hf_token.
-    if names := sorted({*flags.given_args, *flags.names}):
+    if names := sorted({*flags.given_args, *flags.file.names}):
         yield f"Every model was served with your {', '.join(names)}."
     if _is_too_short(inputs, flags):
         yield f"max_model_len was raised to {_needed_length(inputs):,}, which a window needs."
-    if unevaluated_cache(flags.kv_cache_dtype, dtype_name(dtypes[inputs.original_name]), ()):
+    original_dtype = dtype_name(_dtype(inputs.original, platform, flags))
+    if unevaluated_cache(flags.kv_cache_dtype, original_dtype, ()):
         yield (
             f"Every model, the original too, had a KV cache in {flags.kv_cache_dtype}. The "
             "recorded perplexities were measured without that option."
         )
     yield from flags.notes()
     for name, checkpoint in inputs.checkpoints.items():
-        if dtypes[name] != checkpoint.dtype:
-            served, own = dtype_name(dtypes[name]), dtype_name(checkpoint.dtype)
+        yield from (f"{name}: {note}" for note in checkpoint.notes())
+        served, own = dtype_name(_dtype(checkpoint, platform, flags)), dtype_name(checkpoint.dtype)
+        if served != own:
             yield f"{name} was served in {served}, but Brevitas evaluated it in {own}."
 
 
@@ -122,10 +129,15 @@ def check_flags(engines: Engines, inputs: EvaluationInputs, flags: Flags) -> Non
             "One revision cannot stand for several models. Leave it out, and name a folder with "
             "that revision's files."
         )
+    if flags.hf_config_path:
+        raise RefusedError(
+            "One hf_config_path cannot stand for several models. Leave it out, and put the change "
+            "into a copy of each config.json."
+        )
     models: list[Checkpoint | FloatCheckpoint] = [inputs.original, *inputs.checkpoints.values()]
     for checkpoint in models:
-        check_tp(checkpoint, flags.tp)
-        served_dtype(checkpoint, engines.platform, flags.dtype)
+        flags.check_tp(checkpoint)
+        _dtype(checkpoint, engines.platform, flags)
 
 
 def run_evaluation(
@@ -135,7 +147,7 @@ def run_evaluation(
     tasks: Sequence[str] = (),
     task_limit: int | None = None,
 ) -> EvaluationReport:
-    platform, windows, dtypes = engines.platform, inputs.windows, {}
+    platform, windows = engines.platform, inputs.windows
     harness = partial(run_tasks, tasks, task_limit, str(inputs.original.folder))
     arguments = _engine_args(inputs, flags, platform.device, bool(tasks))
 
@@ -146,11 +158,10 @@ def run_evaluation(
         recorded: Losses | None,
     ) -> tuple[EvaluatedModel, Scores]:
         engines.progress(f"Serving {name}")
-        dtypes[name] = served_dtype(checkpoint, platform, flags.dtype)
         steps = harness if tasks else _no_tasks, score, partial(measure_speed, windows[0])
         job = Job(
             str(checkpoint.folder),
-            dtype_name(dtypes[name]),
+            dtype_name(_dtype(checkpoint, platform, flags)),
             flags.tp,
             {},
             arguments,
@@ -194,6 +205,6 @@ def run_evaluation(
         original=original,
         checkpoints=checkpoints,
         not_served=not_served,
-        notes=list(_notes(inputs, flags, dtypes)),
+        notes=list(_notes(inputs, flags, platform)),
         versions=installed_versions(),
     )

@@ -13,5 +13,8 @@ def register() -> None:
 
     from ..checkpoint.schema import METHOD
     from .config import BrevitasConfig
+    from .model_config import refuse_unconverted_exports, serve_evaluated_dtype
 
     register_quantization_config(METHOD)(BrevitasConfig)
+    serve_evaluated_dtype()
+    refuse_unconverted_exports()

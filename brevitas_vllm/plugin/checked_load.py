@@ -6,22 +6,25 @@ at a time. So the tensors are checked on their way into the model, whichever loa
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import LoadConfig
+from vllm.logger import init_logger
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
+from ..checkpoint.headers import CheckpointHeaders
 from ..checkpoint.reader import check_finite
 from ..errors import RefusedError
+from ..utils.text import printable
 from .method import served_layers, with_weight_parameters
 from .served_checkpoint import ServedCheckpoint
 
 # A model's `load_weights`. It returns the names of the parameters that it filled, if it knows them.
 LoadWeights = Callable[[Iterable[tuple[str, Tensor]]], set[str] | None]
+_logger = init_logger("vllm.brevitas")
 
 
 def _with_probes(
@@ -52,15 +55,28 @@ def _for_the_model(
             yield name, tensor
 
 
+def _opened(checkpoint: ServedCheckpoint) -> CheckpointHeaders:
+    headers = checkpoint.headers()
+    for note in headers.unchecked():
+        _logger.warning_once("%s", note)
+    if keys := headers.edited_keys():
+        _logger.warning_once(
+            "Serving %s with a config that Brevitas did not evaluate: %s.",
+            checkpoint.model,
+            printable(", ".join(keys), keep=""),
+        )
+    return headers
+
+
 def _checked(
     tensors: Iterable[tuple[str, Tensor]], checkpoint: ServedCheckpoint
 ) -> Iterator[tuple[str, Tensor]]:
-    # The config has checked a local folder. A hub's files are here once the first tensor is.
-    unchecked = not Path(checkpoint.model).is_dir()
+    headers = None
     for name, tensor in tensors:
-        if unchecked:
-            checkpoint.headers()
-            unchecked = False
+        # A hub's files are here only once the first tensor is.
+        headers = headers or _opened(checkpoint)
+        if headers.digests:
+            headers.digests.check(name, tensor)
         yield name, check_finite(name, tensor)
 
 

@@ -4,13 +4,16 @@ vLLM has no hook for either, so each loader's `load_weights` is wrapped. That ha
 worker that is building a Brevitas model, and any other model that it loads passes straight through.
 """
 
+import os
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.config import ModelConfig, get_current_vllm_config
 from vllm.model_executor.model_loader import DummyModelLoader
+from vllm.transformers_utils.config import get_config
 
 from ..checkpoint.headers import CheckpointHeaders
 from ..checkpoint.schema import METHOD
@@ -70,6 +73,16 @@ def _wrap_loader(kind: Any) -> None:
     kind.load_weights = load_weights
 
 
+def _overrides(model: ModelConfig) -> dict[str, Any]:
+    """`hf_overrides` may be a function, which shows its changes only on a config."""
+    if not callable(model.hf_overrides):
+        return dict(model.hf_overrides)
+    where = model.hf_config_path or model.model, model.trust_remote_code, model.revision
+    before = get_config(*where).to_dict()
+    after = get_config(*where, hf_overrides_fn=model.hf_overrides).to_dict()
+    return {key: value for key, value in after.items() if before.get(key) != value}
+
+
 def prepare_to_load(checkpoint: ServedCheckpoint) -> None:
     """Call this as vLLM begins to build the model."""
     for kind in LOADERS:
@@ -83,6 +96,13 @@ def prepare_to_load(checkpoint: ServedCheckpoint) -> None:
     wrap_worker_methods(parallel.worker_cls)
     checkpoint.download_dir = config.load_config.download_dir
     checkpoint.keep_config()
+    # A draft model is built under its target's config, whose overrides are not its own.
+    if (model := config.model_config).model == checkpoint.model:
+        checkpoint.hf_config_path = model.hf_config_path
+        checkpoint.hf_overrides = _overrides(model)
+    if model.dtype == torch.float32:
+        # Triton would multiply float32 in TF32, which has 10 of its 23 bits.
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     # For a TP size that does not fit, vLLM's layers would only assert on two bare numbers.
     if parallel.tensor_parallel_size > 1 and folder.is_dir():
         split_experts = not parallel.enable_expert_parallel

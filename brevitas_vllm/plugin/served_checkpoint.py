@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ..checkpoint.digests import DIGESTS, read_digests
 from ..checkpoint.dtypes import DTYPES
-from ..checkpoint.files import read_headers, read_json
+from ..checkpoint.edits import EVALUATED
+from ..checkpoint.files import read_headers, read_json, refuse_pattern
 from ..checkpoint.headers import INVENTORY, CheckpointHeaders
 from ..checkpoint.hub import model_file
-from ..checkpoint.reader import TensorFiles
+from ..checkpoint.reader import Checkpoint, TensorFiles
 from ..checkpoint.schema import DAMAGED, EXTRAS, Layer, Manifest
 from ..errors import RefusedError
 from ..models.architectures import architecture_of
@@ -33,6 +35,8 @@ class ServedCheckpoint:
         self.model = ""
         self.revision: str | None = None
         self.download_dir: str | None = None
+        self.hf_config_path: str | None = None
+        self.hf_overrides: Mapping[str, Any] = {}
         # Once its model is built, any further layers are those of a draft.
         self.is_built = False
         # From each name that vLLM may use for a quantized layer to the checkpoint's name.
@@ -88,14 +92,20 @@ class ServedCheckpoint:
 
     def headers(self) -> CheckpointHeaders:
         """For a model on a hub, this works only once vLLM has downloaded the weights."""
-        for name in EXTRAS, INVENTORY:
+        for name in EXTRAS, INVENTORY, DIGESTS, EVALUATED:
             self._file(name)
-        return CheckpointHeaders(self._needed_file("config.json").parent)
+        folder = self._needed_file("config.json").parent
+        # vLLM has already read this file, so the model has it.
+        other = self.hf_config_path and model_file(
+            self.hf_config_path, "config.json", self.revision
+        )
+        return CheckpointHeaders(folder, other.parent if other else None, self.hf_overrides)
 
     def check_folder(self) -> None:
         # For a model in object storage, vLLM keeps the small files in a folder under this one.
         if Path(self.model).parent.name == "model_streamer" and not self._file(EXTRAS):
             raise REFUSALS["object-storage"].error("--model")
+        refuse_pattern(self.model)
         CheckpointHeaders(Path(self.model))
 
     def keep_config(self) -> None:
@@ -113,7 +123,9 @@ class ServedCheckpoint:
             if served.get(key) != new.get(key):
                 raise REFUSALS["reload-other-config"].error(model, key=key)
         if Path(model).is_dir():
-            other.headers()
+            refuse_pattern(model)
+            # Damage that is found now leaves the engine with its old weights.
+            Checkpoint(Path(model)).check_digests()
         return other
 
     def replace_files(self, model: str, revision: str | None) -> None:
@@ -125,5 +137,6 @@ class ServedCheckpoint:
         if not shapes:
             return {}
         if self._extras is None:
-            self._extras = TensorFiles(read_headers([self._needed_file(EXTRAS)]))
+            headers = read_headers([self._needed_file(EXTRAS)])
+            self._extras = TensorFiles(headers, read_digests(self._file(DIGESTS)))
         return self._extras.read_layer(layer, shapes, DTYPES[self.manifest.dtype])

@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoint.dtypes import DTYPES, dtype_name
+from ..checkpoint.dtypes import DTYPES, check_device_has, dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.kv_cache import unevaluated_cache
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import METHOD, AttentionLayer
+from ..checkpoint.tp_sizes import check_tp
+from ..engines.arguments import config_facts
 from ..engines.job import ConfigFacts, ConfigFile, Platform
 from ..engines.pool import Engines
 from ..errors import RefusedError
+from ..utils.secrets import hidden, remember, remember_file
 
 # The suite's names and vLLM's other names for the dtypes.
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
@@ -43,16 +47,18 @@ class Flags:
     dtype: torch.dtype | None  # It is None for the checkpoint's own.
     given_args: Mapping[str, Any]
     config: ConfigFile | None
-    names: Sequence[str]  # the engine arguments in the config file
-    ignored: Sequence[str]  # its other options
-    revision: str | None
-    download_dir: str | None
-    kv_cache_dtype: str
-    max_model_len: int | str | None
+    file: ConfigFacts
+    # The others are vLLM's engine arguments of these names, from the file or given.
+    revision: str | None = None
+    download_dir: str | None = None
+    hf_config_path: str | None = None
+    kv_cache_dtype: str = "auto"
+    max_model_len: int | str | None = None
+    enable_expert_parallel: bool = False
 
     def engine_args(self, device: str) -> dict[str, Any]:
         """On a GPU, vLLM's own default applies, which compiles and captures CUDA graphs."""
-        told = _COMPILATION & {*self.given_args, *self.names}
+        told = _COMPILATION & {*self.given_args, *self.file.names}
         as_vllm = (device == "cuda" or told) and "enforce_eager" not in told
         return {**({"enforce_eager": False} if as_vllm else {}), **self.given_args}
 
@@ -63,21 +69,41 @@ class Flags:
                 "Leave it out."
             )
 
-    def notes(self) -> Iterator[str]:
-        if self.ignored:
-            yield f"These options of the config file were not used: {', '.join(self.ignored)}."
+    def check_tp(self, checkpoint: Checkpoint | FloatCheckpoint) -> None:
+        check_tp(checkpoint, self.tp, split_experts=not self.enable_expert_parallel)
+
+    def check_model(self, path: str | os.PathLike[str]) -> None:
+        """`vllm serve --config` serves the file's model, which a verdict must then be about."""
+        named = self.file.model
+        if self.config and named and Path(named).resolve() != Path(path).resolve():
+            raise RefusedError(
+                f"The config file {self.config.path} serves the model {named}, and not {path}. "
+                "Verify that model, or change the file."
+            )
+
+    def notes(self, used: Collection[str] = ()) -> Iterator[str]:
+        if ignored := [name for name in self.file.ignored if name not in used]:
+            yield f"These options of the config file were not used: {', '.join(ignored)}."
+
+
+def auto_dtype(
+    checkpoint: Checkpoint | FloatCheckpoint, supported: Sequence[torch.dtype]
+) -> torch.dtype:
+    """The plugin keeps a Brevitas checkpoint's. vLLM alone serves float32 in the device's first."""
+    if isinstance(checkpoint, Checkpoint):
+        check_device_has(str(checkpoint.folder), checkpoint.dtype, supported)
+        return checkpoint.dtype
+    return checkpoint.dtype if checkpoint.dtype in {*supported} - {torch.float32} else supported[0]
 
 
 def served_dtype(
     checkpoint: Checkpoint | FloatCheckpoint, platform: Platform, asked: torch.dtype | None = None
 ) -> torch.dtype:
-    """A device may lack the checkpoint's, as a T4 lacks bfloat16. vLLM then takes its first."""
+    """What `vllm serve` takes. A device may lack the checkpoint's, as a T4 lacks bfloat16."""
     if asked and asked not in platform.dtypes:
         own = ", ".join(map(dtype_name, platform.dtypes))
         raise RefusedError(f"{platform.name} has no {dtype_name(asked)} here, only {own}.")
-    return asked or (
-        checkpoint.dtype if checkpoint.dtype in platform.dtypes else platform.dtypes[0]
-    )
+    return asked or auto_dtype(checkpoint, platform.dtypes)
 
 
 def parse_dtype(given: str | torch.dtype) -> torch.dtype | None:
@@ -94,13 +120,16 @@ def resolve_flags(
     engine_args: Mapping[str, Any],
     config: str | os.PathLike[str] | None,
 ) -> Flags:
+    remember(engine_args)
     file = ConfigFile(str(Path(config).absolute())) if config else None
-    facts = engines.read_config(file) if file else ConfigFacts({}, (), ())
+    if file:
+        remember_file(file.path)
+    facts = engines.call(partial(config_facts, file)) if file else ConfigFacts({}, (), ())
     given = {name.replace("-", "_"): value for name, value in engine_args.items()}
     merged = {**facts.simple_args, **given}
     for name, (needed, why) in _FIXED.items():
         if merged.get(name, needed) != needed and (name, merged[name]) not in _HARMLESS:
-            raise RefusedError(f"Cannot use {name}={merged[name]!r}: {why}.")
+            raise RefusedError(hidden(f"Cannot use {name}={merged[name]!r}: {why}."))
     size = merged.get("tensor_parallel_size", 1) if tp is None else tp
     stages = merged.get("pipeline_parallel_size", 1)
     if not (isinstance(size, int) and isinstance(stages, int)):
@@ -109,6 +138,6 @@ def resolve_flags(
     # The count of devices needs this before any engine starts.
     given |= {"pipeline_parallel_size": stages} if stages != 1 else {}
     served = parse_dtype(dtype or merged.get("dtype", "auto"))
-    hub = merged.get("revision"), merged.get("download_dir")
-    cache = merged.get("kv_cache_dtype", "auto"), merged.get("max_model_len")
-    return Flags(size, served, given, file, facts.names, facts.ignored, *hub, *cache)
+    optional = (each for each in fields(Flags) if each.default is not MISSING)
+    named = {x.name: merged[x.name] for x in optional if x.name in merged}
+    return Flags(size, served, given, file, facts, **named)

@@ -1,7 +1,7 @@
 """What lockstep found on one checkpoint, and what that covers."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..lockstep.engine_run import ROWS_PER_STEP, EngineRun
 from ..lockstep.findings import Finding
@@ -10,6 +10,7 @@ from ..lockstep.reference import Reference
 from ..lockstep.sites.router import RouterCall
 from ..lockstep.workloads.base import Coverage
 from ..models.names import expands_latents, expert_of, holds_state, in_tower
+from .preflight import Preflight
 
 # Among the workloads in a report, this stands for running them without the recorder.
 UNRECORDED = "unrecorded"
@@ -24,6 +25,13 @@ class LockstepRun:
     runs: Mapping[str, EngineRun]  # by workload
     coverage: Mapping[str, Coverage]  # It also has the workloads that could not run.
     findings: Sequence[Finding]
+    identity: str = ""  # of a user's checkpoint
+    preflight: Preflight = field(default_factory=Preflight)
+
+    @property
+    def problems(self) -> Sequence[str]:
+        """These fail the verdict without any comparison, as an edited config does."""
+        return self.preflight.problems
 
     @property
     def steps(self) -> Iterator[Step]:
@@ -74,6 +82,9 @@ class LockstepRun:
 
     def notes(self) -> Iterator[str]:
         """What a pass does not cover."""
+        yield from self.preflight.notes
+        if self.problems:
+            return
         reference, uncompared = self.reference, self.uncompared
         if caveat := reference.architecture.caveat:
             yield caveat

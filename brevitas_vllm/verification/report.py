@@ -16,6 +16,7 @@ class Report:
         # Only these are kept, so that a report does not hold the model and the recordings.
         self._setting = f"Engine: {outcome.engine}\nReference: {outcome.reference.description}"
         self._findings, self._coverage = outcome.findings, outcome.coverage
+        self._problems = outcome.problems
         self._notes = [*notes, *outcome.notes()]
         ranks = (rank for run in outcome.runs.values() for rank in run.recordings)
         self._kernels = Counter({n: k for rank in ranks for n, k in rank.kernels.items()}.values())
@@ -23,7 +24,7 @@ class Report:
     @property
     def failures(self) -> list[str]:
         """One line for each failed comparison. The first of each workload is the cause."""
-        return [str(finding) for finding in self._findings if not finding.ok]
+        return [*self._problems, *(str(each) for each in self._findings if not each.ok)]
 
     @property
     def compared(self) -> list[str]:
@@ -38,6 +39,8 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
+        if self._problems:
+            return f"<Report: {self._problems[0]}>"
         return f"<Report: {len(self.failures)} of {len(self._findings)} comparisons failed>"
 
     def _workload_lines(self) -> list[str]:
@@ -64,6 +67,8 @@ class Report:
         return [f"Closest to its bound: {closest}", verdict]
 
     def __str__(self) -> str:
+        if self._problems:
+            return "\n".join(f"FAILED: {problem}" for problem in self._problems)
         kernels = ", ".join(f"{name} ({count} layers)" for name, count in self._kernels.items())
         sites = Counter({finding.site: finding.kind for finding in self._findings}.values())
         return "\n".join(

@@ -1,7 +1,8 @@
 """Runs the workloads on a checkpoint, and compares the engine's recordings with a reference."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.reader import Checkpoint
+from ..engines.front_end import check_front_end
 from ..engines.job import Job, JobResult
 from ..engines.pool import Engines
 from ..lockstep.compare import lockstep
@@ -26,6 +28,7 @@ from ..numerics.specs import Scheme
 from ..utils.memory import release_freed_memory
 from .diagnosis import diagnosed
 from .outcome import UNRECORDED, LockstepRun
+from .preflight import preflight
 from .setup import Setup, jobs
 
 # In a model with more weights than this, the costly comparisons check a sample of rows.
@@ -132,3 +135,22 @@ def run_lockstep(engines: Engines, reference: Reference, setup: Setup) -> Lockst
     return LockstepRun(
         engine, comparer.reference, comparer.runs, comparer.coverage, comparer.findings
     )
+
+
+def run_checkpoint(
+    engines: Engines,
+    reference: Reference,
+    setup: Setup,
+    checkpoint: Checkpoint | FloatCheckpoint,
+    accept: Collection[str] = (),
+) -> LockstepRun:
+    """`run_lockstep` for a user's checkpoint. One that fails its preflight starts no engine."""
+    dtype = dtype_name(reference.model.dtype)
+    job = Job(str(setup.folder), dtype, setup.tp, {}, setup.engine_args, config=setup.config)
+    checked = preflight(checkpoint, accept, engines.call(partial(check_front_end, job)))
+    if checked.problems:
+        coverage = dict.fromkeys(setup.workloads, Coverage(False, "no engine was started"))
+        outcome = LockstepRun("none was started", reference, {}, coverage, [])
+    else:
+        outcome = run_lockstep(engines, reference, setup)
+    return replace(outcome, identity=checkpoint.identity, preflight=checked)

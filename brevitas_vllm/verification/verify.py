@@ -13,7 +13,6 @@ from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.opening import open_checkpoint
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.tp_sizes import check_tp
 from ..engines.pool import Engines
 from ..errors import RefusedError
 from ..lockstep.adapter_loading import check_folder, with_adapters
@@ -23,8 +22,9 @@ from ..lockstep.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from ..utils.progress import progress_on_stderr
 from .diagnosis import failures_folder
 from .flags import resolve_flags, served_dtype
+from .preflight import accepted
 from .report import Report
-from .run import default_reference, run_lockstep
+from .run import default_reference, run_checkpoint
 from .saved_report import ReportWriter
 from .setup import Setup, lora_arguments
 
@@ -74,7 +74,7 @@ def _reference(
     if model.dtype not in engines.platform.dtypes:
         raise RefusedError(
             f"The reference is in {dtype_name(model.dtype)}, which {engines.platform.name} lacks "
-            "here. Pass no reference, to compare in the dtype that vLLM would serve."
+            "here. Pass no reference, and a dtype that it has."
         )
     return reference
 
@@ -91,6 +91,7 @@ def verify(
     seed: int = 0,
     report: str | os.PathLike[str] | None = None,
     lora: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
+    accept: Iterable[str] | str = (),
 ) -> Report:
     """Serve a checkpoint on vLLM, run workloads on it, and compare it layer by layer.
 
@@ -99,25 +100,31 @@ def verify(
     Brevitas. `config` is a YAML file for `vllm serve`, which `engine_args` for `vllm.LLM` override,
     as do `tp` and `dtype`. `report` is a folder for the report's files and those of any failures.
     `lora` is one or more folders of peft's, with adapters that the requests are spread over.
+    With `accept="config"`, a config or tokenizer that was edited after export does not fail.
     A checkpoint that cannot be served or compared raises `RefusedError`.
     """
-    names = _chosen(workloads)
-    adapters = [check_folder(f) for f in ([lora] if isinstance(lora, str | os.PathLike) else lora)]
     writer = ReportWriter(Path(report), str(path), seed) if report else None
+    names, accept = _chosen(workloads), accepted(accept)
+    adapters = [check_folder(f) for f in ([lora] if isinstance(lora, str | os.PathLike) else lora)]
     failures = failures_folder(Path(report) if report else None)
     with progress_on_stderr() as progress, Engines(progress=progress) as engines:
         flags = resolve_flags(engines, tp, dtype, engine_args or {}, config)
-        checkpoint = open_checkpoint(path, flags.revision, flags.download_dir)
-        check_tp(checkpoint, flags.tp)
+        flags.check_model(path)
+        adapters = list(dict.fromkeys([*adapters, *map(check_folder, flags.file.adapters)]))
+        progress("Checking the files")
+        checkpoint = open_checkpoint(path, flags.revision, flags.download_dir, flags.hf_config_path)
+        flags.check_tp(checkpoint)
         progress("Building the reference")
         oracle = with_adapters(_reference(reference, checkpoint, engines, flags.dtype), adapters)
         flags.check_kv_cache([x.layer for x in oracle.attention.values()], oracle.model.dtype)
-        setup = Setup(checkpoint.folder, flags.tp, seed, names, failures=failures)
         arguments = flags.engine_args(engines.platform.device)
-        setup = replace(setup, engine_args=arguments, config=flags.config, config_names=flags.names)
-        outcome = run_lockstep(engines, oracle, setup)
+        setup = Setup(checkpoint.folder, flags.tp, seed, names, arguments, failures=failures)
+        setup = replace(setup, config=flags.config, config_names=flags.file.names)
+        outcome = run_checkpoint(engines, oracle, setup, checkpoint, accept)
         platform = str(engines.platform)
-    notes = list(flags.notes())
+    notes = list(flags.notes(used=("model", "lora_modules")))
+    if isinstance(checkpoint, FloatCheckpoint) and oracle.model.dtype == torch.float32:
+        notes.append("`vllm serve` runs this engine only with --dtype float32.")
     if chosen := lora_arguments(setup, oracle):
         options = (
             f"--{k.replace('_', '-')}" + f" {v}" * (v is not True) for k, v in chosen.items()

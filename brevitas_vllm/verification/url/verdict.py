@@ -1,7 +1,7 @@
 """What `verify --url` found. It has words of its own, so that nobody takes it for lockstep's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...lockstep.workloads.base import Coverage
 from .sensitivity import Sensitivity
@@ -14,12 +14,13 @@ _NOT_LOCKSTEP = (
 
 @dataclass(frozen=True)
 class ServerVerdict:
-    server: str
-    reference: str
-    coverage: Mapping[str, Coverage]
-    findings: Sequence[LogprobFinding]
-    sensitivity: Sensitivity | None  # It is measured only if no comparison failed.
-    notes: Sequence[str]
+    server: str = ""
+    reference: str = ""
+    coverage: Mapping[str, Coverage] = field(default_factory=dict)
+    findings: Sequence[LogprobFinding] = ()
+    sensitivity: Sensitivity | None = None  # It is measured only if no comparison failed.
+    notes: Sequence[str] = ()
+    problems: Sequence[str] = ()  # With any of these, the server was not asked.
 
     @property
     def failures(self) -> list[LogprobFinding]:
@@ -52,6 +53,8 @@ class ServerVerdict:
         ]
 
     def lines(self) -> list[str]:
+        if self.problems:
+            return [f"FAILED: {problem}" for problem in self.problems]
         lines = [
             f"Server: {self.server}",
             f"Reference: {self.reference}",

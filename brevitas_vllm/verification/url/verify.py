@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +15,8 @@ from ...errors import EngineError, RefusedError
 from ...lockstep.long_rope import with_long_rope
 from ...lockstep.reference import Reference
 from ...utils.progress import progress_on_stderr
-from ..flags import parse_dtype
+from ..flags import auto_dtype, parse_dtype
+from ..preflight import accepted, preflight
 from ..run import default_reference
 from .answers import Answer
 from .client import DEFAULT_TIMEOUT, ServerClient
@@ -26,6 +28,8 @@ from .verdict import ServerVerdict
 from .workloads import SERVER_WORKLOADS, run_workload
 
 _ONLY_LOCKSTEP = "Verify this checkpoint without --url"
+# The API does not name the server's device. Nearly all have these dtypes, and prefer the first.
+_USUAL_DTYPES = torch.bfloat16, torch.float16, torch.float32
 
 
 def _chosen(workloads: Iterable[str] | None) -> list[str]:
@@ -79,8 +83,7 @@ def _notes(reference: Reference, has_failed: bool) -> Iterator[str]:
     if has_failed and dtype != torch.bfloat16:
         yield (
             f"The bounds are those of {dtype_name(dtype)}, and the API does not say what the "
-            "server computes in. By default, vLLM serves a float32 checkpoint in 16 bits. Give "
-            "both commands the same --dtype."
+            "server computes in. Give both commands the same --dtype."
         )
 
 
@@ -141,13 +144,18 @@ def verify_url(
     revision: str | None = None,
     seed: int = 0,
     timeout: float | None = None,
+    accept: Iterable[str] = (),
 ) -> ServerVerdict:
     """`model` is the server's name for the checkpoint at `path`, and `dtype` what it serves in."""
-    names, served_dtype = _chosen(workloads), parse_dtype(dtype or "auto")
+    names, asked, accept = _chosen(workloads), parse_dtype(dtype or "auto"), accepted(accept)
     checkpoint = open_checkpoint(path, revision)
     _check_independent_of_batch(checkpoint)
+    checked = preflight(checkpoint, accept)
+    if checked.problems:
+        return ServerVerdict(problems=checked.problems)
     server = ServerClient(url, model, DEFAULT_TIMEOUT if timeout is None else timeout)
     with closing(server), progress_on_stderr() as progress:
         progress("Building the reference")
-        reference = default_reference(checkpoint, served_dtype)
-        return check_server(reference, server, names, seed, progress)
+        reference = default_reference(checkpoint, asked or auto_dtype(checkpoint, _USUAL_DTYPES))
+        verdict = check_server(reference, server, names, seed, progress)
+    return replace(verdict, notes=[*checked.notes, *verdict.notes])
