@@ -1,13 +1,17 @@
 """Checkpoints that a release wrote must serve in every later one. Never write them again."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from brevitas_vllm import RefusedError
+from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.checkpoint.reader import Checkpoint
+from brevitas_vllm.checkpoint.written_files import WrittenFiles
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.lockstep.reference import rebuilt_reference
 from brevitas_vllm.lockstep.requests import Request
@@ -16,9 +20,11 @@ from brevitas_vllm.numerics.linear import Overrides
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 
+from .damage import config_of, tensors_of
+
 FROZEN = Path(__file__).parents[1] / "fixtures/frozen"
 ARGUMENTS = {"kv_cache_memory_bytes": 1 << 26}
-NAMES = "1-dense", "1-experts", "1-converted", "2-attention"
+NAMES = "1-dense", "1-experts", "1-converted", "2-attention", "1-digests"
 
 
 def opened(name):
@@ -67,6 +73,20 @@ def test_the_engine_serves_it(engines, name):
     job = Job(str(checkpoint.folder), checkpoint.manifest.dtype, 1, prompts, ARGUMENTS)
     answers = [request.answer for request in engines.run(job).runs[""].requests.values()]
     assert answers == expected["next_tokens"][:, None].tolist()
+
+
+def test_the_stored_records_still_show_damage_edits_and_whose_a_file_is(tmp_path):
+    folder = shutil.copytree(FROZEN / "1-digests/checkpoint", tmp_path / "copy")
+    assert list(open_checkpoint(folder).notes()) == []
+    assert WrittenFiles(folder).is_as_written("config.json")
+    with config_of(folder) as config:
+        config["max_position_embeddings"] = 9
+    assert open_checkpoint(folder).edits() == ["max_position_embeddings (256, now 9)"]
+    assert not WrittenFiles(folder).is_as_written("config.json")
+    with tensors_of(folder / "model.safetensors", with_digests=False) as tensors:
+        tensors["model.norm.weight"][0] += 1
+    with pytest.raises(RefusedError, match=r"model\.norm\.weight does not have the bytes"):
+        open_checkpoint(folder)
 
 
 def test_they_have_every_tensor_that_the_format_documents():

@@ -130,6 +130,7 @@ def test_a_pass_needs_a_quantized_value_that_was_compared(tmp_path):
 
 def selected(**options):
     defaults = {"dtype": [], "tp": [], "full": False, "checkpoint": [], "seeds": 1}
+    defaults["engine_arg"] = []
     return select(SimpleNamespace(**defaults | options))
 
 
