@@ -1,7 +1,6 @@
 """Workers that are slow but sound, that hang, or that leak a token. `TROUBLE` says which."""
 
 import os
-import shutil
 import sys
 import time
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ import torch
 
 from brevitas_vllm.engines.recorder import Recorder
 from brevitas_vllm.engines.recorder.base import wrap_method
+from brevitas_vllm.utils import temporary_disk
 
 # The tests' timeout is shorter than a slow phase, and longer than any one pause in it.
 TIMEOUT, _PAUSES, _PAUSE = 3, 9, 0.5
@@ -46,7 +46,8 @@ class Troubled(Recorder):
             wrap_method(self, "load_model", _slow_load)
             wrap_method(self, "execute_model", _slow_step)
         elif trouble == "small disk":
-            shutil.disk_usage = lambda _: SimpleNamespace(total=1 << 30, free=40_000_000)
+            small = SimpleNamespace(total=1 << 30, free=40_000_000)
+            temporary_disk.shutil = SimpleNamespace(disk_usage=lambda _: small)
         else:
             wrap_method(
                 self, "brevitas_start_recording", _spin_and_log if trouble == "hung" else leak

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AttentionMaskInterface
 
 from brevitas_vllm import RefusedError, export, prepare, verify
@@ -29,6 +28,7 @@ from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.attention import ATTENTION, apply_attention
 from brevitas_vllm_fixtures.models import tiny_model
 
+from .damage import tensors_of
 from .scripts import Exported, failures_after
 from .test_faults import failures
 
@@ -223,8 +223,8 @@ def test_a_window_that_brevitas_never_saw_is_refused(monkeypatch, tmp_path):
 )
 def test_damaged_scales_are_refused(fp8_kv, tmp_path, change, message):
     folder = shutil.copytree(fp8_kv, tmp_path / "copy")
-    change(tensors := {name: x.clone() for name, x in load_file(fp8_kv / EXTRAS).items()})
-    save_file(tensors, folder / EXTRAS)
+    with tensors_of(folder / EXTRAS) as tensors:
+        change(tensors)
     with pytest.raises(RefusedError, match=message):
         rebuilt_reference(Checkpoint(folder))
 

@@ -44,6 +44,7 @@ LEFT_BEHIND = [
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "tf_model.h5", "Model-F16.GGUF"),
     *("consolidated.00.pth", "optimizer.pt", "onnx/model.onnx", "original/tokenizer.model"),
     *("params.json", "hf_quant_config.json", "quantize_config.json", "checkpoint-5/config.json"),
+    *("hf_token.txt", "serve.yaml", "train.sh", "train.jsonl", "nohup.out"),
 ]
 CHAT = [
     {"role": "system", "content": "Be there."},
@@ -125,7 +126,10 @@ def test_a_link_is_followed_only_to_where_the_weights_are(source, tmp_path):
     linked = shutil.copytree(source, tmp_path / "linked", copy_function=os.symlink)
     assert "tokenizer.json" in companions(linked)
     (linked / "LICENSE").symlink_to(__file__)
-    with pytest.raises(RefusedError, match="LICENSE leads outside"):
+    with pytest.warns(UserWarning, match="LICENSE leads outside"):
+        assert "LICENSE" not in companions(linked)
+    (linked / "LICENSE").rename(linked / "vocab.txt")
+    with pytest.raises(RefusedError, match=r"vocab\.txt leads outside"):
         companions(linked)
 
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from brevitas_vllm import export, prepare
+from brevitas_vllm.checkpoint.written_files import WRITTEN
 from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.compressed_tensors import convert as conversion
 from brevitas_vllm.exporting.compressed_tensors.model_types import TYPES_WITH_EXPERTS
@@ -205,7 +206,7 @@ def test_what_is_written_and_printed(checkpoint, tmp_path, capsys):
     assert "4 layers of uint4 per 128: written as int4 in groups of 64 with zero-points" in printed
     names = {file.name for file in (tmp_path / "out").iterdir()}
     assert names == {file.name for file in checkpoint.iterdir()} - {"brevitas"}
-    for name in names - {"config.json", "model.safetensors"}:
+    for name in names - {"config.json", "model.safetensors", WRITTEN}:
         assert (tmp_path / "out" / name).read_bytes() == (checkpoint / name).read_bytes()
     config = json.loads((tmp_path / "out/config.json").read_bytes())["quantization_config"]
     floats = [f"model.layers.0.mlp.{part}_proj" for part in ("down", "gate", "up")]
@@ -367,6 +368,7 @@ def test_only_our_own_result_is_replaced_and_only_on_success(checkpoint, tmp_pat
     config = json.loads((out / "config.json").read_bytes())
     del config["converted_by"]
     (out / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    (out / WRITTEN).unlink()
     assert convert(checkpoint, out, "--overwrite") == 2
 
 

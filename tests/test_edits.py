@@ -23,7 +23,7 @@ from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
 from brevitas_vllm_fixtures.schemes import SCHEMES
 
-from .damage import config_of
+from .damage import config_of, in_json
 from .scripts import exported_model, run_steps
 
 pytestmark = pytest.mark.usefixtures("verify_on_shared_engines")
@@ -135,6 +135,40 @@ def test_another_tokenizer_fails(sound, copy, tmp_path):
     assert "gives other token ids" in verify(sound, engine_args={"tokenizer": name}).failures[0]
     shutil.copy(tmp_path / "other/tokenizer.json", copy)
     assert "tokenizer.json (now other bytes)" in verify(copy).failures[0]
+
+
+def test_the_tokenizers_settings_count_but_not_its_template(copy):
+    file = "tokenizer_config.json"
+    in_json(file, lambda settings: settings.update(chat_template="{{ 1 }}"))(copy)
+    assert open_checkpoint(copy).edits() == []
+    in_json(file, lambda settings: settings.update(split_special_tokens=True))(copy)
+    assert open_checkpoint(copy).edits() == [f"{file} (now other bytes)"]
+
+
+def test_an_added_file_is_an_edit_unless_it_is_the_first_tokenizer(copy, exported, tmp_path):
+    other_tokenizer(folder := shutil.copytree(exported, tmp_path / "without"))
+    for each in copy, folder:
+        for name in "modules.json", "tekken.json", "notes.model":
+            (each / name).write_text("[]")
+    assert open_checkpoint(copy).edits() == ["modules.json (added)", "tekken.json (added)"]
+    assert open_checkpoint(folder).edits() == ["modules.json (added)"]
+
+
+def test_inspect_lists_an_edit_and_convert_refuses_it(copy, tmp_path, capsys, monkeypatch):
+    with config_of(copy) as config:
+        other_theta(config)
+    assert main(["inspect", str(copy)]) == 0
+    assert "Edited since Brevitas evaluated it: rope_parameters" in capsys.readouterr().out
+    assert main(["inspect", str(copy), "--json"]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert "rope_theta" in summary["edits"][0]
+    monkeypatch.setenv("DB_PASSWORD", str(summary["parameters"]))
+    assert main(["inspect", str(copy), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == summary
+    command = ["convert", str(copy), "--to=compressed-tensors", f"-o{tmp_path}/out"]
+    assert main(command) == 2
+    assert "evaluated without these edits: rope_parameters" in capsys.readouterr().err
+    assert main([*command, "--accept=config"]) == 0
 
 
 def test_a_tokenizer_that_does_not_load_is_refused(source, tmp_path):

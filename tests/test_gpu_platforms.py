@@ -49,7 +49,8 @@ KERNELS = {
 HEADS = {"fp8-kv-gemma": (32, 16, 128), "fp8-kv-qwen": (28, 4, 128)}
 FP8_CACHES = {
     "A100": (["FLASH_ATTN"], ["auto"]),
-    **dict.fromkeys(("H100", "B200", "MI300X"), (["TRITON_ATTN"], ["fp8_e4m3"])),
+    **dict.fromkeys(("H100", "B200"), (["TRITON_ATTN"], ["fp8_e4m3"])),
+    "MI300X": (["ROCM_ATTN"], ["fp8_e4m3"]),
 }
 REJECTED = {"H100": [r"Machete.* one-hot inputs", r"Cutlass.* worst case error"]}
 

@@ -3,15 +3,20 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
+from transformers import AutoConfig
 
+from brevitas_vllm.checkpoint.files import QUANTIZERS
 from brevitas_vllm.checkpoint.hub import model_file
+from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.cli import main
 from brevitas_vllm.engines.job import Job, just
@@ -148,3 +153,19 @@ def test_an_engine_fetches_our_files_into_its_download_folder(hub, tmp_path):
     with Engines(600) as engines:
         engines.run(Job("acme/ours", "bfloat16", 1, just(Request([5])), arguments))
     assert [file.relative_to(tmp_path).parts[0] for file in tmp_path.rglob(EXTRAS)] == ["own"]
+
+
+def test_a_tokenizers_code_is_fetched_for_verify(hub, source, tmp_path):
+    hub.folders["coded"] = shutil.copytree(source, tmp_path / "coded")
+    (tmp_path / "coded/tokenization_own.py").write_text("raise SystemExit")
+    assert (open_checkpoint("acme/coded", "v2").folder / "tokenization_own.py").exists()
+
+
+def test_brevitas_own_export_is_known_on_the_hub_too(hub, source, tmp_path):
+    from brevitas_vllm.plugin.model_config import _is_brevitas_export
+
+    hub.folders["export"] = shutil.copytree(source, tmp_path / "export")
+    (tmp_path / "export" / QUANTIZERS).write_text("{}")
+    config = {"hf_config": AutoConfig.from_pretrained(source), "revision": "v2"}
+    assert _is_brevitas_export(SimpleNamespace(model="acme/export", **config))
+    assert not _is_brevitas_export(SimpleNamespace(model="acme/float", **config))

@@ -139,9 +139,8 @@ def texts(folder):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", [OWN_FORMAT, COMPRESSED])
-@pytest.mark.parametrize("writer", [write, put], ids=["this release", "an earlier release"])
-def test_the_users_files_survive_and_none_of_the_earlier_checkpoint_does(tmp_path, kind, writer):
-    writer(out := tmp_path / "out", OLD | kind)
+def test_the_users_files_survive_and_none_of_the_earlier_checkpoint_does(tmp_path, kind):
+    write(out := tmp_path / "out", OLD | kind)
     put(out, USERS)
     (out / ".git/empty").mkdir()
     put(tmp_path, {"data/text.txt": "mine"})
@@ -155,10 +154,29 @@ def test_the_users_files_survive_and_none_of_the_earlier_checkpoint_does(tmp_pat
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "out"]
 
 
-def test_a_real_checkpoint_of_an_earlier_release_leaves_nothing(tmp_path):
+@pytest.mark.parametrize("kind", [OWN_FORMAT, COMPRESSED])
+def test_without_a_record_whatever_may_be_the_users_is_kept(tmp_path, kind):
+    unknown = {"chat_template.jinja": "mine", "tokenizer.json": "new"}
+    put(out := tmp_path / "out", OLD | kind | USERS | unknown)
+    with pytest.warns(UserWarning, match="It is now"):
+        write(out, NEW)
+    kept = {"tokenizer.model.kept": "old", "additional_chat_templates/tools.jinja.kept": "old"}
+    assert texts(out) == NEW | USERS | kept | {"chat_template.jinja.kept": "mine"}
+
+
+def test_no_file_of_the_users_becomes_part_of_the_new_model(tmp_path):
+    write(out := tmp_path / "out", NEW)
+    put(out, mine := {"modules.json": "mean", "my_lora.safetensors": "a"})
+    with pytest.warns(UserWarning, match="It is now"):
+        write(out, NEW)
+    assert texts(out) == NEW | {f"{name}.kept": text for name, text in mine.items()}
+
+
+@pytest.mark.filterwarnings("ignore:.*It is now")
+def test_a_real_checkpoint_of_an_earlier_release_leaves_only_what_may_have_been_edited(tmp_path):
     frozen = Path(__file__).parents[1] / "fixtures/frozen/1-dense/checkpoint"
     write(out := shutil.copytree(frozen, tmp_path / "out"), COMPRESSED)
-    assert sorted(path.name for path in out.iterdir()) == [WRITTEN, "config.json"]
+    assert texts(out).keys() == {"config.json", "generation_config.json.kept"}
 
 
 def test_copied_files_go_with_their_checkpoint(tmp_path):
@@ -211,5 +229,6 @@ def test_a_kill_before_any_change_loses_nothing_and_the_next_run_finishes(tmp_pa
         assert any(own >= whole.items() for own in found for whole in (NEW, OLD | OWN_FORMAT))
         assert all(any(file in own for own in found) for file in USERS.items())
         write(out, NEW)
-        assert texts(out) == NEW | USERS, changes
+        left = {name: text for name, text in texts(out).items() if ".kept" not in name}
+        assert (texts(out) if writer is write else left) == NEW | USERS, changes
     assert changes > 15

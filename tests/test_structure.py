@@ -46,11 +46,12 @@ before = functions()
 load_general_plugins()
 after = functions()
 assert "brevitas" in QUANTIZATION_METHODS
-assert [key for key, value in before.items() if after.get(key) is not value] == []
+changed = {name for (owner, name), value in before.items() if after.get((owner, name)) is not value}
+assert changed == {"_get_and_verify_dtype", "_verify_quantization"}, changed
 """
 
 
-def test_loading_the_plugin_patches_nothing_in_vllm(monkeypatch):
+def test_loading_the_plugin_patches_only_what_runs_before_any_quantization_method(monkeypatch):
     for name, value in {**LOCAL_ONLY, "BREVITAS_VLLM_PLATFORM": "reference"}.items():
         monkeypatch.setenv(name, value)
     subprocess.run([sys.executable, "-c", LOADS_THE_PLUGIN], check=True)

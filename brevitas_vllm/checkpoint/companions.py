@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -9,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import is_offline_mode, list_repo_files
 
 from ..errors import RefusedError
+from .edits import INPUT_AND_POOLING_FILES
 from .files import LARGEST_JSON, QUANTIZERS, VISIBLE, inside
 from .hub import model_file
 
@@ -21,7 +23,14 @@ _WEIGHT_SUFFIXES = (
     "safetensors bin pt pth ckpt distcp pkl pickle npy npz h5 keras msgpack ot pb gguf ggml "
     "llamafile onnx onnx_data tflite task litertlm mlmodel nemo engine tensors"
 )
+# No loader reads logs, scripts, data or keys, and a checkpoint is what people upload.
+_PRIVATE_SUFFIXES = (
+    "log out err sh sbatch ipynb yaml yml toml env jsonl csv tsv parquet arrow pem key"
+)
+_PRIVATE_NAMES = "token", "*_token", "*token.txt", "*secret*", "*credential*", "*api?key*"
 _LEFT_BEHIND = (
+    *(f"*.{suffix}" for suffix in _PRIVATE_SUFFIXES.split()),
+    *_PRIVATE_NAMES,
     *(f"*.{suffix}{rest}" for suffix in _WEIGHT_SUFFIXES.split() for rest in ("", ".*")),
     "config.json",
     # With these, a loader would take the folder for Mistral's format, for an adapter, or for
@@ -31,6 +40,7 @@ _LEFT_BEHIND = (
     "*quant*_config.json",
     QUANTIZERS,
 )
+_READ_BY_LOADERS = *INPUT_AND_POOLING_FILES, "*_config.json", "chat_template.*", "*.py"
 _MAY_NAME_CODE = "tokenizer_config.json", "*processor_config.json"
 
 
@@ -88,11 +98,17 @@ def _travels(path: PurePosixPath, modules: Iterable[PurePosixPath], only_pooling
     return len(path.parts) == 1 or _matches(path.parts[0], _FOLDERS)
 
 
-def _local_file(folder: Path, name: str) -> Path:
+def _local_file(folder: Path, name: str, *, is_needed: bool) -> Path | None:
     """A link may lead to where the weights are. Any other could publish a private file."""
     homes = (file.resolve().parent for file in folder.glob(VISIBLE) if file.is_symlink())
     is_with_weights = any(map((folder / name).resolve().is_relative_to, homes))
-    return folder / name if is_with_weights else inside(folder, name)
+    try:
+        return folder / name if is_with_weights else inside(folder, name)
+    except RefusedError:
+        if is_needed:
+            raise
+    warnings.warn(f"{folder / name} leads outside its folder, and is not copied.", stacklevel=2)
+    return None
 
 
 def companions(
@@ -107,7 +123,11 @@ def companions(
     for path in sorted(map(PurePosixPath, listed)):
         if _travels(path, modules, only_pooling):
             name = str(path)
-            file = _local_file(folder, name) if is_local else model_file(model, name, revision)
+            if is_local:
+                is_needed = len(path.parts) > 1 or _matches(name, _READ_BY_LOADERS)
+                file = _local_file(folder, name, is_needed=is_needed)
+            else:
+                file = model_file(model, name, revision)
             # No tokenizer is this large, so it is data, or weights in a format that is not listed.
             if file and (file.stat().st_size <= LARGEST_JSON or len(path.parts) > 1):
                 files[name] = file

@@ -1,13 +1,13 @@
 """What Brevitas evaluated besides the tensors, and what has been edited since."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from .digests import file_digest
-from .files import inside
+from .digests import file_digest, json_digest
+from .files import inside, read_json
 
 EVALUATED = "brevitas/evaluated.json"
 # Any other key counts, since each new model type brings keys of its own. The dtype is here because
@@ -22,19 +22,29 @@ _NO_ARITHMETIC = {
     "bos_token_id",
     "eos_token_id",
 }
-# These decide which token ids and pixels a model is given, and how its output is pooled.
-INPUT_AND_POOLING_FILES = (
-    "tokenizer.json",
-    "tekken.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*.model.v*",
-    "*.tiktoken",
-    "*processor_config.json",
-    "modules.json",
-    "[0-9]_*/*",
+# These decide which token ids and pixels a model is given, and how its output is pooled. A loader
+# looks for them by name, so it matters if one appears.
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tekken.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model"),
 )
+_OTHER_FILES = "*processor_config.json", "modules.json", "sentence_*_config.json"
+FOUND_BY_NAME = *_TOKENIZER_FILES, *_OTHER_FILES
+# The others are read only if one of those names them.
+INPUT_AND_POOLING_FILES = *FOUND_BY_NAME, "*.model", "*.model.v*", "*.tiktoken", "[0-9]_*/*"
+# These keys of tokenizer_config.json change what a model is asked, and not a text's token ids.
+_NO_TOKEN_IDS = "chat_template", "model_max_length"
+
+
+def _names_in(folder: Path, patterns: Iterable[str]) -> list[str]:
+    files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def _digest(file: Path) -> str:
+    if file.name != "tokenizer_config.json":
+        return file_digest(file)
+    return json_digest({k: v for k, v in read_json(file).items() if k not in _NO_TOKEN_IDS})
 
 
 def arithmetic_values(config: Mapping[str, Any], path: str = "") -> dict[str, Any]:
@@ -78,16 +88,16 @@ class Evaluated(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="consta
 
     @classmethod
     def of(cls, folder: Path, config: Mapping[str, Any]) -> Self:
-        found = {file for pattern in INPUT_AND_POOLING_FILES for file in folder.glob(pattern)}
-        files = sorted(filter(Path.is_file, found))
-        return cls(
-            config=dict(config),
-            files={file.relative_to(folder).as_posix(): file_digest(file) for file in files},
-        )
+        names = _names_in(folder, INPUT_AND_POOLING_FILES)
+        return cls(config=dict(config), files={name: _digest(folder / name) for name in names})
 
     def edited_files(self, folder: Path) -> Iterator[str]:
         for name, digest in self.files.items():
             if not (file := inside(folder, name)).is_file():
                 yield f"{name} (now missing)"
-            elif file_digest(file) != digest:
+            elif _digest(file) != digest:
                 yield f"{name} (now other bytes)"
+        # A checkpoint that was exported without a tokenizer has to get one later.
+        had_tokenizer = self.files.keys() & set(_TOKENIZER_FILES)
+        present = _names_in(folder, FOUND_BY_NAME if had_tokenizer else _OTHER_FILES)
+        yield from (f"{name} (added)" for name in present if name not in self.files)

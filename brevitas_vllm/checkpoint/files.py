@@ -72,13 +72,16 @@ def write_record(path: Path, record: BaseModel) -> None:
     path.write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
 
+def unconverted(model: str | Path) -> RefusedError:
+    return RefusedError(
+        f"{model} is Brevitas' own vLLM export. Convert it first, with `brevitas-vllm convert`."
+    )
+
+
 def refuse_brevitas_export(folder: Path) -> None:
     """Refuses Brevitas' own export, whose weights would otherwise load as a float model's."""
     if (folder / QUANTIZERS).exists():
-        raise RefusedError(
-            f"{folder} is Brevitas' own vLLM export. Convert it first, with `brevitas-vllm "
-            "convert`."
-        )
+        raise unconverted(folder)
 
 
 def refuse_pattern(folder: str) -> None:

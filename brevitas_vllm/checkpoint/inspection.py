@@ -40,7 +40,8 @@ def bits_per_weight(layers: Iterable[Mapping[str, Any]]) -> float | None:
     return round(8 * sum(s for s, _ in sizes) / sum(n for _, n in sizes), 3) if sizes else None
 
 
-def inspect(checkpoint: CheckpointHeaders) -> dict[str, Any]:
+def inspect(checkpoint: CheckpointHeaders, *, has_files: bool = True) -> dict[str, Any]:
+    """Without `has_files`, the folder has only the headers and the records, and no tokenizer."""
     manifest, config = checkpoint.manifest, checkpoint.config
     layers = {name: _layer(checkpoint, layer) for name, layer in checkpoint.layers.items()}
     floats = {name: checkpoint.headers[name] for name in checkpoint.float_names()}
@@ -60,6 +61,8 @@ def inspect(checkpoint: CheckpointHeaders) -> dict[str, Any]:
         "expert_parallel_sizes": tp_sizes(checkpoint, split_experts=False) if has_experts else None,
         "depends_on_batch": manifest.depends_on_batch,
         "tied_head": bool(config.get("tie_word_embeddings")),
+        "has_digests": checkpoint.digests is not None,
+        "edits": checkpoint.edits() if has_files else checkpoint.edited_keys(),
         "layers": layers,
         "attention": {
             name: {"scheme": str(layer), "fp8_cache": layer.fits_fp8_cache}

@@ -18,6 +18,8 @@ from .schema import METHOD
 # A repository may also have its weights in formats for other runtimes, which are not fetched.
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors", "brevitas/*"]
 _FILES += INPUT_AND_POOLING_FILES
+# A tokenizer may have code, which vLLM runs only with `trust_remote_code`.
+_FILES += ["*.py", "*tokenizer/*", "*processor/*"]
 
 
 def _is_brevitas(name: str, config: Mapping[str, Any]) -> bool:

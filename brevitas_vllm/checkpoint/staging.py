@@ -9,12 +9,14 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..errors import RefusedError
 from ..utils.temporary_disk import NO_ROOM
 from ..utils.user_files import keep_aside
-from .files import read_json
+from .edits import FOUND_BY_NAME
+from .files import VISIBLE, read_json
 from .headers import INCOMPLETE, INVENTORY
 from .schema import EXTRAS
 from .written_files import WRITTEN, WrittenFiles, record_written_files
@@ -115,6 +117,11 @@ def _in_order(folder: Path, written: WrittenFiles, prefix: str = "") -> list[Pat
     return sorted(folder.iterdir(), key=rank)
 
 
+def _would_be_loaded(name: str) -> bool:
+    """Under its own name, such a file of the earlier model would become part of the new one."""
+    return "/" not in name and any(fnmatchcase(name, each) for each in (*FOUND_BY_NAME, VISIBLE))
+
+
 def _carry_over(path: Path, to: Path, written: WrittenFiles, name: str) -> None:
     """Moves what is the user's at `path` to `to`, and deletes what is ours."""
     if _is_folder(path):
@@ -132,8 +139,7 @@ def _carry_over(path: Path, to: Path, written: WrittenFiles, name: str) -> None:
                 to.rmdir()
     elif written.is_as_written(name) or _have_the_same_bytes(path, to):
         path.unlink()
-    elif written.was_written(name) or os.path.lexists(to):
-        # Under its own name, an edited tokenizer of the earlier checkpoint would be served.
+    elif written.was_written(name) or os.path.lexists(to) or _would_be_loaded(name):
         keep_aside(path, to)
     else:
         path.rename(to)

@@ -35,7 +35,8 @@ def save_tensors(tensors: dict[str, Tensor], file: Path, **metadata: str) -> dic
         memory = tensor.untyped_storage().data_ptr()
         apart[name] = tensor.to("cpu", copy=memory in seen).contiguous()
         seen.add(memory)
-    save_file(apart, file, metadata={"format": "pt", **metadata})
+    # safetensors writes several keys in a random order, so a default would make exports differ.
+    save_file(apart, file, metadata=metadata or {"format": "pt"})
     # safetensors leaves its files readable by their owner only; a server may be another user.
     file.chmod(file.parent.stat().st_mode & 0o666)
     return {name: tensor_digest(tensor) for name, tensor in apart.items()}

@@ -21,17 +21,19 @@ WRITTEN = ".brevitas-vllm-files.json"
 _RECORDS = {WRITTEN, EXTRAS, INVENTORY, DIGESTS, EVALUATED, PROVENANCE}
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _EARLIER_SUBFOLDER = "additional_chat_templates/"
-# What a release without the record wrote under these names cannot be told from a user's file.
+# In a folder without the record, only these are certain to be the checkpoint's.
+_ALWAYS_WRITTEN = re.compile(rf"{_WEIGHTS.pattern}|{re.escape(INDEX)}|config\.json")
+# These came with the checkpoint too, unless the user has added or edited them.
 _EARLIER_RELEASES = re.compile(
-    rf"{_WEIGHTS.pattern}|{re.escape(INDEX)}"
-    r"|(generation_|tokenizer_|(video_)?(pre)?processor_)?config\.json"
+    rf"{_ALWAYS_WRITTEN.pattern}"
+    r"|(generation|tokenizer|(video_)?(pre)?processor)_config\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|tekken|vocab|chat_template)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece\.bpe|tiktoken)\.model|[^/]+\.tiktoken"
     rf"|(chat_template|{_EARLIER_SUBFOLDER}[^/]+)\.jinja"
 )
 
 
-class _Record(BaseModel, frozen=True):
+class _FileList(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     files: Mapping[str, str]  # their fingerprints
 
@@ -53,7 +55,7 @@ def _fingerprint(folder: Path, name: str) -> str:
 
 def record_written_files(folder: Path, unrecorded: str) -> None:
     names = sorted(set(_files_in(folder)) - _RECORDS - {unrecorded})
-    write_record(folder / WRITTEN, _Record(files={n: _fingerprint(folder, n) for n in names}))
+    write_record(folder / WRITTEN, _FileList(files={n: _fingerprint(folder, n) for n in names}))
 
 
 class WrittenFiles:
@@ -63,7 +65,7 @@ class WrittenFiles:
         self._folder = folder
         self._files: Mapping[str, str] | None = None
         with suppress(RefusedError):
-            self._files = read_record(folder / WRITTEN, _Record).files
+            self._files = read_record(folder / WRITTEN, _FileList).files
 
     def was_written(self, name: str) -> bool:
         if name in _RECORDS:
@@ -78,13 +80,15 @@ class WrittenFiles:
 
     def is_as_written(self, name: str) -> bool:
         """A file that the user has edited since is theirs."""
-        if self._files is None or name not in self._files:
-            return self.was_written(name)
+        if self._files is None:
+            return name in _RECORDS or bool(_ALWAYS_WRITTEN.fullmatch(name))
+        if name not in self._files:
+            return name in _RECORDS
         is_file = (self._folder / name).is_file()
         return is_file and _fingerprint(self._folder, name) == self._files[name]
 
 
 def written_bytes(folder: Path) -> int:
     """The size of the checkpoint, without the user's files beside it."""
-    names = {*_RECORDS, *read_record(folder / WRITTEN, _Record).files}
+    names = {*_RECORDS, *read_record(folder / WRITTEN, _FileList).files}
     return sum((folder / name).stat().st_size for name in names if (folder / name).is_file())

@@ -28,6 +28,9 @@ def add_parser(commands: Any) -> None:
         help="the format to write; compressed-tensors needs no plugin, but takes only weight-only "
         "schemes (default: brevitas)",
     )
+    parser.add_argument(
+        "--accept", choices=["config"], help="convert a checkpoint that was edited after export"
+    )
     add_output_options(parser)
     add_arguments(parser)
     parser.set_defaults(run=run)
@@ -52,7 +55,7 @@ def _to_compressed_tensors(options: argparse.Namespace, settings: ConvertOptions
     from ..exporting.compressed_tensors.convert import convert
 
     with staged(options.output, options.overwrite) as folder:
-        lines = convert(options.folder, folder, settings)
+        lines = convert(options.folder, folder, settings, accept_edits=bool(options.accept))
     size = written_bytes(options.output)
     return [*lines, f"Wrote {options.output} ({size / 1e6:.1f} MB)."]
 

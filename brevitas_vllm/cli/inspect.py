@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..utils.folding import folded
+from ..utils.secrets import without_secrets
 from ..utils.text import aligned
 from .output import print_lines
 
@@ -21,13 +22,15 @@ def add_parser(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from ..checkpoint.float_share import float_share
+    from ..checkpoint.hub import is_hub_name
     from ..checkpoint.inspection import inspect
     from ..checkpoint.remote_headers import opened_headers
 
     with opened_headers(options.checkpoint, options.revision) as checkpoint:
-        summary = inspect(checkpoint)
+        summary = inspect(checkpoint, has_files=not is_hub_name(options.checkpoint))
     if options.json:
-        print_lines(json.dumps(summary, indent=2).split("\n"))
+        # Hiding a secret in the finished text could break the JSON.
+        print(json.dumps(without_secrets(summary), indent=2))
     else:
         print_lines([*lines(summary), "", *float_share(checkpoint).lines()])
     return 0
@@ -71,6 +74,10 @@ def lines(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"With --enable-expert-parallel: {', '.join(map(str, sizes))}"
     if summary["depends_on_batch"]:
         yield BATCH_WARNING
+    if not summary["has_digests"]:
+        yield "It has no digests, so neither damage nor an edit would be found."
+    if summary["edits"]:
+        yield f"Edited since Brevitas evaluated it: {', '.join(summary['edits'])}"
     schemes = defaultdict(list)
     for name, layer in layers.items():
         schemes[layer["scheme"]].append(name)

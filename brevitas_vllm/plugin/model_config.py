@@ -3,14 +3,17 @@
 A model that is not from Brevitas passes straight through both.
 """
 
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm.config import ModelConfig, model
 
 from ..checkpoint.dtypes import DTYPES, check_device_has
-from ..checkpoint.files import refuse_brevitas_export
+from ..checkpoint.files import QUANTIZERS, unconverted
+from ..checkpoint.hub import model_file
 from ..checkpoint.schema import METHOD
 
 
@@ -37,6 +40,14 @@ def serve_evaluated_dtype() -> None:
     model._get_and_verify_dtype = choose
 
 
+def _is_brevitas_export(config: ModelConfig) -> bool:
+    # Brevitas always exports float32, so no other model costs a request to its hub.
+    if Path(config.model).is_dir() or config.hf_config.dtype == torch.float32:
+        with suppress(OSError, ValueError):
+            return model_file(config.model, QUANTIZERS, config.revision) is not None
+    return False
+
+
 def refuse_unconverted_exports() -> None:
     """The config of Brevitas' own export names no method, so vLLM would serve its float weights."""
     unwrapped = ModelConfig._verify_quantization
@@ -45,7 +56,7 @@ def refuse_unconverted_exports() -> None:
     def verify_quantization(self: ModelConfig) -> None:
         unwrapped(self)
         # A user who names a method, such as Brevitas' own, has not left it to chance.
-        if self.quantization is None:
-            refuse_brevitas_export(Path(self.model))
+        if self.quantization is None and _is_brevitas_export(self):
+            raise unconverted(self.model)
 
     ModelConfig._verify_quantization = verify_quantization  # type: ignore[method-assign]

@@ -15,7 +15,7 @@ def keep_aside(file: Path, place: Path) -> None:
     kept = next(path for path in map(place.with_name, names) if not os.path.lexists(path))
     file.rename(kept)
     warnings.warn(
-        f"{place} was your own file, or one that you had edited. It is now {kept.name}.",
+        f"{place} may be your own file, or one that you had edited. It is now {kept.name}.",
         stacklevel=2,
     )
 

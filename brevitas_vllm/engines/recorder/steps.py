@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...lockstep.recording import ScheduledTokens, Step
 from ...vllm_utils.observing import OBSERVER, observe
+from ..failures import reporting_failures
 from ..heartbeat import beat
 from .base import RankRecorder, wrap_method
 
@@ -98,5 +99,5 @@ def attach(worker: Any, recorder: RankRecorder) -> None:
         recorder.check_room(tokens, len(step.scheduled), ranks)
         return output
 
-    wrap_method(worker, "execute_model", execute_model)
+    wrap_method(worker, "execute_model", reporting_failures(execute_model))
     _record_model_inputs(recorder)

@@ -77,7 +77,9 @@ def _convert_checkpoint(checkpoint: Checkpoint, target: Path) -> list[str]:
     return [*summary(checkpoint, chosen), *checkpoint.notes(), *caveats(checkpoint, chosen)]
 
 
-def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
+def convert(
+    source: Path, target: Path, options: ConvertOptions, *, accept_edits: bool = False
+) -> list[str]:
     """Writes a checkpoint, or Brevitas' own export, to the empty folder `target`.
 
     Returns the lines that say what was written, and what to know before serving it.
@@ -94,4 +96,10 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
                 f"{flag(field.name)} is only for Brevitas' own export. The checkpoint {source} "
                 "records all that is needed, so leave the option out."
             )
+    # The result has no record of what was evaluated, so nothing could find the edits later.
+    if not accept_edits and (edits := checkpoint.edits()):
+        raise RefusedError(
+            f"{source} was evaluated without these edits: {', '.join(edits)}. Undo them, or pass "
+            "--accept config to convert the edited model."
+        )
     return _convert_checkpoint(checkpoint, target)
