@@ -21,7 +21,7 @@ nox.options.sessions = ["tests", "lint", "conformance"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 GROUPS = PROJECT["dependency-groups"]
-TRITON_TESTS = "tests/gpu", "--confcutdir=tests/gpu"
+TRITON_TESTS = "tests/kernels/gpu", "--confcutdir=tests/kernels/gpu"
 # Another vLLM brings its own versions of these.
 VLLM_DECIDES = "vllm", "torch", "transformers", "numba", "pydantic", "safetensors"
 
@@ -99,12 +99,23 @@ def conformance(session: nox.Session) -> None:
     command(session, programs, "conformance", "--numprocesses=2", *arguments)
 
 
+def on_reports(session: nox.Session, name: str) -> None:
+    """These commands need neither torch nor vLLM."""
+    session.install("-c", "constraints.txt", "jinja2", "packaging", "pydantic", "pyyaml")
+    session.install("--no-deps", "-e", ".")
+    command(session, Path(session.bin), name, *session.posargs)
+
+
 @nox.session
 def compare(session: nox.Session) -> None:
     """List what changed between two reports of the suite."""
-    session.install("-c", "constraints.txt", "packaging", "pydantic")
-    session.install("--no-deps", "-e", ".")
-    command(session, Path(session.bin), "compare", *session.posargs)
+    on_reports(session, "compare")
+
+
+@nox.session
+def merge(session: nox.Session) -> None:
+    """Make one report of the reports of a run's shards."""
+    on_reports(session, "merge")
 
 
 @nox.session
@@ -157,12 +168,13 @@ def tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style, types and the layering of imports."""
+    """Check style, types, the layering of imports and the boundary to vLLM."""
     install(session, "conformance,serve", *GROUPS["lint"])
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
+    session.run("python", "-m", "brevitas_vllm.vllm_compat.lint")
 
 
 @nox.session(venv_backend="micromamba|mamba|conda")

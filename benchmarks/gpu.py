@@ -82,7 +82,7 @@ def _pytest(*arguments: str) -> None:
 def main() -> None:
     if DEVICE.type != "cuda":
         sys.exit("torch finds no GPU.")
-    tests = "tests/gpu", "--confcutdir=tests/gpu"
+    tests = "tests/kernels/gpu", "--confcutdir=tests/kernels/gpu", "--full"
     _pytest(*tests)
     tiles = {p: [_tune(p, at) for at in range(len(SIZE_CLASSES))] for p in _SUBJECTS}
     before = TUNED.read_bytes()
@@ -90,7 +90,7 @@ def main() -> None:
     TUNED.write_text(json.dumps(tuned, sort_keys=True) + "\n", encoding="utf-8")
     try:
         # The tiles were tuned on one format, but they serve all.
-        _pytest(*tests, "--ignore=tests/gpu/test_compilation.py")
+        _pytest(*tests, "--ignore=tests/kernels/gpu/test_compilation.py")
     except SystemExit:
         TUNED.write_bytes(before)
         raise

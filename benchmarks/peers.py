@@ -114,7 +114,7 @@ def prepare_vllm() -> None:
 def vllm_peers(weight, input_spec) -> list[type[Kernel]]:
     if weight.packed.is_cpu or not find_spec("vllm"):
         return []
-    from brevitas_vllm.plugin.vllm_kernels import VllmMixed, VllmScaled
+    from brevitas_vllm.plugin.kernels import VllmMixed, VllmScaled
 
     prepare_vllm()
     families = VllmMixed, VllmScaled

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from brevitas_vllm.kernels.choice import kernels
+from brevitas_vllm.vllm_compat.contracts.engines import VOCABULARY_LORA
 from brevitas_vllm_fixtures.model_types import LONG_CONFIGS, MODEL_TYPES, RECURRENT
 
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
@@ -47,7 +48,8 @@ LORA_MODES: dict[str, dict[str, Any]] = {
     "sharded": {"fully_sharded_loras": True},
     # A model whose own layout of adapters is the fused one then gets vLLM's layer for that.
     "fused": {"enable_mixed_moe_lora_format": False},
-    "unused": {"enable_lora": True, "enable_lora_embedding_modules": True},
+    "unused": {"enable_lora": True}
+    | ({VOCABULARY_LORA.name: True} if VOCABULARY_LORA.is_expected() else {}),
 }
 
 
@@ -140,7 +142,7 @@ def _kernel_case(name: str) -> Case:
     return Case(table, "mixtral" if name == "grouped" else "llama", "bf16", 1, kernels=name)
 
 
-DEFAULT = [
+_DEFAULT = [
     *(Case("schemes", *case) for case in product(("llama", "qwen2"), ("fp32", "bf16"), (1, 2))),
     Case("schemes", "phi3", "fp16", 2),
     Case("features", "llama", "bf16", 2),
@@ -240,6 +242,10 @@ _LORA = [
     Case("types", "deepseek_v2", "fp32", 2, lora="adapters"),
     Case("kernels", "mixtral", "bf16", 1, kernels="grouped", lora="adapters"),
 ]
-FULL = list(
-    dict.fromkeys([*_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *_ATTENTION, *_LORA, *DEFAULT])
-)
+_FULL = *_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *_ATTENTION, *_LORA
+# Each case has one tier. Nothing else decides whether it runs, but for what a user selects.
+TIERS = dict.fromkeys(_FULL, "full") | dict.fromkeys(_DEFAULT, "default")
+
+
+def cases_for(*, full: bool) -> list[Case]:
+    return [case for case, tier in TIERS.items() if full or tier == "default"]

@@ -14,7 +14,7 @@ from brevitas_vllm.reports import pages
 from brevitas_vllm.utils.devices import usable_device
 from brevitas_vllm.utils.garbage import collect_less_often
 from brevitas_vllm.utils.secrets import remember
-from brevitas_vllm.vllm_utils.versions import require_vllm
+from brevitas_vllm.vllm_compat.versions import require_vllm
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES
 

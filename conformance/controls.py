@@ -18,7 +18,7 @@ class Controls:
 
     def __init__(self, option: Any, expectations: Expectations) -> None:
         self._expectations = expectations
-        self._run_all = option.full or CONTROL in option.keyword.lower()
+        self._run_all = option.full or option.controls
         # For each control, whether every test of its quantized cases has passed so far.
         self._passed: dict[Case, bool] = {}
 
@@ -38,4 +38,4 @@ class Controls:
         is_listed = any(entry.matches(item.name) for entry in self._expectations.expect)
         # If none of its quantized cases ran, the control is all that can test this layout.
         if self._passed.get(case_of(item)) and not is_listed:
-            pytest.skip(CONTROL_NOT_NEEDED)
+            pytest.skip(f"{CONTROL_NOT_NEEDED}; --controls runs it")

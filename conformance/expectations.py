@@ -2,7 +2,8 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from brevitas_vllm.errors import RefusedError
 from brevitas_vllm.reports.schema import CheckResult
+from brevitas_vllm.utils.validation import first_problem
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -38,13 +40,20 @@ class Expectations(BaseModel):
     def reason_to_fail(self, name: str, message: str) -> str | None:
         return next((e.reason for e in self.expect if e.matches(name) and e.error in message), None)
 
-    def stale(self, results: Mapping[str, CheckResult]) -> Iterator[str]:
+    def unmatched(self, names: Collection[str]) -> Iterator[str]:
+        """`names` are all that the run had, before -k or --shard chose among them."""
+        for entry in (entry for entry in self.expect if not any(map(entry.matches, names))):
+            closest = get_close_matches(entry.tests, names, 1)
+            yield (
+                f"The expectation {entry.tests} matches no test. Its tests may need --full, or "
+                "this release may have renamed them."
+                + "".join(f" The closest name is {name}." for name in closest)
+            )
+
+    def passing(self, results: Mapping[str, CheckResult]) -> Iterator[str]:
         for entry in self.expect:
             matched = [name for name in results if entry.matches(name)]
-            passed = [name for name in matched if results[name].outcome == "passed"]
-            if not matched:
-                yield f"The expectation {entry.tests} matches no test of this run."
-            elif passed:
+            if passed := [name for name in matched if results[name].outcome == "passed"]:
                 yield (
                     f"The expectation {entry.tests} matches tests that now pass: "
                     f"{len(passed)} of {len(matched)}, such as {passed[0]}."
@@ -55,9 +64,7 @@ def load(file: Path) -> Expectations:
     try:
         return Expectations.model_validate(tomllib.loads(file.read_text(encoding="utf-8-sig")))
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ", ".join(f"entry {at + 1}" if isinstance(at, int) else at for at in first["loc"])
-        cause = f"{where}: {first['msg']}"
+        cause = first_problem(error)
     except (OSError, ValueError) as error:
         cause = str(error)
     raise RefusedError(

@@ -10,6 +10,7 @@ from typing import Any
 
 from brevitas_vllm.utils.engine_args import ENGINE_ARG, engine_arg_words
 from brevitas_vllm.utils.secrets import hidden
+from brevitas_vllm.utils.shards import SHARD
 
 DTYPES = "fp32", "bf16", "fp16"
 
@@ -49,7 +50,12 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "help": "pass a --checkpoint although its config or tokenizer was edited after export",
         **_REPEATED,
     },
-    "--full": {"action": "store_true", "help": "run the whole cross product, and every control"},
+    "--full": {
+        "action": "store_true",
+        "help": "also run the cases of the full tier, and --controls",
+    },
+    "--controls": {"action": "store_true", "help": "run each control, even if no case has failed"},
+    "--shard": SHARD,
     "--dtype": _value(_dtypes, "LIST", "move every case to these, as in bf16,fp16", **_LIST),
     "--tp": _value(_sizes, "LIST", "move every case to these TP sizes, as in 1,2,8", **_LIST),
     "--device": _value(str, "DEVICE", "where Brevitas computes; by default, where vLLM does"),
@@ -73,7 +79,7 @@ def pytest_addoption(parser: Any) -> None:
 
 def to_repeat(option: Any) -> list[str]:
     """The options that decide how a test of this run goes."""
-    words = ["--full"] * option.full
+    words = ["--full"] * option.full + ["--controls"] * option.controls
     words += [
         f"--{name}={getattr(option, name)}"
         for name in ("seed", "examples", "device", "platform")

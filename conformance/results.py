@@ -1,9 +1,12 @@
 """The pytest plugin that turns a run into a report, and gives the verdict."""
 
+import hashlib
 import shlex
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -25,6 +28,7 @@ from brevitas_vllm.utils.text import printable
 from .cases import case_of
 from .expectations import Expectations
 from .options import to_repeat
+from .sharding import keep_shard
 
 
 class MismatchError(AssertionError):
@@ -39,6 +43,15 @@ _CAUSES: dict[type[Exception], Cause] = {
 }
 # What a test has to add to its result.
 MEASURED = pytest.StashKey[dict[str, Any]]()
+
+
+def _suite_digest() -> str:
+    """Of the source that decides which tests there are. The version may stay when that changes."""
+    digest = hashlib.sha256()
+    for package in "brevitas_vllm", "brevitas_vllm_fixtures", __package__:
+        for file in sorted(Path(import_module(package).__path__[0]).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _place(item: Any) -> MatrixCell | None:
@@ -75,14 +88,25 @@ class Results:
         self._tests: dict[str, CheckResult] = {}
         self._engines: dict[str, EngineSummary] = {}
         self._report: SuiteReport | None = None
-        self._deselected = 0
+        self._names: list[str] = []
+        # Fields of the report. Under xdist, only the processes that run the tests collect them.
+        self._collection: dict[str, Any] = {"deselected": 0, "stale": [], "shard": None}
         self._seconds = 0.0  # of the current test, with its setup
         self._is_written = False
         self.platform: str | None = None
         self.new_engines: dict[str, EngineSummary] = {}
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._deselected += len(items)
+        self._collection["deselected"] += len(items)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._names.append(item.name)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        self._collection["stale"] = list(self._expectations.unmatched(self._names))
+        if shard := self._config.option.shard:
+            self._collection["shard"] = keep_shard(items, *shard).model_dump()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
@@ -105,8 +129,7 @@ class Results:
         report.test, report.conformance = item.name, CheckResult(**fields).model_dump()
         report.engines = {name: engine.model_dump() for name, engine in self.new_engines.items()}
         report.platform, self.new_engines = self.platform, {}
-        # Under xdist, only the processes that run the tests know how many were left out.
-        report.deselected = self._deselected
+        report.collection = self._collection
         return report
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -116,7 +139,7 @@ class Results:
                 outcome="failed", cause="error", message=report.longreprtext
             )
             return
-        self.platform, self._deselected = report.platform or self.platform, report.deselected
+        self.platform, self._collection = report.platform or self.platform, report.collection
         self._engines |= {name: EngineSummary(**fields) for name, fields in report.engines.items()}
         if report.when == "call" or not report.passed:
             self._tests[report.test] = result = CheckResult(**report.conformance)
@@ -138,10 +161,12 @@ class Results:
             platform=self.platform,
             versions=installed_versions(),
             finished=ended and len(self._tests) >= session.testscollected,
-            stale=list(self._expectations.stale(self._tests)),
+            stale=[*self._expectations.passing(self._tests), *self._collection["stale"]],
             tests=dict(sorted(self._tests.items())),
             engines=dict(sorted(self._engines.items())),
-            deselected=self._deselected,
+            deselected=self._collection["deselected"],
+            shard=self._collection["shard"],
+            suite=_suite_digest(),
             workloads=list(WORKLOADS),
         )
         if session.exitstatus == pytest.ExitCode.OK and self._report.problem:

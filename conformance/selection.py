@@ -11,7 +11,7 @@ from brevitas_vllm.checkpoint.tp_sizes import check_tp, tp_sizes
 from brevitas_vllm.errors import RefusedError
 from brevitas_vllm_fixtures.models import DTYPES
 
-from .cases import DEFAULT, FULL, OWN, Case
+from .cases import OWN, Case, cases_for
 
 # Every tiny model fits these TP sizes. For each larger size, the table names a model that fits.
 _SMALL = 1, 2
@@ -59,9 +59,7 @@ def select(option: Any) -> list[Case]:
     dtypes, sizes = option.dtype, option.tp
     if sizes and not set(sizes) & set(_SMALL):
         raise RefusedError("--tp must also list 1 or 2: most of the suite's models fit no other.")
-    cases = [
-        new for case in (FULL if option.full else DEFAULT) for new in _moved(case, dtypes, sizes)
-    ]
+    cases = [new for case in cases_for(full=option.full) for new in _moved(case, dtypes, sizes)]
     cases += [case for tp in sizes for case in _at_size(tp, dtypes)]
     cases += [case.control for case in cases if not (case.kernels or case.compiled)]
     split_experts = not dict(option.engine_arg).get("enable_expert_parallel")

@@ -6,13 +6,17 @@ import pytest
 import torch
 from torch import nn
 
-from . import drift
-from .contracts import ATTRIBUTES, CALLS, OVERRIDES, REPLACED
+from brevitas_vllm.vllm_compat import Feature
+from brevitas_vllm.vllm_compat.contracts import CONTRACTS
+from brevitas_vllm.vllm_compat.contracts.serving import RESOLVE_DTYPE
+
 from .fuzzing import Ranks
+from .imports import import_contracts, importers
 from .layer_harness import Shape, as_group, platform
 from .results import MismatchError
 
-IMPORTS = drift.imported_names()
+IMPORTERS = importers()
+ALL = [*CONTRACTS, *import_contracts(IMPORTERS, {contract.path for contract in CONTRACTS})]
 
 
 @pytest.fixture(autouse=True)
@@ -20,66 +24,21 @@ def _on_a_platform():
     platform()
 
 
-def needed_by(*users):
-    for_reference = all("reference_platform" in user or "_ops:" in user for user in users)
-    if for_reference and platform().name != "ReferencePlatform":
+@pytest.mark.parametrize("contract", ALL, ids=lambda contract: contract.label)
+def test_contract(contract):
+    features = {contract.feature, *IMPORTERS.get(contract.path, ())}
+    is_reference = platform().name == "ReferencePlatform"
+    if not is_reference and all(each.is_of_reference_platform for each in features):
         pytest.skip("only the reference platform relies on it")
+    if problem := contract.problem():
+        why = f" {contract.why}" * bool(contract.why)
+        raise MismatchError(f"{problem}. This affects {'; '.join(sorted(features))}.{why}")
 
 
-def short(name):
-    return name.partition(":")[2]
-
-
-def row_id(theirs, ours):
-    """A class that we derive from again must not change the names of its first row's tests."""
-    first = next(row[1] for row in OVERRIDES if row[0] == theirs)
-    return short(theirs) if ours == first else f"{short(theirs)}-{short(ours)}"
-
-
-@pytest.mark.parametrize("name", IMPORTS, ids=lambda name: name.replace(":", "."))
-def test_contract_import(name):
-    needed_by(*IMPORTS[name])
-    drift.resolve(name)
-
-
-@pytest.mark.parametrize("name", CALLS, ids=short)
-def test_contract_call(name):
-    drift.check_call(name, CALLS[name])
-
-
-@pytest.mark.parametrize("name", REPLACED, ids=short)
-def test_contract_replaced(name):
-    needed_by(name)
-    drift.check_replaced(name, REPLACED[name])
-
-
-@pytest.mark.parametrize(
-    ("theirs", "ours", "method"),
-    [
-        pytest.param(theirs, f"brevitas_vllm.{ours}", method, id=f"{row_id(theirs, ours)}.{method}")
-        for theirs, ours, methods in OVERRIDES
-        for method in methods.split()
-    ],
-)
-def test_contract_override(theirs, ours, method):
-    needed_by(ours)
-    drift.check_override(theirs, ours, method)
-
-
-@pytest.mark.parametrize("row", OVERRIDES, ids=lambda row: row_id(*row[:2]))
-def test_contract_abstract_methods(row):
-    needed_by(row[1])
-    drift.check_complete(row[0], f"brevitas_vllm.{row[1]}")
-
-
-@pytest.mark.parametrize("name", ATTRIBUTES, ids=short)
-def test_contract_attributes(name):
-    drift.check_attributes(name, ATTRIBUTES[name])
-
-
-def relied_on(behaviour, found, expected):
+def relied_on(behaviour, found, expected, feature=Feature.SERVING):
     if found != expected:
-        raise MismatchError(f"vLLM no longer {behaviour}: expected {expected}, found {found}")
+        problem = f"vLLM no longer {behaviour}: expected {expected}, found {found}"
+        raise MismatchError(f"{problem}. This affects {feature}.")
 
 
 def test_contract_plugin_is_loaded():
@@ -152,7 +111,9 @@ def test_contract_mla_asks_the_method_for_its_weight(on_rank_1):
     layer = on_rank_1("column", 4)
     calls = spy_on(layer)
     mla_attention.get_and_maybe_dequant_weights(layer)
-    relied_on("multiplies kv_b_proj by an identity", calls, [(torch.eye(4).tolist(), None)])
+    relied_on(
+        "multiplies kv_b_proj by an identity", calls, [(torch.eye(4).tolist(), None)], Feature.MLA
+    )
 
 
 def test_contract_loader_can_track_weights():
@@ -183,14 +144,16 @@ def test_contract_reload_finds_layers_through_modules():
     model.modules = lambda: iter([model[0]])
     reload.initialize_layerwise_reload(model)
     emptied = [layer.weight.is_meta for layer in model]
-    relied_on("reloads just the layers that `modules` lists", emptied, [True, False])
+    relied_on(
+        "reloads just the layers that `modules` lists", emptied, [True, False], Feature.RELOADING
+    )
 
 
 def test_contract_additional_config_is_in_the_compile_key():
     from vllm.config import VllmConfig
 
     keys = {repr(VllmConfig(additional_config={"brevitas": x}).compile_factors()) for x in "aab"}
-    relied_on("keys its compile cache on additional_config", len(keys), 2)
+    relied_on("keys its compile cache on additional_config", len(keys), 2, Feature.ATTENTION)
 
 
 def test_contract_the_schemes_are_in_the_compile_key(tmp_path):
@@ -208,5 +171,6 @@ def test_contract_the_schemes_are_in_the_compile_key(tmp_path):
 def test_contract_the_dtype_is_resolved_by_a_global_function():
     from vllm.config import ModelConfig
 
-    found = "_get_and_verify_dtype" in ModelConfig.__post_init__.__code__.co_names
-    relied_on("looks `_get_and_verify_dtype` up when it builds a model's config", found, True)
+    # Its own contract says so if the function is gone.
+    found = RESOLVE_DTYPE.name in ModelConfig.__post_init__.__code__.co_names
+    relied_on("calls that function as it builds a model's config", found, RESOLVE_DTYPE.holds())

@@ -1,4 +1,4 @@
-"""`python -m mutants [--url] [NAME ...]`. Exits with 1 unless the suite catches each of them."""
+"""`python -m mutants [OPTIONS] [NAME ...]`. Exits with 1 unless the suite catches each one."""
 
 import argparse
 import os
@@ -7,12 +7,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from brevitas_vllm.lockstep.workloads import SHORT
 from brevitas_vllm.reports.schema import CheckResult, load
+from brevitas_vllm.utils.shards import SHARD, share_of
 from brevitas_vllm.utils.text import aligned
 
 from .mutant import Mutant
@@ -100,6 +102,12 @@ def _control(mutant: Mutant) -> str:
     return f"no fault in {mutant.tests or mutant.case}"
 
 
+def shard_of(names: list[str], index: int, count: int) -> list[str]:
+    """Mutants of one case stay together, so that only one shard runs that case without a fault."""
+    own = share_of(Counter(_control(MUTANTS[name]) for name in names), index, count)
+    return [name for name in names if _control(MUTANTS[name]) in own]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m mutants", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MUTANTS))
@@ -109,10 +117,15 @@ def main() -> int:
         help="serve weight-only models with the faults, and try `verify --url` in the suite's "
         "place; exits with 1 after a false alarm, or if it catches fewer than two thirds",
     )
+    parser.add_argument("--shard", **SHARD)
     options = parser.parse_args()
     names = options.names or list(MUTANTS)
     if unknown := set(names) - MUTANTS.keys():
         parser.error(f"no mutant is called {unknown.pop()}; --help lists them")
+    if options.shard and options.url:
+        parser.error("--url judges all the mutants together, so it takes no --shard")
+    if options.shard:
+        names = shard_of(names, *options.shard)
     if options.url:
         from . import url
 

@@ -5,8 +5,8 @@ from .mutant import Mutant, followed_by
 CASE, WORKLOADS = "attention-llama-fp32-tp2", "attention-mistral-bf16-tp1_workloads"
 _KIND, _PLUGIN, _QUANTIZERS = (
     "Quantized attention",
-    "plugin/attention.py",
-    "plugin/attention_quantizers.py",
+    "plugin/attention/building.py",
+    "plugin/attention/quantizers.py",
 )
 _SET_SCALES = "set_cache_scales(layer, quantizers)"
 # Block 2 is the first with an FP8 cache, and block 6 the first with a quantized softmax.
@@ -68,7 +68,7 @@ ATTENTION_MUTANTS: dict[str, Mutant] = {
     "softmax_left_in_float": Mutant(
         _KIND,
         CASE,
-        "plugin/softmax_backend.py",
+        "plugin/attention/softmax_backend.py",
         'quantizers.of["softmax"].fake_quantize',
         "torch.clone",
         at=_SOFTMAX,
@@ -85,7 +85,7 @@ ATTENTION_MUTANTS: dict[str, Mutant] = {
     "softmax_window_too_long": Mutant(
         _KIND,
         WORKLOADS,
-        "plugin/softmax_backend.py",
+        "plugin/attention/softmax_backend.py",
         "self._window = sliding_window",
         "self._window = sliding_window + 1",
         at=_SOFTMAX,

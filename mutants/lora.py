@@ -37,7 +37,7 @@ LORA_MUTANTS: dict[str, Mutant] = {
     "embedding_takes_the_first_adapter": Mutant(
         "LoRA",
         _CASE,
-        "plugin/lora.py",
+        "plugin/lora/manager.py",
         "forward(ids.flatten())",
         "forward(ids)",
         at=r"model\.layers\.0\.self_attn\.q_proj, .*: input",

@@ -18,16 +18,16 @@ KERNELS = "kernels-llama-bf16-tp1_cpu"
 
 _LOADING, _FUSED, _OPS = (
     "plugin/shard_loader.py",
-    "plugin/fused_linear.py",
-    "plugin/activation_ops.py",
+    "plugin/forward/fused_linear.py",
+    "plugin/forward/activation_ops.py",
 )
-_NAMES, _MODEL_LOADER = "plugin/served_checkpoint.py", "plugin/checked_load.py"
+_NAMES, _MODEL_LOADER = "plugin/served_checkpoint.py", "plugin/loading/checked_load.py"
 _ATTENTION, _WORKER = "reference_platform/attention.py", "reference_platform/worker.py"
 _APPLY = 'output = self._run(layer, "brevitas", self._output_size, x, bias)'
 _ATTENDED = "output[start:stop] = attended[0].transpose(0, 1)"
 _QUANTIZER = "spec, sample = logical.layer.scheme.activations[side], logical.float_tensor"
 _TENSORS = "tensors |= first.sharded_extras(self.shard, tensors)"
-_INSTALL = "experts.install()"
+_INSTALL = "runner_ops.install()"
 
 
 def _all_reduce(result: str) -> tuple[str, str]:
@@ -74,7 +74,7 @@ MUTANTS: dict[str, Mutant] = {
     "scales_of_rank_0": Mutant(
         "Slice",
         MX,
-        "plugin/logical_layer.py",
+        "plugin/forward/logical_layer.py",
         "return tensor[:, shard.groups(spec.group_size)]",
         "return tensor[:, : shard.group_count(spec.group_size)]",
     ),

@@ -23,11 +23,11 @@ from brevitas_vllm.utils.garbage import collect_less_often
 from brevitas_vllm.verification.url.verdict import ServerVerdict
 from brevitas_vllm.verification.url.verify import verify_url
 from brevitas_vllm.verification.url.workloads import SERVER_WORKLOADS
-from brevitas_vllm_conformance.cases import DEFAULT, Case
+from brevitas_vllm_conformance.cases import Case, cases_for
 from brevitas_vllm_fixtures.case_models import build_weight_only
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_processor
-from tests.servers import ServerEndedError, serving_tiny
+from tests.support.servers import ServerEndedError, serving_tiny
 
 from .mutant import Mutant
 from .table import MUTANTS
@@ -51,7 +51,7 @@ _BY_NAME = {
         "a transform of activations",
     ),
 }
-_CASES = {str(case): case for case in DEFAULT}
+_CASES = {str(case): case for case in cases_for(full=False)}
 # Only the first is a catch. A server that ends or errs has not been caught by a comparison.
 CAUGHT, PASSES = "caught", "passes"
 _NOT_STARTED, _ERROR, _INCONCLUSIVE = "does not start", "gives an error", "is inconclusive"

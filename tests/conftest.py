@@ -14,8 +14,8 @@ from brevitas_vllm.utils.garbage import collect_less_often
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
-
-from .breadth import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
+from tests.support.simulated.hub import hub  # noqa: F401
+from tests.support.tiers import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 # On tensors this small, more threads only wait for each other.
 torch.set_num_threads(1)

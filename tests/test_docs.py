@@ -1,26 +1,26 @@
 import json
 import re
-from pathlib import Path
 
 from brevitas_vllm.models.architectures import ARCHITECTURES as KNOWN
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.pages import pages
+from tests.support import ROOT
 
 
 def test_the_generated_pages_are_those_of_the_tables():
     for file, text in pages().items():
-        assert (Path(__file__).parents[1] / "docs" / file).read_text(encoding="utf-8") == text
+        assert (ROOT / "docs" / file).read_text(encoding="utf-8") == text
 
 
 def test_the_suite_or_the_sweep_runs_every_type_that_the_plugin_treats_specially():
-    swept = json.loads((Path(__file__).parents[1] / "sweep/results.json").read_bytes())["types"]
+    swept = json.loads((ROOT / "sweep/results.json").read_bytes())["types"]
     run = [KNOWN.get(row.model_type or name) for name, row in MODEL_TYPES.items()]
     run += [KNOWN.get(name) for name, result in swept.items() if result["runs"]]
     assert [name for name, row in KNOWN.items() if row not in run] == []
 
 
 def test_every_link_leads_somewhere():
-    root = Path(__file__).parents[1]
+    root = ROOT
     for page in (root / "README.md", *root.glob("docs/*.md")):
         for file, anchor in re.findall(
             r"\]\(([^):#]*)#?([^):]*)\)", page.read_text(encoding="utf-8")

@@ -5,15 +5,15 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Barrier
 
 import openai
 import pytest
 
-from .servers import ENVIRONMENT, free_port, serving
+from tests.support import ROOT
+from tests.support.servers import ENVIRONMENT, free_port, serving
 
-README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
+README = (ROOT / "README.md").read_text(encoding="utf-8")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin"}
 
@@ -66,7 +66,7 @@ def test_the_openai_client_streams_sixteen_chats_at_once(quick_start):
             assert len(list(filter(None, pieces))) > 1
 
 
-@pytest.mark.breadth
+@pytest.mark.full
 def test_the_example(source, tmp_path):
     """On a tiny model, since the quick start has had the real one."""
     (example,) = blocks("python")

@@ -5,12 +5,12 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 from brevitas_vllm.engines import LOCAL_ONLY
 from brevitas_vllm.refusals import REFUSALS
+from tests.support import ROOT
 
-PACKAGE = Path(__file__).parents[1] / "brevitas_vllm"
+PACKAGE = ROOT / "brevitas_vllm"
 SOURCES = {file: file.read_text(encoding="utf-8") for file in PACKAGE.rglob("*.py")}
 
 

@@ -24,8 +24,10 @@ jobs:
           - tests -- --full
           - lint
           - workflows
-          - mutants
+          - mutants -- --shard 1/2
+          - mutants -- --shard 2/2
           - conformance -- --report report
+          - conformance -- --report report --vllm 0.35.0
           - conformance -- --report report --vllm 0.34.0
     steps:
       - uses: actions/checkout@v4

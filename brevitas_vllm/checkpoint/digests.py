@@ -34,7 +34,7 @@ def tensor_digest(tensor: "Tensor") -> str:
 
 def file_digest(file: Path) -> str:
     with file.open("rb") as opened:
-        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()
 
 
 def json_digest(content: object) -> str:

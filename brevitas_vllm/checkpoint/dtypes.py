@@ -8,6 +8,8 @@ from ..errors import RefusedError
 from .schema import Layer
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# As the names of the suite's cases have them.
+SHORT_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

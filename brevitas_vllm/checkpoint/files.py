@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from ..errors import RefusedError
+from ..utils.validation import first_problem
 from .schema import DAMAGED
 
 SINGLE_FILE = "model.safetensors"
@@ -63,9 +64,7 @@ def read_record(path: Path, kind: type[_Record], way_out: str = DAMAGED) -> _Rec
     try:
         return kind.model_validate(read_json(path, way_out))
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise RefusedError(f"{path}: {where}: {first['msg']}. {way_out}") from None
+        raise RefusedError(f"{path}: {first_problem(error)}. {way_out}") from None
 
 
 def write_record(path: Path, record: BaseModel) -> None:

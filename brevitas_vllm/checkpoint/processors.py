@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer, ProcessorMixin
-from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME, is_mistral_common_available
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+from transformers.utils.import_utils import is_mistral_common_available
 
 from ..errors import RefusedError
 from .hub import model_file

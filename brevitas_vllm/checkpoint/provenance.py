@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from ..errors import RefusedError
-from .files import read_json
+from .files import read_record
 
 PROVENANCE = "brevitas/provenance.json"
 # A text's losses are averaged over this many consecutive batches, which give its standard error.
@@ -62,11 +61,5 @@ def resolved_name(stored: str, folder: Path) -> str:
 
 
 def read_provenance(folder: Path) -> Provenance | None:
-    if not (file := folder / PROVENANCE).exists():
-        return None
-    try:
-        return Provenance.model_validate(read_json(file, _WAY_OUT))
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise RefusedError(f"{file}: {where}: {first['msg']}. {_WAY_OUT}") from None
+    file = folder / PROVENANCE
+    return read_record(file, Provenance, _WAY_OUT) if file.exists() else None

@@ -11,6 +11,7 @@ from ..errors import FormatError, RefusedError
 from ..numerics.sharding import Shard
 from ..numerics.specs import LARGEST_WIDTH, FloatFormat, Rotation, Scheme, packed_width, widths
 from ..refusals import LayerFacts
+from ..utils.validation import first_problem
 
 METHOD = "brevitas"
 # Version 2 adds quantized attention. A checkpoint without that is written as version 1.
@@ -92,8 +93,7 @@ class Manifest(_Strict):
 
     @property
     def depends_on_batch(self) -> bool:
-        specs = (spec for scheme in self.schemes.values() for spec in scheme.activations.values())
-        return any(spec.depends_on_batch for spec in specs)
+        return any(scheme.depends_on_batch for scheme in self.schemes.values())
 
     def layer(self, name: str) -> "Layer":
         entry = self.layers[name]
@@ -294,9 +294,7 @@ def parse_manifest(config: Mapping[str, Any]) -> Manifest:
     try:
         return Manifest.model_validate(config)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(["quantization_config", *map(str, first["loc"])])
         raise RefusedError(
-            f"config.json: {where}: {first['msg']}. If a newer brevitas-vllm wrote it, upgrade; "
-            "otherwise export the model again."
+            f"config.json: {first_problem(error, 'quantization_config')}. If a newer brevitas-vllm "
+            "wrote it, upgrade; otherwise export the model again."
         ) from None

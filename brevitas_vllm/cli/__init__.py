@@ -19,9 +19,9 @@ from ..utils.garbage import collect_less_often
 from ..utils.patching import replaced_attributes
 from ..utils.secrets import hidden, remember_command, remember_file
 from ..utils.text import printable
-from . import compare, convert, evaluate, inspect, quantize, replay, suites, verify
+from . import compare, convert, evaluate, inspect, merge, quantize, replay, suites, verify
 
-_COMMANDS = quantize, convert, inspect, verify, evaluate, replay, suites, compare
+_COMMANDS = quantize, convert, inspect, verify, evaluate, replay, suites, merge, compare
 
 
 class _Parser(argparse.ArgumentParser):

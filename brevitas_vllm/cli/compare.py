@@ -4,29 +4,25 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..errors import RefusedError
 from ..utils.secrets import remember
 from .output import print_lines
+
+_RUN = "a report.json, its folder, or a folder with one for each shard"
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser("compare", help="list what changed between two reports")
-    parser.add_argument("old", type=Path, metavar="OLD.json")
-    parser.add_argument("new", type=Path, metavar="NEW.json")
+    parser.add_argument("old", type=Path, metavar="OLD", help=_RUN)
+    parser.add_argument("new", type=Path, metavar="NEW", help=_RUN)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     from ..reports.compare import compare
-    from ..reports.folder import outdated_marker
-    from ..reports.schema import load, record_at
+    from ..reports.shards import load_run, records_at, require_current
 
-    if (marker := outdated_marker(record_at(options.new))).exists():
-        raise RefusedError(
-            f"The latest run into {marker.parent} ended without a report, as {marker.name} shows, "
-            "so the report there is of an earlier run. Run it again."
-        )
-    old, new = load(options.old), load(options.new)
+    require_current(records_at(options.new))
+    old, new = load_run(options.old), load_run(options.new)
     # An earlier release wrote secrets into its reports.
     remember([old.arguments, new.arguments])
     sections = compare(old, new)

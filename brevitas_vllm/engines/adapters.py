@@ -5,6 +5,7 @@ from typing import Any
 
 from ..lockstep.requests import AdapterRequest
 from ..refusals import REFUSALS
+from ..vllm_compat import Feature, require
 
 
 def lora_request(adapter: AdapterRequest) -> Any:
@@ -19,6 +20,7 @@ def lora_request(adapter: AdapterRequest) -> Any:
 
 def load_adapter(llm: Any, adapter: AdapterRequest) -> None:
     """vLLM would end the engine over an adapter that it rejects, and skip any unknown module."""
+    require(Feature.RECORDING_LORA)
     refusal = REFUSALS["adapter-not-served"]
     if llm.llm_engine.vllm_config.lora_config is None:
         raise refusal.error(adapter.folder, problem="the engine's arguments turn LoRA off")

@@ -12,16 +12,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from ..errors import RefusedError
 from ..lockstep.requests import Request
 from ..reference_platform import VARIABLE
 from ..utils.garbage import collect_less_often
 from ..utils.patching import replaced_attributes, temporary_environment
+from ..vllm_compat import Feature, obstacle, require
+from ..vllm_compat.contracts.engines import RUN_IN_SUBPROCESS, YIELD_WHILE_WAITING
 from .arguments import engine_arguments, engine_facts
 from .driver import fewest_tokens, run_plan, scheduler_of, take_recordings
 from .failures import FOLDER_VARIABLE, engine_failure, failure_of
@@ -49,22 +53,26 @@ def find_platform() -> Platform:
 
 def _import_before_forking(platform: Platform) -> None:
     """On a CPU, workers are forked from this process, so importing here saves time in each."""
-    from vllm.distributed.device_communicators import shm_broadcast
-    from vllm.model_executor.models import registry
-
     from ..kernels.cpu.panels import loops
-    from ..plugin import embedding, experts, linear, model_loader  # noqa: F401
-    from . import recorder  # noqa: F401
 
+    modules = ["plugin.embedding", "plugin.experts", "plugin.linear", "plugin.loading.model_loader"]
+    modules += ["engines.recorder"]
+    features = [Feature.SERVING, Feature.EXPERTS, Feature.RECORDING_EXPERTS]
     if platform.name == "ReferencePlatform":
-        from ..reference_platform import worker  # noqa: F401
+        modules += ["reference_platform.worker"]
+        features += [each for each in Feature if each.is_of_reference_platform]
+    # A worker that needs a feature which vLLM has broken refuses it, and the others serve.
+    for module in modules:
+        with suppress(ImportError, RefusedError):
+            import_module(f"..{module}", __package__)
+    for feature in features:
+        obstacle(feature)
     # numba takes seconds to load its first loop. If that fails, the probe will say so later.
     with suppress(Exception):
         loops().quantize_loop()
-    # A process that waits for a message would spin, on a core that a worker needs.
-    shm_broadcast.sched_yield = partial(time.sleep, 0.001)  # type: ignore[attr-defined]
-    # To inspect a class of model, vLLM would otherwise import itself again in a new process.
-    registry._run_in_subprocess = lambda fn: fn()
+    if not obstacle(Feature.QUICK_STARTS):
+        YIELD_WHILE_WAITING.set(partial(time.sleep, 0.001))
+        RUN_IN_SUBPROCESS.set(lambda fn: fn())
     # vLLM unfreezes the garbage collector when an engine starts or ends, which makes every process
     # walk all imported objects again.
     gc.unfreeze = lambda: None
@@ -103,6 +111,7 @@ def _run(job: Job, workers: list[Any], progress: Callable[[str], None]) -> Packe
 
 def _follow(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
     """What `vllm serve --headless` does on a further node, on its own copy of the checkpoint."""
+    require(Feature.SEVERAL_MACHINES)
     from vllm import EngineArgs
     from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
@@ -165,6 +174,7 @@ def main(requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> N
     """Answers with the platform, and then with a result or a failure for each job."""
     try:
         platform = find_platform()
+        require(Feature.ENGINES)
         if platform.devices is None:
             _import_before_forking(platform)
     except Exception as error:

@@ -17,7 +17,7 @@ from ..lockstep.engine_run import EngineRun
 from ..lockstep.spill import MappedFile
 from ..utils.secrets import remember, remember_file
 from ..utils.temporary_disk import ENGINE_BYTES, check_room
-from ..vllm_utils.versions import require_vllm
+from ..vllm_compat.versions import require_vllm
 from . import LOCAL_ONLY
 from .job import Job, JobResult, PackedResult, Platform
 from .node import Node, answers

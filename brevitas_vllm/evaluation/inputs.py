@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.opening import open_checkpoint
 from ..checkpoint.pretrained import PretrainedModel
+from ..checkpoint.processors import tokenizer_of
 from ..checkpoint.provenance import BATCHES, RecordedPerplexity, read_provenance, resolved_name
 from ..checkpoint.reader import Checkpoint
 from ..errors import RefusedError
@@ -95,7 +96,7 @@ def find_inputs(
     if (processor := PretrainedModel(str(floats.folder)).processor()) is None:
         raise RefusedError(f"{original} has no tokenizer for the text. Put its files there.")
     config = AutoConfig.from_pretrained(floats.folder)
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     windows = tokenized(Corpus(text, field), tokenizer, _FEWEST_TOKENS).windows(window_size(config))
     same = {name: each for name, each in recorded.items() if each.sha256 == digest(windows)}
     return EvaluationInputs(

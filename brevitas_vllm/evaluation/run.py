@@ -80,14 +80,15 @@ def _engine_args(
     inputs: EvaluationInputs, flags: Flags, device: str, has_tasks: bool
 ) -> dict[str, Any]:
     length = max(_needed_length(inputs), min(inputs.positions, _TASK_POSITIONS) * has_tasks)
-    ours = {"max_model_len": length, "max_num_batched_tokens": max(length, 2048)}
+    is_users = flags.max_model_len is not None and not _is_too_short(inputs, flags)
+    ours = {"max_num_batched_tokens": max(length, 2048)}
     ours = {name: value for name, value in ours.items() if name not in flags.file.names}
     # A prefix cache would answer the timed prompts, and the harness' stop words need a tokenizer.
     needed = {"enable_prefix_caching": False, "skip_tokenizer_init": not has_tasks}
     needed_too = {"max_logprobs": TOP + SAMPLED, "logprobs_mode": "raw_logprobs"}
     tokenizer = {"tokenizer": str(inputs.original.folder)} if has_tasks else {}
-    longer = {"max_model_len": _needed_length(inputs)} if _is_too_short(inputs, flags) else {}
-    return ours | flags.engine_args(device) | needed | needed_too | tokenizer | longer
+    long_enough = {} if is_users else {"max_model_len": length}
+    return ours | flags.engine_args(device) | needed | needed_too | tokenizer | long_enough
 
 
 def _quality(original: Scores, own: Scores) -> AgainstOriginal:
@@ -108,7 +109,7 @@ def _notes(inputs: EvaluationInputs, flags: Flags, platform: Platform) -> Iterat
     if names := sorted({*flags.given_args, *flags.file.names}):
         yield f"Every model was served with your {', '.join(names)}."
     if _is_too_short(inputs, flags):
-        yield f"max_model_len was raised to {_needed_length(inputs):,}, which a window needs."
+        yield f"max_model_len was raised, since a window needs {_needed_length(inputs):,}."
     original_dtype = dtype_name(_dtype(inputs.original, platform, flags))
     if unevaluated_cache(flags.kv_cache_dtype, original_dtype, ()):
         yield (

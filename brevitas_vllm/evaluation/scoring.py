@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..vllm_compat import Feature, require
+
 TOP = SAMPLED = 64
 _SCORING: dict[str, Any] = {
     "max_tokens": 1,
@@ -35,6 +37,7 @@ def _score(llm: Any, windows: Sequence[list[int]], asked: NDArray[np.int32], top
     """The ids and log-probabilities of the true and the `top` tokens, and those of `asked`."""
     from vllm import SamplingParams
 
+    require(Feature.SCORING)
     rows = np.split(asked, np.cumsum([len(window) - 1 for window in windows])[:-1])
     parts = []
     # A window runs alone, as it does in Brevitas. A dynamic per-tensor scale would show otherwise.

@@ -5,7 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.processing_auto import (  # type: ignore[attr-defined]
+    PROCESSOR_MAPPING_NAMES,
+)
 
 from ..checkpoint.processors import TEKKEN, load_processor, tokenizer_of
 from ..refusals import REFUSALS
@@ -79,10 +81,10 @@ def _save(source: Any, folder: Path) -> None:
         # vLLM takes Mistral's library only for weights in Mistral's format. Without it, tekken.json
         # alone gives no chat template, and no tokens to begin and end a text.
         from mistral_common.integrations.chat_templates import chat_templates
-        from transformers.integrations.mistral import convert_tekken_tokenizer
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
         template = chat_templates.convert_tokenizer_to_chat_template(folder / TEKKEN)
-        converted = convert_tekken_tokenizer(str(folder / TEKKEN), template)
+        converted: Any = convert_tekken_tokenizer(str(folder / TEKKEN), template)
         converted.add_bos_token = True
         converted.save_pretrained(folder)
         # A processor would read its template from this older file.

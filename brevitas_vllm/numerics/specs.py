@@ -242,6 +242,10 @@ class Scheme:
         sides = {"input": self.input, "output": self.output}
         return {side: spec for side, spec in sides.items() if spec}
 
+    @property
+    def depends_on_batch(self) -> bool:
+        return any(spec.depends_on_batch for spec in self.activations.values())
+
     def __str__(self) -> str:
         parts = [f"weights {self.weight or 'float'}", f"inputs {self.input or 'float'}"]
         parts += map(str, self.transforms)

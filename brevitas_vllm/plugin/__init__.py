@@ -13,8 +13,7 @@ def register() -> None:
 
     from ..checkpoint.schema import METHOD
     from .config import BrevitasConfig
-    from .model_config import refuse_unconverted_exports, serve_evaluated_dtype
+    from .model_config import wrap_model_config
 
     register_quantization_config(METHOD)(BrevitasConfig)
-    serve_evaluated_dtype()
-    refuse_unconverted_exports()
+    wrap_model_config()

@@ -14,7 +14,8 @@ from vllm.model_executor.layers.quantization.base_config import (
 from ..checkpoint.dtypes import DTYPES
 from ..checkpoint.limits import check_limits
 from ..checkpoint.schema import BATCH_WARNING, METHOD, Manifest, parse_manifest
-from ..vllm_utils.versions import require_vllm
+from ..vllm_compat import Feature, needs
+from ..vllm_compat.versions import require_vllm
 from .served_checkpoint import ServedCheckpoint
 
 if TYPE_CHECKING:
@@ -65,18 +66,27 @@ class BrevitasConfig(QuantizationConfig):
     def _begin_building(self) -> None:
         """vLLM has no hook for the start of a model, so this runs at the first sign of one."""
         if not self._building:
-            from .attention import prepare_attention
-            from .model_loader import prepare_to_load
+            with needs(Feature.SERVING):
+                from .loading.model_loader import prepare_to_load
 
             self._building = True
             prepare_to_load(self.checkpoint)
-            prepare_attention(self.checkpoint.manifest)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: "WeightsMapper") -> None:
         self._begin_building()
         self.checkpoint.add_renamed(hf_to_vllm_mapper)
 
+    def _experts_method(self, layer: Any, prefix: str) -> QuantizeMethodBase | None:
+        if not self.checkpoint.has_quantized_experts:
+            return None
+        with needs(Feature.EXPERTS):
+            from .experts import BrevitasExpertsMethod, expert_names
+
+        names = self.checkpoint.checkpoint_names(expert_names(layer, prefix))
+        return BrevitasExpertsMethod(self.checkpoint, names, layer.moe_config) if names else None
+
     def get_quant_method(self, layer: nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        self._begin_building()
         # Every vLLM process imports this module, but only workers need the layers and kernels.
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -86,14 +96,11 @@ class BrevitasConfig(QuantizationConfig):
         )
 
         from .embedding import BrevitasEmbeddingMethod
-        from .experts import BrevitasExpertsMethod, expert_names
         from .linear import BrevitasLinearMethod
 
-        self._begin_building()
         checkpoint = self.checkpoint
         if isinstance(layer, RoutedExperts):
-            names = checkpoint.checkpoint_names(expert_names(layer, prefix))
-            return BrevitasExpertsMethod(checkpoint, names, layer.moe_config) if names else None
+            return self._experts_method(layer, prefix)
         names = checkpoint.layers_in(prefix, self.packed_modules_mapping)
         if isinstance(layer, LinearBase):
             return BrevitasLinearMethod(checkpoint, names) if names else UnquantizedLinearMethod()

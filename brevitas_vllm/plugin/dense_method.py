@@ -102,8 +102,8 @@ class DenseMethod(BrevitasMethod):
             padding=self._output_size - unpadded,
         )
         self._register_parameters(layer, self._layers)
-        if self._misfit and not hasattr(layer, "weight_scale"):
-            layer.weight_scale = self.make_parameters(["weight_scale"])["weight_scale"]
+        if self._misfit and "weight_scale" not in layer._parameters:
+            layer.register_parameter(*self.make_parameters(["weight_scale"]).popitem())
 
     def before_loading(self, layer: Any) -> None:
         """A model may put a loader of its own on a layer's parameters, which then picks the rows.

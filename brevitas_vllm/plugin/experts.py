@@ -17,9 +17,9 @@ from ..numerics.expert_activations import ExpertActivation
 from ..numerics.sharding import Shard
 from ..refusals import REFUSALS, check_layer
 from ..vllm_utils.row_order_probe import PROBE_DTYPE
-from .fused_linear import FusedLinear
-from .grouped_experts import group_experts
-from .logical_layer import LogicalLayer
+from .forward.fused_linear import FusedLinear
+from .forward.grouped_experts import group_experts
+from .forward.logical_layer import LogicalLayer
 from .method import BrevitasMethod, check_bias, empty_parameter
 from .ranks import of_each_rank
 from .served_checkpoint import ServedCheckpoint

@@ -10,12 +10,12 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 
 from ..numerics.sharding import Shard
 from ..refusals import check_layer
-from .activation_ops import input_needs_other_ranks
 from .dense_method import DenseMethod
-from .fused_linear import FusedLinear
-from .logical_layer import LogicalLayer
+from .forward.activation_ops import input_needs_other_ranks
+from .forward.fused_linear import FusedLinear
+from .forward.logical_layer import LogicalLayer
+from .forward.output_quantizers import OutputQuantizers, output_shard
 from .method import check_bias
-from .output_quantizers import OutputQuantizers, output_shard
 
 
 def _group_of(layer: Any) -> Any:

@@ -20,7 +20,7 @@ from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.models.utils import AutoWeightsLoader
-from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_layer_name
+from vllm.utils.torch_utils import LayerNameType
 
 from ..checkpoint.dtypes import DTYPES, dtype_name, dtype_of
 from ..checkpoint.schema import Layer
@@ -29,13 +29,14 @@ from ..numerics.bounds import sum_in_float32
 from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
 from ..refusals import REFUSALS
+from ..vllm_compat.layer_names import encode_layer_name, resolve_layer_name
 from ..vllm_utils.row_order_probe import PROBE_DTYPE
 from ..vllm_utils.tracing import OnCall
+from .forward.logical_layer import LogicalLayer
+from .forward.tracing import trace_layer
 from .in_place import copy_in_place, stand_in
-from .logical_layer import LogicalLayer
 from .served_checkpoint import ServedCheckpoint
 from .shard_loader import ShardLoader
-from .tracing import trace_layer
 
 _logger = init_logger("vllm.brevitas")
 
@@ -51,7 +52,7 @@ def _opaque(
     outputs: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    layer = get_forward_context().no_compile_layers[_resolve_layer_name(key)]
+    layer = get_forward_context().no_compile_layers[resolve_layer_name(key)]
     output: Tensor = getattr(layer, module)(x, *rest)
     return output
 
@@ -198,8 +199,7 @@ class BrevitasMethod(QuantizeMethodBase):
         tokens = x.reshape(-1, x.shape[-1])
         output: Tensor
         if torch.compiler.is_compiling():
-            # A plain string would be a constant of the graph, and each block would compile anew.
-            key = _encode_layer_name(self._key)
+            key = encode_layer_name(self._key)
             output = _opaque(tokens, list(rest), key, module, output_size, self._dtype)
         else:
             output = getattr(layer, module)(tokens, *rest)

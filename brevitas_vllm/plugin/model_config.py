@@ -4,17 +4,16 @@ A model that is not from Brevitas passes straight through both.
 """
 
 from contextlib import suppress
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.config import ModelConfig, model
 
 from ..checkpoint.dtypes import DTYPES, check_device_has
 from ..checkpoint.files import QUANTIZERS, unconverted
 from ..checkpoint.hub import model_file
 from ..checkpoint.schema import METHOD
+from ..vllm_compat.contracts.serving import RESOLVE_DTYPE, VERIFY_QUANTIZATION
 
 
 def _evaluated_dtype(hf_config: Any) -> Any:
@@ -24,23 +23,17 @@ def _evaluated_dtype(hf_config: Any) -> Any:
     return DTYPES.get(str(manifest.get("dtype"))) if manifest and is_ours else None
 
 
-def serve_evaluated_dtype() -> None:
+def _resolve_dtype(resolve: Any, model_id: str, config: Any, dtype: Any, **more: Any) -> Any:
     """With `auto`, vLLM would take 16 bits for float32, and another dtype for one that it lacks."""
-    unwrapped = model._get_and_verify_dtype
+    if str(dtype).lower() == "auto" and (evaluated := _evaluated_dtype(config)):
+        from vllm.platforms import current_platform
 
-    @wraps(unwrapped)
-    def choose(model_id: str, config: Any, dtype: Any, **more: Any) -> Any:
-        if str(dtype).lower() == "auto" and (evaluated := _evaluated_dtype(config)):
-            from vllm.platforms import current_platform
-
-            check_device_has(model_id, evaluated, current_platform.supported_dtypes)
-            dtype = evaluated
-        return unwrapped(model_id, config, dtype, **more)
-
-    model._get_and_verify_dtype = choose
+        check_device_has(model_id, evaluated, current_platform.supported_dtypes)
+        dtype = evaluated
+    return resolve(model_id, config, dtype, **more)
 
 
-def _is_brevitas_export(config: ModelConfig) -> bool:
+def _is_brevitas_export(config: Any) -> bool:
     # Brevitas always exports float32, so no other model costs a request to its hub.
     if Path(config.model).is_dir() or config.hf_config.dtype == torch.float32:
         with suppress(OSError, ValueError):
@@ -48,15 +41,17 @@ def _is_brevitas_export(config: ModelConfig) -> bool:
     return False
 
 
-def refuse_unconverted_exports() -> None:
+def _verify_quantization(verify: Any, config: Any) -> None:
     """The config of Brevitas' own export names no method, so vLLM would serve its float weights."""
-    unwrapped = ModelConfig._verify_quantization
+    verify(config)
+    # A user who names a method, such as Brevitas' own, has not left it to chance.
+    if config.quantization is None and _is_brevitas_export(config):
+        raise unconverted(config.model)
 
-    @wraps(unwrapped)
-    def verify_quantization(self: ModelConfig) -> None:
-        unwrapped(self)
-        # A user who names a method, such as Brevitas' own, has not left it to chance.
-        if self.quantization is None and _is_brevitas_export(self):
-            raise unconverted(self.model)
 
-    ModelConfig._verify_quantization = verify_quantization  # type: ignore[method-assign]
+def wrap_model_config() -> None:
+    """On a vLLM that has changed either, every other model must still start."""
+    if RESOLVE_DTYPE.holds():
+        RESOLVE_DTYPE.wrap(_resolve_dtype)
+    if VERIFY_QUANTIZATION.holds():
+        VERIFY_QUANTIZATION.wrap(_verify_quantization)

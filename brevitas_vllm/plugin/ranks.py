@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def of_each_rank(value: T, group: Any) -> list[T]:
-    """A collective. Use it only in a first load, where an error on any rank ends the engine."""
+    """A collective. Every rank must reach it, even one on which a reload has failed."""
     values = [value] * group.world_size
     if group.world_size > 1:
         torch.distributed.all_gather_object(values, value, group=group.cpu_group)

@@ -1,6 +1,7 @@
 """The checkpoint that an engine serves: its manifest, its files, and vLLM's names for it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..checkpoint.reader import Checkpoint, TensorFiles
 from ..checkpoint.schema import DAMAGED, EXTRAS, Layer, Manifest
 from ..errors import RefusedError
 from ..models.architectures import architecture_of
-from ..models.names import rename
+from ..models.names import expert_of, rename
 from ..refusals import REFUSALS
 from ..vllm_utils.row_order_probe import label_of, row_order_probe
 
@@ -45,6 +46,10 @@ class ServedCheckpoint:
         self._config: dict[str, Any] | None = None
         self._labelled = list(manifest.layers)
         self._labels = {name: label for label, name in enumerate(self._labelled)}
+
+    @cached_property
+    def has_quantized_experts(self) -> bool:
+        return any(expert_of(name) is not None for name in self.manifest.layers)
 
     def add_prefixes(self, config: dict[str, Any]) -> None:
         """Some models build a layer with a prefix that is neither its path nor any mapped name."""

@@ -25,7 +25,7 @@ from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
 from ..refusals import REFUSALS
 from ..vllm_utils.row_order_probe import PROBE_DTYPE, row_order, rows_loaded
-from .logical_layer import LogicalLayer, OutputSlice, shard_columns
+from .forward.logical_layer import LogicalLayer, OutputSlice, shard_columns
 
 _REARRANGED = REFUSALS["rearranged-weight"]
 

@@ -16,6 +16,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from ..vllm_compat.contracts.attention import CACHE_SCALES
 from .gaps import lacks
 
 _Ranges = list[tuple[int, int]]
@@ -25,6 +26,10 @@ _FP8_CACHES = {
     **dict.fromkeys(("fp8", "fp8_e4m3"), torch.float8_e4m3fn),
     "fp8_e5m2": torch.float8_e5m2,
 }
+
+
+def _cache_scales(layer: Any) -> list[Tensor]:
+    return [on_device.get(layer) for on_device, *_ in CACHE_SCALES.values()]
 
 
 class ReferenceBackend(AttentionBackend):
@@ -109,14 +114,18 @@ class ReferenceAttention(AttentionImpl[Any]):
         """What the cache holds for these keys and values."""
         if self._fp8 is None:
             return torch.cat([key, value], -1)
-        scaled = torch.cat([key.float() / layer._k_scale, value.float() / layer._v_scale], -1)
+        key_scale, value_scale = _cache_scales(layer)
+        scaled = torch.cat([key.float() / key_scale, value.float() / value_scale], -1)
         largest = torch.finfo(self._fp8).max
         return scaled.clamp(-largest, largest).to(self._fp8).view(torch.uint8)
 
     def _keys_and_values(self, layer: Any, entries: Tensor) -> tuple[Tensor, Tensor]:
         numbers = (entries if self._fp8 is None else entries.view(self._fp8)).float()
         key, value = numbers[..., : self.head_size], numbers[..., self.head_size :]
-        return (key, value) if self._fp8 is None else (key * layer._k_scale, value * layer._v_scale)
+        if self._fp8 is None:
+            return key, value
+        key_scale, value_scale = _cache_scales(layer)
+        return key * key_scale, value * value_scale
 
     def _mask(self, layer: Any, queries: int, length: int, images: _Ranges) -> Tensor:
         """What to add to the logits of a request's last `queries` tokens."""

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn.functional import gelu, linear, silu
 from vllm.config import get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from ..vllm_compat.contracts.reference_platform import CHECK_MOE_CONFIG, TOPK_SIGMOID, TOPK_SOFTMAX
+from ..vllm_compat.operators import implement
 from .gaps import lacks
 
 
@@ -120,22 +121,18 @@ def topk_sigmoid(
     weights *= routed_scaling_factor
 
 
-def _allow_experts_without_a_gate() -> None:
-    """The last of vLLM's checks refuses them on any platform but three of its own."""
-    check: Callable[[FusedMoEConfig], None] = FusedMoEConfig.__post_init__
-
-    def all_but_the_last(self: FusedMoEConfig) -> None:
-        try:
-            check(self)
-        except NotImplementedError as error:
-            if not str(error).startswith("is_act_and_mul=False"):
-                raise
-
-    FusedMoEConfig.__post_init__ = all_but_the_last  # type: ignore[method-assign]
+def _allow_experts_without_a_gate(check: Callable[[Any], None], config: Any) -> None:
+    """That check is the last of vLLM's, so all others have passed."""
+    try:
+        check(config)
+    except NotImplementedError as error:
+        if not str(error).startswith("is_act_and_mul=False"):
+            raise
 
 
 @cache
 def install() -> None:
-    _allow_experts_without_a_gate()
+    CHECK_MOE_CONFIG.wrap(_allow_experts_without_a_gate)
     UnquantizedFusedMoEMethod.register_oot(ReferenceExperts)
-    vars(torch.ops._moe_C).update(topk_softmax=topk_softmax, topk_sigmoid=topk_sigmoid)
+    implement(TOPK_SOFTMAX, topk_softmax, "_moe_C")
+    implement(TOPK_SIGMOID, topk_sigmoid, "_moe_C")

@@ -5,10 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import _cpu_ops, _custom_ops
-from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
-from vllm.v1.attention.ops import merge_attn_states
+
+from ..vllm_compat.contracts.reference_platform import (
+    GATHER_CONTEXT,
+    GATHER_CONTEXT_ON_CPU,
+    MERGE_STATES,
+    MERGE_STATES_IN_TORCH,
+)
 
 
 class ReferenceMLABackend(CPUMLABackend):
@@ -49,7 +53,7 @@ def gather_context(
     **_: Any,
 ) -> None:
     """Copies the latents of a prompt's earlier chunks out of the cache."""
-    _cpu_ops.gather_mla_context_cache_cpu(
+    GATHER_CONTEXT_ON_CPU.get()(
         src_cache=src_cache,
         dst=dst,
         block_table=block_table,
@@ -62,10 +66,10 @@ def gather_context(
 def install() -> None:
     """vLLM has these for chunked prefill on a CPU, but uses them only on its own CPU platform."""
     merge = partial(
-        merge_attn_states._merge_attn_states_torch,
+        MERGE_STATES_IN_TORCH.get(),
         output_lse=None,
         prefill_tokens_with_context=None,
         output_scale=None,
     )
-    vars(_custom_ops).update(gather_and_maybe_dequant_cache=gather_context)
-    vars(mla_attention).update(merge_attn_states=merge)
+    GATHER_CONTEXT.set(gather_context)
+    MERGE_STATES.set(merge)

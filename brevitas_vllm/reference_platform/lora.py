@@ -12,6 +12,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
+from ..vllm_compat.contracts.lora import LOGIT_SLOTS, TOKEN_SLOTS
+
+# torch.compile traces this module, and cannot trace a contract.
+_TOKEN_SLOTS, _LOGIT_SLOTS = TOKEN_SLOTS.name, LOGIT_SLOTS.name
+
 
 def _by_slot(x: Tensor, stacked: Tensor, slots: Tensor) -> Tensor:
     """Each row times its slot's matrix, in float32. A row without an adapter gives zeros."""
@@ -27,7 +32,7 @@ class ReferencePunicaWrapper(PunicaWrapperCPU):
         self, y: Any, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **kwargs: Any
     ) -> None:
         for index, stacked in enumerate(lora_a_stacked):
-            y[index].copy_(_by_slot(x.flatten(0, -2), stacked, self._token_lora_indices) * scale)
+            y[index].copy_(_by_slot(x.flatten(0, -2), stacked, getattr(self, _TOKEN_SLOTS)) * scale)
 
     def add_expand(
         self,
@@ -41,7 +46,7 @@ class ReferencePunicaWrapper(PunicaWrapperCPU):
     ) -> None:
         for index, (stacked, size) in enumerate(zip(lora_b_stacked, output_slices, strict=True)):
             columns = y.view(-1, y.shape[-1])[:, offset_start : offset_start + size]
-            product = _by_slot(x[index], stacked, self._token_lora_indices)
+            product = _by_slot(x[index], stacked, getattr(self, _TOKEN_SLOTS))
             columns.copy_(columns + product if add_inputs else product)
             offset_start += size
 
@@ -59,7 +64,7 @@ class ReferencePunicaWrapper(PunicaWrapperCPU):
         scale: float,
         **kwargs: Any,
     ) -> None:
-        hidden = _by_slot(x.flatten(0, -2), lora_a_stacked, self._sampler_indices) * scale
+        hidden = _by_slot(x.flatten(0, -2), lora_a_stacked, getattr(self, _LOGIT_SLOTS)) * scale
         # The logits still have the vocabulary's padding, which the adapter has no rows for.
         unpadded = y.view(-1, y.shape[-1])[:, : lora_b_stacked.shape[2]]
-        unpadded += _by_slot(hidden, lora_b_stacked, self._sampler_indices)
+        unpadded += _by_slot(hidden, lora_b_stacked, getattr(self, _LOGIT_SLOTS))

@@ -1,30 +1,22 @@
 """What vLLM may assume about the reference platform."""
 
 import os
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import PlatformEnum
 
+from ..utils.patching import set_attributes
+from ..vllm_compat import Feature, require
+from ..vllm_compat.contracts.reference_platform import UNSUPPORTED_ON_CPU
 from .gaps import lacks
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-@cache
-def allow_speculation() -> None:
-    """vLLM refuses it for its own CPU model runner, but `speculation.py` adds it."""
-    from vllm.config import VllmConfig
-
-    name = "_get_standalone_cpu_model_runner_unsupported_features"
-    unsupported = getattr(VllmConfig, name)
-
-    def all_others(config: Any) -> list[str]:
-        return [each for each in unsupported(config) if each != "speculative decoding"]
-
-    setattr(VllmConfig, name, all_others)
+def _all_but_speculation(unsupported: Any, config: Any) -> list[str]:
+    return [each for each in unsupported(config) if each != "speculative decoding"]
 
 
 class ReferencePlatform(CpuPlatform):
@@ -60,11 +52,13 @@ class ReferencePlatform(CpuPlatform):
         if attn_selector_config.use_sparse:
             raise lacks(["sparse attention"])
         if attn_selector_config.use_mla:
+            require(Feature.REFERENCE_MLA)
             return f"{__package__}.latent_attention.ReferenceMLABackend"
         return f"{__package__}.attention.ReferenceBackend"
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
+        require(Feature.REFERENCE_LORA)
         return f"{__package__}.lora.ReferencePunicaWrapper"
 
     @classmethod
@@ -74,19 +68,22 @@ class ReferencePlatform(CpuPlatform):
 
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
         if parallel.worker_cls == "auto":
-            parallel.worker_cls = f"{__package__}.worker.ReferenceWorker"
-        vllm_config.scheduler_config.async_scheduling = False
+            set_attributes(parallel, worker_cls=f"{__package__}.worker.ReferenceWorker")
+        set_attributes(scheduler := vllm_config.scheduler_config, async_scheduling=False)
         # As on a GPU, an image whose tokens attend to each other is computed in one step.
         if (model := vllm_config.model_config) and model.is_mm_prefix_lm:
-            vllm_config.scheduler_config.disable_chunked_mm_input = model.is_multimodal_model
+            set_attributes(scheduler, disable_chunked_mm_input=model.is_multimodal_model)
         if vllm_config.speculative_config:
-            allow_speculation()
-        vllm_config.kernel_config.enable_jit_warmup = False
-        compilation.cudagraph_mode = CUDAGraphMode.NONE
-        compilation.cudagraph_capture_sizes = []
-        compilation.ir_enable_torch_wrap = False
+            UNSUPPORTED_ON_CPU.wrap(_all_but_speculation)
+        set_attributes(vllm_config.kernel_config, enable_jit_warmup=False)
+        set_attributes(
+            compilation,
+            cudagraph_mode=CUDAGraphMode.NONE,
+            cudagraph_capture_sizes=[],
+            ir_enable_torch_wrap=False,
+        )
         # The default mode needs a C++ compiler and takes a minute. Any other mode is the user's
         # choice, so keep it.
         if compilation.mode == CompilationMode.VLLM_COMPILE:
-            compilation.mode = CompilationMode.NONE
+            set_attributes(compilation, mode=CompilationMode.NONE)
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"

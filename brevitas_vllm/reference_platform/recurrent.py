@@ -15,12 +15,20 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, silu, softplus
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.abstract import MambaBase
-from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
-from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-from vllm.model_executor.layers.mamba.short_conv import ShortConv
 from vllm.v1.attention.backend import AttentionBackend, CommonAttentionMetadata
 
+from ..vllm_compat import Feature, require
+from ..vllm_compat.contract import Contract
+from ..vllm_compat.contracts.reference_platform import (
+    CACHE_SPEC,
+    CHECKPOINT_ALIGNMENT,
+    GATED_DELTA_SCAN,
+    MAMBA2_SCAN,
+    PREFILL_ALIGNMENT,
+    RECURRENT_BACKEND,
+    SHORT_CONV_SCAN,
+)
 from .attention import MetadataBuilder
 
 # Given the state and the index of a token in the request's chunk, the next state and the output.
@@ -80,8 +88,8 @@ class RecurrentBackend(AttentionBackend):
 def _chunks_of(layer: Any) -> list[Chunk]:
     """A profiling run has none."""
     metadata: Any = get_forward_context().attn_metadata
-    layer.last_chunks = metadata[layer.prefix] if metadata else []
-    return list(layer.last_chunks)
+    layer.brevitas_chunks = metadata[layer.prefix] if metadata else []
+    return list(layer.brevitas_chunks)
 
 
 def _convolve(layer: Any, conv: Any, x: Tensor, chunk: Chunk) -> Tensor:
@@ -168,11 +176,11 @@ def short_conv(layer: Any, hidden_states: Tensor, output: Tensor) -> None:
     output.copy_(layer.out_proj(c * convolved)[0])
 
 
-# For each class of layer, the method that would launch its kernels, and what takes its place.
-_SCANS: dict[type, tuple[str, Callable[..., None]]] = {
-    MambaMixer2: ("conv_ssm_forward", mamba2),
-    QwenGatedDeltaNetAttention: ("_forward_core", gated_delta),
-    ShortConv: ("forward_cuda", short_conv),
+# For each class of layer, what takes the place of the method that would launch its kernels.
+_SCANS: dict[Contract, Callable[..., None]] = {
+    MAMBA2_SCAN: mamba2,
+    GATED_DELTA_SCAN: gated_delta,
+    SHORT_CONV_SCAN: short_conv,
 }
 
 
@@ -182,7 +190,11 @@ def recurrent_layers(model: nn.Module) -> list[Any]:
 
 def lacking_layers(model: nn.Module) -> set[str]:
     layers = recurrent_layers(model)
-    unknown = (each for each in layers if not isinstance(each, tuple(_SCANS)))
+    if not layers:
+        return set()
+    require(Feature.REFERENCE_RECURRENT)
+    known = tuple(contract.owner() for contract in _SCANS)
+    unknown = (each for each in layers if not isinstance(each, known))
     activations = {getattr(each, "activation", "silu") for each in layers} - {"silu", "swish"}
     return {f"the recurrent layer {type(each).__name__}" for each in unknown} | {
         f"recurrent layers with the activation {name}" for name in activations
@@ -191,7 +203,7 @@ def lacking_layers(model: nn.Module) -> set[str]:
 
 def roll_back(layer: Any, num_rejected: list[int]) -> None:
     """Take each request's rejected drafts out of its state."""
-    for chunk, rejected in zip(layer.last_chunks, num_rejected, strict=True):
+    for chunk, rejected in zip(layer.brevitas_chunks, num_rejected, strict=True):
         for states in layer.kv_cache:
             # Other requests may start from a full block, so it must have the state at its end.
             if chunk.filled and rejected <= chunk.filled[1] < len(chunk.blocks):
@@ -201,11 +213,10 @@ def roll_back(layer: Any, num_rejected: list[int]) -> None:
 
 @cache
 def install() -> None:
-    for kind, (method, scan) in _SCANS.items():
-        setattr(kind, method, scan)
-        setattr(kind, "get_attn_backend", lambda _: RecurrentBackend)  # noqa: B010
-        # The scheduler then ends a chunk at each block whose state it wants to cache.
-        setattr(kind, "get_cache_checkpoint_alignment", lambda _: None)  # noqa: B010
-        if hasattr(MambaBase, "get_prefill_checkpoint_alignment"):  # vLLM 0.34 asks in these ways.
-            setattr(kind, "get_prefill_checkpoint_alignment", lambda _: None)  # noqa: B010
-            setattr(kind, "get_kv_cache_spec", vars(MambaBase)["get_kv_cache_spec"])  # noqa: B010
+    for contract, scan in _SCANS.items():
+        contract.set(scan, kind := contract.owner())
+        RECURRENT_BACKEND.set(lambda _: RecurrentBackend, kind)
+        for alignment in filter(Contract.holds, (CHECKPOINT_ALIGNMENT, PREFILL_ALIGNMENT)):
+            alignment.set(lambda _: None, kind)
+        if PREFILL_ALIGNMENT.holds():
+            CACHE_SPEC.set(CACHE_SPEC.get(), kind)

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..vllm_compat.contracts.reference_platform import BIND_MEMORY, RUNNER_OPERATORS
+from ..vllm_compat.operators import implement
+
 
 def _requests(slots: Tensor, starts: Tensor) -> Iterator[tuple[int, int, int, int]]:
     """Row, slot, first token and number of tokens of each request in the batch."""
@@ -211,5 +214,5 @@ _OPS = (
 def install() -> None:
     """Stand in for the compiled operators, under the names that vLLM calls."""
     for op in _OPS:
-        setattr(torch.ops._C, f"{op.__name__}_cpu", op)
-    vars(torch.ops._C).update(init_cpu_memory_env=lambda memory_nodes: None)
+        implement(RUNNER_OPERATORS[op.__name__], op)
+    implement(BIND_MEMORY, lambda memory_nodes: None)

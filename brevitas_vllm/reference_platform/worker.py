@@ -1,28 +1,39 @@
 """vLLM's CPU worker, without the operators that only a CPU build has."""
 
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
 from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import experts, latent_attention, recurrent, runner_ops
-from .draft_models import DraftModelRunner
+from ..utils.patching import set_attributes
+from ..vllm_compat import Feature, needs, obstacle, require
+from ..vllm_compat.contracts.reference_platform import DISCARDABLE, DUMMY_RUN
+from . import recurrent, runner_ops
 from .gaps import lacks, naming_missing_kernels
-from .speculation import NgramRunner
 
 _DEFAULT_CACHE_BYTES = 1 << 30
+# If vLLM has broken one of these modules, only the models that need it are refused.
+_PARTS = {
+    Feature.REFERENCE_EXPERTS: "experts",
+    Feature.REFERENCE_MLA: "latent_attention",
+    Feature.REFERENCE_RECURRENT: "recurrent",
+}
 
 
 class ReferenceWorker(CPUWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        require(Feature.REFERENCE_PLATFORM)
+        if vllm_config.model_config.is_moe:
+            require(Feature.REFERENCE_EXPERTS)
         # vLLM's CPU worker would need a NUMA node for each replica under data parallelism.
-        vllm_config.parallel_config.assigned_physical_gpu_ids = None
+        set_attributes(vllm_config.parallel_config, assigned_physical_gpu_ids=None)
         runner_ops.install()
-        experts.install()
-        latent_attention.install()
-        recurrent.install()
+        for feature, module in _PARTS.items():
+            if not obstacle(feature):
+                import_module(f".{module}", __package__).install()
         super().__init__(vllm_config, *args, **kwargs)
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM wraps some small functions in torch.compile whatever the mode, so turn that off.
@@ -34,6 +45,10 @@ class ReferenceWorker(CPUWorker):
         super().init_device()  # type: ignore[no-untyped-call]
         torch.set_num_threads = set_num_threads
         if self.speculative_config:
+            with needs(Feature.REFERENCE_DRAFTS):
+                from .draft_models import DraftModelRunner
+                from .speculation import NgramRunner
+
             runner = NgramRunner if self.speculative_config.method == "ngram" else DraftModelRunner
             self.model_runner: Any = runner(self.vllm_config, torch.device("cpu"))
 
@@ -47,13 +62,13 @@ class ReferenceWorker(CPUWorker):
         """One step shows whether the model needs a kernel that we lack, before any request."""
         with naming_missing_kernels():
             # A graph that is compiled for one token would take that size for a constant.
-            self.model_runner._dummy_run(min(2, self.scheduler_config.max_num_batched_tokens))
+            DUMMY_RUN.get(self.model_runner)(min(2, self.scheduler_config.max_num_batched_tokens))
         return super().compile_or_warm_up_model()
 
     def sleep(self, level: int = 1) -> None:
         """Simulated: nothing is freed, but whatever a GPU's worker would discard is overwritten."""
         model = self.get_model()
-        discarded = self._discardable_parameters(model) if level == 2 else set()
+        discarded = DISCARDABLE.get(self)(model) if level == 2 else set()
         weights = (
             x.data for x in model.parameters() if x.untyped_storage().data_ptr() in discarded
         )

@@ -73,6 +73,12 @@ FEATURES = {
         "Leave this layer in float, and export again. The classifier keeps only those rows",
         _LOAD,
     ),
+    "changed-vllm": Refusal(
+        "A feature whose [contracts](upgrades.md#contracts) the installed vLLM breaks",
+        "it has changed what brevitas-vllm needs for {feature} ({problem})",
+        "Upgrade brevitas-vllm, or use a release of vLLM that it supports",
+        _LOAD,
+    ),
     "engine-offload": Refusal(
         "Offloading weights with `--cpu-offload-gb` or `--offload-group-size`",
         "vLLM cannot offload packed weights, so they would all stay on the device",

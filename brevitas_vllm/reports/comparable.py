@@ -54,6 +54,8 @@ def obstacles(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     if _is_of_verify(old) != _is_of_verify(new):
         yield "one is from `verify`, and the other from `conformance`"
         return
+    if old.shard != new.shard:
+        yield "one is a single shard, where a folder with the reports of all shards is needed"
     yield from _other_checkpoints(old, new)
     if _is_of_verify(old) and old.engines.keys() != new.engines.keys():
         was, now = (", ".join(report.engines) for report in (old, new))

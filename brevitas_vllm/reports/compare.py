@@ -36,11 +36,30 @@ def _new_failures(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
             yield _with_cause(name, result)
 
 
+def _renamed(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    """The tests that another release of the suite lacks. An engine case must never get lost."""
+    if old.suite == new.suite or (new.deselected and old.arguments != new.arguments):
+        return
+    cases = {result.place.engine for result in new.tests.values() if result.place}
+    for name, result in old.tests.items():
+        if name not in new.tests and (result.place is None or result.place.engine in cases):
+            yield name
+
+
+def _renamed_by_function(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    by_function: dict[str, list[str]] = {}
+    for name in _renamed(old, new):
+        by_function.setdefault(name.partition("[")[0], []).append(name)
+    for first, *others in by_function.values():
+        yield first + f" and {len(others)} more" * bool(others)
+
+
 def _vanished(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
+    excused = {CONFIG_TEST, *_renamed(old, new)}
     for name, result in old.tests.items():
         now = _outcome(new, name)
         lost = now == "absent" or (now == "skipped" and new.tests[name].was_needed)
-        if result.outcome != "skipped" and lost and name != CONFIG_TEST:
+        if result.outcome != "skipped" and lost and name not in excused:
             yield f"{name}: now {now}"
 
 
@@ -98,6 +117,11 @@ _SECTIONS: list[tuple[str, Callable[[SuiteReport, SuiteReport], Iterator[str]], 
     ("The new run proves less", _proves_less, True),
     ("New failures", _new_failures, True),
     ("Cases that vanished", _vanished, True),
+    (
+        "Tests that this release of brevitas-vllm has renamed or dropped",
+        _renamed_by_function,
+        False,
+    ),
     ("Fell back to the portable kernel", lambda a, b: _kernel_changes(a, b, fallen=True), True),
     ("Changed kernels", lambda a, b: _kernel_changes(a, b, fallen=False), False),
     ("Shrinking margins", _shrinking_margins, False),

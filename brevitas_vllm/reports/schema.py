@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..errors import RefusedError
+from ..utils.validation import first_problem
 
 FORMAT_VERSION = 1
 RECORD = "report.json"
@@ -18,8 +19,8 @@ Outcome = Literal["failed", "expected", "passed", "skipped"]
 # In this order: a value out of bounds, a refusal, a crashed or hung engine, any other exception.
 Cause = Literal["values", "refusal", "engine", "error"]
 
-# The reason of a skipped control whose quantized cases all passed.
-CONTROL_NOT_NEEDED = "no quantized case of this control failed; -k control runs it"
+# How the reason begins for which a control is skipped, if its quantized cases all passed.
+CONTROL_NOT_NEEDED = "no quantized case of this control failed"
 # A report of `verify` has this test only if it failed, as after an edit of the config.
 CONFIG_TEST = "verify[config]"
 
@@ -89,7 +90,16 @@ class CheckResult(_Record):
 
     @property
     def was_needed(self) -> bool:
-        return (self.outcome, self.reason) != ("skipped", CONTROL_NOT_NEEDED)
+        return self.outcome != "skipped" or not (self.reason or "").startswith(CONTROL_NOT_NEEDED)
+
+
+class ShardOfRun(_Record):
+    index: int  # from 1
+    count: int
+    selection: str  # a digest of the names of the tests that were divided
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
 
 
 class SuiteReport(_Record):
@@ -107,6 +117,12 @@ class SuiteReport(_Record):
     deselected: int = 0  # how many of the suite's tests an option such as -k left out
     workloads: list[str] = []  # all that the release has, whether or not they ran
     notes: list[str] = []  # what else a pass does not cover
+    suite: str | None = None  # a digest of the suite's source, which tells releases apart
+    shard: ShardOfRun | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.deselected or self.shard)
 
     def having(self, outcome: Outcome) -> dict[str, CheckResult]:
         return {name: result for name, result in self.tests.items() if result.outcome == outcome}
@@ -140,6 +156,8 @@ class SuiteReport(_Record):
     @property
     def gaps(self) -> list[str]:
         """What this run left out of all that it could have covered."""
+        if self.shard:
+            return [f"This is only shard {self.shard}; `brevitas-vllm merge` gives the verdict."]
         total = len(self.tests) + self.deselected
         missing = [name for name in self.workloads if name not in self.compared_workloads]
         gaps = [f"Only {len(self.tests)} of the {total} tests were chosen."] * bool(self.deselected)
@@ -178,9 +196,7 @@ def load(path: Path) -> SuiteReport:
         else:
             return SuiteReport.model_validate(saved)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the file"
-        cause = f"{where}: {first['msg']}. Give a report.json that `conformance --report` wrote"
+        cause = f"{first_problem(error)}. Give a report.json that `conformance --report` wrote"
     except (OSError, ValueError) as error:
         cause = f"{error}. Give a report.json that `conformance --report` wrote"
     raise RefusedError(f"Cannot read the report {file}: {cause}.")

@@ -1,20 +1,28 @@
-"""Temporary changes to attributes and to the environment."""
+"""Changes to another library's attributes, and to the environment."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 
+def set_attributes(owner: object, **values: object) -> None:
+    """Raises for one that `owner` lacks. A plain assignment would add it, and have no effect."""
+    for name, value in values.items():
+        getattr(owner, name)
+        setattr(owner, name, value)
+
+
 @contextmanager
 def replaced_attributes(owner: object, **values: object) -> Iterator[None]:
-    """Set attributes of a module, class or instance for the length of a `with` block."""
+    """`set_attributes` of a module, class or instance, for the length of a `with` block."""
     with ExitStack() as undo:
         for name, value in values.items():
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
+            is_own, earlier = name in vars(owner), vars(owner).get(name)
+            set_attributes(owner, **{name: value})
+            if is_own:
+                undo.callback(setattr, owner, name, earlier)
             else:
                 undo.callback(delattr, owner, name)
-            setattr(owner, name, value)
         yield
 
 

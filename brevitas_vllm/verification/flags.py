@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.dtypes import DTYPES, check_device_has, dtype_name
+from ..checkpoint.dtypes import DTYPES, SHORT_NAMES, check_device_has, dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.kv_cache import unevaluated_cache
 from ..checkpoint.reader import Checkpoint
@@ -22,8 +22,8 @@ from ..errors import RefusedError
 from ..utils.secrets import hidden, remember, remember_file
 
 # The suite's names and vLLM's other names for the dtypes.
-_DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16"}
-_DTYPE_ALIASES |= {"fp16": "float16", "half": "float16"}
+_DTYPE_ALIASES = {short: name for name, short in SHORT_NAMES.items()}
+_DTYPE_ALIASES |= {"float": "float32", "half": "float16"}
 # Any of these says whether the model is compiled.
 _COMPILATION = {"enforce_eager", "compilation_config", "optimization_level"}
 _ONE_ENGINE = "this command follows one engine on this machine"

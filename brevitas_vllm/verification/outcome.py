@@ -42,6 +42,9 @@ class LockstepRun:
         """`name` is a key of `coverage`. Those of "long, unrecorded" count for both its names."""
         return [each for each in self.findings if name in each.workload.split(", ")]
 
+    def _routers(self) -> set[str]:
+        return {name for run in self.runs.values() for name in run.sites_with(RouterCall)}
+
     def lost_sites(self, workload: str) -> list[str]:
         """Sites that the engine showed at times, but not in every step of this workload."""
         own = [each for each in self.findings if each.workload == workload]
@@ -50,7 +53,7 @@ class LockstepRun:
         compared = {each.site for each in own}
         shown = dict.fromkeys(name for run in self.runs.values() for name in run.site_order())
         # These do not run in every step. A router's weak spots have their own note.
-        routers = {name for run in self.runs.values() for name in run.sites_with(RouterCall)}
+        routers = self._routers()
         return [
             name
             for name in shown
@@ -65,8 +68,7 @@ class LockstepRun:
         return [name for name in self.reference.layers if name not in compared]
 
     def _weak_spots(self) -> Iterator[str]:
-        routers = {name for run in self.runs.values() for name in run.sites_with(RouterCall)}
-        routers -= {finding.site for finding in self.findings}
+        routers = self._routers() - {finding.site for finding in self.findings}
         if routers:
             yield (
                 f"The routing of {len(routers)} blocks could not be compared. Where rounding flips "

@@ -15,7 +15,6 @@ from ..lockstep.requests import Request
 from ..numerics.bounds import Distance
 
 _REPLAYER = "brevitas_vllm.engines.replayer.Replayer"
-_OPS = "linear", "attention", "norm", "activation", "rotary embedding", "all-reduce"
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,6 @@ def _job(op: FailedOp, folder: Path, file: Path, engine_args: Mapping[str, Any])
 
 def replay(engines: Engines, file: Path, engine_args: Mapping[str, Any]) -> Replayed:
     op = load_failure(file)
-    if op.op not in _OPS:
-        raise RefusedError(f"{file} has the unknown op {op.op!r}. Upgrade brevitas-vllm.")
     with tempfile.TemporaryDirectory() as folder:
         try:
             job = _job(op, Path(folder), file, engine_args)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ..checkpoint.dtypes import dtype_name
+from ..checkpoint.dtypes import SHORT_NAMES, dtype_name
 from ..lockstep.workloads import WORKLOADS
 from ..reports import pages
 from ..reports.schema import CONFIG_TEST, CheckResult, MatrixCell, SuiteReport, installed_versions
@@ -15,7 +15,6 @@ from .flags import Flags
 from .outcome import LockstepRun
 
 _SHOWN_FAILURES = 8
-_SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def _result(outcome: LockstepRun, name: str, place: MatrixCell) -> CheckResult:
@@ -43,7 +42,7 @@ class ReportWriter:
     ) -> None:
         """Each workload is one test."""
         model = outcome.reference.model
-        dtype = _SHORT_DTYPES[dtype_name(model.dtype)]
+        dtype = SHORT_NAMES[dtype_name(model.dtype)]
         case = {"table": "checkpoint", "architecture": model.config.model_type, "dtype": dtype}
         case["layout"] = f"tp{flags.tp}"
         engine = "-".join(case.values())

@@ -17,6 +17,7 @@ from ..lockstep.workloads import SHORT, SPECULATIVE, WORKLOADS
 from ..lockstep.workloads.adapters import plan_with_adapters
 from ..lockstep.workloads.base import Prompts
 from ..models.names import expert_of
+from ..vllm_compat.contracts.engines import VOCABULARY_LORA
 
 _NGRAM_DRAFTS = {
     "method": "ngram",
@@ -59,11 +60,12 @@ def lora_arguments(setup: Setup, reference: Reference) -> dict[str, Any]:
         return {}
     rank = max(adapter.rank for adapter in adapters)
     on_experts = (expert_of(path) is not None for each in adapters for path in each.layers)
+    on_vocabulary = any(adapter.on_vocabulary for adapter in adapters)
     needed = {
         "enable_lora": True,
         "max_loras": len(adapters),
         "max_lora_rank": next((size for size in _LORA_RANKS if size >= rank), _LORA_RANKS[-1]),
-        "enable_lora_embedding_modules": any(adapter.on_vocabulary for adapter in adapters),
+        VOCABULARY_LORA.name: on_vocabulary and VOCABULARY_LORA.is_expected(),
         "enable_mixed_moe_lora_format": any(on_experts),
     }
     return {name: value for name, value in needed.items() if value and name not in given}

@@ -12,6 +12,7 @@ import torch
 
 from ...lockstep.recording import Recording
 from ...lockstep.spill import to_bytes
+from ...vllm_compat.attention_hooks import add_attention_hook
 from ...vllm_utils.observing import OBSERVER, observe_graphs
 from ..failures import reporting_failures
 from ..heartbeat import BeatingOnTorchCalls, beating
@@ -49,7 +50,7 @@ class Recorder:
         """vLLM calls this before it loads the model."""
 
         def load_model(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            with attention.keeping_arguments(), BeatingOnTorchCalls():
+            with BeatingOnTorchCalls():
                 load(*args, **kwargs)
             # vLLM compiles the model and captures its graphs next, and both must see the hooks.
             self._brevitas_recorder = RankRecorder(self.get_model())
@@ -57,6 +58,7 @@ class Recorder:
             steps.attach(self, self._brevitas_recorder)
             observe_graphs(torch.cuda.CUDAGraph)
 
+        add_attention_hook(attention.keep_arguments)
         wrap_method(self, "load_model", load_model)
         for name in _WORKER_METHODS:
             setattr(self, name, reporting_failures(getattr(self, name)))

@@ -5,10 +5,8 @@ as MLA, is checked as part of the segment around it. Quantizers in front of atte
 for every kind.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial, wraps
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -16,35 +14,23 @@ from vllm.model_executor.layers.attention.attention import Attention
 
 from ...lockstep.sites.attention import AttentionCall
 from ...lockstep.sites.attention_softmax import SoftmaxCall
-from ...utils.patching import replaced_attributes
+from ...vllm_compat.attention_hooks import Build
 from ...vllm_utils.attention_tracing import TraceableAttention
 from ...vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
 # The arguments of `Attention` that the comparison allows for, or that do not change its result.
 _UNDERSTOOD = {
-    *("self", "num_heads", "head_size", "head_size_v", "num_kv_heads", "scale", "alibi_slopes"),
+    *("num_heads", "head_size", "head_size_v", "num_kv_heads", "scale", "alibi_slopes"),
     *("per_layer_sliding_window", "attn_type", "cache_config", "quant_config", "prefix"),
     "attn_backend",
 }
 
 
-@contextmanager
-def keeping_arguments() -> Iterator[None]:
-    """Makes each `Attention` that is built inside keep the arguments that the model gave it.
-
-    vLLM passes the scale and the slopes on to the back end, which stores them as it likes.
-    """
-    build = Attention.__init__
-
-    @wraps(build)
-    def build_and_keep(layer: Any, *args: Any, **kwargs: Any) -> None:
-        build(layer, *args, **kwargs)
-        arguments = inspect.signature(build).bind(None, *args, **kwargs).arguments
-        layer.brevitas_arguments = {**arguments.pop("extra_impl_args", {}), **arguments}
-
-    with replaced_attributes(Attention, __init__=build_and_keep):
-        yield
+def keep_arguments(build: Build, layer: Any, arguments: Mapping[str, Any]) -> None:
+    """vLLM passes the scale and the slopes on to the back end, which stores them as it likes."""
+    build(layer, arguments)
+    layer.brevitas_arguments = arguments
 
 
 def _quantizers(layer: Any) -> TraceableAttention | None:

@@ -9,13 +9,14 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ...lockstep.sites.experts import ExpertsCall, experts_site
 from ...models.names import block_of
+from ...vllm_compat.contracts.engines import OUTPUT_IS_REDUCED
 from ...vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
 
 def _returns_partial_sums(runner: Any) -> bool:
     """Otherwise the ranks exchange tokens inside the kernel, and their outputs do not add up."""
-    return not (runner._fused_output_is_reduced or runner.moe_config.is_sequence_parallel)
+    return not (OUTPUT_IS_REDUCED.get(runner) or runner.moe_config.is_sequence_parallel)
 
 
 def attach(recorder: RankRecorder) -> None:

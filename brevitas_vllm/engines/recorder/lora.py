@@ -9,6 +9,7 @@ from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 
 from ...errors import RefusedError
+from ...vllm_compat.contracts.lora import WEIGHTS_FOR_LAYER
 from .base import RankRecorder, wrap_method
 from .tap import Tap
 
@@ -48,5 +49,5 @@ def load_adapter(worker: Any, request: Any) -> str | list[str]:
         return f"{type(error).__name__}: {error}"
     manager = worker.get_model().lora_manager
     adapter = manager.get_adapter(request.lora_int_id)
-    taken = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+    taken = {id(WEIGHTS_FOR_LAYER.get(manager)(adapter, name)) for name in manager.modules}
     return [name for name, weights in adapter.loras.items() if id(weights) not in taken]

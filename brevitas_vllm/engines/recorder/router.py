@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from ...lockstep.sites.router import RouterCall, router_site
 from ...models.names import block_of
+from ...vllm_compat import Feature, require
 from ...vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
@@ -39,4 +40,5 @@ def _watch(runner: Any, recorder: RankRecorder) -> None:
 def attach(recorder: RankRecorder) -> None:
     for module in recorder.model.modules():
         if isinstance(module, MoERunner):
+            require(Feature.RECORDING_EXPERTS)
             _watch(module, recorder)

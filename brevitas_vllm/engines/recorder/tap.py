@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, _resolve_layer_name
+from vllm.utils.torch_utils import LayerNameType
 
+from ...vllm_compat.layer_names import encode_layer_name, resolve_layer_name
 from ...vllm_utils.observing import observe
 
 _REPORTS: dict[str, Callable[[Tensor, Tensor], None]] = {}
@@ -16,7 +17,7 @@ _REPORTS: dict[str, Callable[[Tensor, Tensor], None]] = {}
 # unused. It cannot fuse anything across this one.
 @torch.library.custom_op("brevitas_vllm::tap", mutates_args=())
 def _opaque(x: Tensor, output: Tensor, key: LayerNameType) -> Tensor:
-    observe(_REPORTS[_resolve_layer_name(key)], x, output)
+    observe(_REPORTS[resolve_layer_name(key)], x, output)
     return output.clone()
 
 
@@ -33,7 +34,7 @@ class Tap:
     def __call__(self, x: Tensor, output: Tensor) -> Tensor:
         """Returns the output to go on with."""
         if torch.compiler.is_compiling():
-            tapped: Tensor = _opaque(x, output, _encode_layer_name(self._key))
+            tapped: Tensor = _opaque(x, output, encode_layer_name(self._key))
             return tapped
         observe(_REPORTS[self._key], x, output)
         return output

@@ -4,10 +4,9 @@ The engine has a model of one block with random weights. It is there so that the
 platform, the process groups and the attention back end that it would have in serving.
 """
 
-import inspect
 import os
-from collections.abc import Callable
-from functools import partial, wraps
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,9 @@ from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention.attention import Attention
 
+from ...errors import RefusedError
 from ...lockstep.failure_file import FailedOp, load_failure
-from ...utils.patching import replaced_attributes
+from ...vllm_compat.attention_hooks import Build, add_attention_hook
 from ...vllm_utils.observing import observe
 from ..job import REPLAYED, REPLAYED_VARIABLE
 from ..recorder import Recorder
@@ -46,22 +46,15 @@ def _replay_attention(op: FailedOp, recorder: RankRecorder) -> None:
 class Replayer(Recorder):
     def init_worker_extension(self: Any) -> None:
         self._brevitas_op = op = load_failure(Path(os.environ[REPLAYED_VARIABLE]))
-        build = Attention.__init__
 
-        @wraps(build)
-        def build_as_saved(*args: Any, **kwargs: Any) -> None:
-            given = inspect.signature(build).bind(*args, **kwargs)
-            given.arguments["per_layer_sliding_window"] = op.settings["sliding_window"]
-            given.arguments.update({name: op.settings[name] for name in ("scale", "alibi_slopes")})
-            build(*given.args, **given.kwargs)
+        def build_as_saved(build: Build, layer: Any, arguments: Mapping[str, Any]) -> None:
+            saved = {name: op.settings[name] for name in ("scale", "alibi_slopes")}
+            saved["per_layer_sliding_window"] = op.settings["sliding_window"]
+            build(layer, {**arguments, **saved})
 
-        def load_model(load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            with replaced_attributes(Attention, __init__=build_as_saved):
-                load(*args, **kwargs)
-
-        Recorder.init_worker_extension(self)
         if op.op == "attention":
-            wrap_method(self, "load_model", load_model)
+            add_attention_hook(build_as_saved)
+        Recorder.init_worker_extension(self)
 
     def brevitas_attach(self: Any, recorder: RankRecorder) -> None:
         op = self._brevitas_op
@@ -74,5 +67,7 @@ class Replayer(Recorder):
 
         if op.op == "attention":
             _replay_attention(op, recorder)
-        else:
+        elif op.op in OPS:
             recorder.model.register_forward_pre_hook(run_op)
+        else:
+            raise RefusedError(f"The file has the unknown op {op.op!r}. Upgrade brevitas-vllm.")

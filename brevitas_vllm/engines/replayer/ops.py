@@ -21,9 +21,9 @@ from ...lockstep.sites.linear_failure import codes_and_scales
 from ...numerics.bounds import sum_in_float32
 from ...numerics.sharding import Shard
 from ...numerics.specs import Scheme
-from ...plugin.fused_linear import FusedLinear
-from ...plugin.logical_layer import LogicalLayer, OutputSlice
-from ...plugin.tracing import trace_layer
+from ...plugin.forward.fused_linear import FusedLinear
+from ...plugin.forward.logical_layer import LogicalLayer, OutputSlice
+from ...plugin.forward.tracing import trace_layer
 from ...vllm_utils.tracing import LinearCall
 
 

@@ -145,7 +145,7 @@ def export_layer(
         x = sample_input(quant_module.kind, len(weight), columns, dtype).to(quant_module.device)
         stored = _read(live, x)
         # A per-tensor scale follows the largest row, so each row is also tried on its own.
-        apart = any(spec.depends_on_batch for spec in stored.scheme.activations.values())
+        apart = stored.scheme.depends_on_batch
         for batch in (x, *(x.split(1) if apart else x.split(1)[:1])):
             _prove(stored, live, batch)
         bias, kind = quant_module.bias, quant_module.kind

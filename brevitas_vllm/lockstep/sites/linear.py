@@ -122,7 +122,7 @@ class LinearSite(Site):
 
     def _comparisons(self) -> Iterator[dict[int, Tensor]]:
         """For each comparison, the indices of the rows that it takes from each of its steps."""
-        if any(spec.depends_on_batch for spec in self._layer.scheme.activations.values()):
+        if self._layer.scheme.depends_on_batch:
             # The reference must see the whole of the same batch to find the same scale.
             yield from ({step: torch.arange(len(self.rows(step)))} for step in self.calls)
             return

@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from ...errors import EngineError, RefusedError
 from ...lockstep.requests import Request
 from ...utils.secrets import hidden
+from ...utils.validation import first_problem
 from .answers import Answer, ModelCard, ModelCards, read_answers
 
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -185,10 +186,7 @@ class ServerClient:
         except openai.APIStatusError as error:
             raise self._status_error(where, error.status_code, error.body) from None
         except ValueError as error:
-            cause = str(error)
-            if isinstance(error, ValidationError):
-                first = error.errors()[0]
-                cause = f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}"
+            cause = first_problem(error) if isinstance(error, ValidationError) else str(error)
             raise RefusedError(
                 f"{where} does not answer as vLLM's OpenAI API does: {_quoted(cause)}."
             ) from None

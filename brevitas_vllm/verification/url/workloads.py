@@ -29,6 +29,8 @@ _SAMPLINGS = (
     (Sampling(1.0, top_p=0.6), 8),
 )
 _DRAWS, _LEAST_TOP_K = 16, 2
+# The server also returns this many tokens after the top k, to show what it has cut off.
+_BEYOND_TOP_K = 2
 
 
 def _assumed_facts(config: Any, max_model_len: int, max_logprobs: int) -> EngineFacts:
@@ -63,9 +65,11 @@ def _prefix(prompts: Prompts, facts: EngineFacts) -> Plan | str:
 def _sampled(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     if facts.max_model_len < 2 + _DRAWS:
         return "its requests are too long"
+    if (top_k := facts.max_logprobs - _BEYOND_TOP_K) < _LEAST_TOP_K:
+        return f"it needs a --max-logprobs of {_LEAST_TOP_K + _BEYOND_TOP_K} or more"
 
     def request(sampling: Sampling) -> Request:
-        sampling = replace(sampling, top_k=facts.max_logprobs - 2)
+        sampling = replace(sampling, top_k=top_k)
         return Request(prompts.tokens(2), max_tokens=_DRAWS, sampling=sampling)
 
     requests = [request(each) for each, count in _SAMPLINGS for _ in range(count)]
@@ -109,14 +113,15 @@ class ServerWorkload:
     # Whether the prompts' log-probabilities are asked for. vLLM then does not read its cache.
     echo: bool = True
     needs_batches: bool = False
-    samples: bool = False
+    # A sound server may refuse its settings, as vLLM does min-p with speculative decoding.
+    may_be_refused: bool = False
 
 
 SERVER_WORKLOADS = {
     "long": ServerWorkload(plans.long, _long_coverage),
     "crowded": ServerWorkload(plans.crowded, _crowded_coverage, needs_batches=True),
     "prefix": ServerWorkload(_prefix, _prefix_coverage, echo=False),
-    "sampled": ServerWorkload(_sampled, _sampled_coverage, echo=False, samples=True),
+    "sampled": ServerWorkload(_sampled, _sampled_coverage, echo=False, may_be_refused=True),
 }
 
 
@@ -141,15 +146,12 @@ def run_workload(
     prompts = Prompts(text_tokens(config), (), random.Random(f"{seed} {name}"))
     plan = workload.plan(prompts, replace(facts, max_model_len=max_model_len - _MORE_TOKENS))
     if isinstance(plan, str):
-        return [], Coverage(False, f"it does not fit a max_model_len of {max_model_len}")
-    if workload.samples and server.top - 2 < _LEAST_TOP_K:
-        return [], Coverage(False, f"it needs a --max-logprobs of {_LEAST_TOP_K + 2} or more")
+        return [], Coverage(False, f"{plan} (the server's max_model_len is {max_model_len})")
     waves, server.was_throttled = _waves(plan, config), False
     try:
         answers = [answer for wave in waves for answer in server.answers(wave, workload.echo)]
     except RefusedError as error:
-        # With speculative decoding, for one, vLLM refuses min-p.
-        if not workload.samples:
+        if not workload.may_be_refused:
             raise
         return [], Coverage(False, str(error))
     if workload.needs_batches and server.was_throttled:

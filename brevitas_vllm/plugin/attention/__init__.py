@@ -1,0 +1,1 @@
+"""Quantized attention: its quantizers, its KV cache and its back end."""

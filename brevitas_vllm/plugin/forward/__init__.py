@@ -1,0 +1,1 @@
+"""The modules that a loaded layer runs in each forward pass."""

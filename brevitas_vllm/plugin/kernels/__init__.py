@@ -1,0 +1,62 @@
+"""vLLM's own kernels, where they take Brevitas' exact codes. None has run on a GPU.
+
+This package imports vLLM only inside its functions, since listing the kernels must not need it.
+"""
+
+import sys
+from pathlib import Path
+
+from ...kernels.base import Grouping, Kernel, KernelFamily
+from ...numerics.specs import ActivationSpec
+from ...numerics.tensors import PackedWeight
+from ...vllm_compat import Feature, obstacle
+from .marlin import MarlinExperts, MarlinMx
+from .mixed_precision import selected_kernels
+from .scaled import Cutlass, FusedMoe
+
+
+def times_folder() -> Path:
+    """Where the kernels' times are kept from one engine to the next."""
+    from vllm import envs
+
+    return Path(envs.VLLM_CACHE_ROOT, "brevitas", "kernel_times")
+
+
+def _can_use_vllm() -> bool:
+    """In any other process, asking vLLM about kernels would make it settle on a platform early."""
+    if "vllm.model_executor" not in sys.modules:
+        return False
+    if problem := obstacle(Feature.VLLM_KERNELS):
+        from vllm.logger import init_logger
+
+        init_logger("vllm.brevitas").warning_once("vLLM's kernels are not used: %s.", problem)
+    return problem is None
+
+
+class VllmMixed(KernelFamily):
+    """Marlin, Machete, a vendor's kernel and others, on the values of the input."""
+
+    name = "vllm_mixed"
+
+    @staticmethod
+    def variants(
+        weight: PackedWeight, input_spec: ActivationSpec | None, grouping: Grouping | None
+    ) -> list[type[Kernel]]:
+        if not _can_use_vllm():
+            return []
+        if grouping:
+            return MarlinExperts.variants(weight, grouping.experts)
+        return [MarlinMx] if MarlinMx.supports(weight, input_spec) else selected_kernels(weight)
+
+
+class VllmScaled(KernelFamily):
+    """CUTLASS, and vLLM's Triton kernel for experts, on int8 or FP8 codes."""
+
+    name = "vllm_scaled"
+
+    @staticmethod
+    def variants(
+        weight: PackedWeight, input_spec: ActivationSpec | None, grouping: Grouping | None
+    ) -> list[type[Kernel]]:
+        kind = FusedMoe if grouping else Cutlass
+        return [kind] if _can_use_vllm() and kind.supports(weight, input_spec) else []

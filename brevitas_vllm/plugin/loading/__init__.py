@@ -1,0 +1,1 @@
+"""What happens to a whole model as vLLM loads and reloads it."""

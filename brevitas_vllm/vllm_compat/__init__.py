@@ -1,0 +1,13 @@
+"""The boundary to vLLM: all that we rely on in it, beyond importing its public names.
+
+`contracts/` declares each name once, with the feature that needs it. A private name or a patch is
+used only through its declaration, which `lint` enforces. Before a feature runs, `require` checks
+its contracts on the installed vLLM, and refuses the feature if one is broken.
+
+Importing this package imports no vLLM.
+"""
+
+from .availability import needs, obstacle, require
+from .features import Feature
+
+__all__ = ["Feature", "needs", "obstacle", "require"]

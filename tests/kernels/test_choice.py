@@ -1,0 +1,264 @@
+"""A kernel serves only once it has been seen to be right, and the user has the last word."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import linear
+
+from brevitas_vllm import Kernel, RefusedError, export
+from brevitas_vllm.kernels import choice, timing
+from brevitas_vllm.kernels.base import KernelFamily, values_of
+from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
+from brevitas_vllm.kernels.portable import PortableRotation
+from brevitas_vllm.kernels.probe import matmul_fault, quantizer_fault, rotation_fault
+from brevitas_vllm.kernels.quantizers import PortableQuantizer
+from brevitas_vllm.numerics.sharding import Shard
+from brevitas_vllm.numerics.specs import Rotation
+from brevitas_vllm.quantize.presets import PRESETS
+from brevitas_vllm_fixtures.building import LayerQuantization, quantized_model
+from brevitas_vllm_fixtures.schemes import SCHEMES
+from tests.support.comparing import failures
+from tests.support.kernels.imitations import fast_accumulation, machete_weights
+from tests.support.kernels.layers import A8, CASES, INT4, Layer
+
+
+class Sound(Kernel):
+    name = "sound"
+
+    def __init__(self, weight, input_spec):
+        super().__init__(weight, input_spec)
+        self.weight = weight.unpack()
+
+    @staticmethod
+    def supports(weight, input_spec):
+        return True
+
+    def forward(self, x, bias):
+        return linear(values_of(x), self.weight.dequantize(), bias)
+
+
+class OptIn(Sound):
+    name, opt_in = "opt_in", True
+
+
+class Saturating(Sound):
+    """Adds pairs of products in 16 bits, which only the extreme codes overflow."""
+
+    name = "saturating"
+
+    def forward(self, x, bias):
+        products = x.codes.float()[:, None] * self.weight.codes.float()
+        sums = products.unflatten(2, (-1, 2)).sum(3).clamp(-32768, 32000).sum(2)
+        scaled = sums * x.scale.float() * self.weight.scale.float().T
+        return (scaled + bias).to(x.codes.dtype)
+
+
+class WrongForManyTokens(Sound):
+    name = "many"
+
+    def forward(self, x, bias):
+        return super().forward(x, bias if len(x.codes) < 64 else None)
+
+
+class WrongInTheLastRow(Sound):
+    name = "last"
+
+    def forward(self, x, bias):
+        return super().forward(x, bias).index_fill(1, torch.tensor([36]), 0)
+
+
+class Overwriting(Sound):
+    name = "overwriting"
+
+    def __init__(self, weight, input_spec):
+        super().__init__(weight, input_spec)
+        weight.packed.zero_()
+
+
+class Crashing(Sound):
+    name = "crashing"
+
+    def forward(self, x, bias):
+        raise RuntimeError("no such instruction")
+
+
+@pytest.fixture
+def choose(tmp_path, monkeypatch):
+    """Installs a package that registers a kernel, and names the choice for a W8A8 layer."""
+
+    def choose(kernel, forced=""):
+        (package := tmp_path / "vendor-1.dist-info").mkdir(exist_ok=True)
+        (package / "METADATA").write_text("Name: vendor\nVersion: 1\n")
+        entry = f"[{choice.ENTRY_POINTS}]\nown = {__name__}:{kernel.__name__}\n"
+        (package / "entry_points.txt").write_text(entry)
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setenv(choice.VARIABLE, forced)
+        choice.kernels.cache_clear()
+        return choice.choose_kernel(Layer((), CASES["w8a8"], torch.float32).packed, A8).name
+
+    yield choose
+    choice.kernels.cache_clear()
+
+
+def test_a_registered_kernel_comes_first(choose):
+    assert choose(Sound) == "sound"
+
+
+def test_the_user_can_force_a_kernel(choose):
+    assert choose(OptIn) == "cpu_w8a8"
+    assert choose(OptIn, "opt_in") == "opt_in"
+    assert choose(OptIn, "cpu_decode,opt_in") == "cpu_decode"
+    assert choose(OptIn, "triton_scaled") == "cpu_w8a8"  # it cannot serve this layer
+    with pytest.raises(RefusedError, match=r"names 'marlin'; the kernels are opt_in, .*portable"):
+        choose(OptIn, "marlin")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        (Saturating, "with 1 tokens, its worst case error"),
+        (WrongForManyTokens, "with 70 tokens"),
+        (WrongInTheLastRow, "worst case error"),
+        (Overwriting, "it changes `packed` of the weight"),
+        (Crashing, "it raises RuntimeError: no such instruction"),
+    ],
+)
+def test_a_wrong_kernel_is_passed_over_or_refused(choose, kernel, fault, monkeypatch):
+    logged = []
+    monkeypatch.setattr(choice._logger, "log", lambda _, text, *args: logged.append(text % args))
+    assert choose(kernel) == "cpu_w8a8"
+    (line,) = logged
+    assert re.match(f"Not using the kernel {kernel.name} for weights int8 .*{fault}", line)
+    with pytest.raises(RefusedError, match=f"{kernel.name} is wrong here .*{fault}"):
+        choose(kernel, kernel.name)
+
+
+class Machete(Sound):
+    def forward(self, x, bias):
+        codes, scale, zero_point = self.weight.codes, self.weight.scale, self.weight.zero_point
+        offset = torch.zeros_like(scale) if zero_point is None else -scale * zero_point
+        parts = (part.repeat_interleave(128, 1) for part in (scale, offset))
+        return linear(x, machete_weights(codes, *parts), bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_our_imitation_of_machete_passes_the_probe_only_without_zero_points(dtype):
+    case = replace(CASES["w4a16-ragged"], shard=Shard(4096))
+    symmetric = replace(case, weight=replace(case.weight, element=INT4, zero_point=False))
+    fault = matmul_fault(Machete, Layer((), case, dtype).packed, None)
+    assert "one-hot inputs show that it changes" in fault
+    assert matmul_fault(Machete, Layer((), symmetric, dtype).packed, None) is None
+
+
+@pytest.mark.parametrize(("promote_every", "passes"), [(None, False), (128, True)])
+def test_our_imitation_of_fast_fp8_sums_passes_the_probe_only_if_promoted(promote_every, passes):
+    class Hopper(Sound):
+        takes_codes = True
+
+        def forward(self, x, bias):
+            sums = fast_accumulation(x.codes, self.weight.codes, promote_every)
+            scaled = sums * x.scale.float() * self.weight.scale.float().T
+            return (scaled if bias is None else scaled + bias).to(x.codes.dtype)
+
+    case = replace(CASES["e4m3"], shard=Shard(4096))
+    fault = matmul_fault(Hopper, Layer((), case, torch.bfloat16).packed, case.input)
+    assert (fault is None) == passes, fault
+
+
+class GoodForFew(Sound):
+    name, keeps_layout = "few", True
+
+
+class GoodForMany(Sound):
+    name, keeps_layout = "many", True
+
+
+class Repacked(Sound):
+    name = "repacked"
+
+
+class Family(KernelFamily):
+    name = "family"
+
+    @staticmethod
+    def variants(weight, input_spec, grouping):
+        return [Crashing, GoodForFew, GoodForMany, Repacked]
+
+
+@pytest.mark.parametrize(("repacked", "chosen"), [(2, "few/few/many"), (0.9, "repacked")])
+def test_kernels_that_pass_are_timed_once(monkeypatch, tmp_path, repacked, chosen):
+    seconds = {"few": [1, 1, 9], "many": [5, 2, 1], "repacked": [repacked] * 3, "cpu_w8a8": [3] * 3}
+    logged, case = [], CASES["w8a8"]
+    monkeypatch.setattr(choice._logger, "info", lambda text, *args: logged.append(text % args))
+    monkeypatch.setattr(timing, "_measure", lambda kind, *_: seconds.pop(kind.name))
+    monkeypatch.setattr(choice, "kernels", lambda: (Family, *choice._BUILT_IN))
+    layer = Layer((), case, torch.float32)
+    # The second round is another engine's, and would find no times left to measure.
+    for _ in range(2):
+        monkeypatch.setattr(choice, "_fastest", {})
+        layer.kernels = [choice.choose_kernel(layer.packed, case.input, tmp_path / "times")]
+        assert layer.kernels[0].name == chosen
+    assert "by size class: GoodForFew 1000000.0/1000000.0/9000000.0" in logged[0]
+    for tokens in 1, 65:
+        layer.check(layer.random_input(tokens))
+
+
+def test_a_kernel_that_runs_out_of_memory_loses_but_is_timed_again(tmp_path):
+    class Greedy(Sound):
+        def forward(self, x, bias):
+            raise torch.OutOfMemoryError
+
+    weight = Layer((), CASES["w8a8"], torch.float32).packed
+    assert set(timing.fastest(timing.times_of([Greedy, Sound], weight, A8, None, tmp_path))) == {
+        Sound
+    }
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_file_of_times_is_replaced(tmp_path):
+    arguments = [Sound], Layer((), CASES["w8a8"], torch.float32).packed, A8, None, tmp_path
+    timing.times_of(*arguments)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-5])
+    times = timing.times_of(*arguments)
+    assert times == timing.times_of(*arguments)
+    assert len(times[Sound]) == 3
+
+
+@pytest.mark.parametrize("shard", [Shard(192), Shard(192, 1, 2)], ids=str)
+def test_a_quantizer_that_divides_in_float32_fails_its_probe(shard):
+    class Wide(PortableQuantizer):
+        def __call__(self, x, *static):
+            codes = super().__call__(x.float(), *static).codes.to(x.dtype)
+            return replace(super().__call__(x, *static), codes=codes)
+
+    case = A8, shard, torch.bfloat16, torch.device("cpu")
+    assert re.fullmatch(r"it has \d+ codes that differ", quantizer_fault(Wide, *case))
+    assert choice.choose_quantizer(*case) is CpuQuantizer
+
+
+def test_a_rotation_in_other_blocks_fails_its_probe():
+    class Halved(PortableRotation):
+        def __init__(self, spec, matrix):
+            super().__init__(Rotation(spec.size // 2), matrix)
+
+    assert "relative error" in rotation_fault(Halved, Rotation(32), torch.ones(1, 1), 64)
+
+
+def test_a_kernel_that_a_vendor_gave_to_vllm_serves_through_its_selector(engines, tmp_path):
+    whole_zero_points = LayerQuantization(PRESETS["w4a16"] | {"weight_group_size": 48})
+    rows = [
+        whole_zero_points,
+        SCHEMES["w8a8"],
+        LayerQuantization({"weight_bit_width": 4}),
+        SCHEMES["w8a8-static-asym"],
+    ]
+    model = quantized_model("mistral", torch.bfloat16, rows)
+    export(model, tmp_path)
+    assert (
+        failures(engines, model, tmp_path, "vendor.Recorder", {choice.VARIABLE: "vllm_mixed"}) == []
+    )
+    kernels = re.findall(r"qkv_proj \(.*\): (?:.* )?(\w+)$", engines.log, re.MULTILINE)
+    assert kernels == ["vllm_mixed"] * 3 + ["cpu_w8a8"]  # the last has fractional zero-points

@@ -1,0 +1,108 @@
+"""`python -m tests.support.kernels.compile TARGET [--full]`: compiles a layer's kernels.
+
+The layer is 4096 x 4096.
+The GPU need not be here. It prints a line of JSON for each binary. It is a process of its own,
+because Triton cannot both interpret and compile in one.
+"""
+
+import json
+import math
+import sys
+from dataclasses import replace
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from brevitas_vllm.kernels.attention import AttentionShape, sample_batch
+from brevitas_vllm.kernels.gpu import experts, launch, programs, tiles
+from brevitas_vllm.kernels.gpu.attention import TritonAttention
+from brevitas_vllm.kernels.gpu.decode import TritonDecode
+from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
+from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
+from brevitas_vllm.kernels.gpu.scaled import TritonScaled
+from brevitas_vllm.numerics.sharding import Shard
+from brevitas_vllm.numerics.specs import Rotation, packed_width
+from brevitas_vllm.numerics.tensors import PackedWeight
+from tests.support.kernels.assembly import compile_launch
+from tests.support.kernels.fused_quantizers import QUANTIZER_CASES
+from tests.support.kernels.layers import Layer
+from tests.support.kernels.targets import FORMATS, GPUS, IN_CI, SIZE, TOKENS
+
+DTYPE = torch.bfloat16
+_TARGETS = {f"sm_{n}": GPUTarget("cuda", n, 32) for n in (80, 90, 100)}
+_TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
+
+
+def real_weight(case):
+    """A binary depends on the weight's values only through the traits of these."""
+    spec, shard = case.weight, case.shard
+    packed = torch.zeros(SIZE, packed_width(shard.size, spec.element.bits), dtype=torch.uint8)
+    ones = torch.ones(SIZE, shard.group_count(spec.group_size), dtype=DTYPE)
+    scale = ones if spec.element.kind == "float" and spec.group_size else 3 * ones
+    zero_point = ones / 2 if case.fractional else ones
+    return PackedWeight(spec, packed, scale, zero_point if spec.zero_point else None, shard)
+
+
+def matmuls(full):
+    """Makes the launches for each name and number of tokens that it has yielded."""
+    ids = experts.expert_map(range(8), 8, torch.device("cpu"))
+    for name, case in FORMATS.items():
+        counts = TOKENS if full else IN_CI.get(name, ())
+        if not counts:
+            continue
+        weight, layer = real_weight(case), Layer((), case, DTYPE, 1)
+        kind = TritonScaled if TritonScaled.supports(weight, case.input) else TritonDecode
+        kernel = kind(weight, case.input)
+        for tokens in counts:
+            yield name, tokens
+            routing = []
+            if "experts" in name:
+                routing = experts.route(torch.zeros(tokens, 2), ids, 8)[:1]
+            kernel(layer.random_input(tokens), None, *routing)
+
+
+def others():
+    for name, with_values, dtype in (
+        ("int8-two-ranks", False, DTYPE),
+        ("mxfp4", True, DTYPE),
+        ("zero-points", False, torch.float16),
+    ):
+        case = QUANTIZER_CASES[name]
+        shard = Shard(SIZE * case.ranks, 0, case.ranks)
+        quantizer = TritonQuantizer(case.spec, shard, lambda own: own.repeat(1, 2))
+        quantizer.with_values = with_values
+        quantizer(torch.ones(2, SIZE, dtype=dtype), None, None)
+    for spec in (Rotation(32), Rotation(14336, 28)):
+        matrix = torch.ones(spec.order, spec.order, dtype=DTYPE)
+        TritonHadamard(spec, matrix)(torch.ones(2, spec.size, dtype=DTYPE))
+    for window, caches_codes in (None, True), (4096, False):
+        shape = AttentionShape(32, 8, 128, window, DTYPE, torch.device("cpu"), caches_codes)
+        query, batch = sample_batch(shape)
+        TritonAttention(shape, torch.clone)(query, batch, torch.empty_like(query))
+    x, ids = torch.ones(2, SIZE, dtype=DTYPE), torch.zeros(9, dtype=torch.int32)
+    routing, _ = experts.route(torch.zeros(1, 2), ids, 8)
+    experts.combine(experts.silu_and_mul(x), torch.ones(1, 2), routing)
+
+
+def main(target, *options):
+    label = {}
+
+    def compile_instead(program, grid, arguments):
+        if label and not program.endswith("matmul"):
+            return
+        binary = compile_launch(getattr(programs, program), arguments, _TARGETS[target])
+        words = {word for line in binary.text.splitlines() for word in line.split()[:2]}
+        tile = {key: arguments.get(key) for key in tiles.Tile.__annotations__}
+        found = vars(replace(binary, text=sorted(words))) | label
+        print(json.dumps(found | tile | {"program": program, "programs": math.prod(grid)}))
+
+    launch.launch, launch.runs_on = compile_instead, lambda _: True
+    for module in tiles, sys.modules[TritonScaled.__module__]:
+        module.gpu_of = lambda _: GPUS[target]
+    others()
+    for label["format"], label["tokens"] in matmuls("--full" in options):
+        pass
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

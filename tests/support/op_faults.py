@@ -1,0 +1,65 @@
+"""Faults in the classes of single ops, so that they are there in `replay`'s engine too.
+
+Each name here is a worker extension. A worker looks it up before it builds its model.
+"""
+
+import os
+
+import torch
+from vllm.distributed import GroupCoordinator
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+
+from brevitas_vllm.engines.job import REPLAYED_VARIABLE
+from brevitas_vllm.engines.recorder import Recorder
+from brevitas_vllm.engines.replayer import Replayer
+from brevitas_vllm.kernels.cpu.matmul import CpuDecode
+from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
+from brevitas_vllm.reference_platform.attention import ReferenceAttention
+
+
+def without_far_keys(mask):
+    """Only a later chunk of a long prompt loses them."""
+    if mask.shape[-1] > max(64, mask.shape[-2]):
+        mask[..., :32] = -torch.inf
+    return mask
+
+
+def wrong_in_a_large_batch(output):
+    """The probe at load time tries no such batch."""
+    output[100:] *= 1.5
+    return output
+
+
+def changed(result):
+    return tuple(map(changed, result)) if isinstance(result, tuple) else result * 1.25
+
+
+def one_code_lost(result):
+    if len(result.codes) == 16:
+        result.codes[:, 0] = 0
+    return result
+
+
+# The class, its method, and what becomes of that method's result.
+FAULTS = {
+    "attention": (ReferenceAttention, "_mask", without_far_keys),
+    "kernel": (CpuDecode, "forward", wrong_in_a_large_batch),
+    "quantizer": (CpuQuantizer, "_quantize", one_code_lost),
+    "float_layer": (UnquantizedLinearMethod, "apply", changed),
+    "norm": (RMSNorm, "forward", changed),
+    "activation": (SiluAndMul, "forward", changed),
+    "rotary": (RotaryEmbedding, "forward", changed),
+    "all_reduce": (GroupCoordinator, "all_reduce", torch.abs),
+}
+
+
+def __getattr__(name):
+    if name not in FAULTS:
+        raise AttributeError(name)
+    owner, method, fault = FAULTS[name]
+    right = getattr(owner, method)
+    setattr(owner, method, lambda *args, **kwargs: fault(right(*args, **kwargs)))
+    return Replayer if REPLAYED_VARIABLE in os.environ else Recorder

@@ -1,0 +1,74 @@
+"""`python -m tests.support.stock_vllm GPU DIR...`: loads each model in vLLM without the plugin.
+
+vLLM's CUDA platform is told which device it has, so it chooses its schemes and kernels as there,
+and its own loaders fill them on the CPU. No kernel runs. Beside each folder goes `vllm.pt`, with
+each quantized layer's kernel and, for a linear layer, the weight that was loaded.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from brevitas_vllm.utils.garbage import collect_less_often
+from tests.support.simulated.gpus import GPUS, AllocatingOnTheCpu, as_first_rank, simulate
+
+
+def loaded_weight(layer):
+    from vllm.model_executor.layers.quantization.compressed_tensors import schemes
+
+    if isinstance(layer.scheme, schemes.CompressedTensorsW8A16Fp8):
+        return layer.weight.to(layer.orig_dtype) * layer.weight_scale.to(layer.orig_dtype)
+    # In this mode, vLLM dequantizes the weight in torch.
+    layer.scheme.use_batch_invariant = True
+    schemes.compressed_tensors_wNa16.matmul_batch_invariant = lambda _, weight: weight.T
+    return layer.scheme.apply_weights(layer, torch.empty(0, dtype=layer.params_dtype), None)
+
+
+def load(folder):
+    from vllm import EngineArgs
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    options = {"skip_tokenizer_init": not (folder / "tokenizer_config.json").exists()}
+    config = EngineArgs(str(folder), enforce_eager=True, **options).create_engine_config()
+    config.device_config.device = torch.device("cpu")
+    dtype = config.model_config.dtype
+    with as_first_rank(config), set_default_torch_dtype(dtype), AllocatingOnTheCpu():
+        model = initialize_model(config)
+        loader = get_model_loader(config.load_config)
+        loaded = model.load_weights(loader.get_all_weights(config.model_config, model))
+    # vLLM does not check this itself for a quantized model.
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    filled = {id(parameters.get(name)) for name in loaded}
+    missing = [name for name, p in parameters.items() if id(p) not in filled and p.numel() > 1]
+    assert not missing, (folder, missing)
+    found = {}
+    for name, layer in model.named_modules():
+        if scheme := getattr(layer, "scheme", None):
+            kernel = getattr(scheme, "kernel", None) or scheme.linear_kernel
+            found[name] = type(kernel).__name__, loaded_weight(layer).detach()
+        elif experts := getattr(getattr(layer, "quant_method", None), "wna16_backend", None):
+            found[name] = experts.name, None
+    return found
+
+
+def main(gpu, *folders):
+    with tempfile.TemporaryDirectory() as scratch:
+        simulate(GPUS[gpu], Path(scratch))
+        from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda fn: fn()
+        for folder in map(Path, folders):
+            torch.save(load(folder), folder.parent / "vllm.pt")
+        assert "brevitas" not in QUANTIZATION_METHODS
+
+
+if __name__ == "__main__":
+    os.environ["VLLM_PLUGINS"] = ""
+    collect_less_often()
+    main(*sys.argv[1:])

@@ -1,0 +1,102 @@
+"""From a failure to its op, to a file, and to that op again with no model."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from brevitas_vllm.checkpoint.opening import open_checkpoint
+from brevitas_vllm.cli import main
+from brevitas_vllm.lockstep.failure_file import load_failure
+from brevitas_vllm.verification.replay import replay
+from brevitas_vllm.verification.run import default_reference, run_lockstep
+from brevitas_vllm.verification.setup import Setup
+from brevitas_vllm_fixtures.models import tiny_model
+from tests.support import FROZEN
+
+BLOCK = "model.layers.0."
+# The workload, the site that fails first, the op in the file, and the words of the diagnosis.
+CASES = {
+    "attention": ("long", f"{BLOCK}self_attn.attn", "attention", "Saved for"),
+    "kernel": ("crowded", "model.layers.2.self_attn.q_proj", "linear", "Saved for"),
+    "quantizer": ("short", f"{BLOCK}self_attn.q_proj", "linear", "Saved for"),
+    "float_layer": ("short", f"{BLOCK}self_attn.q_proj", "linear", "Saved for"),
+    "norm": ("short", f"{BLOCK}self_attn.q_proj", "norm", f"the norm {BLOCK}input_layernorm"),
+    "activation": ("short", f"{BLOCK}mlp.down_proj", "activation", f"{BLOCK}mlp.act_fn"),
+    "rotary": ("short", f"{BLOCK}self_attn.o_proj", "rotary embedding", "embedding of block 0"),
+    "all_reduce": ("short", f"{BLOCK}self_attn.q_proj", "all-reduce", "the all-reduce of the TP"),
+}
+
+
+def planted(fault):
+    return {"worker_extension_cls": f"tests.support.op_faults.{fault}"}
+
+
+@pytest.fixture(scope="module")
+def mistral(tmp_path_factory):
+    """vLLM runs a llama on transformers' own rotary embedding, which is no op of vLLM's."""
+    folder = tmp_path_factory.mktemp("mistral")
+    tiny_model("mistral", torch.float32).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.full(but=["attention", "kernel", "quantizer", "norm"])
+@pytest.mark.parametrize("fault", CASES)
+def test_a_failure_names_its_op_and_replays(engines, exported, mistral, tmp_path, fault):
+    workload, site, op, words = CASES[fault]
+    folder = mistral if fault in ("float_layer", "rotary") else exported
+    tp = 1 + (fault == "all_reduce")
+    arguments = planted(fault) | {"max_model_len": 128, "max_num_seqs": 8}
+    setup = Setup(folder, tp, workloads=[workload], engine_args=arguments, failures=tmp_path)
+    outcome = run_lockstep(engines, default_reference(open_checkpoint(folder)), setup)
+    first = next(finding for finding in outcome.findings if not finding.ok)
+    assert words in first.diagnosis, first
+    (file,) = tmp_path.iterdir()
+    assert (first.site, load_failure(file).op) == (site, op)
+    assert str(file) in str(first)
+    assert file.stat().st_size < 1 << 18
+
+    assert "\nREPRODUCED" in str(replay(engines, file, planted(fault)))
+    assert "\nNOT REPRODUCED" in str(replay(engines, file, {}))
+
+
+@pytest.mark.parametrize("fault", CASES)
+def test_a_file_of_format_1_still_replays(engines, fault):
+    file = FROZEN / f"{fault}.safetensors"
+    op = load_failure(file)
+    assert not op.compare(op.engine_output).ok
+    assert replay(engines, file, {}).distance.ok
+
+
+def test_the_command_exits_with_1_while_the_fault_is_there(capsys):
+    fault = "--engine-arg=worker_extension_cls=tests.support.op_faults.attention"
+    assert main(["replay", str(FROZEN / "attention.safetensors"), fault]) == 1
+    assert "\nREPRODUCED" in capsys.readouterr().out
+
+
+def with_fields(file, **changes):
+    with safe_open(file, "pt") as opened:
+        ((key, text),) = opened.metadata().items()
+    save_file(load_file(file), file, {key: json.dumps(json.loads(text) | changes)})
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (Path.unlink, "No such file"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-9]), "Cannot read"),
+        (lambda file: save_file(load_file(file), file), "is not a file that `verify`"),
+        (lambda file: with_fields(file, format_version=2), "is 2. Upgrade"),
+        (lambda file: with_fields(file, op="convolution"), "unknown op 'convolution'"),
+        (lambda file: with_fields(file, settings={}), "it lacks"),
+    ],
+)
+def test_a_damaged_file_is_refused(tmp_path, capsys, damage, cause):
+    file = Path(shutil.copy(FROZEN / "norm.safetensors", tmp_path))
+    damage(file)
+    assert main(["replay", str(file)]) == 2
+    assert cause in capsys.readouterr().err
