@@ -38,6 +38,7 @@ _DEVICES = {
 _TABLE_OF = {"test_control": CONTROL, "test_declared_difference": CONTROL, "test_checkpoint": OWN}
 _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_handler": lambda case: case.table == "schemes",
+    "test_attention": lambda case: case.table == "schemes",
     "test_routing": lambda case: MODEL_TYPES[case.architecture].has_experts,
     "test_kv_cache": lambda case: case.table == "attention",
     "test_kernels": lambda case: bool(case.kernels),

@@ -15,6 +15,7 @@ from brevitas_vllm.errors import EngineError, RefusedError
 from brevitas_vllm.lockstep.workloads import WORKLOADS
 from brevitas_vllm.reports import pages, terminal
 from brevitas_vllm.reports.schema import (
+    SELECTORS,
     Cause,
     CheckResult,
     EngineSummary,
@@ -152,12 +153,17 @@ class Results:
         config, option = self._config, self._config.option
         if option.collectonly or hasattr(config, "workerinput"):
             return
+        if option.shard and not session.testscollected:
+            print("\nThis shard has no test. Divide the run into fewer shards.")
+            return
+        chosen = ((flag, getattr(option, name)) for name, flag in SELECTORS.items())
+        selection = [f"{flag}={value}" for flag, value in chosen if value]
         ended = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
         self._report = SuiteReport(
             date=self._date.isoformat(timespec="seconds"),
             seconds=round(time.monotonic() - self._start, 1),
             seed=option.seed,
-            arguments=to_repeat(option) + [f"-k={option.keyword}"] * bool(option.keyword),
+            arguments=to_repeat(option) + selection,
             platform=self.platform,
             versions=installed_versions(),
             finished=ended and len(self._tests) >= session.testscollected,

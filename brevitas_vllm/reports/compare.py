@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import RefusedError
 from .comparable import assumptions, obstacles
-from .schema import CONFIG_TEST, CheckResult, Outcome, SuiteReport
+from .schema import CONFIG_TEST, SELECTORS, CheckResult, Outcome, SuiteReport
 from .summary import MAIN_PACKAGES
 
 # As a share of the bound. Summing in another order changes an error by less than this.
@@ -36,9 +36,13 @@ def _new_failures(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
             yield _with_cause(name, result)
 
 
+def _selection(report: SuiteReport) -> list[str]:
+    return [word for word in report.arguments if word.partition("=")[0] in SELECTORS.values()]
+
+
 def _renamed(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     """The tests that another release of the suite lacks. An engine case must never get lost."""
-    if old.suite == new.suite or (new.deselected and old.arguments != new.arguments):
+    if old.suite == new.suite or _selection(new) not in ([], _selection(old)):
         return
     cases = {result.place.engine for result in new.tests.values() if result.place}
     for name, result in old.tests.items():

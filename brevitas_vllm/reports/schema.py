@@ -21,6 +21,14 @@ Cause = Literal["values", "refusal", "engine", "error"]
 
 # How the reason begins for which a control is skipped, if its quantized cases all passed.
 CONTROL_NOT_NEEDED = "no quantized case of this control failed"
+# pytest's options that leave tests out, by its names for them. A report's `arguments` have them.
+SELECTORS = {
+    "keyword": "-k",
+    "markexpr": "-m",
+    "deselect": "--deselect",
+    "ignore": "--ignore",
+    "ignore_glob": "--ignore-glob",
+}
 # A report of `verify` has this test only if it failed, as after an edit of the config.
 CONFIG_TEST = "verify[config]"
 

@@ -13,15 +13,26 @@ _SAME: dict[str, Callable[[SuiteReport], object]] = {
     "numbers of shards": lambda report: report.shard and report.shard.count,
     "releases of brevitas-vllm": lambda report: report.suite,
     "options": lambda report: report.arguments,
-    "versions of packages": lambda report: [report.versions.get(x) for x in MAIN_PACKAGES],
+    "versions of packages": lambda report: {
+        name: version
+        for name, version in report.versions.items()
+        if name in MAIN_PACKAGES or "vllm" in name  # as a vendor's plugin has
+    },
     "tests to divide": lambda report: report.shard and report.shard.selection,
 }
 
 
 def records_at(path: Path) -> list[Path]:
     """A report's record, or those in the subfolders of a folder that has none of its own."""
-    own = record_at(path)
-    return [own] if own.exists() else sorted(path.glob(f"*/{RECORD}")) or [own]
+    own, others = record_at(path), sorted(path.glob(f"*/{RECORD}"))
+    if not own.exists():
+        return others or [own]
+    if shard := next((record for record in others if load(record).shard), None):
+        raise RefusedError(
+            f"{path} has a report of its own, and a shard's in {shard.parent}. Remove whichever is "
+            f"of an earlier run, or name {own}."
+        )
+    return [own]
 
 
 def require_current(records: Sequence[Path]) -> None:

@@ -63,6 +63,7 @@ FAILING = with_result(outcome="failed", message="at o_proj\nand more")
         (unchanged, of_a_later_release(TEST), 0, f"has renamed or dropped (1):\n  {TEST}"),
         (unchanged, of_a_later_release(CASE), 1, "Cases that vanished"),
         (unchanged, of_a_later_release(TEST, arguments=["-k=a"], deselected=1), 1, "vanished (1)"),
+        (unchanged, of_a_later_release(TEST, arguments=["--ignore=['a']"]), 1, "vanished (1)"),
         (with_result(outcome="expected"), FAILING, 1, "New failures (1)"),
         (with_result(outcome="skipped"), with_result(outcome="expected"), 1, "New failures (1)"),
         (lambda r: r.update(platform="Acme"), unchanged, 1, "fell back to the reference platform"),

@@ -64,6 +64,7 @@ def test_merged_shards_are_the_whole_run(tmp_path, capsys):
         (lambda r: r.update(suite="b"), 2, "other releases"),
         (lambda r: r.update(arguments=["--seed=1"]), 2, "other options"),
         (lambda r: r["versions"].update(vllm="9"), 2, "other versions"),
+        (lambda r: r["versions"].update({"vllm-acme": "1"}), 2, "other versions"),
         (lambda r: r.update(platform="Acme"), 2, "ran on Acme and on"),
     ],
 )
@@ -72,6 +73,12 @@ def test_shards_that_make_no_passing_run(tmp_path, capsys, change, status, print
     for command in ["merge", shards], ["compare", str(FROZEN_REPORT), shards]:
         assert main(command) == status
         assert printed in "".join(capsys.readouterr())
+
+
+def test_an_earlier_whole_report_does_not_stand_for_the_shards_beside_it(tmp_path, capsys):
+    (tmp_path / "report.json").write_bytes(FROZEN_REPORT.read_bytes())
+    assert main(["compare", str(FROZEN_REPORT), write_shards(tmp_path)]) == 2
+    assert "has a report of its own, and a shard's" in capsys.readouterr().err
 
 
 def test_a_shard_that_is_missing_or_outdated_is_named(tmp_path, capsys):
