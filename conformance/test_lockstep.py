@@ -102,6 +102,15 @@ def test_logits(engine_cache, case, assert_within_bounds):
     assert_within_bounds(engine_cache.run(case).outcome, {LOGITS, SAMPLER})
 
 
+def test_attention(engine_cache, case):
+    """Each block's attention was a site of its own. Inside a segment, its bound would be wider."""
+    outcome = engine_cache.run(case).outcome
+    compared = {each.site for each in outcome.findings if each.kind == "attention"}
+    if not compared and engine_cache.engines.platform.name != "ReferencePlatform":
+        pytest.skip("this platform has an attention layer of its own, which cannot be recorded")
+    assert len(compared) == outcome.reference.model.config.num_hidden_layers
+
+
 def test_workload(request, engine_cache, case, workload):
     """Every site, in the regime that the workload is for."""
     outcome = engine_cache.run(case).outcome

@@ -66,7 +66,7 @@ def test_a_failure_names_its_op_and_replays(engines, exported, mistral, tmp_path
 
 @pytest.mark.parametrize("fault", CASES)
 def test_a_file_of_format_1_still_replays(engines, fault):
-    file = FROZEN / f"{fault}.safetensors"
+    file = FROZEN / f"1-failures/{fault}.safetensors"
     op = load_failure(file)
     assert not op.compare(op.engine_output).ok
     assert replay(engines, file, {}).distance.ok
@@ -74,7 +74,7 @@ def test_a_file_of_format_1_still_replays(engines, fault):
 
 def test_the_command_exits_with_1_while_the_fault_is_there(capsys):
     fault = "--engine-arg=worker_extension_cls=tests.support.op_faults.attention"
-    assert main(["replay", str(FROZEN / "attention.safetensors"), fault]) == 1
+    assert main(["replay", str(FROZEN / "1-failures/attention.safetensors"), fault]) == 1
     assert "\nREPRODUCED" in capsys.readouterr().out
 
 
@@ -96,7 +96,7 @@ def with_fields(file, **changes):
     ],
 )
 def test_a_damaged_file_is_refused(tmp_path, capsys, damage, cause):
-    file = Path(shutil.copy(FROZEN / "norm.safetensors", tmp_path))
+    file = Path(shutil.copy(FROZEN / "1-failures/norm.safetensors", tmp_path))
     damage(file)
     assert main(["replay", str(file)]) == 2
     assert cause in capsys.readouterr().err

@@ -211,9 +211,9 @@ def _edited(**fields):
 WRONG_ANSWERS = {
     "always limited": (lambda _: (429, {"message": "slow"}, SOON), 2, "our rate (429): slow"),
     "crash": (lambda _: (500, b"EngineDeadError", SOON), 1, "answered 500: EngineDeadError"),
-    "web page": (lambda _: (200, b"<html>"), 2, "the body: Invalid JSON"),
+    "web page": (lambda _: (200, b"<html>"), 2, "the top level: Invalid JSON"),
     "no choice": (lambda _: (200, {"choices": []}), 2, "0 choices for 1 prompts"),
-    "text for tokens": (_edited(tokens=["the"]), 2, "choices.0.logprobs.tokens.0: String should"),
+    "text for tokens": (_edited(tokens=["the"]), 2, "choices[0].logprobs.tokens[0]: String should"),
     "no token": (_edited(tokens=[]), 2, "it has no decoded token"),
     "uneven": (_edited(token_logprobs=[]), 2, "differ in number"),
     "no likeliest": (_edited(top_logprobs=[None]), 2, "lacks log-probabilities"),

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.attention import Attention
 
 from ...lockstep.sites.attention import AttentionCall
@@ -23,7 +24,7 @@ from .base import RankRecorder, wrap_method
 _UNDERSTOOD = {
     *("num_heads", "head_size", "head_size_v", "num_kv_heads", "scale", "alibi_slopes"),
     *("per_layer_sliding_window", "attn_type", "cache_config", "quant_config", "prefix"),
-    "attn_backend",
+    *("attn_backend", "use_mm_prefix"),
 }
 
 
@@ -31,6 +32,9 @@ def keep_arguments(build: Build, layer: Any, arguments: Mapping[str, Any]) -> No
     """vLLM passes the scale and the slopes on to the back end, which stores them as it likes."""
     build(layer, arguments)
     layer.brevitas_arguments = arguments
+    # From vLLM 0.36 on, the layer's own flag is set in every model, also in one without images.
+    model = get_current_vllm_config().model_config
+    layer.brevitas_masks_images = layer.use_mm_prefix and bool(model and model.is_mm_prefix_lm)
 
 
 def _quantizers(layer: Any) -> TraceableAttention | None:
@@ -39,7 +43,7 @@ def _quantizers(layer: Any) -> TraceableAttention | None:
 
 def _is_plain(layer: Any) -> bool:
     # vLLM's subclasses change the mask, as for chunked or cross-attention.
-    if type(layer) is not Attention or layer.attn_type != "decoder" or layer.use_mm_prefix:
+    if type(layer) is not Attention or layer.attn_type != "decoder" or layer.brevitas_masks_images:
         return False
     arguments: Any = layer.brevitas_arguments
     others = (value for key, value in arguments.items() if key not in _UNDERSTOOD)

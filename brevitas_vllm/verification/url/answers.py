@@ -32,9 +32,16 @@ class _Logprobs(BaseModel):
     top_logprobs: list[dict[_Token, float] | None]
 
 
+class _Entry(BaseModel):
+    logprob: float
+
+
 class _Choice(BaseModel):
     index: int
     logprobs: _Logprobs
+    # These are vLLM's own. Each position of the prompt has its token and the likeliest ones, by id.
+    token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[Annotated[int, Field(ge=0, lt=10**9)], _Entry] | None] | None = None
 
 
 class _PromptDetails(BaseModel):
@@ -73,9 +80,26 @@ def _id(token: str) -> int:
     return int(token.removeprefix(_TOKEN_PREFIX))
 
 
-def _answer(
-    given: _Logprobs, prompt: list[int], echo: bool, top: int, cached: int | None
-) -> Answer:
+def _with_prompt(choice: _Choice, prompt: list[int]) -> _Logprobs:
+    """From 0.36 on, vLLM has the log-probabilities of an echoed prompt only in its own field."""
+    given = choice.logprobs
+    if not choice.prompt_logprobs or len(given.tokens) != len(choice.token_ids or ()):
+        return given
+    names = [f"{_TOKEN_PREFIX}{token}" for token in prompt]
+    tops = [
+        {f"{_TOKEN_PREFIX}{token}": entry.logprob for token, entry in (position or {}).items()}
+        for position in choice.prompt_logprobs
+    ]
+    own = (top.get(name) for name, top in zip(names, tops, strict=False))
+    return _Logprobs(
+        tokens=[*names, *given.tokens],
+        token_logprobs=[*own, *given.token_logprobs],
+        top_logprobs=[*tops, *given.top_logprobs],
+    )
+
+
+def _answer(choice: _Choice, prompt: list[int], echo: bool, top: int, cached: int | None) -> Answer:
+    given = _with_prompt(choice, prompt) if echo else choice.logprobs
     tokens = [*([] if echo else prompt), *map(_id, given.tokens)]
     if tokens[: len(prompt)] != prompt:
         raise ValueError("it echoes another prompt than it was sent")
@@ -104,4 +128,4 @@ def read_answers(body: bytes, prompts: Sequence[list[int]], echo: bool, top: int
     details = completion.usage.prompt_tokens_details if completion.usage else None
     cached = details.cached_tokens if details else None
     pairs = zip(choices, prompts, strict=True)
-    return [_answer(choice.logprobs, prompt, echo, top, cached) for choice, prompt in pairs]
+    return [_answer(choice, prompt, echo, top, cached) for choice, prompt in pairs]
