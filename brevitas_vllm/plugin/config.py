@@ -1,5 +1,6 @@
 """vLLM's `QuantizationConfig` for Brevitas checkpoints. It gives each layer its method."""
 
+import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 from ..checkpoint.dtypes import DTYPES
 from ..checkpoint.limits import check_limits
 from ..checkpoint.schema import BATCH_WARNING, METHOD, Manifest, parse_manifest
-from ..vllm_compat import Feature, needs
+from ..vllm_compat import Feature, needs, require
 from ..vllm_compat.versions import require_vllm
 from .served_checkpoint import ServedCheckpoint
 
@@ -48,6 +49,9 @@ class BrevitasConfig(QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BrevitasConfig":
         require_vllm()
+        # The other contracts wait for a worker, since checking them imports vLLM's layers.
+        if inspect.isabstract(cls):
+            require(Feature.SERVING)
         return cls(parse_manifest(config))
 
     def maybe_update_config(

@@ -13,6 +13,7 @@ from ..checkpoint.dtypes import DTYPES, check_device_has
 from ..checkpoint.files import QUANTIZERS, unconverted
 from ..checkpoint.hub import model_file
 from ..checkpoint.schema import METHOD
+from ..vllm_compat import Feature, is_available
 from ..vllm_compat.contracts.serving import RESOLVE_DTYPE, VERIFY_QUANTIZATION
 
 
@@ -53,5 +54,5 @@ def wrap_model_config() -> None:
     """On a vLLM that has changed either, every other model must still start."""
     if RESOLVE_DTYPE.holds():
         RESOLVE_DTYPE.wrap(_resolve_dtype)
-    if VERIFY_QUANTIZATION.holds():
+    if is_available(Feature.EXPORT_CHECK):
         VERIFY_QUANTIZATION.wrap(_verify_quantization)

@@ -59,6 +59,7 @@ class ReferencePlatform(CpuPlatform):
     @classmethod
     def get_punica_wrapper(cls) -> str:
         require(Feature.REFERENCE_LORA)
+        require(Feature.EXPERT_LORA)  # It has the contract for the tokens' slots.
         return f"{__package__}.lora.ReferencePunicaWrapper"
 
     @classmethod

@@ -7,7 +7,7 @@ its contracts on the installed vLLM, and refuses the feature if one is broken.
 Importing this package imports no vLLM.
 """
 
-from .availability import needs, obstacle, require
+from .availability import is_available, needs, obstacle, require, warn_of_loss
 from .features import Feature
 
-__all__ = ["Feature", "needs", "obstacle", "require"]
+__all__ = ["Feature", "is_available", "needs", "obstacle", "require", "warn_of_loss"]

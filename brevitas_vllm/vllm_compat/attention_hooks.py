@@ -1,11 +1,11 @@
 """The one patch of `Attention.__init__`, which the plugin, the recorder and `replay` share."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from .contracts.attention import BUILD_ATTENTION
+from .introspection import parameters_of, written_parameters
 
 # Builds an `Attention` from its arguments by name.
 Build = Callable[[Any, Mapping[str, Any]], None]
@@ -18,7 +18,10 @@ def _build_with_hooks(original: Any, layer: Any, *args: Any, **kwargs: Any) -> N
     build: Build = lambda layer, arguments: original(layer, **arguments)  # noqa: E731
     for hook in _hooks:
         build = partial(hook, build)
-    names = list(inspect.signature(original).parameters)[1:]
+    if (parameters := parameters_of(original)) is None:
+        names = written_parameters(BUILD_ATTENTION.owner(), BUILD_ATTENTION.name)
+    else:
+        names = [each.name for each in parameters[1:]]
     build(layer, dict(zip(names, args, strict=False)) | kwargs)
 
 

@@ -1,5 +1,6 @@
 """Which features the installed vLLM allows."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +14,20 @@ def obstacle(feature: Feature) -> str | None:
     """What the first of the feature's broken contracts says."""
     problems = (each.problem() for each in CONTRACTS if each.feature is feature)
     return next(filter(None, problems), None)
+
+
+@cache
+def warn_of_loss(feature: Feature, problem: str) -> None:
+    """Once, for a feature that cannot be refused or need not be."""
+    message = "This vLLM has changed what brevitas-vllm needs for %s: %s."
+    logging.getLogger("vllm.brevitas").warning(message, feature, problem)
+
+
+def is_available(feature: Feature) -> bool:
+    """Warns if it is not."""
+    if problem := obstacle(feature):
+        warn_of_loss(feature, problem)
+    return problem is None
 
 
 def require(feature: Feature) -> None:

@@ -10,7 +10,7 @@ from ..utils.patching import replaced_attributes
 from . import introspection
 from .features import Feature
 from .introspection import BY_POSITION, VARIABLE, call_problem, parameters_of, resolve, shown
-from .versions import is_among
+from .versions import is_among, is_release
 
 _wrapped: set[object] = set()
 
@@ -48,6 +48,8 @@ class Contract:
             return self._check()
         except (ImportError, AttributeError) as error:
             return f"{self.path} is gone: {error}"
+        except OSError:  # This build has no source files, so only using the name can tell.
+            return None
 
     def holds(self) -> bool:
         return self._change is None
@@ -57,7 +59,8 @@ class Contract:
         return not self.releases or is_among(self.releases)
 
     def problem(self) -> str | None:
-        return self._change if self.is_expected() else None
+        is_needed = not self.releases or (self.is_expected() and is_release())
+        return self._change if is_needed else None
 
     def _holder(self, owner: Any) -> Any:
         """The object that has the attribute, which by default is the class or module of `path`."""

@@ -30,11 +30,12 @@ class Feature(StrEnum):
     REFERENCE_RECURRENT = "recurrent layers on the reference platform"
     REFERENCE_LORA = "LoRA on the reference platform"
     REFERENCE_DRAFTS = "speculative decoding on the reference platform"
-    # Without one of the following, the engine still serves, and nothing needs to be refused.
+    # Nothing is refused for the following. docs/upgrades.md says what happens without each.
     FP8_CACHE = "the FP8 KV cache of quantized attention"
     VLLM_KERNELS = "using vLLM's own kernels"
     QUICK_STARTS = "quick starts of engines on a CPU"
     BATCH_ORDER = "recording a batch that a GPU's model runner has sorted"
+    REPLAYING_OPS = "replaying a norm or a rotary embedding"
     SAVING_CHECK = "the refusal to save packed weights"
     EXPORT_CHECK = "the refusal of an unconverted export"
 

@@ -65,6 +65,13 @@ def _definitions(owner: type | ModuleType) -> list[ast.AST]:
     ]
 
 
+def written_parameters(kind: type, method: str) -> list[str]:
+    """The positional ones after `self`, as in the source. A vendor's wrapper may hide them."""
+    members = (member for node in _definitions(kind) for member in ast.iter_child_nodes(node))
+    found = next(x for x in members if isinstance(x, ast.FunctionDef) and x.name == method)
+    return [argument.arg for argument in found.args.args[1:]]
+
+
 @cache
 def attributes_set_by(owner: type | ModuleType) -> set[str]:
     nodes = (node for definition in _definitions(owner) for node in ast.walk(definition))

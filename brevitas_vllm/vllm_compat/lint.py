@@ -4,10 +4,12 @@ It reads only our source. In the code that runs inside an engine:
 
 - A private name that its file does not define is used through its contract.
 - A name that is looked up as a string, or set on another object, is ours or has a contract.
+- A class or module of vLLM's is patched only through a contract.
 - A name of vLLM's is never assigned to directly, which would succeed although vLLM had dropped it.
 """
 
 import ast
+import re
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -17,10 +19,8 @@ from .contracts import CONTRACTS
 PACKAGE = Path(__file__).parents[1]
 _INSIDE_AN_ENGINE = "plugin", "engines", "reference_platform", "evaluation", "vllm_utils"
 # Each of these is given an object, and then the name of its attribute or new values by keyword.
-_BY_NAME = {
-    *("getattr", "hasattr", "setattr", "delattr"),
-    *("set_attributes", "replaced_attributes", "wrap_method"),
-}
+_FOR_GOOD = {"setattr", "delattr", "set_attributes", "wrap_method"}
+_BY_NAME = {*_FOR_GOOD, "getattr", "hasattr", "replaced_attributes"}
 _OTHERS = {
     "Python": "__dict__ _exit unfreeze error update itemsize",
     "torch": "_parameters _buffers _modules set_num_threads capture_begin capture_end replay",
@@ -62,6 +62,14 @@ def imported_from_vllm(tree: ast.AST) -> Iterator[tuple[ast.ImportFrom, str]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and f"{node.module}.".startswith("vllm."):
             yield from ((node, f"{node.module}:{alias.name}") for alias in node.names)
+
+
+def _modules_named(tree: ast.AST) -> Iterator[tuple[ast.AST, str]]:
+    """vLLM's modules in a plain `import`, or in a string as for `import_module`."""
+    for node in ast.walk(tree):
+        name = node.name if isinstance(node, ast.alias) else getattr(node, "value", None)
+        if isinstance(name, str) and re.fullmatch(r"vllm(\.\w+)+", name):
+            yield node, name
 
 
 def _names_as_strings(node: ast.AST) -> Iterator[ast.AST]:
@@ -123,9 +131,14 @@ class Linter:
 
     def _problems(self, tree: ast.AST) -> Iterator[tuple[ast.AST, str | None]]:
         in_file = {*_own_attributes(tree), *_methods(tree)}
-        for statement, path in imported_from_vllm(tree):
+        imports = list(imported_from_vllm(tree))
+        for statement, path in (*imports, *_modules_named(tree)):
             if any(map(_is_private, path.replace(":", ".").split("."))):
                 yield statement, f"{path} is private. Use it through a contract."
+        theirs = {path.rpartition(":")[2] for _, path in imports}
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            if _is_call_of(call, _FOR_GOOD) and (owner := ast.unparse(call.args[0])) in theirs:
+                yield call, f"This patches {owner}. Do that through a contract."
         for member, name in _private_overrides(tree, self._read):
             if name not in self._declared:
                 yield member, f"{name} overrides a private name, and has no contract."

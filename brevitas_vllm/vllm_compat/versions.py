@@ -21,6 +21,12 @@ def too_old(vllm: str) -> str | None:
     )
 
 
+def is_release() -> bool:
+    """A build between two releases may have the names of either."""
+    version = Version(installed("vllm") or "0")
+    return version >= _UNTAGGED and not version.is_devrelease
+
+
 def is_among(releases: str) -> bool:
     """Whether the installed vLLM is, given as in "<0.36". An untagged build counts as newest."""
     release = Version(Version(installed("vllm") or "0").base_version)

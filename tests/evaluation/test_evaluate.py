@@ -306,8 +306,8 @@ def test_a_layer_that_does_not_exist_is_not_kept_silently(source, tmp_path, caps
 
 
 def test_the_files_of_format_1_still_open():
-    text = (FROZEN / "evaluation.json").read_bytes()
+    text = (FROZEN / "1-evaluation/evaluation.json").read_bytes()
     report = EvaluationReport.model_validate_json(text)
     assert report.model_dump(exclude_unset=True) == json.loads(text)
     assert "agrees with Brevitas'" in table.verdict(report)
-    assert read_provenance(FROZEN).perplexity.quantized.perplexity > 1
+    assert read_provenance(FROZEN / "1-evaluation").perplexity.quantized.perplexity > 1

@@ -143,7 +143,7 @@ def converted(request, tmp_path_factory):
 def test_transformers_alone_gives_brevitas_log_probabilities(converted):
     models = {folder: model for folder, (case, model) in converted.items() if case.in_transformers}
     subprocess.run(
-        [sys.executable, ROOT / "tests/support/stock_transformers.py", *models], check=True
+        [sys.executable, "-P", ROOT / "tests/support/stock_transformers.py", *models], check=True
     )
     for folder, model in models.items():
         expected = model(TOKENS).logits.float().log_softmax(-1)

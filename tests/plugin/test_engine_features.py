@@ -18,7 +18,8 @@ from brevitas_vllm_fixtures.building import apply_plan, quantized_model
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
 from brevitas_vllm_fixtures.schemes import EMBEDDINGS, FEATURES, SCHEMES
-from tests.support.comparing import failures
+from tests.support.comparing import compared, failures
+from tests.support.scripts import exported_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 PORTABLE = {"BREVITAS_VLLM_KERNELS": "portable"}
@@ -94,6 +95,12 @@ def test_layers_like_those_of_vllm_ascend(engines, tmp_path):
     export(model, tmp_path)
     assert failures(engines, model, tmp_path, "engine_features.LikeAscend") == []
     assert "gathered over the layer's own group" in engines.log
+
+
+def test_attention_is_recorded_under_a_wrapper_that_hides_its_signature(engines, tmp_path):
+    mistral = exported_model(tmp_path, "mistral", [SCHEMES["w8a16"]])
+    found = compared(engines, mistral.model, tmp_path, "engine_features.WithAttentionWrapped")
+    assert {each.ok for each in found if each.kind == "attention"} == {True}
 
 
 def test_a_device_without_the_dtype_is_refused_unless_another_is_chosen(

@@ -28,6 +28,15 @@ class RecordsNothing(Recorder):
         """A pooling model has no logits to record."""
 
 
+class WithAttentionWrapped(Recorder):
+    def init_worker_extension(self):
+        from vllm.model_executor.layers.attention.attention import Attention
+
+        build = Attention.__init__
+        Attention.__init__ = lambda self, *args, **kwargs: build(self, *args, **kwargs)
+        Recorder.init_worker_extension(self)
+
+
 class WithTritonsDefault(Recorder):
     def init_worker_extension(self):
         del os.environ["TRITON_F32_DEFAULT"]

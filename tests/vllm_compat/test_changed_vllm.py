@@ -31,6 +31,7 @@ RENAMED = {
     "SharedExperts._stream": ("**/shared_experts.py", "shared experts"),
     "ForwardContext.is_padding": ("forward_context.py", "dynamic per-tensor scales"),
     "MoERunner.reduce_commutative": ("**/*.py", "verifying experts"),
+    "_encode_layer_name": ("**/*.py", "serving a Brevitas checkpoint"),
     "_k_scale_float": ("**/*.py", "the FP8 KV cache"),
     "max_layer_reload_bytes": ("**/*.py", "reloading weights"),
     "LoRAModelManager._create_lora_modules": ("**/*.py", "LoRA"),
@@ -38,8 +39,8 @@ RENAMED = {
     "QwenGatedDeltaNetAttention._forward_core": ("**/*.py", "recurrent layers"),
     "vllm.lora.layers.FusedMoEWithLoRA": ("**/*.py", "LoRA"),
 }
-# Only a step uses this one, and the engines here could not run any.
-ONLY_FOR_CONTRACTS = "ForwardContext.is_padding"
+# Without these, the engines here could run no step.
+ONLY_FOR_CONTRACTS = {"ForwardContext.is_padding", "_encode_layer_name"}
 
 
 def renamed_copy(folder, labels):
@@ -81,9 +82,7 @@ def test_one_renamed_name_fails_one_contract(tmp_path, label):
 
 @pytest.fixture(scope="module")
 def changed(tmp_path_factory):
-    environment = renamed_copy(
-        tmp_path_factory.mktemp("vllm"), RENAMED.keys() - {ONLY_FOR_CONTRACTS}
-    )
+    environment = renamed_copy(tmp_path_factory.mktemp("vllm"), RENAMED.keys() - ONLY_FOR_CONTRACTS)
     with Engines(600, environment) as engines:
         yield engines
 

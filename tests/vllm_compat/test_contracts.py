@@ -34,6 +34,10 @@ def test_each_private_name_has_its_reason():
     [
         ("from vllm.utils import _helper", "vllm.utils:_helper is private"),
         ("from vllm._custom_ops import gemm", "is private"),
+        ("import vllm._custom_ops as ops", "vllm._custom_ops is private"),
+        ("import_module('vllm._custom_ops')", "vllm._custom_ops is private"),
+        ("from vllm import A\nset_attributes(A, forward=ours)", "This patches A"),
+        ("from vllm import A\nwrap_method(A, 'forward', ours)", "This patches A"),
         ("module._stream = None", "_stream is private"),
         ("count = runner._count", "_count is private"),
         ("getattr(layer, '_k_scale_float', 1.0)", "_k_scale_float is private"),
@@ -102,6 +106,12 @@ def test_an_override_names_a_changed_signature(monkeypatch):
     monkeypatch.setattr("json.JSONDecoder.encode", lambda self: None)
     problem = contract.Override(Feature.LORA, theirs, ours).problem()
     assert problem == f"{theirs} now takes (self, o), and ours (self)"
+
+
+@pytest.mark.parametrize(("version", "is_broken"), [("0.35.0", True), ("0.35.1rc1.dev200", False)])
+def test_a_build_between_releases_may_lack_what_only_some_have(monkeypatch, version, is_broken):
+    monkeypatch.setattr("brevitas_vllm.vllm_compat.versions.installed", lambda _: version)
+    assert bool(contract.Contract(Feature.LORA, "os:gone", releases="<0.36").problem()) == is_broken
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ _logger = init_logger("vllm.brevitas")
 # The arguments of `Attention` that our own back end allows for.
 _PLAIN = {
     *("num_heads", "head_size", "head_size_v", "num_kv_heads", "scale", "attn_type", "prefix"),
-    *("per_layer_sliding_window", "cache_config", "quant_config"),
+    *("per_layer_sliding_window", "cache_config", "quant_config", "use_mm_prefix"),
 }
 
 

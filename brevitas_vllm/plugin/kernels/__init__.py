@@ -4,12 +4,13 @@ This package imports vLLM only inside its functions, since listing the kernels m
 """
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from ...kernels.base import Grouping, Kernel, KernelFamily
 from ...numerics.specs import ActivationSpec
 from ...numerics.tensors import PackedWeight
-from ...vllm_compat import Feature, obstacle
+from ...vllm_compat import Feature, is_available, warn_of_loss
 from .marlin import MarlinExperts, MarlinMx
 from .mixed_precision import selected_kernels
 from .scaled import Cutlass, FusedMoe
@@ -22,15 +23,15 @@ def times_folder() -> Path:
     return Path(envs.VLLM_CACHE_ROOT, "brevitas", "kernel_times")
 
 
-def _can_use_vllm() -> bool:
-    """In any other process, asking vLLM about kernels would make it settle on a platform early."""
-    if "vllm.model_executor" not in sys.modules:
-        return False
-    if problem := obstacle(Feature.VLLM_KERNELS):
-        from vllm.logger import init_logger
-
-        init_logger("vllm.brevitas").warning_once("vLLM's kernels are not used: %s.", problem)
-    return problem is None
+def _if_vllm_allows(find: Callable[[], list[type[Kernel]]]) -> list[type[Kernel]]:
+    # In any other process, asking vLLM about kernels would make it settle on a platform early.
+    if "vllm.model_executor" not in sys.modules or not is_available(Feature.VLLM_KERNELS):
+        return []
+    try:
+        return find()
+    except ImportError as error:
+        warn_of_loss(Feature.VLLM_KERNELS, str(error))
+        return []
 
 
 class VllmMixed(KernelFamily):
@@ -42,11 +43,12 @@ class VllmMixed(KernelFamily):
     def variants(
         weight: PackedWeight, input_spec: ActivationSpec | None, grouping: Grouping | None
     ) -> list[type[Kernel]]:
-        if not _can_use_vllm():
-            return []
-        if grouping:
-            return MarlinExperts.variants(weight, grouping.experts)
-        return [MarlinMx] if MarlinMx.supports(weight, input_spec) else selected_kernels(weight)
+        def find() -> list[type[Kernel]]:
+            if grouping:
+                return MarlinExperts.variants(weight, grouping.experts)
+            return [MarlinMx] if MarlinMx.supports(weight, input_spec) else selected_kernels(weight)
+
+        return _if_vllm_allows(find)
 
 
 class VllmScaled(KernelFamily):
@@ -59,4 +61,4 @@ class VllmScaled(KernelFamily):
         weight: PackedWeight, input_spec: ActivationSpec | None, grouping: Grouping | None
     ) -> list[type[Kernel]]:
         kind = FusedMoe if grouping else Cutlass
-        return [kind] if _can_use_vllm() and kind.supports(weight, input_spec) else []
+        return _if_vllm_allows(lambda: [kind] if kind.supports(weight, input_spec) else [])

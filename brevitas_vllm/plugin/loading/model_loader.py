@@ -47,9 +47,11 @@ def _quant_config_of(model: nn.Module) -> Any:
     return next(ours, get_current_vllm_config().quant_config)
 
 
-def _load_weights(load: Any, loader: Any, model: nn.Module, model_config: ModelConfig) -> None:
+def _load_weights(
+    load: Any, loader: Any, model: nn.Module, model_config: ModelConfig, *args: Any, **kwargs: Any
+) -> None:
     if model_config.quantization != METHOD:
-        load(loader, model, model_config)
+        load(loader, model, model_config, *args, **kwargs)
         return
     config = _quant_config_of(model)
     forget_missing_layers(model)
@@ -65,7 +67,7 @@ def _load_weights(load: Any, loader: Any, model: nn.Module, model_config: ModelC
     config.checkpoint.is_built = vars(model)["is_brevitas"] = True
     checked = checked_load_weights(model, config.checkpoint)
     with replaced_attributes(model, load_weights=checked):
-        load(loader, model, model_config)
+        load(loader, model, model_config, *args, **kwargs)
 
 
 def _prepare_attention(config: Any, manifest: Manifest) -> None:

@@ -14,7 +14,7 @@ from ...checkpoint.schema import METHOD
 from ...errors import RefusedError
 from ...refusals import REFUSALS
 from ...utils.patching import set_attributes
-from ...vllm_compat import Feature, obstacle
+from ...vllm_compat import Feature, is_available, obstacle
 from ...vllm_compat.contracts.running import READ_PARAMETERS, RELOAD_WEIGHTS, SLEEP
 from ..ranks import of_each_rank
 from .engine_features import check_load_format
@@ -131,6 +131,9 @@ _WRAPPERS = {
 
 def wrap_worker_methods(worker_cls: str) -> None:
     kind = resolve_obj_by_qualname(worker_cls)
+    # If vLLM has renamed one of these methods, there is nothing here in which to refuse it.
+    for feature in Feature.RELOADING, Feature.SAVING_CHECK:
+        is_available(feature)
     for contract, wrapper in _WRAPPERS.items():
         if hasattr(kind, contract.name):  # A vendor's worker need not have them all.
             contract.wrap(wrapper, kind)

@@ -27,13 +27,13 @@ _engines.call(
     "distributed_executor_backend= worker_extension_cls= enforce_eager= compilation_config= "
     "skip_tokenizer_init= language_model_only= skip_mm_profiling= enable_prefix_caching= "
     "max_model_len= max_num_seqs= max_num_batched_tokens= kv_cache_memory_bytes= "
-    "gpu_memory_utilization= nnodes= node_rank= master_addr= master_port= "
+    "gpu_memory_utilization= "
     "speculative_config= block_size= load_format=",
 )
 _engines.call(
     "vllm:SamplingParams",
     "temperature= top_k= top_p= min_p= seed= max_tokens= ignore_eos= detokenize= logprobs= "
-    "logit_bias= allowed_token_ids= prompt_logprobs= prompt_logprob_token_ids= flat_logprobs=",
+    "logit_bias= allowed_token_ids=",
 )
 _engines.mention("vllm.v1.worker.worker_base:WorkerWrapperBase.init_worker_extension")
 _engines.attributes("vllm:LLM", "llm_engine")
@@ -47,7 +47,8 @@ _engines.attributes(
 _engines.attributes("vllm.v1.core.kv_cache_manager:KVCacheManager", "block_pool")
 _engines.attributes("vllm.v1.request:Request", "num_preemptions num_output_tokens")
 _engines.attributes(
-    "vllm.config:ModelConfig", "max_model_len max_logprobs logprobs_mode get_sliding_window"
+    "vllm.config:ModelConfig",
+    "max_model_len max_logprobs logprobs_mode get_sliding_window is_mm_prefix_lm",
 )
 _engines.attributes(
     "vllm.config:SchedulerConfig",
@@ -99,11 +100,13 @@ VOCABULARY_LORA = _lora.attribute(
 _lora.attributes("vllm.lora.model_manager:LoRAModelManager", "get_adapter")
 
 _scoring = Table(Feature.SCORING)
+_scoring.attributes("vllm:SamplingParams", "prompt_logprobs prompt_logprob_token_ids flat_logprobs")
 _scoring.call("vllm:LLM.generate", "self prompts sampling_params use_tqdm=")
 _scoring.call(f"{_ENGINE}.add_request", "self request_id prompt params")
 _scoring.call(f"{_ENGINE}.has_unfinished_requests", "self")
 
 _machines = Table(Feature.SEVERAL_MACHINES)
+_machines.attributes("vllm:EngineArgs", "nnodes node_rank master_addr master_port")
 _machines.call("vllm:EngineArgs.create_engine_config", "self headless=")
 _machines.call(
     "vllm.v1.executor.multiproc_executor:MultiprocExecutor", "vllm_config monitor_workers="
@@ -112,6 +115,12 @@ _machines.call(
 _order = Table(Feature.BATCH_ORDER)
 _order.attribute("vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model_state")
 _order.attribute("vllm.v1.worker.gpu.model_runner:ExecuteModelState.input_batch")
+
+_replay = Table(Feature.REPLAYING_OPS)
+_replay.attribute(f"{LAYERS}.layernorm:RMSNorm.variance_epsilon")
+_replay.attributes(
+    f"{LAYERS}.rotary_embedding.base:RotaryEmbeddingBase", "head_size rotary_dim is_neox_style"
+)
 
 _starts = Table(Feature.QUICK_STARTS)
 YIELD_WHILE_WAITING = _starts.attribute(

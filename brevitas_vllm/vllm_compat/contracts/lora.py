@@ -41,7 +41,7 @@ BASE_MODEL = _experts.attribute(
     "vllm.lora.layers:FusedMoE3DWithLoRA._base_model",
     why="vLLM interleaves the outputs of gate and up for one model, which it knows by this name.",
 )
-TOKEN_SLOTS = _lora.attribute(
+TOKEN_SLOTS = _experts.attribute(
     f"{_PUNICA}._token_lora_indices",
     why="The public property cuts the buffer to one batch's length, which a graph would keep.",
 )

@@ -13,7 +13,7 @@ RESOLVE_DTYPE = _serving.call(
     why="vLLM settles `auto` before it asks a quantization method, and never takes float32.",
 )
 LOAD_WEIGHTS = [
-    _serving.replacement(
+    _serving.call(
         f"{LOADER}:{loader}.load_weights",
         "self model model_config",
         why="A quantization method has no hook that sees the whole model, or all of its tensors.",

@@ -18,6 +18,7 @@ from brevitas_vllm.kernels.gpu import launch
 from brevitas_vllm.kernels.gpu.matmul import TritonMatmul
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import WeightSpec
+from brevitas_vllm.vllm_compat import Feature, require
 from tests.support.kernels.imitations import fast_accumulation, machete_weights
 from tests.support.kernels.layers import CASES, E2M1, E4M3, MXFP4, UA8, W8, Case, Layer, codes_of
 from tests.support.simulated.device import GPU, SimulatedDevice
@@ -131,6 +132,8 @@ def _replace_operators(patch):
         # tests/kernels/gpu probes our own kernels, which is slow in the interpreter.
         return None if issubclass(kind, TritonMatmul) else probe(kind, *arguments)
 
+    # The contracts are about the real operators, and are checked only once.
+    require(Feature.VLLM_KERNELS)
     for name, model in OPERATORS.items():
         patch.setattr(_custom_ops, name, model)
     for module, name in (fused_moe, "invoke_fused_moe_triton_kernel"), (launch, "launch"):
