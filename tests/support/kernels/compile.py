@@ -1,8 +1,7 @@
 """`python -m tests.support.kernels.compile TARGET [--full]`: compiles a layer's kernels.
 
-The layer is 4096 x 4096.
-The GPU need not be here. It prints a line of JSON for each binary. It is a process of its own,
-because Triton cannot both interpret and compile in one.
+The layer is 4096 x 4096, and the GPU need not be here. It prints a line of JSON for each binary.
+It is a process of its own, because Triton cannot both interpret and compile in one.
 """
 
 import json

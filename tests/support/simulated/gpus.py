@@ -1,6 +1,5 @@
-"""`python -m tests.support.simulated.gpus GPU [--full] [DIR...]`
+"""`python -m tests.support.simulated.gpus GPU [--full] [DIR...]`: builds cases for an absent GPU.
 
-This builds the suite's cases for absent GPUs.
 vLLM's real CUDA or ROCm platform class is told which device it has. Each case then gets its engine
 config and its model, on the CPU, and so its back ends. None of them runs. They do not depend
 on what is quantized, so a case's control stands for it. Each DIR is a quantized model, which is
