@@ -210,7 +210,7 @@ def _load_as_if_on_a_gpu(worker):
 
     config = worker.vllm_config
     with replaced_attributes(current_platform, is_cuda_alike=lambda: True):
-        refuse_unserved_options(config, config.quant_config.checkpoint.manifest)
+        refuse_unserved_options(config, config.quant_config.checkpoint)
 
 
 @pytest.mark.full
