@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import LoadConfig
 from vllm.logger import init_logger
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
@@ -106,6 +107,17 @@ def _is_filled(model: nn.Module, name: str, mark: Tensor) -> bool:
     return not model.get_parameter(name).is_meta or get_layerwise_info(layer).load_numel > 0
 
 
+def _derived_by_mla(model: nn.Module) -> set[str]:
+    """MLA computes parameters such as `W_UV` from `kv_b_proj` after each load. No file has them."""
+    return {
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if isinstance(module, MLAAttention)
+        for name, _ in module.named_parameters(recurse=False)
+        if name.startswith("W_")
+    }
+
+
 def _check_all_parameters_are_loaded(model: nn.Module, loaded: set[str], where: str) -> None:
     """This check of vLLM's has one way to fail: it names the parameters that got no tensor."""
     try:
@@ -128,7 +140,7 @@ def _load(
         loaded = load_weights(_for_the_model(tensors, model))
         if loaded is not None:
             unreported = {name for name, mark in marks.items() if _is_filled(model, name, mark)}
-            filled = _with_aliases(loaded | unreported, parameters)
+            filled = _with_aliases(loaded | unreported | _derived_by_mla(model), parameters)
             _check_all_parameters_are_loaded(model, filled, checkpoint.model)
     return loaded
 
