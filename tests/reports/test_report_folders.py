@@ -131,11 +131,12 @@ def test_verify_writes_junit_and_no_secret(saved):
 @pytest.mark.full
 def test_an_edited_config_is_a_failed_test_and_another_checkpoint(saved, folder, tmp_path, capsys):
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    config["rope_parameters"]["rope_theta"] = 50.0
+    (folder / "config.json").write_text(json.dumps(config))
     report = shutil.copytree(saved, tmp_path / "report")
     assert not verify(folder, workloads=["short"], report=report)
-    assert "rms_norm_eps" in load(report).having("failed")[CONFIG_TEST].message
-    assert "rms_norm_eps" in ElementTree.parse(report / "junit.xml").find(".//failure").text
+    assert "rope_theta" in load(report).having("failed")[CONFIG_TEST].message
+    assert "rope_theta" in ElementTree.parse(report / "junit.xml").find(".//failure").text
     assert main(["compare", str(saved), str(report)]) == 2
     assert "other weights or another config" in capsys.readouterr().err
 

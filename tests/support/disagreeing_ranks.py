@@ -52,6 +52,9 @@ class Pair(KernelFamily):
 class InTimes(Recorder):
     def init_worker_extension(self):
         choice.kernels = lambda: (Pair, Portable)
+        # As on several machines, no rank can read the times that another has saved.
+        own = str(self.rank)
+        choice.times_of = lambda *given: timing.times_of(*given[:-1], given[-1] / own)
         timing._measure = lambda kind, *_: [1.0 if (kind is Left) == disagrees() else 2.0] * 3
         Recorder.init_worker_extension(self)
 

@@ -21,8 +21,8 @@ def loaded_weight(layer):
 
     if isinstance(layer.scheme, schemes.CompressedTensorsW8A16Fp8):
         return layer.weight.to(layer.orig_dtype) * layer.weight_scale.to(layer.orig_dtype)
-    # In this mode, vLLM dequantizes the weight in torch.
-    layer.scheme.use_batch_invariant = True
+    # Without a kernel, vLLM dequantizes the weight in torch.
+    layer.scheme.kernel = None
     schemes.compressed_tensors_wNa16.matmul_batch_invariant = lambda _, weight: weight.T
     return layer.scheme.apply_weights(layer, torch.empty(0, dtype=layer.params_dtype), None)
 

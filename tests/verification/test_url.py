@@ -153,8 +153,8 @@ def test_a_float_model_on_a_server_with_tight_limits(tmp_path):
     limits = "--max-logprobs=0", "--max-num-queued-reqs=2", "--no-enable-prefix-caching"
     flags = "--dtype=bfloat16", "--enable-prompt-tokens-details"
     with serving_tiny(tmp_path, *limits, *flags) as url:
-        verdict = verify_url(tmp_path, url, dtype="bfloat16")
-        in_float32 = verify_url(tmp_path, url, workloads=["long"])
+        verdict = verify_url(tmp_path, url)
+        in_float32 = verify_url(tmp_path, url, dtype="float32", workloads=["long"])
     print(*verdict.lines(), sep="\n")
     assert verdict.passed
     assert "turned batches away" in verdict.coverage["crowded"].summary
