@@ -106,7 +106,8 @@ def test_attention(engine_cache, case):
     """Each block's attention was a site of its own. Inside a segment, its bound would be wider."""
     outcome = engine_cache.run(case).outcome
     compared = {each.site for each in outcome.findings if each.kind == "attention"}
-    if not compared and engine_cache.engines.platform.name != "ReferencePlatform":
+    if not outcome.runs[SHORT].recordings[0].attention_layers:
+        assert engine_cache.engines.platform.name != "ReferencePlatform"
         pytest.skip("this platform has an attention layer of its own, which cannot be recorded")
     assert len(compared) == outcome.reference.model.config.num_hidden_layers
 

@@ -98,9 +98,8 @@ def _travels(path: PurePosixPath, modules: Iterable[PurePosixPath], only_pooling
     return len(path.parts) == 1 or _matches(path.parts[0], _FOLDERS)
 
 
-def _local_file(folder: Path, name: str, *, is_needed: bool) -> Path | None:
-    """A link may lead to where the weights are. Any other could publish a private file."""
-    homes = (file.resolve().parent for file in folder.glob(VISIBLE) if file.is_symlink())
+def _local_file(folder: Path, name: str, homes: Iterable[Path], *, is_needed: bool) -> Path | None:
+    """A link may lead to the weights' `homes`. Any other could publish a private file."""
     is_with_weights = any(map((folder / name).resolve().is_relative_to, homes))
     try:
         return folder / name if is_with_weights else inside(folder, name)
@@ -119,13 +118,14 @@ def companions(
     modules = _module_folders(model, revision)
     is_local = folder.is_dir()
     listed = _in_folder(folder, modules) if is_local else _on_the_hub(model, revision, modules)
+    homes = {file.resolve().parent for file in folder.glob(VISIBLE) if file.is_symlink()}
     files: dict[str, Path] = {}
     for path in sorted(map(PurePosixPath, listed)):
         if _travels(path, modules, only_pooling):
             name = str(path)
             if is_local:
                 is_needed = len(path.parts) > 1 or _matches(name, _READ_BY_LOADERS)
-                file = _local_file(folder, name, is_needed=is_needed)
+                file = _local_file(folder, name, homes, is_needed=is_needed)
             else:
                 file = model_file(model, name, revision)
             # No tokenizer is this large, so it is data, or weights in a format that is not listed.

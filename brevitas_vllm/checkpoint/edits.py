@@ -1,6 +1,7 @@
 """What Brevitas evaluated besides the tensors, and what has been edited since."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -31,7 +32,8 @@ _TOKENIZER_FILES = (
 _OTHER_FILES = "*processor_config.json", "modules.json", "sentence_*_config.json"
 FOUND_BY_NAME = *_TOKENIZER_FILES, *_OTHER_FILES
 # The others are read only if one of those names them.
-INPUT_AND_POOLING_FILES = *FOUND_BY_NAME, "*.model", "*.model.v*", "*.tiktoken", "[0-9]_*/*"
+_VOCABULARY_FILES = "*.model", "*.model.v*", "*.tiktoken"
+INPUT_AND_POOLING_FILES = *FOUND_BY_NAME, *_VOCABULARY_FILES, "[0-9]_*/*"
 # These keys of tokenizer_config.json change what a model is asked, and not a text's token ids.
 _NO_TOKEN_IDS = "chat_template", "model_max_length"
 
@@ -39,6 +41,12 @@ _NO_TOKEN_IDS = "chat_template", "model_max_length"
 def _names_in(folder: Path, patterns: Iterable[str]) -> list[str]:
     files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def has_tokenizer(names: Iterable[str]) -> bool:
+    """Whether a folder with these files has one, whole or not."""
+    patterns = *_TOKENIZER_FILES, *_VOCABULARY_FILES
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
 def _digest(file: Path) -> str:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,7 @@ class PretrainedModel:
             values.pop("auto_map", None)
             return architecture_of(config.model_type).stored.translate(values)
 
+    @cached_property
     def companions(self) -> dict[str, Path]:
         with self._loading():
             return companions(self.name, self.revision)

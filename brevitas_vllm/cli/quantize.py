@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
     calibration, evaluation = (name and Corpus(name, options.text_field) for name in inputs[2:])
     source = PretrainedModel(options.model, options.trust_remote_code, options.revision)
     with tempfile.TemporaryDirectory() as scratch, naming_lack_of_memory(_LESS_MEMORY):
-        files = source.companions()
+        files = source.companions
         model, processor, perplexity = quantize(
             source, how, calibration, evaluation, device, Path(scratch), options.keep_float
         )

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.edits import has_tokenizer
 from ..errors import RefusedError
 from ..lockstep.images import has_processor
 from .arguments import user_arguments
 from .job import Job
 
-_TOKENIZER_FILES = "tokenizer*", "tekken.json", "vocab.*", "*.model", "*.tiktoken"
 _TEXT = "The 12 Ünï cafés' menus,\n\tin 東京:  x=3.5 🙂"
 
 
@@ -69,7 +69,7 @@ def check_front_end(job: Job) -> FrontEnd:
     arguments = EngineArgs(**user_arguments(job))
     if arguments.skip_tokenizer_init:
         return FrontEnd()
-    has_own = any(any(Path(job.folder).glob(pattern)) for pattern in _TOKENIZER_FILES)
+    has_own = has_tokenizer(file.name for file in Path(job.folder).iterdir())
     if not (has_own or arguments.tokenizer):
         return FrontEnd(
             note="There is no tokenizer, so none was checked. `vllm serve` needs --tokenizer or "

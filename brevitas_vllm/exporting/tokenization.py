@@ -1,7 +1,7 @@
 """Proves that a checkpoint turns text, chats and images into the inputs that its source does."""
 
 import fnmatch
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from transformers.models.auto.processing_auto import (  # type: ignore[attr-defi
     PROCESSOR_MAPPING_NAMES,
 )
 
+from ..checkpoint.edits import has_tokenizer
 from ..checkpoint.processors import TEKKEN, load_processor, tokenizer_of
 from ..refusals import REFUSALS
 
@@ -107,10 +108,6 @@ def check_processor(name: str, config: Mapping[str, Any], *, has_processor: bool
     takes_images = config.get("vision_config") and config["model_type"] in PROCESSOR_MAPPING_NAMES
     if takes_images and not has_processor:
         raise REFUSALS["no-processor"].error(name)
-
-
-def has_tokenizer(files: Iterable[str]) -> bool:
-    return any(name.startswith(("tokenizer", "vocab", "tekken")) for name in files)
 
 
 def tokenizer_caveats(files: Collection[str]) -> Iterator[str]:

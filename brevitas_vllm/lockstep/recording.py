@@ -35,4 +35,5 @@ class Recording:
     # The kernel of each layer that a quantization method holds on this rank, and their total size.
     kernels: dict[str, str] = field(default_factory=dict)
     weight_bytes: int = 0
+    attention_layers: int = 0  # of vLLM's own class, whether or not their calls were seen
     file: MappedFile | None = None  # where the calls' tensors are, unless they are in memory

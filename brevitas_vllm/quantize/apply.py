@@ -75,7 +75,7 @@ def _try_processor(source: PretrainedModel, processor: Any) -> None:
     check_processor(source.name, config, has_processor=hasattr(processor, "image_processor"))
     with tempfile.TemporaryDirectory() as folder:
         write_config(config, Path(folder))
-        copy_companions(source.companions(), Path(folder))
+        copy_companions(source.companions, Path(folder))
         ensure_same_tokens(Path(folder), processor)
 
 
@@ -98,7 +98,7 @@ def quantize(
         from .recipe import read_recipe, run_recipe
 
         arguments = read_recipe(how, source.name)
-        if arguments[0].rotation == "fused_no_fx" and MODULES in source.companions():
+        if arguments[0].rotation == "fused_no_fx" and MODULES in source.companions:
             raise REFUSALS["rotated-pooling"].error(str(how))
     processor = source.processor()
     if processor is None and (evaluation or calibration or isinstance(how, Path)):

@@ -84,7 +84,9 @@ class Recorder:
 
     def brevitas_start_recording(self: Any) -> None:
         recorder = self._brevitas_recorder
-        recorder.recordings.append(Recording([], recorder.kernels, recorder.weight_bytes))
+        recorder.recordings.append(
+            Recording([], recorder.kernels, recorder.weight_bytes, recorder.attention_layers)
+        )
         OBSERVER.active = True
 
     def brevitas_stop_recording(self: Any) -> None:

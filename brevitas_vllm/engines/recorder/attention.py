@@ -88,6 +88,7 @@ def _watch_softmax(layer: Any, name: str, recorder: RankRecorder) -> None:
 
 def attach(recorder: RankRecorder) -> None:
     for module in recorder.model.modules():
+        recorder.attention_layers += isinstance(module, Attention)
         if (quantizers := _quantizers(module)) is not None:
             quantizers.trace_operands(recorder.add)
         if quantizers is not None and quantizers.softmax_name:

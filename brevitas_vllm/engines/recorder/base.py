@@ -27,6 +27,7 @@ class RankRecorder:
     float_layers: Sequence[FloatLayer] = ()
     kernels: dict[str, str] = field(default_factory=dict)
     weight_bytes: int = 0
+    attention_layers: int = 0
     # A draft model may share the embedding and the head, and call them after the step's logits.
     step_is_over: bool = False
     # These run after the last request of each workload, and of the last workload.

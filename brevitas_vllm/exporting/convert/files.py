@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ...checkpoint.companions import companions, copy_companions
+from ...checkpoint.edits import has_tokenizer
 from ...checkpoint.files import QUANTIZERS, inside, read_json
 from ...checkpoint.processors import is_for_mistral_common, load_processor
 from ...errors import RefusedError

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from vllm.config import LoadConfig
 from vllm.logger import init_logger
-from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
@@ -107,15 +106,16 @@ def _is_filled(model: nn.Module, name: str, mark: Tensor) -> bool:
     return not model.get_parameter(name).is_meta or get_layerwise_info(layer).load_numel > 0
 
 
-def _derived_by_mla(model: nn.Module) -> set[str]:
-    """MLA computes parameters such as `W_UV` from `kv_b_proj` after each load. No file has them."""
-    return {
-        f"{path}.{name}"
+def _derived_after_loading(model: nn.Module) -> set[str]:
+    """The parameters that were not there for the first load, as MLA's `W_UV`. No file has them."""
+    # LoRA changes a module's path, so a parameter is known by its module and its own name.
+    places = {
+        f"{path}.{name}".lstrip("."): (id(module), name)
         for path, module in model.named_modules()
-        if isinstance(module, MLAAttention)
         for name, _ in module.named_parameters(recurse=False)
-        if name.startswith("W_")
     }
+    first = vars(model).setdefault("brevitas_first_parameters", set(places.values()))
+    return {name for name, place in places.items() if place not in first}
 
 
 def _check_all_parameters_are_loaded(model: nn.Module, loaded: set[str], where: str) -> None:
@@ -137,10 +137,11 @@ def _load(
     tensors = _with_probes(_checked(tensors, checkpoint), checkpoint)
     # The probe that is named `weight` needs such a parameter to arrive at.
     with with_weight_parameters(model):
+        derived = _derived_after_loading(model)
         loaded = load_weights(_for_the_model(tensors, model))
         if loaded is not None:
             unreported = {name for name, mark in marks.items() if _is_filled(model, name, mark)}
-            filled = _with_aliases(loaded | unreported | _derived_by_mla(model), parameters)
+            filled = _with_aliases(loaded | unreported | derived, parameters)
             _check_all_parameters_are_loaded(model, filled, checkpoint.model)
     return loaded
 
