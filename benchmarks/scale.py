@@ -27,7 +27,7 @@ from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.exporting.convert.convert import convert
 from brevitas_vllm.exporting.convert.options import ConvertOptions
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.recordings.requests import Request
 from brevitas_vllm.quantize.apply import apply_preset
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 

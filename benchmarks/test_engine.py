@@ -66,8 +66,8 @@ def _write_model(folder, scheme):
 
 
 def _check(model, stored):
-    from brevitas_vllm.engines.recorder.quantized import bytes_held
     from brevitas_vllm.plugin.method import served_layers
+    from brevitas_vllm.recorder.quantized import bytes_held
 
     packed = sum(t.nbytes for layer in stored.values() for t in layer.tensors.values())
     assert packed <= sum(map(bytes_held, served_layers(model))) <= _MEMORY_LIMIT * packed

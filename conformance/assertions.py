@@ -10,16 +10,18 @@ from brevitas_vllm.lockstep.findings import Finding
 from .results import MEASURED, MismatchError
 
 _SHOWN, _SHOWN_PER_SITE = 8, 4
+# A test asks for these by their names.
+_NAMED_KINDS = "embedding", "linear", "attention operand", "quantized softmax", "logits", "sampler"
 
 
 def findings_for(findings: Sequence[Finding], layers: Collection[str]) -> Iterator[Finding]:
-    """Those of these layers, and those of any attention or experts just before one of them."""
+    """Those of these layers, and those of any other site just before one of them."""
     before: list[Finding] = []
     for finding in findings:
         # A broken recording leaves nothing to compare, and a router belongs to no layer.
         if finding.stage == "call" or finding.kind == "router":
             yield finding
-        elif finding.kind in ("attention", "experts"):
+        elif finding.kind not in _NAMED_KINDS:
             before.append(finding)
         else:
             yield from (*before, finding) if finding.site in layers else ()

@@ -24,9 +24,9 @@ from brevitas_vllm.exporting.live.float_tensors import float_tensors, stored_con
 from brevitas_vllm.exporting.live.quant_model import QuantModel, is_enabled
 from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.kernels.choice import VARIABLE
-from brevitas_vllm.lockstep.adapter_loading import with_adapters
-from brevitas_vllm.lockstep.float_reference import float_reference
-from brevitas_vllm.lockstep.reference import Reference
+from brevitas_vllm.lockstep.references.adapter_loading import with_adapters
+from brevitas_vllm.lockstep.references.float_model import float_reference
+from brevitas_vllm.lockstep.references.reference import Reference
 from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SHORT, WORKLOADS
 from brevitas_vllm.models.architectures import Layout
 from brevitas_vllm.models.implied import implied_values
@@ -34,6 +34,7 @@ from brevitas_vllm.verification.describe import describe
 from brevitas_vllm.verification.diagnosis import failures_folder
 from brevitas_vllm.verification.flags import served_dtype
 from brevitas_vllm.verification.outcome import LockstepRun
+from brevitas_vllm.verification.replay import SAVED_CHECKPOINT
 from brevitas_vllm.verification.run import default_reference, run_checkpoint, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.adapters import save_adapters
@@ -138,13 +139,16 @@ class EngineCache(ExitStack):
             case.engine_args(engines.platform.device) | dict(self._option.engine_arg),
             environment,
             device=self._option.device,
-            failures=self._failures / str(case),
+            failures=(failures := self._failures / str(case)),
         )
         try:
-            return run(engines, reference, setup)
+            outcome: LockstepRun = run(engines, reference, setup)
         except NoBackendError as error:
             # A user who names a checkpoint wants an answer, so that case fails instead.
             raise error if case.folder else pytest.skip.Exception(str(error)) from None
+        if not (case.folder or all(finding.ok for finding in outcome.findings)):
+            shutil.copytree(folder, failures / SAVED_CHECKPOINT, dirs_exist_ok=True)
+        return outcome
 
     def _with_adapters(self, case: Case, reference: Reference) -> Reference:
         if case.lora in (None, "unused"):

@@ -15,7 +15,7 @@ _FEATURES = {
     "plugin/kernels/": Feature.VLLM_KERNELS,
     "plugin/lora/": Feature.LORA,
     "plugin/": Feature.SERVING,
-    "engines/": Feature.ENGINES,
+    **dict.fromkeys(("engines/", "recorder/", "replayer/"), Feature.ENGINES),
     "evaluation/": Feature.SCORING,
     "reference_platform/draft_models": Feature.REFERENCE_DRAFTS,
     "reference_platform/speculation": Feature.REFERENCE_DRAFTS,

@@ -7,7 +7,7 @@ import torch
 
 from brevitas_vllm import RefusedError
 from brevitas_vllm.lockstep.compare import lockstep
-from brevitas_vllm.lockstep.segment_model import routing_blocks
+from brevitas_vllm.lockstep.references.runner import routing_blocks
 from brevitas_vllm.lockstep.sites.logits import LOGITS
 from brevitas_vllm.lockstep.sites.router import rows_routed_to
 from brevitas_vllm.lockstep.sites.sampler import SAMPLER
@@ -91,7 +91,7 @@ def test_rows(engine_cache, case, row, assert_within_bounds):
     run = engine_cache.run(case)
     layers = run.layers_of(row)
     if row == "float":
-        # These layers are not in the manifest. They are part of the segments between the others.
+        # These layers are not in the manifest. They are part of the ops between the others.
         assert layers
         assert not layers & run.checkpoint.layers.keys()
         layers = {*run.checkpoint.layers, LOGITS}
@@ -103,7 +103,7 @@ def test_logits(engine_cache, case, assert_within_bounds):
 
 
 def test_attention(engine_cache, case):
-    """Each block's attention was a site of its own. Inside a segment, its bound would be wider."""
+    """Each block's attention was a site of its own. As part of the next op, its bound is wider."""
     outcome = engine_cache.run(case).outcome
     compared = {each.site for each in outcome.findings if each.kind == "attention"}
     if not outcome.runs[SHORT].recordings[0].attention_layers:

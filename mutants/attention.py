@@ -55,7 +55,7 @@ ATTENTION_MUTANTS: dict[str, Mutant] = {
         _PLUGIN,
         '{**arguments, "scale": 1.0}',
         "dict(arguments)",
-        at=r".*\.0\.self_attn\.o_proj, .*: input",
+        at=r".*\.0\.self_attn\.attn, .*: output",
     ),
     "keys_not_rotated": Mutant(
         _KIND,

@@ -40,6 +40,6 @@ LORA_MUTANTS: dict[str, Mutant] = {
         "plugin/lora/manager.py",
         "forward(ids.flatten())",
         "forward(ids)",
-        at=r"model\.layers\.0\.self_attn\.q_proj, .*: input",
+        at=r".* before model\.layers\.0\.input_layernorm, .*: input",
     ),
 }

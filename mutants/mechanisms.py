@@ -16,8 +16,8 @@ _ACTIVATIONS = "numerics/expert_activations.py"
 _ATTENTION, _SCANS = "reference_platform/attention.py", "reference_platform/recurrent.py"
 _ROUTING = "vllm/model_executor/layers/fused_moe/router/grouped_topk_router.py"
 _ROWS = "stored, rows = self._as_stored(logical.layer, suffix, sources[outputs] - first_row)"
-_AFTER_ATTENTION, _AFTER_SCAN = r".*\.o_proj, .*: input", r".*\.out_proj, .*: input"
-_AFTER_ACTIVATION = r".*experts\.\d\.down_proj, .*: input"
+_AT_ATTENTION, _AT_SCAN = r".*\.attn, .*: output", "the recurrent scan before "
+_AT_ACTIVATION = r"the activation before .*experts\.\d\.down_proj"
 _ROUTER = r"the router of block \d, .*: "
 
 MECHANISM_MUTANTS: dict[str, Mutant] = {
@@ -30,7 +30,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
             "if shard_id and isinstance(shard_id[0], tuple):",
             "    row_of_output[gets_a_row] = row_of_output[0] + gets_a_row.nonzero()[:, 0]",
         ),
-        at=_AFTER_SCAN,
+        at=_AT_SCAN,
     ),
     "shared_group_split_between_ranks": Mutant(
         "Section",
@@ -61,7 +61,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         at=r".*\.[qk]_proj, .*: output",
     ),
     "gelu_experts_use_erf": Mutant(
-        "Activation", GEMMA4_MOE, _ACTIVATIONS, '"tanh")', '"none")', at=_AFTER_ACTIVATION
+        "Activation", GEMMA4_MOE, _ACTIVATIONS, '"tanh")', '"none")', at=_AT_ACTIVATION
     ),
     "expert_not_clamped": Mutant(
         "Activation",
@@ -69,10 +69,10 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         _ACTIVATIONS,
         "if self.limit is None:",
         "if True:",
-        at=_AFTER_ACTIVATION,
+        at=_AT_ACTIVATION,
     ),
     "relu_not_squared": Mutant(
-        "Activation", NEMOTRON, _ACTIVATIONS, "relu(x).square()", "relu(x)", at=_AFTER_ACTIVATION
+        "Activation", NEMOTRON, _ACTIVATIONS, "relu(x).square()", "relu(x)", at=_AT_ACTIVATION
     ),
     "expert_bias_dropped": Mutant(
         "Experts",
@@ -104,7 +104,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         "vllm/model_executor/models/gemma4.py",
         "x = x * self.scale.to(x.dtype)",
         "pass",
-        at=f"{_ROUTER}input",
+        at=f".* before {_ROUTER}input",
     ),
     "latent_experts_routed_by_softmax": Mutant(
         "Routing",
@@ -120,7 +120,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         _ATTENTION,
         "logits_soft_cap, sinks",
         "logits_soft_cap, None",
-        at=_AFTER_ATTENTION,
+        at=_AT_ATTENTION,
     ),
     "soft_cap_ignored": Mutant(
         "Attention",
@@ -128,7 +128,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         _ATTENTION,
         "logits_soft_cap, sinks",
         "None, sinks",
-        at=_AFTER_ATTENTION,
+        at=_AT_ATTENTION,
     ),
     "shared_cache_lacks_a_token": Mutant(
         "Attention",
@@ -136,10 +136,10 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         _ATTENTION,
         "is_far = behind >= (self._window or length)",
         "is_far = behind >= (self._window or length - (self._shares_cache and length > 1))",
-        at=r".*\.2\.self_attn\.o_proj, .*: input",
+        at=r".*\.2\.self_attn\.attn, .*: output",
     ),
     "image_attends_causally": Mutant(
-        "Attention", GEMMA3, _ATTENTION, "images.get(request, [])", "[]", at=_AFTER_ATTENTION
+        "Attention", GEMMA3, _ATTENTION, "images.get(request, [])", "[]", at=_AT_ATTENTION
     ),
     "decode_forgets_the_state": Mutant(
         "State",
@@ -147,7 +147,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         _SCANS,
         "if chunk.is_first else state",
         "if chunk.is_first or chunk.count == 1 else state",
-        at=_AFTER_SCAN,
+        at=_AT_SCAN,
     ),
     "state_stored_in_bf16": Mutant(
         "State",
@@ -155,7 +155,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         _SCANS,
         "states[chunk.blocks[back]] = state",
         "states[chunk.blocks[back]] = state.bfloat16()",
-        at=_AFTER_SCAN,
+        at=_AT_SCAN,
     ),
     "chunk_forgets_the_convolution": Mutant(
         "State",
@@ -163,7 +163,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         _SCANS,
         "if chunk.is_first else before",
         "if chunk.is_first or chunk.count > 1 else before",
-        at=_AFTER_SCAN,
+        at=_AT_SCAN,
     ),
     "cache_hit_starts_without_its_state": Mutant(
         "Regime",
@@ -171,7 +171,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         "vllm/v1/worker/cpu/model_states/mamba_hybrid.py",
         "new_req_data.num_computed_tokens - 1",
         "-1",
-        at=_AFTER_SCAN,
+        at=_AT_SCAN,
         workload="prefix",
     ),
     "rejected_drafts_stay_in_the_state": Mutant(
@@ -180,7 +180,7 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         _SCANS,
         "states[chunk.blocks[rejected]]",
         "states[chunk.blocks[0]]",
-        at=_AFTER_SCAN,
+        at=_AT_SCAN,
         workload="speculative",
     ),
 }

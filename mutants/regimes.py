@@ -13,15 +13,12 @@ _RUNNER, _SAMPLER = f"{_WORKER}standalone_model_runner.py", f"{_WORKER}sampler.p
 _MATMUL = "kernels/cpu/matmul.py"
 _HASH = "hash_function((parent_block_hash, curr_block_token_ids_tuple, extra_keys))"
 _ATTENTION = r".*\.attn, .*: output"
+_ROTARY = r"the rotary embedding before the queries of model\.layers\.0\."
 _NEVER_COMPUTED = "tokens, .*: call, cached tokens that were never computed"
 
 
 def _in(workload: str, case: str, file: str, old: str, new: str, at: str) -> Mutant:
     return Mutant("Regime", case, file, old, new, at=at, workload=workload)
-
-
-def _op(name: str) -> str:
-    return f".*: input, relative.* Op by op, the cause is the {name}"
 
 
 REGIME_MUTANTS: dict[str, Mutant] = {
@@ -31,7 +28,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         f"{_LAYERS}rotary_embedding/base.py",
         "t = torch.arange(self.max_position_embeddings, dtype=torch.float)",
         "t = torch.arange(self.max_position_embeddings).half().float()",
-        _op("rotary embedding of block 0"),
+        _ROTARY,
     ),
     "yarn_stops_at_original_length": _in(
         "long",
@@ -39,7 +36,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         f"{_LAYERS}rotary_embedding/deepseek_scaling_rope.py",
         "self.scaling_factor,\n            dtype=torch.float32,\n        )",
         "self.scaling_factor).clamp(max=self.max_position_embeddings).float()",
-        r".*\.0\.self_attn\.o_proj, .*: input, .* from position 1025 on",
+        f"{_ROTARY}.* from position 1025 on",
     ),
     "window_one_token_too_wide": _in(
         "long",
@@ -71,7 +68,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         f"{_LAYERS}activation.py",
         "return F.silu(x[..., :d]) * x[..., d:]",
         "return F.silu(x[..., :d]) * x[..., d:] * (torch.arange(len(x)) < 1024)[:, None]",
-        _op(r"activation model\.layers\.0\.mlp\.act_fn"),
+        r"the activation before model\.layers\.0\.mlp\.down_proj",
     ),
     "large_norm_in_bfloat16": _in(
         "crowded",
@@ -79,7 +76,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         f"{_LAYERS}layernorm.py",
         "return ir.ops.rms_norm(\n                x,",
         "return ir.ops.rms_norm(x.bfloat16().to(x.dtype) if 128 < len(x) <= 512 else x,",
-        _op(r"norm model\.layers\.0\.input_layernorm"),
+        r"model\.layers\.0\.input_layernorm, .*: output",
     ),
     "large_all_reduce_in_bfloat16": _in(
         "crowded",
@@ -88,7 +85,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         "        if self.use_custom_op_call:\n            return torch.ops.vllm.all_reduce(",
         "        input_ = input_.bfloat16().float() if input_.shape[-2] > 768 else input_\n"
         "        if self.use_custom_op_call:\n            return torch.ops.vllm.all_reduce(",
-        _op("all-reduce"),
+        "all-reduce 1 after the embedding, .*: output",
     ),
     "logits_of_64_requests_at_most": _in(
         "crowded",

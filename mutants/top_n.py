@@ -7,7 +7,7 @@ five likeliest. Nothing after that counts, and no value is compared.
 import torch
 
 from brevitas_vllm.engines.job import Job, just
-from brevitas_vllm.lockstep.requests import Request, Sampling, random_requests
+from brevitas_vllm.lockstep.recordings.requests import Request, Sampling, random_requests
 from brevitas_vllm_conformance.results import MismatchError
 
 # As in vLLM's tests of its models, which have eight prompts.

@@ -18,11 +18,11 @@ from pathlib import Path
 import torch
 
 import brevitas_vllm
+from brevitas_vllm import Report
 from brevitas_vllm.errors import EngineError, RefusedError
+from brevitas_vllm.lockstep.workloads import SERVER_WORKLOADS
 from brevitas_vllm.utils.garbage import collect_less_often
-from brevitas_vllm.verification.url.verdict import ServerVerdict
-from brevitas_vllm.verification.url.verify import verify_url
-from brevitas_vllm.verification.url.workloads import SERVER_WORKLOADS
+from brevitas_vllm.verification.server.verify import verify_url
 from brevitas_vllm_conformance.cases import Case, cases_for
 from brevitas_vllm_fixtures.case_models import build_weight_only
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
@@ -73,7 +73,7 @@ def _checkpoint(model: Case, scratch: Path) -> Path:
     return folder
 
 
-def _verdict(folder: Path, url: str, mutant: Mutant | None) -> ServerVerdict:
+def _verdict(folder: Path, url: str, mutant: Mutant | None) -> Report:
     """A workload is judged alone, so if one fails, the whole run would, and is not needed."""
     if mutant and mutant.workload in (None, *SERVER_WORKLOADS):
         verdict = verify_url(folder, url, workloads=[mutant.workload or "long"])
@@ -104,7 +104,7 @@ def _outcome(case: Case, mutant: Mutant | None, scratch: Path) -> tuple[str, str
         except (EngineError, RefusedError) as error:
             return _ERROR, str(error)
     if verdict.failures:
-        return CAUGHT, str(max(verdict.failures, key=lambda finding: finding.distance.share))
+        return CAUGHT, str(max(verdict.failed, key=lambda finding: finding.distance.share))
     closest = max(finding.distance.share for finding in verdict.findings)
     details = f"{closest:.0%} of a bound; {verdict.sensitivity}"
     return PASSES if verdict.passed else _INCONCLUSIVE, details

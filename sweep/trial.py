@@ -20,12 +20,11 @@ from brevitas_vllm.engines.node import Node
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
-from brevitas_vllm.lockstep.float_reference import float_reference
-from brevitas_vllm.lockstep.reference import Reference
+from brevitas_vllm.lockstep.references.float_model import float_reference
+from brevitas_vllm.lockstep.references.reference import Reference
 from brevitas_vllm.models.implied import implied_values
 from brevitas_vllm.quantize.apply import apply_preset
 from brevitas_vllm.utils.patching import replaced_attributes
-from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 
@@ -95,7 +94,7 @@ class _Trial:
 
     def _lockstep(self, reference: Reference, folder: Path, tp: int) -> Failure | None:
         setup = Setup(folder, tp, engine_args=_ENGINE_ARGS)
-        report = Report(run_lockstep(self._engines, reference, setup))
+        report = run_lockstep(self._engines, reference, setup).report()
         print(report, *report.failures, sep="\n")
         causes = [*report.failures, "The workload did not reach its regime."]
         return None if report.passed else Failure("findings", one_line(causes[0]))

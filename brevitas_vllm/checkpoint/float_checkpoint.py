@@ -1,7 +1,10 @@
 """An ordinary transformers checkpoint, which is not quantized."""
 
+import tempfile
+import weakref
 from collections.abc import Mapping
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,8 @@ from .pretrained import DAMAGED_MODEL, PretrainedModel
 from .schema import Layer
 
 OLDER_WEIGHTS = "pytorch_model*.bin"
+# `verify` holds no model with more weights than this in memory, and keeps only some of its rows.
+LARGE_MODEL = 1 << 25
 
 
 def _is_decoder_only(config: Mapping[str, Any]) -> bool:
@@ -73,5 +78,12 @@ class FloatCheckpoint:
         return list(self.headers)
 
     def load_model(self, dtype: torch.dtype | None = None) -> Any:
+        """A large model's weights stay in their files, and are read as they are needed."""
+        model, dtype = PretrainedModel(str(self.folder)), dtype or self.dtype
         # Both vLLM and transformers skip tensors that only training or speculation needs.
-        return PretrainedModel(str(self.folder)).load(dtype or self.dtype, allow_unused=True)
+        if sum(prod(each.shape) for each in self.headers.values()) <= LARGE_MODEL:
+            return model.load(dtype, allow_unused=True)
+        converted = tempfile.TemporaryDirectory()
+        loaded = model.load(dtype, allow_unused=True, offload_to=Path(converted.name))
+        weakref.finalize(loaded, converted.cleanup)
+        return loaded

@@ -1,6 +1,7 @@
 """Loads a float model with transformers, for `quantize` and for `verify`."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ..models.configs import Config
 from ..models.names import block_of
 from ..models.offloading import Offloaded, share_tied_weights
 from ..models.preparation import prepare
+from ..utils.patching import replaced_attributes
 from .companions import companions
 from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
 from .limits import check_limits
@@ -99,7 +101,9 @@ class PretrainedModel:
         transformers has to convert, such as experts.
         """
         on_disk = {"device_map": {"": "disk"}, "offload_folder": offload_to} if offload_to else {}
-        with self._loading() as config:
+        # accelerate would warn the user of the offloading that is asked for here.
+        quiet = replaced_attributes(logging.getLogger("accelerate.big_modeling"), disabled=True)
+        with self._loading() as config, quiet:
             model, info = auto_class(config).from_pretrained(
                 self.name,
                 config=config,

@@ -9,9 +9,11 @@ from .output import print_lines
 
 
 def add_parser(commands: Any) -> None:
-    parser = commands.add_parser("replay", help="run the op of a failure again, with no model")
+    parser = commands.add_parser("replay", help="run the op of a failure again")
     parser.add_argument("file", type=Path, metavar="FILE", help="as `verify` or the suite saved it")
     parser.add_argument("--engine-arg", **ENGINE_ARG)
+    parser.add_argument("--checkpoint", metavar="DIR", help="for a failure that needs the model")
+    parser.add_argument("--lora", action="append", default=[], metavar="DIR", help="its adapters")
     parser.set_defaults(run=run)
 
 
@@ -20,6 +22,8 @@ def run(options: argparse.Namespace) -> int:
     from ..verification.replay import replay
 
     with Engines() as engines:
-        replayed = replay(engines, options.file, dict(options.engine_arg))
+        replayed = replay(
+            engines, options.file, dict(options.engine_arg), options.checkpoint, options.lora
+        )
     print_lines(str(replayed).split("\n"))
-    return 0 if replayed.distance.ok else 1
+    return int(replayed.is_reproduced)

@@ -14,6 +14,7 @@ _NOT_WITH_URL = {
     "tp": _STARTED,
     "config": _STARTED,
     "engine_arg": _STARTED,
+    "blocks": "A server computes them all",
     "lora": "An adapter is compared only in lockstep, so leave one of them out",
     "report": "Its files are those of lockstep, so save the printed verdict instead",
 }
@@ -47,6 +48,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--accept", **LIST, help="config: verify the model as edited, since it was exported"
     )
+    parser.add_argument(
+        "--blocks", metavar="LIST", help="load and compare only these, as in 0,15,30-31"
+    )
     parser.add_argument("--revision", help="of a checkpoint on Hugging Face")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of prompts and draws")
     parser.add_argument("--report", metavar="DIR", help="write the report and any failures there")
@@ -68,7 +72,7 @@ def _check_server(options: argparse.Namespace) -> int:
         if getattr(options, name) not in (None, []):
             raise RefusedError(f"--{name.replace('_', '-')} cannot go with --url. {instead}.")
 
-    from ..verification.url.verify import verify_url
+    from ..verification.server.verify import verify_url
 
     verdict = verify_url(
         options.checkpoint,
@@ -106,6 +110,7 @@ def run(options: argparse.Namespace) -> int:
         report=options.report,
         lora=options.lora,
         accept=options.accept,
+        blocks=options.blocks,
     )
     print_lines(str(report).split("\n"))
     return 0 if report.passed else 1

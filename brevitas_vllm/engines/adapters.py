@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..lockstep.requests import AdapterRequest
+from ..lockstep.recordings.requests import AdapterRequest
 from ..refusals import REFUSALS
 from ..vllm_compat import Feature, require
 

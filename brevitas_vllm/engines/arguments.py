@@ -9,7 +9,7 @@ import yaml
 
 from ..checkpoint.files import read_json, refuse_pattern
 from ..errors import RefusedError
-from ..lockstep.images import has_processor
+from ..lockstep.recordings.images import has_processor
 from ..lockstep.workloads.base import EngineFacts, long_length, position_limits
 from .job import ConfigFacts, ConfigFile, Job
 
@@ -88,7 +88,7 @@ def config_facts(file: ConfigFile) -> ConfigFacts:
 
 def _loads_vision_tower(job: Job) -> bool:
     """For a Brevitas checkpoint, the tower is loaded as in `vllm serve`, to show that it loads."""
-    if job.float_layers:
+    if any(each.layer.kind != "head" for each in job.float_layers):
         return job.has_image
     # An exported mllama has a processor but no tower.
     folder = Path(job.folder)
@@ -135,7 +135,7 @@ def engine_arguments(job: Job) -> dict[str, Any]:
     arguments = {
         # Even one rank gets a worker process, so that no engine leaves state in this process.
         "distributed_executor_backend": "mp",
-        "worker_extension_cls": f"{__package__}.recorder.Recorder",
+        "worker_extension_cls": "brevitas_vllm.recorder.Recorder",
         "enforce_eager": True,
         "skip_tokenizer_init": not takes_images,
         "language_model_only": not takes_images,

@@ -7,11 +7,10 @@ cache blocks, as other requests would, so that one engine can run every workload
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import count, pairwise
-from os.path import commonprefix
+from itertools import count
 from typing import Any
 
-from ..lockstep.requests import Request
+from ..lockstep.recordings.requests import Request
 from ..lockstep.workloads.base import EngineFacts, Plan
 from ..utils.patching import replaced_attributes
 from .adapters import load_adapter, lora_request
@@ -67,13 +66,6 @@ class _CacheSqueeze:
         self._held = []
 
 
-def fewest_tokens(plan: Plan) -> int:
-    """How many tokens the model runs, even if the cache answers every shared prefix."""
-    prompts = sorted(request.tokens for request in plan.requests)
-    shared = sum(len(commonprefix(pair)) for pair in pairwise(prompts))  # noqa: RUF071
-    return sum(len(each.tokens) + each.max_tokens - 1 for each in plan.requests) - shared
-
-
 def run_plan(llm: Any, plan: Plan, facts: EngineFacts, banned: Sequence[int]) -> dict[str, Request]:
     """Returns the requests with their answers, by the scheduler's ids."""
     engine, scheduler = llm.llm_engine, scheduler_of(llm)
@@ -105,7 +97,7 @@ def run_plan(llm: Any, plan: Plan, facts: EngineFacts, banned: Sequence[int]) ->
 
 def take_recordings(llm: Any) -> list[tuple[bytes, str]]:
     """The tensors come in messages too, so that ranks on other machines need no shared disk."""
-    recordings = llm.collective_rpc("brevitas_take_recordings")
+    recordings = llm.collective_rpc("brevitas_take_recording")
     files = [tempfile.NamedTemporaryFile(delete=False) for _ in recordings]  # noqa: SIM115
     left = True
     while left:

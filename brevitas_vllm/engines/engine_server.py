@@ -20,17 +20,16 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import RefusedError
-from ..lockstep.requests import Request
 from ..reference_platform import VARIABLE
 from ..utils.garbage import collect_less_often
 from ..utils.patching import replaced_attributes, temporary_environment
 from ..vllm_compat import Feature, obstacle, require
 from ..vllm_compat.contracts.engines import RUN_IN_SUBPROCESS, YIELD_WHILE_WAITING
 from .arguments import engine_arguments, engine_facts
-from .driver import fewest_tokens, run_plan, scheduler_of, take_recordings
+from .driver import run_plan, scheduler_of, take_recordings
 from .failures import FOLDER_VARIABLE, engine_failure, failure_of
 from .heartbeat import beating
-from .job import RECORDED_VARIABLE, Job, PackedResult, Platform, Progress
+from .job import RECORDED_VARIABLE, Job, JobResult, Platform, Progress, RecordedWorkload
 
 
 def find_platform() -> Platform:
@@ -56,7 +55,7 @@ def _import_before_forking(platform: Platform) -> None:
     from ..kernels.cpu.panels import loops
 
     modules = ["plugin.embedding", "plugin.experts", "plugin.linear", "plugin.loading.model_loader"]
-    modules += ["engines.recorder"]
+    modules += ["recorder"]
     features = [Feature.SERVING, Feature.EXPERTS, Feature.RECORDING_EXPERTS]
     if platform.name == "ReferencePlatform":
         modules += ["reference_platform.worker"]
@@ -78,38 +77,36 @@ def _import_before_forking(platform: Platform) -> None:
     gc.unfreeze = lambda: None
 
 
-def _run_workloads(llm: Any, job: Job, progress: Callable[[str], None]) -> PackedResult:
-    facts = engine_facts(llm.llm_engine.vllm_config, scheduler_of(llm))
-    plans = {name: planner(facts) for name, planner in job.workloads.items()}
-    tokens = sum(fewest_tokens(plan) for plan in plans.values() if not isinstance(plan, str))
-    llm.collective_rpc("brevitas_expect", args=(job.float_layers, job.ops_in_step, tokens))
-    requests: dict[str, dict[str, Request] | str] = {}
-    for name, plan in plans.items():
-        if isinstance(plan, str):
-            requests[name] = plan
+def _run_workloads(llm: Any, job: Job, tell: Callable[[Any], None]) -> JobResult:
+    facts, left_out = engine_facts(llm.llm_engine.vllm_config, scheduler_of(llm)), {}
+    llm.collective_rpc("brevitas_expect", args=(job.float_layers, job.sampling))
+    for name, planner in job.workloads.items():
+        if isinstance(plan := planner(facts), str):
+            left_out[name] = plan
             continue
-        progress(f"Running the workload {name}")
+        tell(Progress(f"Running the workload {name}"))
         llm.collective_rpc("brevitas_start_recording")
-        requests[name] = run_plan(llm, plan, facts, job.banned_tokens)
+        requests = run_plan(llm, plan, facts, job.banned_tokens)
         llm.collective_rpc("brevitas_stop_recording")
-    return PackedResult(facts, requests, take_recordings(llm))
+        tell(RecordedWorkload(name, facts, requests, take_recordings(llm)))
+    return JobResult(facts, left_out)
 
 
-def _run(job: Job, workers: list[Any], progress: Callable[[str], None]) -> PackedResult:
+def _run(job: Job, workers: list[Any], tell: Callable[[Any], None]) -> JobResult:
     """Adds vLLM's worker processes to `workers`, so that the caller can see how they ended."""
     import vllm
 
-    progress("Starting the engine")
+    tell(Progress("Starting the engine"))
     llm = vllm.LLM(**engine_arguments(job))
     workers += multiprocessing.active_children()
     try:
         result = job.script(llm) if job.script else None
-        return replace(_run_workloads(llm, job, progress), script_result=result)
+        return replace(_run_workloads(llm, job, tell), script_result=result)
     finally:
         llm.llm_engine.engine_core.shutdown()
 
 
-def _follow(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
+def _follow(job: Job, requests: "Connection[Any, Any]") -> None:
     """What `vllm serve --headless` does on a further node, on its own copy of the checkpoint."""
     require(Feature.SEVERAL_MACHINES)
     from vllm import EngineArgs
@@ -122,7 +119,6 @@ def _follow(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any
         arguments = EngineArgs(**engine_arguments(replace(job, folder=folder)))
         config = arguments.create_engine_config(headless=True)
         executor = MultiprocExecutor(config, monitor_workers=False)
-        answers.send("started")
         requests.recv()
         executor.shutdown()
 
@@ -147,6 +143,11 @@ def _environment(job: Job, failures: str) -> dict[str, str]:
 
 
 def _answer(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any, Any]") -> None:
+    def tell(message: Progress | RecordedWorkload) -> None:
+        answers.send(message)
+        if isinstance(message, RecordedWorkload):
+            requests.recv()
+
     workers: list[Any] = []
     with (
         tempfile.TemporaryDirectory() as failures,
@@ -156,9 +157,9 @@ def _answer(job: Job, requests: "Connection[Any, Any]", answers: "Connection[Any
     ):
         try:
             if job.engine_args.get("node_rank"):
-                _follow(job, requests, answers)
+                _follow(job, requests)
             else:
-                answers.send(_run(job, workers, lambda text: answers.send(Progress(text))))
+                answers.send(_run(job, workers, tell))
         except Exception as error:
             answers.send(engine_failure(error, Path(failures), list(_deaths(workers))))
 

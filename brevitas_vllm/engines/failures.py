@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import wraps
 from pathlib import Path
@@ -96,8 +97,10 @@ def reporting_failures(method: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             # vLLM may end this process at any moment, so the file appears only once it is whole.
             file = Path(os.environ[FOLDER_VARIABLE], str(os.getpid()))
-            file.write_text(json.dumps(asdict(failure_of(error))), encoding="utf-8")
-            file.replace(file.with_suffix(".json"))
+            # A worker on another machine has no such folder, and its log has to tell.
+            with suppress(FileNotFoundError):
+                file.write_text(json.dumps(asdict(failure_of(error))), encoding="utf-8")
+                file.replace(file.with_suffix(".json"))
             raise
 
     return call

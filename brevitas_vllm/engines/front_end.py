@@ -8,7 +8,7 @@ from typing import Any
 
 from ..checkpoint.edits import has_tokenizer
 from ..errors import RefusedError
-from ..lockstep.images import has_processor
+from ..lockstep.recordings.images import has_processor
 from .arguments import user_arguments
 from .job import Job
 

@@ -8,8 +8,9 @@ from typing import Any, Literal
 import torch
 
 from ..checkpoint.schema import Layer
-from ..lockstep.engine_run import EngineRun
-from ..lockstep.requests import Request
+from ..lockstep.recordings.engine_run import EngineRun
+from ..lockstep.recordings.requests import Request
+from ..lockstep.recordings.sampling import RowSampling
 from ..lockstep.workloads.base import EngineFacts, Plan
 
 # A worker must know what to record before it compiles the model, so this goes in a variable.
@@ -85,7 +86,7 @@ class Job:
     banned_tokens: Sequence[int] = ()
     recorded: Recorded = "quantized"
     float_layers: Sequence[FloatLayer] = ()
-    ops_in_step: int | None = None  # In this step, the ops between the sites are recorded too.
+    sampling: RowSampling | None = None  # Without it, every row is recorded.
     # It is given the started `vllm.LLM` before any workload. Pickle must be able to name it.
     script: Callable[[Any], Any] | None = None
 
@@ -98,20 +99,19 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class PackedResult:
-    """A job's result as the engine server sends it. The caller takes the files over."""
+class RecordedWorkload:
+    """The engine server sends this, and waits for the caller before it runs the next workload."""
 
+    name: str
     facts: EngineFacts
-    # For each workload, its answered requests by the scheduler's ids, or why it could not run.
-    requests: Mapping[str, Mapping[str, Request] | str]
-    # For each rank, its recordings of the workloads that ran, and the file that has their tensors.
+    requests: Mapping[str, Request]  # with their answers, by the scheduler's ids
+    # For each rank, its recording and the file that has the tensors. The caller takes that over.
     recordings: Sequence[tuple[bytes, str]]
-    script_result: Any = None
 
 
 @dataclass(frozen=True)
 class JobResult:
     facts: EngineFacts
-    runs: Mapping[str, EngineRun]
-    left_out: Mapping[str, str]  # why each of the other workloads could not run
+    left_out: Mapping[str, str]  # why each workload that did not run could not
     script_result: Any = None
+    runs: Mapping[str, EngineRun] = field(default_factory=dict)

@@ -98,14 +98,18 @@ class Node:
         self._output.close()
 
 
-def answers(nodes: Sequence[Node], timeout: float, progress: Callable[[str], None]) -> list[Any]:
-    """One answer from each node. Raises as soon as one fails, since the others would wait.
+def answers(
+    nodes: Sequence[Node], timeout: float, progress: Callable[[str], None], count: int = 1
+) -> list[Any]:
+    """An answer from each of the first `count` nodes.
 
+    It raises as soon as any node fails, since the others would wait.
     `timeout` is how long all may be silent. Any message or heartbeat begins it again.
     """
     deadline = time.monotonic() + timeout
     received: dict[Any, Any] = {}
-    while waiting := {node.connection: node for node in nodes if node.connection not in received}:
+    while any(node.connection not in received for node in nodes[:count]):
+        waiting = {node.connection: node for node in nodes if node.connection not in received}
         ready = wait(list(waiting), _SECONDS_BETWEEN_LOOKS)
         have_worked = [node.has_worked() for node in nodes]
         if ready or any(have_worked):
@@ -120,4 +124,4 @@ def answers(nodes: Sequence[Node], timeout: float, progress: Callable[[str], Non
                 progress(answer.text)
             else:
                 received[own] = answer
-    return [received[node.connection] for node in nodes]
+    return [received[node.connection] for node in nodes[:count]]

@@ -13,16 +13,18 @@ from typing import Any, Self, TypeVar
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ..errors import RefusedError, WorkerError
-from ..lockstep.engine_run import EngineRun
-from ..lockstep.spill import MappedFile
+from ..lockstep.recordings.engine_run import EngineRun
+from ..lockstep.recordings.spill import MappedFile
+from ..lockstep.workloads.base import EngineFacts
 from ..utils.secrets import remember, remember_file
 from ..utils.temporary_disk import ENGINE_BYTES, check_room
 from ..vllm_compat.versions import require_vllm
 from . import LOCAL_ONLY
-from .job import Job, JobResult, PackedResult, Platform
+from .job import Job, JobResult, Platform, RecordedWorkload
 from .node import Node, answers
 
 _Result = TypeVar("_Result")
+OnRun = Callable[[EngineRun, EngineFacts], None]
 
 
 @contextmanager
@@ -36,20 +38,15 @@ def _rendezvous() -> Iterator[tuple[str, int]]:
         yield address, store.port
 
 
-def _unpacked(packed: PackedResult) -> JobResult:
-    by_rank = []
-    for data, path in packed.recordings:
+def _unpacked(recorded: RecordedWorkload, job: Job) -> EngineRun:
+    recordings = []
+    for data, path in recorded.recordings:
         file = MappedFile(Path(path))
         # The disk space is then freed as soon as nobody has a tensor from the file.
         Path(path).unlink()
-        by_rank.append([replace(recording, file=file) for recording in file.from_bytes(data)])
-    ran = {name: each for name, each in packed.requests.items() if not isinstance(each, str)}
-    runs = {
-        name: EngineRun(recordings, requests, name, logprobs_mode=packed.facts.logprobs_mode)
-        for (name, requests), *recordings in zip(ran.items(), *by_rank, strict=True)
-    }
-    left_out = {name: each for name, each in packed.requests.items() if isinstance(each, str)}
-    return JobResult(packed.facts, runs, left_out, packed.script_result)
+        recordings.append(replace(file.from_bytes(data), file=file))
+    mode = recorded.facts.logprobs_mode
+    return EngineRun(recordings, recorded.requests, recorded.name, job.sampling, mode)
 
 
 class Engines:
@@ -91,9 +88,9 @@ class Engines:
             self.close()
             raise
 
-    def _answers(self, nodes: Sequence[Node]) -> list[Any]:
-        received = answers(nodes, self._timeout, self.progress)
-        self.log = "".join(node.new_log() for node in nodes)
+    def _answers(self, nodes: Sequence[Node], count: int = 1) -> list[Any]:
+        received = answers(nodes, self._timeout, self.progress, count)
+        self.log += "".join(node.new_log() for node in nodes)
         return received
 
     def _start(self) -> Platform:
@@ -102,7 +99,7 @@ class Engines:
         with self._closing_on_failure():
             for python in self._pythons:
                 self._nodes.append(Node(python, self._environment, self._timeout))
-            platforms: list[Platform] = self._answers(self._nodes)
+            platforms: list[Platform] = self._answers(self._nodes, len(self._nodes))
             first, *others = platforms
             if unlike := next((other for other in others if str(other) != str(first)), None):
                 raise RefusedError(f"This machine has {first}, but another node has {unlike}.")
@@ -122,7 +119,16 @@ class Engines:
             return None
         return f"{ranks} ranks need {needed} devices here; vLLM finds {devices}"
 
-    def _run_across(self, job: Job) -> PackedResult:
+    def _follow(self, job: Job, nodes: Sequence[Node], on_run: OnRun) -> JobResult:
+        while isinstance(answer := self._answers(nodes)[0], RecordedWorkload):
+            # The engine is in the middle of its job, so it can serve no other after a failure.
+            with self._closing_on_failure():
+                on_run(_unpacked(answer, job), answer.facts)
+            nodes[0].send("go on")
+        result: JobResult = answer
+        return result
+
+    def _run_across(self, job: Job, on_run: OnRun) -> JobResult:
         first, *others = self._nodes
         with _rendezvous() as (address, port):
             # As under torchrun, the first rank then joins our store, and opens none of its own.
@@ -136,36 +142,40 @@ class Engines:
                 for file in filter(Path.is_file, Path(job.folder).rglob("*")):
                     node.send((file.relative_to(job.folder), file.read_bytes()))
                 node.send(None)
-            result: PackedResult = self._answers([first, *others])[0]
+            result = self._follow(job, [first, *others], on_run)
         for node in others:
             node.send("done")
         return result
 
-    def run(self, job: Job) -> JobResult:
+    def run(self, job: Job, on_run: OnRun | None = None) -> JobResult:
+        """`on_run` is given each workload before the next one runs. The result then has none."""
+        runs: dict[str, EngineRun] = {}
+        on_run = on_run or (lambda run, _: runs.update({run.workload: run}))
         remember([job.engine_args, job.environment])
         if job.config:
             remember_file(job.config.path)
         ranks = job.tp * job.engine_args.get("pipeline_parallel_size", 1)
-        if lack := self.lack_of_devices(ranks):
+        # Ray places the ranks itself, on any machine of its cluster.
+        is_on_ray = job.engine_args.get("distributed_executor_backend") == "ray"
+        if not is_on_ray and (lack := self.lack_of_devices(ranks)):
             raise RefusedError(f"{lack}.")
         if not self._nodes:
-            self._start()
-        if self.nodes_for(ranks) > 1:
-            with self._closing_on_failure():
-                return _unpacked(self._run_across(job))
-        return _unpacked(self._ask_this_node(job))
-
-    def _ask_this_node(self, question: Job | Callable[[], Any]) -> Any:
+            self.platform = self._start()
+        self.log, is_alone = "", self.nodes_for(ranks) == 1
         # On one node, vLLM ends its workers in good order after a refusal or their own exception.
-        with self._closing_on_failure(keep_if_orderly=True):
-            self._nodes[0].send(question)
-            return self._answers(self._nodes[:1])[0]
+        with self._closing_on_failure(keep_if_orderly=is_alone):
+            if not is_alone:
+                return replace(self._run_across(job, on_run), runs=runs)
+            self._nodes[0].send(job)
+            return replace(self._follow(job, self._nodes[:1], on_run), runs=runs)
 
     def call(self, function: Callable[[], _Result]) -> _Result:
         """Runs it in the engine server, which has imported vLLM. Pickle must be able to name it."""
         if not self._nodes:
             self.platform = self._start()
-        result: _Result = self._ask_this_node(function)
+        with self._closing_on_failure(keep_if_orderly=True):
+            self._nodes[0].send(function)
+            result: _Result = self._answers(self._nodes[:1])[0]
         return result
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..checkpoint.pretrained import PretrainedModel
 from ..checkpoint.reader import Checkpoint
-from ..lockstep.reference import Reference, rebuilt_reference
+from ..lockstep.references.reference import Reference, rebuilt_reference
 from ..models.preparation import prepare
 from ..utils.devices import usable_device
 from .inputs import EvaluationInputs

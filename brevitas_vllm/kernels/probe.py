@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..numerics.bounds import compare_relative, output_bound, segment_bound, transform_bound
+from ..numerics.bounds import bound_from, compare_relative, output_bound, transform_bound
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation, Scheme
 from ..numerics.tensors import PackedWeight, Quantized, count_differences, mismatches
@@ -290,7 +290,7 @@ def experts_fault(
     }
     for name, (actual, precise) in results.items():
         usable = precise.to(dtype).isfinite().all(1)
-        bound = segment_bound(precise[usable].to(dtype), precise[usable])
+        bound = bound_from(precise[usable].to(dtype), precise[usable])
         if not (distance := compare_relative(actual[usable], precise[usable], bound)).ok:
             return f"the relative error of its {name} is {distance}"
     return None

@@ -6,10 +6,11 @@ vLLM applies the bias and the allowed tokens, then the temperature, min-p, top-k
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .requests import Sampling
+from .recordings.requests import Sampling
 
 # The draws are tested against the distributions whose logits are scaled by each of these.
 _OTHER_SCALES = torch.tensor([-4, -2, -1, 1, 2, 4], dtype=torch.float64).div(4).exp2()
@@ -59,7 +60,8 @@ def log_ratios(kept: Tensor, score: Tensor) -> Tensor:
     # A sampler that truncates too much keeps only the likeliest tokens. It may do so for only some
     # requests, so each of these distributions is mixed half and half with the right one.
     counts = [max(1, len(kept) // part) for part in (2, 4, 16, len(kept))]
-    lowest = kept.topk(counts[0]).values[[count - 1 for count in counts]]
+    ranks = [len(kept) - count for count in counts]
+    lowest = torch.from_numpy(np.partition(kept.numpy(), ranks)[ranks])
     narrowed = score - kept.where(kept >= lowest[:, None], -torch.inf).logsumexp(1)
     mixed = narrowed.where(score >= lowest, -torch.inf).logaddexp(own) - math.log(2)
     return torch.cat([scaled, mixed]) - own

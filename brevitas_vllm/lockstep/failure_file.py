@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,14 @@ from torch import Tensor
 
 from ..errors import RefusedError
 from ..numerics.bounds import Distance, closest, compare_relative
+from ..numerics.slopes import slope_sums
 
 FORMAT_VERSION = 1
 _KEY = "brevitas_vllm_failure"
 _INPUT = "input."
+# The `op` of a failure that needs the model, such as one of the schedule or the sampler.
+WHOLE_WORKLOAD = "workload"
+_OPS = "linear", "attention", "norm", "activation", "rotary embedding", "all-reduce", WHOLE_WORKLOAD
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,19 @@ class FailedOp:
     element_bounds: Tensor | None = None  # on the error of each element, if the op has these too
     description: str = ""
 
+    def _slope(self, output: Tensor) -> float:
+        direction = self.inputs.get(self.settings.get("direction") or "")
+        return slope_sums(output, self.expected_output, direction).slope
+
+    def with_slope(self, direction: str | None) -> "FailedOp":
+        """For a failed slope. One row is noisy, so the fault is there while half of it is."""
+        op = replace(self, settings={**self.settings, "direction": direction})
+        return replace(op, settings={**op.settings, "slope": abs(op._slope(op.engine_output)) / 2})
+
     def compare(self, output: Tensor) -> Distance:
+        # A slope leaves out values that are not finite, which fail the comparison of their row.
+        if "slope" in self.settings and output.isfinite().all():
+            return Distance(abs(self._slope(output)), self.settings["slope"])
         distances = [compare_relative(output, self.expected_output, self.bound)]
         if self.element_bounds is not None:
             errors = (output.double() - self.expected_output.double()).abs()
@@ -52,11 +68,14 @@ def load_failure(file: Path) -> FailedOp:
         with safe_open(file, "pt") as opened:
             fields = json.loads((opened.metadata() or {})[_KEY])
             tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
-        if (version := fields.pop("format_version")) == FORMAT_VERSION:
+        if (version := fields.pop("format_version")) != FORMAT_VERSION:
+            cause = f"its format_version is {version!r}. Upgrade brevitas-vllm"
+        elif fields["op"] not in _OPS:
+            cause = f"it has the unknown op {fields['op']!r}. Upgrade brevitas-vllm"
+        else:
             names = [name for name in tensors if name.startswith(_INPUT)]
             inputs = {name.removeprefix(_INPUT): tensors.pop(name) for name in names}
             return FailedOp(inputs=inputs, **tensors, **fields)
-        cause = f"its format_version is {version!r}. Upgrade brevitas-vllm"
     except (OSError, SafetensorError) as error:
         cause = str(error)
     except (KeyError, TypeError, ValueError, AttributeError):

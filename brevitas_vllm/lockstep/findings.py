@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 
 from ..numerics.bounds import Distance
+from .failure_file import FailedOp
 
 # What is compared at a site, in the order in which the engine computes it. An "output" is a float
 # computation, which may round. A "result" must be exact: an output quantizer's, or an embedding's.
 Stage = Literal["call", "input", "routing", "transform", "codes", "output", "result", "adapter"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+
+RELATIVE, GAIN, SCALE = "relative", "slope of a gain", "slope along the scale"
+SUMS, IN_OTHER_BATCH = "sums of all rows", "change of a row in another batch"
+# A gain moves the error of each of these measures by its own size.
+_SHOW_A_GAIN = RELATIVE, "rms", GAIN
+
 # For something that is simply wrong, such as a missing call, and has no size.
 WRONG = Distance(1, 0)
 # The first position of each range that the report plots. There are four for each doubling.
@@ -50,17 +57,36 @@ class Finding:
     token: WorstToken | None = None
     # The largest share of the bound in each of `POSITION_RANGES`, or -1 where it has no token.
     by_position: Tensor | None = field(default=None, compare=False, repr=False)
-    diagnosis: str = ""  # what running it again op by op showed, and where that is saved
+    # At a site's input, the op that has computed it, and which of several inputs it is.
+    op: str = ""
+    part: str = ""
+    unrecorded: bool = False  # whether the engine ran with only its logits recorded
+    remarks: tuple[str, ...] = ()
+    # The first failure of a workload has this, if its op can run without the model.
+    failed_op: FailedOp | None = field(default=None, compare=False, repr=False)
 
     @property
     def ok(self) -> bool:
         return self.distance.ok
 
+    @property
+    def place(self) -> str:
+        """The op that was compared, in words."""
+        site = f"the {self.part} of {self.site}" if self.part else self.site
+        return f"the {self.op} before {site}" if self.op else site
+
+    @property
+    def smallest_gain(self) -> float | None:
+        """With a gain this large in the recorded output, of either sign, this would have failed."""
+        error, bound = self.distance.error, self.distance.bound
+        is_known = self.ok and self.measure in _SHOW_A_GAIN and error < 1
+        return (bound + error) / (1 - error) if is_known else None
+
     def __str__(self) -> str:
-        where = ": ".join(str(part) for part in (self.workload, self.token) if part)
-        return (
-            f"{self.site}, rank {'+'.join(map(str, self.ranks))}, step {self.step}: {self.stage}, "
-            f"{self.measure}: error {self.distance}"
-            + f" ({where})" * bool(self.workload)
-            + f". {self.diagnosis}" * bool(self.diagnosis)
+        workload = self.workload + ", unrecorded" * self.unrecorded
+        where = ": ".join(str(part) for part in (workload, self.token) if part)
+        line = (
+            f"{self.place}, rank {'+'.join(map(str, self.ranks))}, step {self.step}: {self.stage}, "
+            f"{self.measure}: error {self.distance}" + f" ({where})" * bool(workload)
         )
+        return ". ".join([line, *self.remarks])

@@ -1,198 +1,165 @@
-"""Compares the ops of a failed segment one by one, to name the one that is wrong.
+"""Judges an op: what the reference computes from recorded values, up to the next recorded one.
 
-Each op is given the engine's own input. A norm, an activation and the rotary frequencies are the
-reference's, so a weight that vLLM has loaded wrongly shows here too.
+transformers defines both the op and its wiring, since it is the model's own forward that runs. If
+the engine shows no value between two ops, as after fusing them, they are judged as one.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import reduce
+from operator import add
 
 import torch
-from torch import Tensor, nn
-from transformers.activations import ACT2CLS
+from torch import Tensor
 
-from ..models.names import block_of
-from ..numerics.bounds import compare_relative, segment_bound
-from .engine_run import EngineRun
-from .failure_file import FailedOp
-from .findings import Finding
-from .reference import Reference
-from .segment_model import SegmentModel
-
-_ACTIVATIONS: Any = nn.GELU, *(x[0] if isinstance(x, tuple) else x for x in ACT2CLS.values())
-
-
-@dataclass(frozen=True)
-class OpCall:
-    kind: str
-    name: str  # the module's path in vLLM's model
-    settings: Mapping[str, Any]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+from ..numerics.bounds import (
+    Distance,
+    attention_bound,
+    closest,
+    measured_bound,
+    op_bound,
+    relative_error,
+    unit_roundoff,
+)
+from ..numerics.slopes import SlopeSums, compare_slope, slope_sums
+from .findings import GAIN, RELATIVE, SCALE
 
 
 @dataclass(frozen=True)
-class _Expected:
-    """What the reference makes of an op's inputs, and what else `replay` needs to build the op."""
-
-    output: Tensor
-    tensors: Mapping[str, Tensor]
-    settings: Mapping[str, Any]
-
-
-def op_output(kind: str, outputs: Sequence[Tensor]) -> Tensor:
-    """As [rows, features]. A norm also returns the residual, which the next norm checks."""
-    rows = [x.flatten(1) if kind == "rotary embedding" else x.flatten(0, -2) for x in outputs]
-    return torch.cat(rows if kind == "rotary embedding" else rows[:1], dim=1)
+class Op:
+    name: str
+    functions: str  # torch's, of which any one shows that the reference has computed this op
+    # How often it may round a value. If that is not known, the bound is measured.
+    roundings: int | None = None
+    # Whether the others that it is computed with are parts of it, and so go unnamed.
+    has_parts: bool = False
+    sums_over_keys: bool = False
+    has_angles: bool = False
 
 
-def _in_block(model: Any, block: int) -> Iterator[tuple[str, Any]]:
-    return ((path, each) for path, each in model.named_modules() if block_of(f"{path}.") == block)
+NORM = Op("norm", "rsqrt layer_norm rms_norm group_norm mean", 5)
+LINEAR = Op("linear layer", "linear addmm")
+ROTARY = Op("rotary embedding", "cos sin polar", 6, has_angles=True)
+ACTIVATION = Op("activation", "silu gelu relu leaky_relu tanh sigmoid erf softplus mish", 4)
+ATTENTION = Op("attention", "scaled_dot_product_attention softmax", sums_over_keys=True)
+# Many ops add, so a sum is named only where it is alone.
+RESIDUAL = Op("residual sum", "add add_ __add__ __radd__ __iadd__", 4)
+# The wiring between two sites may scale or cast a value.
+WIRING = Op("", "", 4)
+OPS = (
+    Op("recurrent scan", "conv1d", has_parts=True),
+    Op("embedding", "embedding", 4),
+    NORM,
+    LINEAR,
+    ROTARY,
+    ATTENTION,
+    ACTIVATION,
+    RESIDUAL,
+)
+OP_OF_FUNCTION = {function: op for op in OPS for function in op.functions.split()}
 
 
-def _norm(model: Any, block: int, calls: Sequence[OpCall], dtype: torch.dtype) -> _Expected | None:
-    call = calls[0]
-    x, name = torch.stack(call.inputs).double().sum(0), call.name.rpartition(".")[2]
-    norms = [each for path, each in _in_block(model, block) if path.rpartition(".")[2] == name]
-    if len(norms) != 1 or getattr(norms[0], "weight", x).shape != x.shape[-1:]:
-        return None
-    return _Expected(norms[0](x.to(dtype)).flatten(0, -2), dict(norms[0].named_parameters()), {})
+def as_one_op(ops: Iterable[Op]) -> Op:
+    found = set(ops)
+    named = [op for op in OPS if op in (found - {RESIDUAL} or found)]
+    if len(named) < 2:
+        alone = next(iter(named), WIRING)
+        # The reference has then carried the residual stream, which the engine did not show.
+        is_after_sums = alone is NORM and RESIDUAL in found
+        return replace(alone, roundings=None) if is_after_sums else alone
+    *others, last = (op.name for op in named)
+    name = next((op.name for op in named if op.has_parts), f"{', '.join(others)} and {last}")
+    return Op(name, "", sums_over_keys=ATTENTION in found)
 
 
-def _activation(
-    model: Any, block: int, calls: Sequence[OpCall], dtype: torch.dtype
-) -> _Expected | None:
-    modules = (each for path, each in _in_block(model, block) if ".experts" not in path)
-    function = next((each for each in modules if isinstance(each, _ACTIVATIONS)), None)
-    x, width = calls[0].inputs[0].flatten(0, -2).to(dtype), calls[0].outputs[0].shape[-1]
-    if function is None:
-        return None
-    gate, up = x[:, :width], x[:, width:]
-    return _Expected(function(gate) * up if up.numel() else function(gate), {}, {})
+@dataclass(frozen=True)
+class Expected:
+    """What the reference computes for some rows, from the engine's values before the op."""
+
+    rows: Tensor
+    values: Tensor  # in a wider dtype than the engine's
+    ops: frozenset[Op] = frozenset()
+    by_scale: Tensor | None = None  # for attention, the derivative by the logarithm of its scale
+
+    def take(self, chosen: Tensor) -> "Expected":
+        if chosen.all():
+            return self
+        by_scale = None if self.by_scale is None else self.by_scale[chosen]
+        return Expected(self.rows[chosen], self.values[chosen], self.ops, by_scale)
 
 
-def _rotary(
-    model: Any, block: int, calls: Sequence[OpCall], dtype: torch.dtype
-) -> _Expected | None:
-    (positions, *heads), settings = calls[0].inputs, calls[0].settings
-    config = model.config.get_text_config()
-    parameters, prefix = getattr(config, "rope_parameters", None) or {}, ""
-    if (types := getattr(config, "layer_types", None)) and types[block] in parameters:
-        parameters, prefix = parameters[types[block]], f"{types[block]}_"
-    owners = [each for each in model.modules() if hasattr(each, f"{prefix}inv_freq")]
-    size = settings["rotary_dim"]
-    # With images, positions have several axes, and the tower has frequencies of its own.
-    if len(owners) != 1 or positions.shape[1] != 1:
-        return None
-    frequencies = getattr(owners[0], f"{prefix}inv_freq")
-    if 2 * len(frequencies) != size:
-        return None
-    angles = (positions * frequencies)[:, None]
-    scale = getattr(owners[0], f"{prefix}attention_scaling", 1.0)
-    cos, sin = (angles.cos() * scale).to(dtype), (angles.sin() * scale).to(dtype)
-    first, second = slice(0, size, 2), slice(1, size, 2)
-    if settings["is_neox_style"]:
-        first, second = slice(0, size // 2), slice(size // 2, size)
-    rotated = [x.reshape(len(x), -1, settings["head_size"]).to(dtype, copy=True) for x in heads]
-    for x in rotated:
-        a, b = x[..., first], x[..., second]
-        x[..., first], x[..., second] = a * cos - b * sin, b * cos + a * sin
-    built = {"rope_parameters": parameters, "max_position": config.max_position_embeddings}
-    return _Expected(op_output(calls[0].kind, rotated), {}, built)
+# The ranks, their values at the end of an op, and which of the reference's columns those are.
+Actual = tuple[tuple[int, ...], Tensor, slice]
+# The measure, the rows that it was taken on, the ranks and the distance.
+Measured = tuple[str, Tensor, tuple[int, ...], Distance]
+_OWN = ()  # In the place of ranks, this stands for the reference in the engine's dtype.
 
 
-def _all_reduce(model: Any, block: int, calls: Sequence[OpCall], dtype: torch.dtype) -> _Expected:
-    parts = [call.inputs[0].flatten(0, -2).to(dtype) for call in calls]
-    return _Expected(sum(parts[1:], parts[0]), {}, {})
+class OpErrors:
+    """Collects one op's errors, batch by batch. Its bound is known only after the last."""
 
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._ops, self._width = dtype, set[Op](), 0
+        self._errors: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._slopes: dict[tuple[int, ...], dict[str, list[SlopeSums]]] = defaultdict(dict)
+        self._slope_rows: list[Tensor] = []
 
-# Each is given the reference, the block, the calls and the dtype to compute in. There is one call,
-# except for a collective, which has that of each rank.
-_OPS: dict[str, Callable[[Any, int, Sequence[OpCall], torch.dtype], _Expected | None]] = {
-    "norm": _norm,
-    "rotary embedding": _rotary,
-    "activation": _activation,
-    "all-reduce": _all_reduce,
-}
+    @property
+    def op(self) -> Op:
+        return as_one_op(self._ops)
 
+    def add(
+        self, expected: Expected, rounded: Tensor, actual: Iterable[Actual], in_slope: Tensor
+    ) -> None:
+        """`rounded` is the reference's own result in the engine's dtype, to show what that does."""
+        self._ops, self._width = self._ops | expected.ops, expected.values.shape[1]
+        some = expected.take(in_slope)
+        self._slope_rows.append(some.rows)
+        directions = {GAIN: None} | ({} if some.by_scale is None else {SCALE: some.by_scale})
+        for ranks, values, columns in (_OWN, rounded, slice(None)), *actual:
+            errors = relative_error(values, expected.values, columns)
+            self._errors[ranks].append((expected.rows, errors.nan_to_num(torch.inf, torch.inf)))
+            values = values if some is expected else values[in_slope]
+            for measure, whole in directions.items():
+                direction = None if whole is None else whole[:, columns]
+                sums = slope_sums(values, some.values[:, columns], direction)
+                self._slopes[ranks].setdefault(measure, []).append(sums)
 
-def _ops_before(calls: Mapping[str, Any], finding: Finding) -> Iterator[tuple[str, int]]:
-    """The key and the block of each op from the previous block's last site up to the failed one."""
-    names = list(calls)
-    names = names[: names.index(finding.site)] if finding.site in calls else names
-    numbered = [name for name in names if not isinstance(calls[name], OpCall) and "." in name]
-    # A site outside the blocks, such as the head, comes after all of them.
-    failed = block_of(finding.site) if any(map(str.isdigit, finding.site.split("."))) else None
-    earlier = [name for name in numbered if failed is None or block_of(name) < failed]
-    block = 0
-    for name in names[names.index(earlier[-1]) if earlier else 0 :]:
-        if isinstance(call := calls[name], OpCall):
-            # All blocks share one rotary embedding, so its path does not tell the block.
-            block = block_of(call.name) if call.kind in ("norm", "activation") else block
-            yield name, block
+    def _row_bound(self, own: Tensor, positions: Tensor) -> Tensor:
+        op, measured = self.op, measured_bound(float(own.max()), self._dtype)
+        if op.roundings is None:
+            return attention_bound(measured, (positions + 1) * op.sums_over_keys)
+        terms = self._width if op is NORM else 0
+        derived = op_bound(op.roundings, self._dtype, terms, positions * op.has_angles)
+        # The derivation assumes that terms do not cancel, and the reference shows whether they do.
+        return derived if (own <= derived / 2).all() else derived.clamp_min(measured)
 
+    def _allowance(self, measure: str, own: Tensor) -> float:
+        """A constant that is rounded to the dtype, such as a cosine near 1, gives a real slope."""
+        allowance = 2 * abs(reduce(add, self._slopes[_OWN][measure]).slope)
+        if measure == SCALE:  # A back end may round its scale.
+            return allowance + unit_roundoff(self._dtype)
+        # What an earlier one of several ops has rounded, all later rows of a request may share.
+        is_fused = self.op.roundings is None and self.op is not ATTENTION
+        return allowance + is_fused * float(own.median()) / 2
 
-def _all_reduces(calls: Mapping[str, Any]) -> list[OpCall]:
-    """The ranks of a group make these in the same order, although their other calls may differ."""
-    return [call for call in calls.values() if getattr(call, "kind", None) == "all-reduce"]
-
-
-def _one_row(op: FailedOp, call: OpCall, calls: Sequence[OpCall], row: int) -> FailedOp:
-    tensors = [each.inputs[0] for each in calls] if call.kind == "all-reduce" else call.inputs
-    if call.kind != "rotary embedding":
-        tensors = [x.flatten(0, -2) for x in tensors]
-    return replace(
-        op,
-        settings={**op.settings, "step_size": len(op.engine_output), "row": row},
-        inputs={**op.inputs, **{str(index): x[[row]] for index, x in enumerate(tensors)}},
-        engine_output=op.engine_output[[row]],
-        expected_output=op.expected_output[[row]],
-    )
-
-
-@torch.no_grad()
-def find_failed_op(
-    reference: Reference, run: EngineRun, finding: Finding
-) -> tuple[FailedOp | None, int]:
-    """The first op of the finding's segment that fails alone, and how many passed before it.
-
-    `run` is the finding's workload again, with the ops of its step.
-    """
-    dtype, rank = reference.model.dtype, finding.ranks[0]
-    by_rank = [each.steps[finding.step].calls for each in run.recordings]
-    rounded_model = SegmentModel(reference, reference.layers)
-    precise_model = SegmentModel(reference, reference.layers, float64=True)
-    passed = 0
-    for key, block in _ops_before(by_rank[rank], finding):
-        call = by_rank[rank][key]
-        calls = [call]
-        if call.kind == "all-reduce":
-            first = rank - rank % call.settings["ranks"]
-            index = [each is call for each in _all_reduces(by_rank[rank])].index(True)
-            calls = [
-                _all_reduces(each)[index] for each in by_rank[first:][: call.settings["ranks"]]
-            ]
-        rounded = _OPS[call.kind](rounded_model.model, block, calls, dtype)
-        with precise_model.running(lambda _, x: x):
-            precise = _OPS[call.kind](precise_model.model, block, calls, torch.float64)
-        if rounded is None or precise is None:
-            continue
-        actual, bound = (
-            op_output(call.kind, call.outputs),
-            segment_bound(rounded.output, precise.output),
-        )
-        distance = compare_relative(actual, precise.output, bound)
-        if distance.ok:
-            passed += 1
-            continue
-        assert distance.by_row is not None
-        settings = {**call.settings, **rounded.settings, "rank": rank % len(calls)}
-        name = f"the {call.kind} {call.name}"
-        if call.kind == "rotary embedding":
-            name = f"the rotary embedding of block {block}"
-        op = FailedOp(
-            call.kind, settings, rounded.tensors, actual, precise.output, bound, None, name
-        )
-        return _one_row(op, call, calls, int(distance.by_row.argmax())), passed
-    return None, passed
+    def compare(self, position_of: Tensor) -> Iterator[Measured]:
+        if not self._errors:
+            return
+        rows, own = map(torch.cat, zip(*self._errors[_OWN], strict=True))
+        positions = position_of[rows]
+        bound = self._row_bound(own, positions)
+        terms = int(positions.max()) if self.op.sums_over_keys else self._width
+        for ranks in filter(None, self._errors):
+            errors = torch.cat([errors for _, errors in self._errors[ranks]])
+            yield RELATIVE, rows, ranks, closest(errors, bound)
+            slopes = {
+                measure: slope
+                for measure, pieces in self._slopes[ranks].items()
+                for allowance in [self._allowance(measure, own)]
+                if (slope := compare_slope(reduce(add, pieces), self._dtype, terms, allowance))
+            }
+            # A fault in one direction shows a little in another, so the clearest comes first.
+            for measure in sorted(slopes, key=lambda each: -slopes[each].share):
+                yield measure, torch.cat(self._slope_rows), ranks, slopes[measure]

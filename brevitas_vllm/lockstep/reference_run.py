@@ -17,12 +17,12 @@ from ..utils.memory import release_freed_memory
 from ..utils.nested import map_tensors
 from ..vllm_utils.attention_tracing import OperandCall
 from ..vllm_utils.tracing import LinearCall, OutputQuantization
-from .attention_reference import AttentionRef
-from .engine_run import EngineRun
-from .recording import Recording, ScheduledTokens, Step
-from .reference import Reference
-from .requests import Request
-from .segment_model import SegmentModel
+from .recordings.engine_run import EngineRun
+from .recordings.recording import Recording, ScheduledTokens, Step
+from .recordings.requests import Request
+from .references.attention import AttentionRef
+from .references.reference import Reference
+from .references.runner import ReferenceRunner
 from .sites.attention_softmax import SoftmaxCall
 from .sites.embedding import EmbeddingCall
 from .sites.logits import LOGITS, LogitsCall
@@ -66,11 +66,7 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
     step = Step([ScheduledTokens("0", 0, len(request.tokens))])
     # Several modules may each stand for a part of one layer, as q, k and v do for a `qkv_proj`.
     calls_left = Counter(ref.name for ref in reference.modules.values())
-    operands = {
-        layer.name: (ref, operand)
-        for ref in reference.attention.values()
-        for operand, layer in ref.layer.operands.items()
-    }
+    operands = reference.operands
     calls_left.update(operands.keys())
 
     def layer_output(name: str, x: Tensor) -> Tensor:
@@ -97,7 +93,7 @@ def run_reference(reference: Reference, request: Request, device: torch.device) 
         x, topk_ids, topk_weights, *_others = args
         step.calls[router_site(block)] = RouterCall(x, topk_ids, topk_weights, logits.get(block))
 
-    model = SegmentModel(reference, reference.layers)
+    model = ReferenceRunner(reference, reference.layers)
     for number, router in model.separate_routers.items():
         watch_logits(router, partial(logits.__setitem__, number))
     for number, block in model.expert_blocks.items():

@@ -15,6 +15,10 @@ _TOWER = re.compile(
     r"\.(visual|(vision|audio)_\w+|embed_(vision|audio)|qformer"
     r"|(multi_modal_)?projector|connector|merger|resampler_model|language_projection)\."
 )
+_FEED_FORWARD = re.compile(
+    r"\.(\w*mlp|\w*moe|feed_forward|ffn|\w*experts?|fc[12]|(up|down)_proj)\."
+)
+_AFTER_ATTENTION = ".o_proj", ".out_proj", ".dense", ".c_proj", ".wo"
 
 
 def rename(name: str, rules: Rules) -> str | None:
@@ -47,6 +51,25 @@ def expert_of(name: str) -> int | None:
 def in_tower(name: str) -> bool:
     """Whether the layer works on images or audio, and not on the tokens of a request."""
     return bool(_TOWER.search(f".{name}."))
+
+
+def in_block(name: str) -> bool:
+    return bool(re.search(r"\.\d+\.", f".{name}."))
+
+
+def is_feed_forward(name: str) -> bool:
+    """Whether this module is a block's MLP or its experts, or is a part of those."""
+    return bool(_FEED_FORWARD.search(f".{name}."))
+
+
+def may_feed_attention(name: str) -> bool:
+    """Whether attention or a recurrent scan may read this layer's output, in every row."""
+    return in_block(name) and not (is_feed_forward(name) or name.endswith(_AFTER_ATTENTION))
+
+
+def is_norm(module: object) -> bool:
+    """A back end may put its own subclass in the place of each of vLLM's classes."""
+    return any(each.__name__.endswith("Norm") for each in type(module).__mro__)
 
 
 def holds_state(name: str) -> bool:

@@ -1,7 +1,7 @@
 """How far a sound engine may be from Brevitas. Every tolerance in the project comes from here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import cast
@@ -17,17 +17,19 @@ from .specs import Rotation, Scheme, Transform
 # The RMS bound takes each rounding at its largest, and adds their squares. Where one product
 # dominates an output, its four roundings can add up linearly instead, which is at most twice that.
 _RMS_FACTOR = 2.0
-# A segment may have this many times the reference's own error. The errors of two sound attention
+# A measured bound is this many times the reference's own error. The errors of two sound attention
 # routines have been seen to differ by a factor of about 3, and this allows twice that.
-_SEGMENT_FACTOR = 6.0
-_SEGMENT_FLOOR_ROUNDINGS = 4.0
+_MEASURED_FACTOR = 6.0
+_FLOOR_ROUNDINGS = 4.0
+# A GPU's exponential, error function and reciprocal root are each off by up to this many roundings.
+_FUNCTION_ROUNDINGS = 4
 # The bound between two float64 runs of one model. It is far above their own rounding errors, and
 # below anything that float32 could show.
 SAME_IN_FLOAT64 = 2.0**-30
 # The probability that the test of a sampler's draws fails a sound one.
 _FALSE_ALARM = 1e-9
-# A bound needs several float64 copies of the weight, so a large head is done in tiles.
-_WEIGHTS_PER_TILE = 1 << 21
+# A bound needs several copies of the weight, so a large one is done in tiles.
+_WEIGHTS_PER_TILE, _LARGE_WEIGHT = 1 << 21, 1 << 18
 _VALUES_PER_TILE = 1 << 17
 _REDUCED_PRECISION = (
     "allow_bf16_reduced_precision_reduction",
@@ -122,8 +124,12 @@ class OutputBound:
         self, actual: Tensor, expected: Tensor, outputs: Tensor | slice = slice(None)
     ) -> dict[str, Distance]:
         """Compare `actual` with the given outputs of `expected`, both [tokens, outputs]."""
-        expected = _exact(expected)[:, outputs]
-        error = (_exact(actual) - expected).abs()
+        if isinstance(outputs, Tensor) and torch.equal(
+            outputs.long(), torch.arange(expected.shape[1])
+        ):
+            outputs = slice(None)
+        expected = expected.detach().to(self.typical)[:, outputs]
+        error = (actual.detach().to(self.typical) - expected).abs_()
         size = _row_norm(expected).clamp_min(torch.finfo(torch.float32).tiny)
         rms_bound = _RMS_FACTOR * _row_norm(self.typical[:, outputs])
         return {
@@ -136,41 +142,10 @@ def _split(matrix: Tensor, ranks: int) -> list[Tensor]:
     return [matrix[:, shard.columns] for shard in Shard(matrix.shape[1], 0, ranks).of_all_ranks()]
 
 
-def _tile_bound(
-    x: Tensor, weight: Tensor, bias: Tensor | None, scheme: Scheme, ranks: int, all_reduced: bool
-) -> OutputBound:
-    u, tiny = unit_roundoff(x.dtype), torch.finfo(x.dtype).tiny
-    u_sum = unit_roundoff(torch.float32)
-    roundings = sum(1 + bool(spec.zero_point) for spec in (scheme.weight, scheme.input) if spec)
-    x, weight = _exact(x), _exact(weight)
-    terms = x.shape[1] + 1
-    offset = x.new_zeros(len(weight)) if bias is None else _exact(bias)
-
-    pairs = zip(_split(x, ranks), _split(weight, ranks), strict=True)
-    partials = [columns @ weights.T for columns, weights in pairs]
-    results = [sum(partials, offset), *partials]
-    if bias is not None:
-        results.append(partials[0] + offset)
-    if all_reduced:
-        results += [sum(map(torch.abs, partials), offset.abs())] * (ranks - 1)
-    # Below the smallest normal number, a rounding error stops shrinking with the value.
-    rounded = torch.stack(results * (2 if scheme.low_rank else 1)).abs().clamp_min(tiny)
-    x_size, weight_size = x.abs().clamp_min(tiny), weight.abs().clamp_min_(tiny)
-
-    total = x_size @ weight_size.T
-    worst_case = (
-        ((1 + u) ** roundings - 1) * total
-        + 2 * terms * u_sum * (total + offset.abs())
-        + u * rounded.sum(0)
-    )
-    # Equal codes have equal rounding errors. If the other operand's mean is not zero, those errors
-    # add up instead of cancelling.
-    aligned = torch.outer(x.mean(1), weight_size.sum(1)).square()
-    aligned += torch.outer(x_size.sum(1), weight.mean(1)).square()
-    products = x_size.square() @ weight_size.square_().T + aligned
-    sums = rounded.square().sum(0)
-    variance = u**2 * (roundings * products + sums) + terms * u_sum**2 * (products + sums) / 3
-    return OutputBound(worst_case * (1 + u), variance.sqrt())
+def _by_tiles(x: Tensor, weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """`x @ change(weight).T` in the dtype of `x`, with no copy of the whole weight."""
+    tiles = weight.detach().split(_WEIGHTS_PER_TILE // weight.shape[1] + 1)
+    return torch.cat([x @ change(tile.to(x)).T for tile in tiles], dim=1)
 
 
 def output_bound(
@@ -181,30 +156,71 @@ def output_bound(
     ranks: int = 1,
     *,
     all_reduced: bool = False,
+    output: Tensor | None = None,
 ) -> OutputBound:
     """The bound on `x @ weight.T + bias`, from Brevitas' fake-quantized operands.
 
     A kernel may skip the roundings that Brevitas makes in decoding each operand. Both sum in
     float32, in any order. Brevitas rounds its result, and each of `ranks` rounds its partial sum.
     A low-rank branch adds one more rounding to each of those. If the output is `all_reduced`, the
-    all-reduce may also have rounded after each of its additions.
+    all-reduce may also have rounded after each of its additions. Giving the `output` saves time.
     """
-    rows = _WEIGHTS_PER_TILE // weight.shape[1] + 1
-    weights = weight.split(rows)
-    biases = [None] * len(weights) if bias is None else bias.split(rows)
-    pairs = zip(weights, biases, strict=True)
-    tiles = [_tile_bound(x, *pair, scheme, ranks, all_reduced) for pair in pairs]
-    return OutputBound(
-        torch.cat([tile.worst_case for tile in tiles], dim=1),
-        torch.cat([tile.typical for tile in tiles], dim=1),
+    u, tiny = unit_roundoff(x.dtype), torch.finfo(x.dtype).tiny
+    u_sum, terms = unit_roundoff(torch.float32), x.shape[1] + 1
+    roundings = sum(1 + bool(spec.zero_point) for spec in (scheme.weight, scheme.input) if spec)
+    # A bound needs few digits, and a large layer's would take longer in float64 than serving it.
+    is_narrow = weight.numel() > _LARGE_WEIGHT and x.itemsize == 2
+    dtype = torch.float32 if is_narrow else torch.float64
+    x = (x.detach() if x.dtype == torch.bfloat16 else x.float()) if is_narrow else _exact(x)
+
+    def times(rows: Tensor, matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        return _by_tiles(rows, matrix, change).to("cpu", dtype)
+
+    def size(values: Tensor) -> Tensor:
+        """Below the smallest normal number, a rounding error stops shrinking with the value."""
+        return values.abs().clamp_min_(tiny)
+
+    offset = torch.zeros(len(weight), dtype=dtype) if bias is None else _exact(bias).to(dtype)
+    if output is not None and is_narrow and ranks == 1:
+        partials = [output.detach().to("cpu", dtype) - offset]
+    else:
+        pairs = zip(_split(x, ranks), _split(weight, ranks), strict=True)
+        partials = [times(columns, weights, lambda tile: tile) for columns, weights in pairs]
+    results = [sum(partials, offset), *partials]
+    if bias is not None:
+        results.append(partials[0] + offset)
+    if all_reduced:
+        results += [sum(map(torch.abs, partials), offset.abs())] * (ranks - 1)
+    rounded = size(torch.stack(results * (2 if scheme.low_rank else 1)))
+    ones, x_size = torch.ones_like(x[:1]), size(x)
+    total, weight_sums = times(torch.cat([x_size, ones]), weight, size).split([len(x), 1])
+    worst_case = (
+        ((1 + u) ** roundings - 1) * total
+        + 2 * terms * u_sum * (total + offset.abs())
+        + u * rounded.sum(0)
     )
+    if is_narrow and not roundings:  # Only the float32 sum has this term, and there it is tiny.
+        products = total.square()
+    else:
+        # Equal codes have equal rounding errors. If the other operand's mean is not zero, those
+        # errors add up instead of cancelling.
+        weight_means = times(ones, weight, lambda tile: tile) / x.shape[1]
+        products = times(x_size.square(), weight, lambda tile: size(tile).square_())
+        products += (x.to("cpu", dtype).mean(1, True) * weight_sums).square()
+        products += (x_size.to("cpu", dtype).sum(1, True) * weight_means).square()
+    sums = rounded.square_().sum(0)
+    variance = u**2 * (roundings * products + sums) + terms * u_sum**2 * (products + sums) / 3
+    return OutputBound(worst_case.mul_(1 + u), variance.sqrt_())
 
 
 def layer_bound(
     call: Evaluation, scheme: Scheme, ranks: int = 1, *, all_reduced: bool = False
 ) -> OutputBound:
     """The bound on a layer's output before any output quantizer, with its low-rank branch."""
-    main = output_bound(call.x, call.weight, call.bias, scheme, ranks, all_reduced=all_reduced)
+    own = None if call.low_rank else call.output
+    main = output_bound(
+        call.x, call.weight, call.bias, scheme, ranks, all_reduced=all_reduced, output=own
+    )
     if (branch := call.low_rank) is None:
         return main
     down = output_bound(branch.x, branch.down, None, Scheme(), ranks)
@@ -252,16 +268,20 @@ def adapter_bound(
 
 
 def exceeds_rounding(changed: Tensor, precise: Tensor, dtype: torch.dtype) -> bool:
-    """Whether any row has moved by more than the smallest bound that a segment can have."""
-    floor = _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(dtype)
+    """Whether any row has moved by more than the smallest bound that an op can have."""
+    floor = _FLOOR_ROUNDINGS * unit_roundoff(dtype)
     return bool(changed.numel()) and not compare_relative(changed, precise, floor).ok
 
 
+def all_reduce_bound(terms: Tensor, casts: int = 1) -> Tensor:
+    """For each element of the sum of `terms`, which may round at each addition and each cast."""
+    growth: float = (1 + unit_roundoff(terms.dtype)) ** (len(terms) - 1 + casts) - 1
+    return growth * _exact(terms).abs().sum(0)
+
+
 def compare_all_reduce(actual: Tensor, partials: Sequence[Tensor]) -> Distance:
-    """Compare an all-reduce with the exact sum. It may round after each addition."""
-    terms = torch.stack([_exact(partial) for partial in partials])
-    growth = (1 + unit_roundoff(actual.dtype)) ** (len(terms) - 1) - 1
-    return closest((_exact(actual) - terms.sum(0)).abs(), growth * terms.abs().sum(0))
+    terms = torch.stack(list(partials))
+    return closest((_exact(actual) - _exact(terms).sum(0)).abs(), all_reduce_bound(terms, 0))
 
 
 def router_bound(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -281,7 +301,7 @@ def compare_routing_weights(
 
     A weight and the sum that normalizes it can each change by a factor of exp(logit_error).
     """
-    relative = (2 * logit_error).expm1() + _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(dtype)
+    relative = (2 * logit_error).expm1() + _FLOOR_ROUNDINGS * unit_roundoff(dtype)
     size = expected.abs().clamp_min(torch.finfo(dtype).tiny)
     return closest((actual - expected).abs() / size, relative)
 
@@ -307,24 +327,42 @@ def relative_error(actual: Tensor, precise: Tensor, columns: slice = slice(None)
     tiny = max(torch.finfo(actual.dtype).tiny, torch.finfo(torch.float32).tiny)
     # A few rows at a time stay in the cache, and need no new memory from the system.
     rows, errors = _VALUES_PER_TILE // precise.shape[1] + 1, []
-    for ours, theirs in zip(actual.split(rows), map(_exact, precise.split(rows)), strict=True):
-        size = _row_norm(theirs.abs().clamp_min_(tiny))
+    is_wide_enough = actual.itemsize == 2 and precise.dtype == torch.float32
+    tiles = map(Tensor.cpu if is_wide_enough else _exact, precise.split(rows))
+    for ours, theirs in zip(actual.split(rows), tiles, strict=True):
+        size = _row_norm(theirs).clamp_min(tiny * math.sqrt(precise.shape[1]))
         errors.append(_row_norm(theirs[:, columns] - ours.detach().cpu()) / size)
-    return torch.cat(errors)
+    return torch.cat(errors).double()
 
 
-def segment_bound(served: Tensor, precise: Tensor) -> float:
-    """The relative error allowed for each token, for a segment between two sites.
+def op_bound(roundings: int, dtype: torch.dtype, terms: int, positions: Tensor | int = 0) -> Tensor:
+    """The relative error allowed for a row of an op that rounds each value this often.
 
-    No constant works here: attention's error grows with its logits. So the bound is measured,
-    from the reference's own result in the serving dtype and in float64.
+    It is the RMS bound of those roundings, of a float32 sum of `terms`, and of a function such as
+    the exponential in float32. A rotary angle is a position times a frequency, both in float32.
     """
-    own = float(relative_error(served, precise).max())
-    return max(_SEGMENT_FACTOR * own, _SEGMENT_FLOOR_ROUNDINGS * unit_roundoff(served.dtype))
+    in_float32 = terms / 3 + _FUNCTION_ROUNDINGS**2 + torch.as_tensor(positions).double().square()
+    variance = (
+        roundings * unit_roundoff(dtype) ** 2 + in_float32 * unit_roundoff(torch.float32) ** 2
+    )
+    return _RMS_FACTOR * variance.sqrt()
+
+
+def measured_bound(own: float, dtype: torch.dtype) -> float:
+    """The relative error allowed for a row, where the reference's largest in `dtype` is `own`.
+
+    This is for an op whose error no constant bounds. Attention's grows with its logits.
+    """
+    return max(_MEASURED_FACTOR * own, _FLOOR_ROUNDINGS * unit_roundoff(dtype))
+
+
+def bound_from(served: Tensor, precise: Tensor) -> float:
+    """The `measured_bound` for the reference's results in the serving dtype and in a wider one."""
+    return measured_bound(float(relative_error(served, precise).max()), served.dtype)
 
 
 def attention_bound(measured: float, keys: Tensor) -> Tensor:
-    """A `segment_bound` for queries that attend to this many keys each.
+    """A `measured_bound` for queries that attend to this many keys each.
 
     A back end may add up the keys' weights and their values one by one, as in decode. The reference
     adds them in blocks, which rounds far less. So this has the RMS bound of both float32 sums too.

@@ -50,6 +50,10 @@ def _other_checkpoints(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
             yield f"the old one is of {was} and the new one of {now}, and one has no digest"
 
 
+def _blocks(report: SuiteReport) -> list[str]:
+    return [word for word in report.arguments if word.startswith("--blocks=")]
+
+
 def obstacles(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     if _is_of_verify(old) != _is_of_verify(new):
         yield "one is from `verify`, and the other from `conformance`"
@@ -57,6 +61,8 @@ def obstacles(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     if old.shard != new.shard:
         yield "one is a single shard, where a folder with the reports of all shards is needed"
     yield from _other_checkpoints(old, new)
+    if _blocks(old) != _blocks(new):
+        yield "they are of different blocks of the checkpoint"
     if _is_of_verify(old) and old.engines.keys() != new.engines.keys():
         was, now = (", ".join(report.engines) for report in (old, new))
         yield f"the old one is of {was}, and the new one of {now}"

@@ -9,13 +9,14 @@ from ..utils.secrets import without_secrets
 from . import plot, summary
 from .folder import ReportFiles
 from .junit import junit_xml
+from .op_map import op_map
 from .schema import RECORD, SuiteReport
 
 FILES = ReportFiles(
     {
         RECORD: r'\s*\{\s*"format_version": ?\d+,\s*"date":[^{]*"seconds":[^{]*"seed":',
-        "report.html": r"\s*<!doctype html>.*<title>[\w ]+: brevitas-vllm conformance",
-        "summary.md": "## brevitas-vllm conformance",
+        "report.html": r'\s*<!doctype html>.*(<title>[\w ]+: |content=")brevitas-vllm \w+',
+        "summary.md": "## brevitas-vllm (conformance|verify)",
         "junit.xml": r'.{0,200}<testsuite name="brevitas-vllm"',
     }
 )
@@ -51,13 +52,15 @@ def templates() -> Environment:
 def render(report: SuiteReport, page: str) -> str:
     handlers = {name for engine in report.engines.values() for name in engine.handlers}
     margins = summary.margins(report)
+    template = f"verify{Path(page).suffix}" if report.verified else page
     return (
         templates()
-        .get_template(f"{page}.jinja")
+        .get_template(f"{template}.jinja")
         .render(
             report=report,
             summary=summary,
             plot=plot,
+            op_map=op_map,
             handlers=sorted(handlers, key=lambda name: (name.endswith("input"), name)),
             margins=margins,
             dtypes=sorted({dtype for shares in margins.values() for dtype in shares}),

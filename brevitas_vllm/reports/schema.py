@@ -101,6 +101,29 @@ class CheckResult(_Record):
         return self.outcome != "skipped" or not (self.reason or "").startswith(CONTROL_NOT_NEEDED)
 
 
+class OpResult(_Record):
+    """The comparison of one op that came closest to its bound, or went furthest past it."""
+
+    place: str
+    measure: str
+    share: float
+    smallest_gain: float | None = None  # that would have failed there
+    in_tower: bool = False
+
+
+class Verified(_Record):
+    """What `verify` printed, and the result of each op."""
+
+    checkpoint: str  # as the user named it
+    passed: bool
+    verdict: str
+    setting: dict[str, str]
+    sensitivity: str | None = None
+    covered: dict[str, str]
+    not_covered: list[str]
+    ops: list[OpResult]  # in the model's order
+
+
 class ShardOfRun(_Record):
     index: int  # from 1
     count: int
@@ -127,6 +150,7 @@ class SuiteReport(_Record):
     notes: list[str] = []  # what else a pass does not cover
     suite: str | None = None  # a digest of the suite's source, which tells releases apart
     shard: ShardOfRun | None = None
+    verified: Verified | None = None  # A report of `verify` has this, and its pages show only it.
 
     @property
     def is_partial(self) -> bool:

@@ -1,14 +1,19 @@
 """What the report keeps of one engine's comparisons."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import torch
 
 from ..checkpoint.digests import file_digest, json_digest
-from ..lockstep.findings import POSITION_RANGES, Finding
-from ..reports.schema import EngineSummary, Point, WorkloadSummary
+from ..lockstep.findings import GAIN, POSITION_RANGES, SCALE, Finding
+from ..lockstep.sensitivity import smallest_gains
+from ..lockstep.sites.linear import LinearSite
+from ..models.names import in_tower
+from ..reports.schema import EngineSummary, OpResult, Point, WorkloadSummary
+from ..utils.ordering import merge_orders
 from .outcome import LockstepRun
 
 
@@ -21,7 +26,9 @@ def _closest(findings: Iterable[Finding], key: Callable[[Finding], str]) -> dict
 
 
 def _stage(finding: Finding) -> str:
-    if finding.kind in ("attention", "quantized softmax", "experts", "logits", "sampler"):
+    if finding.measure in (GAIN, SCALE):
+        return "slope"
+    if finding.stage != "input" and finding.kind != LinearSite.kind:
         return finding.kind
     return f"output, {finding.measure}" if finding.stage == "output" else finding.stage
 
@@ -39,6 +46,23 @@ def _adapter_digest(folder: str) -> str:
     return json_digest([file_digest(file) for file in sorted(Path(folder).glob("adapter_*.*"))])
 
 
+def op_results(findings: Sequence[Finding]) -> list[OpResult]:
+    recorded = [each for each in findings if not each.unrecorded]
+    closest, gains = _closest(recorded, lambda each: each.place), smallest_gains(recorded)
+    by_workload = groupby(recorded, lambda each: each.workload)
+    order = merge_orders(dict.fromkeys(each.place for each in own) for _, own in by_workload)
+    return [
+        OpResult(
+            place=place,
+            measure=closest[place].measure,
+            share=closest[place].distance.share,
+            smallest_gain=gains.get(place),
+            in_tower=in_tower(closest[place].site),
+        )
+        for place in order
+    ]
+
+
 def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> EngineSummary:
     """`handlers` has each layer's handler types. It is empty without a live Brevitas model."""
     layers = outcome.reference.layers
@@ -46,7 +70,7 @@ def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> Eng
     for step in outcome.steps:
         for name in step.calls.keys() & layers.keys():
             kernels[str(layers[name].scheme)].update(getattr(step.calls[name], "kernels", ()))
-    by_layer = _closest(outcome.findings, lambda finding: finding.site)
+    by_layer = _closest(outcome.users_findings, lambda finding: finding.site)
     adapters = outcome.reference.adapters if outcome.identity else ()
     shares: dict[str, float] = {}
     for name, finding in by_layer.items():

@@ -26,13 +26,14 @@ _DTYPE_ALIASES = {short: name for name, short in SHORT_NAMES.items()}
 _DTYPE_ALIASES |= {"float": "float32", "half": "float16"}
 # Any of these says whether the model is compiled.
 _COMPILATION = {"enforce_eager", "compilation_config", "optimization_level"}
-_ONE_ENGINE = "this command follows one engine on this machine"
+_EXECUTOR = "distributed_executor_backend"
+_ONE_ENGINE = "this command starts one engine by itself"
 _OTHER_VALUES = "the engine would then compute other values than the reference, by design"
 # Arguments that `verify` cannot honour unless they have this value, and why.
 _FIXED = {
     "data_parallel_size": (1, f"{_ONE_ENGINE}. Verify one replica"),
-    "nnodes": (1, f"{_ONE_ENGINE}. Use `conformance --checkpoint --node`"),
-    "node_rank": (0, f"{_ONE_ENGINE}. Use `conformance --checkpoint --node`"),
+    "nnodes": (1, f"{_ONE_ENGINE}. Use distributed_executor_backend=ray"),
+    "node_rank": (0, f"{_ONE_ENGINE}. Use distributed_executor_backend=ray"),
     "model": (None, "the checkpoint is the first argument"),
     "quantization": (None, f"{_OTHER_VALUES}. Leave it out"),
     "hf_overrides": (None, f"{_OTHER_VALUES}. Put them into a copy of config.json"),
@@ -135,8 +136,9 @@ def resolve_flags(
     if not (isinstance(size, int) and isinstance(stages, int)):
         raise RefusedError("tensor_parallel_size and pipeline_parallel_size must be whole numbers.")
     given = {k: v for k, v in given.items() if k not in ("tensor_parallel_size", "dtype")}
-    # The count of devices needs this before any engine starts.
+    # The count of devices needs these before any engine starts.
     given |= {"pipeline_parallel_size": stages} if stages != 1 else {}
+    given |= {_EXECUTOR: "ray"} if merged.get(_EXECUTOR) == "ray" else {}
     served = parse_dtype(dtype or merged.get("dtype", "auto"))
     optional = (each for each in fields(Flags) if each.default is not MISSING)
     named = {x.name: merged[x.name] for x in optional if x.name in merged}

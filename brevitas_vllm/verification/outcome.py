@@ -1,16 +1,26 @@
 """What lockstep found on one checkpoint, and what that covers."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from ..lockstep.engine_run import ROWS_PER_STEP, EngineRun
-from ..lockstep.findings import Finding
-from ..lockstep.recording import Step
-from ..lockstep.reference import Reference
+import torch
+
+from ..lockstep.compare import find_sites
+from ..lockstep.findings import IN_OTHER_BATCH, RELATIVE, SUMS, Finding
+from ..lockstep.recordings.engine_run import EngineRun
+from ..lockstep.recordings.recording import Step
+from ..lockstep.recordings.sampling import ROWS_PER_STEP
+from ..lockstep.references.reference import Reference
+from ..lockstep.sensitivity import Sensitivity
 from ..lockstep.sites.router import RouterCall
+from ..lockstep.workloads import WORKLOADS
 from ..lockstep.workloads.base import Coverage
-from ..models.names import expands_latents, expert_of, holds_state, in_tower
+from ..models.names import expert_of, holds_state, in_tower
+from .blocks import renumbered, with_users_numbers
 from .preflight import Preflight
+from .report import Report
 
 # Among the workloads in a report, this stands for running them without the recorder.
 UNRECORDED = "unrecorded"
@@ -27,6 +37,7 @@ class LockstepRun:
     findings: Sequence[Finding]
     identity: str = ""  # of a user's checkpoint
     preflight: Preflight = field(default_factory=Preflight)
+    blocks: Sequence[int] = ()  # as in `Setup`
 
     @property
     def problems(self) -> Sequence[str]:
@@ -39,27 +50,34 @@ class LockstepRun:
         return (s for run in self.runs.values() for each in run.recordings for s in each.steps)
 
     def findings_of(self, name: str) -> list[Finding]:
-        """`name` is a key of `coverage`. Those of "long, unrecorded" count for both its names."""
-        return [each for each in self.findings if name in each.workload.split(", ")]
+        """`name` is a key of `coverage`."""
+        if name == UNRECORDED:
+            return [each for each in self.findings if each.unrecorded]
+        return [each for each in self.findings if each.workload == name]
+
+    def _named(self, site: str) -> str:
+        return with_users_numbers(site, self.blocks)
+
+    @cached_property
+    def users_findings(self) -> list[Finding]:
+        """With the blocks numbered as in the user's checkpoint."""
+        return [renumbered(each, self.blocks) for each in self.findings]
 
     def _routers(self) -> set[str]:
         return {name for run in self.runs.values() for name in run.sites_with(RouterCall)}
 
     def lost_sites(self, workload: str) -> list[str]:
         """Sites that the engine showed at times, but not in every step of this workload."""
-        own = [each for each in self.findings if each.workload == workload]
-        if any(each.stage == "call" for each in own):
+        if any(each.stage == "call" for each in self.findings_of(workload)):
             return []
-        compared = {each.site for each in own}
-        shown = dict.fromkeys(name for run in self.runs.values() for name in run.site_order())
-        # These do not run in every step. A router's weak spots have their own note.
-        routers = self._routers()
-        return [
-            name
-            for name in shown
-            if name not in compared | routers
-            and not (expert_of(name) is not None or in_tower(name) or expands_latents(name))
-        ]
+        cpu, own = torch.device("cpu"), self.runs[workload]
+        shown = {
+            site.name: None
+            for run in self.runs.values()
+            for site in find_sites(self.reference, run, cpu)
+            if site.runs_in_every_step and run.calls(site.name)
+        }
+        return [name for name in shown if len(own.calls(name)) < len(own.steps)]
 
     @property
     def uncompared(self) -> list[str]:
@@ -74,12 +92,13 @@ class LockstepRun:
                 f"The routing of {len(routers)} blocks could not be compared. Where rounding flips "
                 "a token's experts, a sound engine may fail; a float32 checkpoint avoids that."
             )
-        relative = (finding for finding in self.findings if finding.measure == "relative")
+        relative = (finding for finding in self.findings if finding.measure == RELATIVE)
         loosest = max(relative, key=lambda finding: finding.distance.bound, default=None)
         if loosest and loosest.distance.bound > _LOOSE:
             yield (
-                f"At {loosest.site}, the reference's own rounding is so large that an error of "
-                f"{loosest.distance.bound:.0%} would pass. A float32 checkpoint has tighter bounds."
+                f"At {self._named(loosest.place)}, the reference's own rounding is so large that a "
+                f"row may be {loosest.distance.bound:.0%} off. A float32 checkpoint has tighter "
+                "bounds."
             )
 
     def notes(self) -> Iterator[str]:
@@ -90,15 +109,18 @@ class LockstepRun:
         reference, uncompared = self.reference, self.uncompared
         if caveat := reference.architecture.caveat:
             yield caveat
-        if any(run.sample_seed is not None for run in self.runs.values()):
+        if any(run.sampling for run in self.runs.values()):
+            coarse = {f.site: f.kind for f in self.findings if f.measure in (SUMS, IN_OTHER_BATCH)}
+            counts = ", ".join(f"{n} {kind}" for kind, n in Counter(coarse.values()).items())
             yield (
-                "The model is large, so what linear layers and attention compute was checked on "
-                f"{ROWS_PER_STEP} seeded rows of each step. Segments and logits were checked whole."
+                f"The model is large, so {ROWS_PER_STEP} seeded rows of each step were compared at "
+                "every op, and all rows at attention and the logits. The other rows were checked "
+                f"only for gross faults, and only at these ops: {counts or 'none'}."
             )
         if count := sum(holds_state(name) for name, _ in reference.model.named_modules()):
             yield (
-                f"The {count} recurrent layers have no site of their own. Each was compared at the "
-                "input of its output projection, with its state computed anew from the first token."
+                f"Each of the {count} recurrent scans was compared as one op with its convolution "
+                "and its norm, and with its state computed anew from the first token."
             )
         if layers := reference.attention:
             calls = (call for step in self.steps for call in step.calls.items())
@@ -117,19 +139,47 @@ class LockstepRun:
         for workload in self.runs:
             if lost := self.lost_sites(workload):
                 yield (
-                    f"In the workload {workload}, {len(lost)} sites such as {lost[0]} were missing "
-                    "from some steps. They were compared only as part of a longer segment."
+                    f"In the workload {workload}, {len(lost)} sites such as {self._named(lost[0])} "
+                    "were missing from some steps. They were compared as part of the next op."
                 )
         # Without an image, the note above already says that the tower is unchecked.
         uncompared = [name for name in uncompared if had_image or not in_tower(name)]
         if not (uncompared and self.runs):
             return
-        if reference.quantized:
+        if all(map(reference.is_quantized, uncompared)):
             experts = sum(expert_of(name) is not None for name in reference.layers)
             idle = len(uncompared)
             yield f"No token chose {idle} of the {experts} expert layers; they are unchecked."
         else:
             yield (
                 f"The engine did not show {len(uncompared)} of the {len(reference.layers)} layers, "
-                f"such as {uncompared[0]}. They were compared only as part of a longer segment."
+                f"such as {self._named(uncompared[0])}. They were compared as part of the next op."
             )
+
+    def _op_counts(self) -> Counter[str]:
+        """An input that no op has computed is only wiring, and is not counted."""
+        sites = {(f.site, f.kind) for f in self.findings if f.stage != "input"}
+        between = {(f.site, f.op) for f in self.findings if f.op}
+        kinds = dict.fromkeys(f.op or f.kind for f in self.findings)
+        # An activation or an embedding may be compared both as a site and before the next one.
+        counts = Counter(kind for _, kind in sites) | Counter(op for _, op in between)
+        return Counter({kind: counts[kind] for kind in kinds if counts[kind]})
+
+    def report(self, notes: Sequence[str] = ()) -> Report:
+        """It holds neither the model nor the recordings."""
+        ranks = (rank for run in self.runs.values() for rank in run.recordings)
+        counts = Counter({name: k for rank in ranks for name, k in rank.kernels.items()}.values())
+        kernels = ", ".join(f"{name} ({count} layers)" for name, count in counts.items())
+        setting = {
+            "Engine": self.engine,
+            "Reference": self.reference.description,
+            "Kernels": kernels or "those of vLLM, since no layer is quantized",
+            "Ops compared": ", ".join(f"{n} {kind}" for kind, n in self._op_counts().items()),
+        }
+        if self.problems:
+            setting = {}
+        coverage = dict.fromkeys(WORKLOADS, Coverage(False, "it was not chosen")) | {
+            **self.coverage
+        }
+        findings, notes = self.users_findings, [*notes, *self.notes()]
+        return Report(setting, coverage, findings, notes, Sensitivity.of(findings), self.problems)

@@ -1,8 +1,9 @@
-"""`brevitas-vllm replay`: runs the op of a failure file on this machine's vLLM, with no model."""
+"""`brevitas-vllm replay`: runs the op or the workload of a failure file on this machine's vLLM."""
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,29 +11,29 @@ from typing import Any
 from ..engines.job import REPLAYED, REPLAYED_VARIABLE, Job, just
 from ..engines.pool import Engines
 from ..errors import RefusedError
-from ..lockstep.failure_file import FailedOp, load_failure
-from ..lockstep.requests import Request
-from ..numerics.bounds import Distance
+from ..lockstep.failure_file import WHOLE_WORKLOAD, FailedOp, load_failure
+from ..lockstep.recordings.requests import Request
+from .verify import verify
 
-_REPLAYER = "brevitas_vllm.engines.replayer.Replayer"
+_REPLAYER = "brevitas_vllm.replayer.Replayer"
+# The suite makes its own models, so it keeps one that has failed in a folder of this name.
+SAVED_CHECKPOINT = "checkpoint"
 
 
 @dataclass(frozen=True)
 class Replayed:
     op: FailedOp
-    platform: str
-    distance: Distance
+    is_reproduced: bool
+    details: Sequence[str]
 
     def __str__(self) -> str:
-        verdict = (
-            "NOT REPRODUCED: the op is right here. Either the fault is fixed, or it needs what "
-            "the file lacks: the same engine arguments, the loader, other ranks, or other requests."
-            if self.distance.ok
-            else "REPRODUCED: the op is out of its bound here too."
-        )
-        saved = self.op.compare(self.op.engine_output)
-        lines = [f"Failure: {self.op.description}", f"Op: {self.op.op}, on {self.platform}"]
-        return "\n".join([*lines, f"Saved: error {saved}", f"Now: error {self.distance}", verdict])
+        verdict = "REPRODUCED: it fails here too."
+        if not self.is_reproduced:
+            verdict = (
+                "NOT REPRODUCED: it is right here. Either the fault is fixed, or it needs what the "
+                "file lacks: the same engine arguments, the loader, other ranks, or other requests."
+            )
+        return "\n".join([f"Failure: {self.op.description}", *self.details, verdict])
 
 
 def _job(op: FailedOp, folder: Path, file: Path, engine_args: Mapping[str, Any]) -> Job:
@@ -57,12 +58,45 @@ def _job(op: FailedOp, folder: Path, file: Path, engine_args: Mapping[str, Any])
     return Job(str(folder), op.settings["dtype"], ranks, workloads, arguments, environment)
 
 
-def replay(engines: Engines, file: Path, engine_args: Mapping[str, Any]) -> Replayed:
-    op = load_failure(file)
+@contextmanager
+def _reading_settings(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise RefusedError(f"Cannot read {file}: it lacks {error}.") from None
+
+
+def _workload_again(op: FailedOp, file: Path, checkpoint: str | None, **options: Any) -> Replayed:
+    if not (checkpoint or (beside := file.parent / SAVED_CHECKPOINT).is_dir()):
+        raise RefusedError(
+            f"The failure in {file} needs the whole model. Name it with --checkpoint."
+        )
+    if (count := op.settings.get("adapters", 0)) != len(options["lora"]):
+        raise RefusedError(f"The failure in {file} had {count} adapters. Name each with --lora.")
+    with _reading_settings(file):
+        options |= {name: op.settings[name] for name in ("tp", "dtype", "seed")}
+        options |= {"workloads": [op.settings["workload"]], "blocks": op.settings["blocks"] or None}
+    # An edited checkpoint can have failed in lockstep only if its edits were accepted.
+    report = verify(checkpoint or beside, accept="config", **options)
+    if report.problems or not (report.failed or report.compared):
+        raise RefusedError(f"The workload cannot run again. {report.verdict}")
+    return Replayed(op, not report.passed, [f"Now: {[*report.failures, report.verdict][0]}"])
+
+
+def replay(
+    engines: Engines,
+    file: Path,
+    engine_args: Mapping[str, Any],
+    checkpoint: str | None = None,
+    lora: Sequence[str] = (),
+) -> Replayed:
+    """Only the file of a whole workload needs the last two."""
+    if (op := load_failure(file)).op == WHOLE_WORKLOAD:
+        return _workload_again(op, file, checkpoint, engine_args=engine_args, lora=lora)
     with tempfile.TemporaryDirectory() as folder:
-        try:
+        with _reading_settings(file):
             job = _job(op, Path(folder), file, engine_args)
-        except KeyError as error:
-            raise RefusedError(f"Cannot read {file}: it lacks {error}.") from None
         (by_rank,) = engines.run(job).runs[""].calls(REPLAYED).values()
-    return Replayed(op, str(engines.platform), op.compare(by_rank[op.settings.get("rank", 0)]))
+    saved, now = map(op.compare, (op.engine_output, by_rank[op.settings.get("rank", 0)]))
+    details = f"Op: {op.op}, on {engines.platform}", f"Saved: error {saved}", f"Now: error {now}"
+    return Replayed(op, not now.ok, details)

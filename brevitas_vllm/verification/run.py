@@ -11,37 +11,44 @@ from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.reader import Checkpoint
 from ..engines.front_end import check_front_end
-from ..engines.job import Job, JobResult
+from ..engines.job import Job
 from ..engines.pool import Engines
 from ..lockstep.compare import lockstep
-from ..lockstep.engine_run import EngineRun
 from ..lockstep.findings import Finding
-from ..lockstep.float_reference import float_reference, only_layers_reached
-from ..lockstep.images import with_image
-from ..lockstep.long_rope import with_long_rope
-from ..lockstep.reference import Reference, rebuilt_reference
-from ..lockstep.requests import random_requests
+from ..lockstep.recordings.engine_run import EngineRun
+from ..lockstep.recordings.images import with_image
+from ..lockstep.recordings.requests import Request, random_requests
+from ..lockstep.recordings.sampling import RowSampling
+from ..lockstep.references.float_model import float_reference, only_layers_reached, with_float_head
+from ..lockstep.references.long_rope import with_long_rope
+from ..lockstep.references.reference import Reference, rebuilt_reference
 from ..lockstep.workloads import WORKLOADS
-from ..lockstep.workloads.base import Coverage
+from ..lockstep.workloads.base import Coverage, EngineFacts
 from ..models.experts import expert_blocks
 from ..numerics.specs import Scheme
-from ..utils.memory import release_freed_memory
-from .diagnosis import diagnosed
+from ..utils.memory import releasing_memory
+from .blocks import renumbered
+from .diagnosis import with_failure_file
 from .outcome import UNRECORDED, LockstepRun
 from .preflight import preflight
 from .setup import Setup, jobs
-
-# In a model with more weights than this, the costly comparisons check a sample of rows.
-_LARGE_MODEL = 1 << 25
+from .sizes import check_room_for, is_large, row_sampling
 
 
 def default_reference(
-    checkpoint: Checkpoint | FloatCheckpoint, dtype: torch.dtype | None = None
+    checkpoint: Checkpoint | FloatCheckpoint,
+    dtype: torch.dtype | None = None,
+    whole: Checkpoint | FloatCheckpoint | None = None,
 ) -> Reference:
-    """The reference that a checkpoint gives by itself, without a live model."""
+    """The reference that a checkpoint gives by itself, without a live model.
+
+    `whole` is the one that it was cut from, whose witnesses have been checked.
+    """
     if isinstance(checkpoint, FloatCheckpoint):
         return float_reference(checkpoint.load_model(dtype))
-    return rebuilt_reference(checkpoint, dtype=dtype)
+    return rebuilt_reference(
+        checkpoint, dtype=dtype, whole=whole if isinstance(whole, Checkpoint) else None
+    )
 
 
 def _why_only_in_lockstep(reference: Reference) -> str | None:
@@ -60,44 +67,48 @@ class _Comparer:
     def __init__(self, engines: Engines, reference: Reference, setup: Setup) -> None:
         self._engines, self.reference, self._setup = engines, reference, setup
         self._device = torch.device(setup.device or engines.platform.device)
-        is_large = sum(x.numel() for x in reference.model.parameters()) > _LARGE_MODEL
-        self._sample_seed = setup.seed if is_large else None
         self.findings: list[Finding] = []
         self.runs: dict[str, EngineRun] = {}
         self.coverage: dict[str, Coverage] = {}
+        self._saved: set[tuple[str, str]] = set()
 
-    def _lockstep(self, run: EngineRun, *, only_logits: bool = False) -> list[Finding]:
+    def _with_file(self, finding: Finding, facts: EngineFacts) -> Finding:
+        """The first failure is the cause. One that an earlier workload had gets no second file."""
+        setup = self._setup
+        if not setup.failures or (finding.place, finding.stage) in self._saved:
+            return replace(finding, failed_op=None)
+        self._saved.add((finding.place, finding.stage))
+        settings = {"dtype": dtype_name(self.reference.model.dtype), "block_size": facts.block_size}
+        settings |= {"tp": setup.tp, "seed": setup.seed, "blocks": list(setup.blocks)}
+        settings["adapters"] = len(self.reference.adapters)
+        return with_failure_file(renumbered(finding, setup.blocks), settings, setup.failures)
+
+    def _compare(self, run: EngineRun, facts: EngineFacts, *, only_logits: bool = False) -> None:
         def track(work: Sequence[Any], what: str) -> Iterable[Any]:
-            for done, item in enumerate(work):
+            for done, item in enumerate(releasing_memory(work) if run.sampling else work):
                 self._engines.progress(f"Comparing {run.workload}: {what}, {done} of {len(work)}")
                 yield item
 
-        release_freed_memory()
-        run = replace(run, sample_seed=self._sample_seed)
-        return lockstep(self.reference, run, self._device, only_logits=only_logits, track=track)
+        self.reference = with_long_rope(self.reference, facts.max_model_len)
+        findings = lockstep(self.reference, run, self._device, only_logits=only_logits, track=track)
+        first = next((each for each in findings if not each.ok), None)
+        saved = first and replace(
+            first, remarks=self._with_file(first, facts).remarks, failed_op=None
+        )
+        self.findings += [saved if saved and each is first else each for each in findings]
 
-    def _with_diagnosis(
-        self, findings: list[Finding], job: Job, result: JobResult
-    ) -> list[Finding]:
-        """The first failure is the cause. One that an earlier workload had is looked into once."""
-        known = {(each.site, each.stage) for each in self.findings if each.diagnosis}
-        first, folder = next((each for each in findings if not each.ok), None), self._setup.failures
-        if not (first and folder) or (first.site, first.stage) in known:
-            return findings
-        cause = diagnosed(self._engines, job, result, self.reference, first, folder)
-        return [cause if each is first else each for each in findings]
+    def _add_run(self, run: EngineRun, facts: EngineFacts) -> None:
+        self._compare(run, facts)
+        self.coverage[run.workload] = WORKLOADS[run.workload].coverage(run, facts)
+        # A large model's files go now, before the next workload writes its own.
+        self.runs[run.workload] = run.without_values() if run.sampling else run
+        if run.sampling:
+            run.discard_files()
 
-    def add(self, job: Job) -> JobResult:
-        result = self._engines.run(job)
-        self.reference = with_long_rope(self.reference, result.facts.max_model_len)
-        for name in job.workloads:
-            if (run := result.runs.get(name)) is None:
-                self.coverage[name] = Coverage(False, result.left_out[name])
-                continue
-            self.findings += self._with_diagnosis(self._lockstep(run), job, result)
-            self.runs[name] = replace(run, sample_seed=self._sample_seed)
-            self.coverage[name] = WORKLOADS[name].coverage(run, result.facts)
-        return result
+    def add(self, job: Job) -> EngineFacts:
+        result = self._engines.run(job, self._add_run)
+        self.coverage |= {name: Coverage(False, why) for name, why in result.left_out.items()}
+        return result.facts
 
     def add_unrecorded(self, job: Job) -> None:
         """Recording keeps values in memory that a compiler would fuse away, and can hide its fault.
@@ -107,23 +118,43 @@ class _Comparer:
         if why := _why_only_in_lockstep(self.reference):
             self.coverage[UNRECORDED] = Coverage(False, why)
             return
-        runs = self._engines.run(replace(job, recorded="logits")).runs
-        for name, run in runs.items():
-            named = replace(run, workload=f"{name}, {UNRECORDED}")
-            self.findings += self._lockstep(named, only_logits=True)
-        summary = f"the logits of {', '.join(runs)}, from the compiled engine without the recorder"
-        self.coverage[UNRECORDED] = Coverage(bool(runs), summary)
+        # The reference then computes every layer on every token, so a large one runs just a few.
+        workloads = dict(list(job.workloads.items())[: 1 if job.sampling else None])
+        again = replace(job, workloads=workloads, recorded="logits", sampling=None)
+        result = self._engines.run(again, partial(self._compare, only_logits=True))
+        names = [name for name in workloads if name not in result.left_out]
+        summary = f"the logits of {', '.join(names)}, from the compiled engine without the recorder"
+        self.coverage[UNRECORDED] = Coverage(bool(names), summary)
+
+
+def short_requests(reference: Reference, setup: Setup) -> list[Request]:
+    *others, longest = random_requests(reference.model.config, setup.seed)
+    return [*others, with_image(longest, setup.folder, reference.architecture, setup.seed)]
+
+
+def as_compared(
+    reference: Reference, request: Request, seed: int
+) -> tuple[Reference, RowSampling | None]:
+    """The reference with just the layers that are sites, and which of their rows are kept."""
+    if not reference.quantized:
+        reference = only_layers_reached(reference, request)
+    if not is_large(reference):
+        return reference, None
+    reference = with_float_head(reference)
+    return reference, row_sampling(reference, seed)
 
 
 def run_lockstep(engines: Engines, reference: Reference, setup: Setup) -> LockstepRun:
     """Serve the checkpoint in the reference's dtype, record each workload, and compare."""
-    *short, longest = random_requests(reference.model.config, setup.seed)
-    short.append(with_image(longest, setup.folder, reference.architecture, setup.seed))
-    if not reference.quantized:
-        reference = only_layers_reached(reference, short[-1])
+    short = short_requests(reference, setup)
+    reference, sampling = as_compared(reference, short[-1], setup.seed)
+    length = setup.engine_args.get("max_model_len")
+    check_room_for(
+        reference, sampling, setup.workloads, length if type(length) is int and length > 0 else None
+    )
     comparer = _Comparer(engines, reference, setup)
-    first, *others = jobs(setup, reference, short)
-    facts = comparer.add(first).facts
+    first, *others = jobs(setup, reference, short, sampling)
+    facts = comparer.add(first)
     for job in others:
         comparer.add(job)
     if facts.compiled:
@@ -132,8 +163,9 @@ def run_lockstep(engines: Engines, reference: Reference, setup: Setup) -> Lockst
     engine = f"{engines.platform}; TP {setup.tp}, {dtype}, {facts.execution}"
     if engines.platform.device == "cuda" and dtype == "float32":
         engine += ", and Triton's TF32 turned off"
+    coverage = {n: comparer.coverage[n] for n in (*WORKLOADS, UNRECORDED) if n in comparer.coverage}
     return LockstepRun(
-        engine, comparer.reference, comparer.runs, comparer.coverage, comparer.findings
+        engine, comparer.reference, comparer.runs, coverage, comparer.findings, blocks=setup.blocks
     )
 
 

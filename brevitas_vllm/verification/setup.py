@@ -11,8 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ..checkpoint.dtypes import dtype_name
 from ..engines.job import ConfigFile, FloatLayer, Job, Planner
-from ..lockstep.reference import Reference
-from ..lockstep.requests import Request, reserved_tokens, text_tokens
+from ..lockstep.recordings.requests import Request, reserved_tokens, text_tokens
+from ..lockstep.recordings.sampling import RowSampling
+from ..lockstep.references.reference import Reference
 from ..lockstep.workloads import SHORT, SPECULATIVE, WORKLOADS
 from ..lockstep.workloads.adapters import plan_with_adapters
 from ..lockstep.workloads.base import Prompts
@@ -41,15 +42,17 @@ class Setup:
     config_names: Sequence[str] = ()  # the engine arguments that `config` sets
     # Where the reference's compared layers run. The default is the engine's device.
     device: str | None = None
-    # Where each failure's file is saved. Without it, failures are not looked into.
+    # Where each failure's file is saved. Without it, none is.
     failures: Path | None = None
+    # For each block of `folder`, its number in the user's checkpoint, if it has only some.
+    blocks: Sequence[int] = ()
 
 
 def _float_layers(reference: Reference) -> list[FloatLayer]:
-    modules = {} if reference.quantized else reference.modules
     return [
         FloatLayer(reference.layers[ref.name], type(reference.model.get_submodule(path)) is Conv1D)
-        for path, ref in modules.items()
+        for path, ref in reference.modules.items()
+        if not reference.is_quantized(ref.name)
     ]
 
 
@@ -71,7 +74,9 @@ def lora_arguments(setup: Setup, reference: Reference) -> dict[str, Any]:
     return {name: value for name, value in needed.items() if value and name not in given}
 
 
-def jobs(setup: Setup, reference: Reference, short: Sequence[Request]) -> list[Job]:
+def jobs(
+    setup: Setup, reference: Reference, short: Sequence[Request], sampling: RowSampling | None
+) -> list[Job]:
     """One engine runs all workloads. Speculation gets its own, unless the user has turned it on."""
     config = reference.model.config
     words = text_tokens(config)
@@ -96,6 +101,7 @@ def jobs(setup: Setup, reference: Reference, short: Sequence[Request]) -> list[J
             banned_tokens=reserved_tokens(config),
             recorded="quantized" if reference.quantized else "float",
             float_layers=_float_layers(reference),
+            sampling=sampling,
         )
 
     names = [name for name in WORKLOADS if name in setup.workloads]

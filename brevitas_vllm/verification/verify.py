@@ -1,7 +1,8 @@
 """`brevitas_vllm.verify`: proves by lockstep that a real engine computes what a checkpoint says."""
 
 import os
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,14 @@ from ..checkpoint.opening import open_checkpoint
 from ..checkpoint.reader import Checkpoint
 from ..engines.pool import Engines
 from ..errors import RefusedError
-from ..lockstep.adapter_loading import check_folder, with_adapters
-from ..lockstep.float_reference import float_reference
-from ..lockstep.reference import Reference
+from ..lockstep.references.adapter_loading import check_folder, with_adapters
+from ..lockstep.references.float_model import float_reference
+from ..lockstep.references.reference import Reference
 from ..lockstep.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from ..utils.progress import progress_on_stderr
+from .blocks import block_count, parse_blocks, with_blocks
 from .diagnosis import failures_folder
-from .flags import resolve_flags, served_dtype
+from .flags import Flags, resolve_flags, served_dtype
 from .preflight import accepted
 from .report import Report
 from .run import default_reference, run_checkpoint
@@ -60,11 +62,14 @@ def _chosen(workloads: Iterable[str] | str | None) -> list[str]:
 def _reference(
     model: Any,
     checkpoint: Checkpoint | FloatCheckpoint,
+    whole: Checkpoint | FloatCheckpoint,
     engines: Engines,
     asked: torch.dtype | None,
 ) -> Reference:
     if model is None:
-        return default_reference(checkpoint, served_dtype(checkpoint, engines.platform, asked))
+        return default_reference(
+            checkpoint, served_dtype(checkpoint, engines.platform, asked), whole
+        )
     reference = _live_reference(model, checkpoint)
     if asked not in (None, model.dtype):
         raise RefusedError(
@@ -77,6 +82,16 @@ def _reference(
             "here. Pass no reference, and a dtype that it has."
         )
     return reference
+
+
+def _check_fit_for_blocks(reference: Any, adapters: Sequence[Path], flags: Flags) -> None:
+    whole = {
+        "a live reference": reference is not None,
+        "an adapter": adapters,
+        "hf_config_path": flags.hf_config_path,
+    }
+    if what := next((name for name, is_given in whole.items() if is_given), None):
+        raise RefusedError(f"Blocks cannot be chosen with {what}, which is for the whole model.")
 
 
 def verify(
@@ -92,8 +107,9 @@ def verify(
     report: str | os.PathLike[str] | None = None,
     lora: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     accept: Iterable[str] | str = (),
+    blocks: Iterable[int | str] | int | str | None = None,
 ) -> Report:
-    """Serve a checkpoint on vLLM, run workloads on it, and compare it layer by layer.
+    """Serve a checkpoint on vLLM, run workloads on it, and compare it op by op.
 
     `path` is a folder or a name on Hugging Face, with a Brevitas checkpoint or a float one.
     `reference` is the live model. Without it, one is rebuilt from the checkpoint, which needs no
@@ -101,28 +117,50 @@ def verify(
     as do `tp` and `dtype`. `report` is a folder for the report's files and those of any failures.
     `lora` is one or more folders of peft's, with adapters that the requests are spread over.
     With `accept="config"`, a config or tokenizer that was edited after export does not fail.
+    `blocks` names the only blocks to load and compare, as in `"0,15,30-31"` or `[0, 15]`.
+
     A checkpoint that cannot be served or compared raises `RefusedError`.
     """
     writer = ReportWriter(Path(report), str(path), seed) if report else None
     names, accept = _chosen(workloads), accepted(accept)
     adapters = [check_folder(f) for f in ([lora] if isinstance(lora, str | os.PathLike) else lora)]
     failures = failures_folder(Path(report) if report else None)
-    with progress_on_stderr() as progress, Engines(progress=progress) as engines:
+    with (
+        progress_on_stderr() as progress,
+        tempfile.TemporaryDirectory() as scratch,
+        Engines(progress=progress) as engines,
+    ):
         flags = resolve_flags(engines, tp, dtype, engine_args or {}, config)
         flags.check_model(path)
         adapters = list(dict.fromkeys([*adapters, *map(check_folder, flags.file.adapters)]))
         progress("Checking the files")
         checkpoint = open_checkpoint(path, flags.revision, flags.download_dir, flags.hf_config_path)
         flags.check_tp(checkpoint)
+        served, chosen_blocks = checkpoint, list[int]()
+        if blocks is not None:
+            _check_fit_for_blocks(reference, adapters, flags)
+            chosen_blocks = parse_blocks(blocks, block_count(checkpoint))
+            progress("Copying the blocks")
+            served = with_blocks(checkpoint, chosen_blocks, Path(scratch))
         progress("Building the reference")
-        oracle = with_adapters(_reference(reference, checkpoint, engines, flags.dtype), adapters)
+        oracle = with_adapters(
+            _reference(reference, served, checkpoint, engines, flags.dtype), adapters
+        )
         flags.check_kv_cache([x.layer for x in oracle.attention.values()], oracle.model.dtype)
         arguments = flags.engine_args(engines.platform.device)
-        setup = Setup(checkpoint.folder, flags.tp, seed, names, arguments, failures=failures)
-        setup = replace(setup, config=flags.config, config_names=flags.file.names)
+        setup = Setup(served.folder, flags.tp, seed, names, arguments, failures=failures)
+        setup = replace(
+            setup, config=flags.config, config_names=flags.file.names, blocks=chosen_blocks
+        )
         outcome = run_checkpoint(engines, oracle, setup, checkpoint, accept)
         platform = str(engines.platform)
     notes = list(flags.notes(used=("model", "lora_modules")))
+    if chosen_blocks:
+        notes.append(
+            f"Only {len(chosen_blocks)} of the {block_count(checkpoint)} blocks were compared: "
+            f"{', '.join(map(str, chosen_blocks))}. They ran one after the other, and so on other "
+            "activations than in the whole model."
+        )
     if isinstance(checkpoint, FloatCheckpoint) and oracle.model.dtype == torch.float32:
         notes.append("`vllm serve` runs this engine only with --dtype float32.")
     if chosen := lora_arguments(setup, oracle):
@@ -130,6 +168,7 @@ def verify(
             f"--{k.replace('_', '-')}" + f" {v}" * (v is not True) for k, v in chosen.items()
         )
         notes.append(f"The adapters were served with {' '.join(options)}.")
+    result = outcome.report(notes)
     if writer:
-        writer.write(outcome, platform, flags, notes)
-    return Report(outcome, notes)
+        writer.write(outcome, platform, flags, result)
+    return result

@@ -17,7 +17,15 @@ from pathlib import Path
 from .contracts import CONTRACTS
 
 PACKAGE = Path(__file__).parents[1]
-_INSIDE_AN_ENGINE = "plugin", "engines", "reference_platform", "evaluation", "vllm_utils"
+_INSIDE_AN_ENGINE = (
+    "plugin",
+    "engines",
+    "recorder",
+    "replayer",
+    "reference_platform",
+    "evaluation",
+    "vllm_utils",
+)
 # Each of these is given an object, and then the name of its attribute or new values by keyword.
 _FOR_GOOD = {"setattr", "delattr", "set_attributes", "wrap_method"}
 _BY_NAME = {*_FOR_GOOD, "getattr", "hasattr", "replaced_attributes"}
@@ -159,7 +167,7 @@ def source_trees() -> dict[str, ast.Module]:
 
 def main() -> int:
     trees = source_trees()
-    used = (*_INSIDE_AN_ENGINE, "kernels/", "lockstep/recording.py")
+    used = (*_INSIDE_AN_ENGINE, "kernels/", "lockstep/recordings/recording.py")
     linter = Linter([tree for path, tree in trees.items() if path.startswith(used)])
     found = [
         f"{PACKAGE.name}/{path}:{violation}"

@@ -11,6 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from ..numerics.row_sums import RowSums, row_sums
 from ..numerics.sharding import Shard
 from ..numerics.tensors import Quantized
 
@@ -48,6 +49,16 @@ class LinearCall:
     # row-parallel layer it is a partial sum, also after an output quantizer.
     adapted: Tensor | None = None
     first_column: int = 0  # where `output` begins among this rank's outputs of a fused layer
+
+    @property
+    def result(self) -> Tensor:
+        """What the model goes on with."""
+        own = self.output_quantization.result if self.output_quantization else self.output
+        return own if self.adapted is None else self.adapted
+
+    def row_sums(self) -> RowSums:
+        x = [self.input, *self.transformed][-1]
+        return row_sums(self.quantized.dequantize() if self.quantized else x, x, self.output)
 
     def columns_of(self, fused: Tensor) -> Tensor:
         """This layer's part of the output of the fused layer that it is in."""

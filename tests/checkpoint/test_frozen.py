@@ -12,8 +12,8 @@ from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.written_files import WrittenFiles
 from brevitas_vllm.engines.job import Job, just
-from brevitas_vllm.lockstep.reference import rebuilt_reference
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.recordings.requests import Request
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.numerics.bounds import compare_relative, layer_bound, transform_bound
 from brevitas_vllm.numerics.linear import Overrides
 from brevitas_vllm.verification.run import run_lockstep

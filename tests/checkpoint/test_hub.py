@@ -15,7 +15,7 @@ from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.cli import main
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.engines.pool import Engines
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.recordings.requests import Request
 from tests.support.simulated.hub import COMMIT, Hub
 
 

@@ -12,7 +12,7 @@ from brevitas_vllm.checkpoint.tp_sizes import tp_sizes
 from brevitas_vllm.cli import main
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.errors import EngineError
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.recordings.requests import Request
 from brevitas_vllm.quantize.apply import linear_names
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
 from brevitas_vllm_fixtures.models import tiny_model

@@ -11,7 +11,7 @@ from brevitas_vllm.checkpoint.files import INDEX
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.cli import main
-from brevitas_vllm.lockstep.reference import rebuilt_reference
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from tests.support.damage import config_of, cut, in_json, in_weights, tensors_of
 
 NORM, WEIGHTS = "model.norm.weight", "model.safetensors"

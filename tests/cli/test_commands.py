@@ -8,9 +8,9 @@ import torch
 
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.lockstep.reference import rebuilt_reference
+from brevitas_vllm.lockstep.recordings.requests import Request
 from brevitas_vllm.lockstep.reference_run import run_reference
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm_fixtures.models import tiny_model
 from tests.support.servers import free_port, serving
 

@@ -9,15 +9,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.engines import pool
-from brevitas_vllm.engines.driver import fewest_tokens
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.engines.node import answers
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.errors import EngineError, RefusedError
-from brevitas_vllm.lockstep.requests import Request
-from brevitas_vllm.lockstep.spill import SpillFile
+from brevitas_vllm.lockstep.recordings.requests import Request
+from brevitas_vllm.lockstep.recordings.spill import SpillFile
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.lockstep.workloads.base import Plan
+from brevitas_vllm.verification.run import run_lockstep
+from brevitas_vllm.verification.setup import Setup
+from brevitas_vllm.verification.sizes import fewest_tokens
 from tests.support.slow_workers import TIMEOUT
 
 
@@ -28,7 +32,7 @@ def troubled(folder, trouble, *requests, **arguments):
 
 
 def with_short_timeout(monkeypatch):
-    monkeypatch.setattr(pool, "answers", lambda nodes, _, show: answers(nodes, TIMEOUT, show))
+    monkeypatch.setattr(pool, "answers", lambda nodes, _, *more: answers(nodes, TIMEOUT, *more))
 
 
 def test_an_engine_that_loads_and_steps_outlasts_the_timeout(engines, exported, monkeypatch):
@@ -49,13 +53,20 @@ def test_an_engine_that_spins_and_logs_is_still_hung(engines, exported, monkeypa
         engines.run(troubled(exported, "hung"))
 
 
-def test_recordings_that_cannot_fit_are_refused_after_one_step(engines, exported):
-    # The disk is simulated: it never fills, so only the estimate can refuse these 8,000 tokens.
-    requests = [Request([token] * 40, max_tokens=1) for token in range(200)]
-    job = troubled(exported, "small disk", *requests, max_num_batched_tokens=64)
-    with pytest.raises(RefusedError, match=r"40 MB are free, and the recordings .* Set TMPDIR"):
-        engines.run(job)
-    engines.run(troubled(exported, "small disk", *requests[:2]))
+def test_recordings_that_cannot_fit_are_refused_before_the_engine_starts(exported, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=8e6, free=1e6))
+    reference = rebuilt_reference(Checkpoint(exported))
+    with pytest.raises(RefusedError, match=r"1 MB are free, and the recordings .* Set TMPDIR"):
+        run_lockstep(None, reference, Setup(exported, workloads=["crowded"]))
+
+
+def test_a_workload_is_handed_over_before_the_next_one_runs(engines, exported, monkeypatch):
+    events, workloads = [], dict.fromkeys("ab", just(Request([5]))[""])
+    monkeypatch.setattr(engines, "progress", events.append)
+    engines.run(
+        Job(str(exported), "bfloat16", 1, workloads), lambda x, _: events.append(x.workload)
+    )
+    assert events[1:] == ["Running the workload a", "a", "Running the workload b", "b"]
 
 
 def test_a_shared_prefix_counts_once():

@@ -18,7 +18,7 @@ from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.errors import EngineError
 from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.recordings.requests import Request
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 

@@ -25,7 +25,7 @@ from brevitas_vllm.evaluation import page, statistics, table
 from brevitas_vllm.evaluation.ranking import estimate_kl, why_not_ranked
 from brevitas_vllm.evaluation.schema import EvaluationReport
 from brevitas_vllm.evaluation.scoring import SAMPLED, TOP, Scores
-from brevitas_vllm.lockstep.reference import rebuilt_reference
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.quantize.apply import apply_preset, linear_names
 from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm_fixtures.building import apply_plan

@@ -17,13 +17,9 @@ BLOCK = "model.layers."
 def test_a_sound_engine_passes_at_each_kind_of_site(engines, mixtral):
     findings = compared(engines, *mixtral)
     assert [finding for finding in findings if not finding.ok] == []
-    assert {f.kind for f in findings} == {
-        "linear",
-        "attention",
-        "router",
-        "experts",
-        "logits",
-        "sampler",
+    assert {f.op or f.kind for f in findings} == {
+        *("embedding", "norm", "linear", "rotary embedding", "attention", "all-reduce"),
+        *("residual sum", "router", "activation", "experts", "logits", "sampler"),
     }
 
 
@@ -43,17 +39,22 @@ def test_a_fault_in_a_layer_fails_there_and_nowhere_else(
     assert found[0].stage == stage
 
 
-def test_a_fault_between_layers_fails_at_the_next_input(engines, model, exported):
+def test_a_fault_in_a_norm_fails_there_and_on_its_rank(engines, model, exported):
     found = failures(engines, model, exported, "WrongNormOnOneRank")
-    assert (found[0].site, found[0].stage) == (BLOCK + "0.mlp.gate_proj", "input")
+    assert (found[0].place, found[0].stage) == (BLOCK + "0.post_attention_layernorm", "output")
     assert {finding.ranks for finding in found} == {(1,)}
+
+
+def test_a_fault_in_the_wiring_fails_at_the_next_sum(engines, model, exported):
+    places = {finding.place for finding in failures(engines, model, exported, "ResidualScaled")}
+    assert places == {f"the residual sum before {BLOCK}1.input_layernorm"}
 
 
 def test_a_fault_in_the_kv_cache_fails_at_the_attention(engines, model, exported):
     found = failures(engines, model, exported, "KvCacheLosesAToken")
     assert (found[0].site, found[0].kind) == (BLOCK + "0.self_attn.attn", "attention")
     assert found[0].step > 0
-    assert {finding.site for finding in found} <= {found[0].site, BLOCK + "0.self_attn.o_proj"}
+    assert {finding.site for finding in found} == {found[0].site}
 
 
 def test_rows_with_the_wrong_names_are_noticed(engines, model, exported):

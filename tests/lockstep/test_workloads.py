@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from brevitas_vllm.checkpoint.opening import open_checkpoint
-from brevitas_vllm.lockstep.engine_run import ROWS_PER_STEP, EngineRun
-from brevitas_vllm.lockstep.recording import Recording, ScheduledTokens, Step
-from brevitas_vllm.lockstep.requests import Request
-from brevitas_vllm.lockstep.sequences import ScheduleError
+from brevitas_vllm.lockstep.ops import ATTENTION, LINEAR, Expected, OpErrors
+from brevitas_vllm.lockstep.recordings.engine_run import EngineRun
+from brevitas_vllm.lockstep.recordings.recording import Recording, ScheduledTokens, Step
+from brevitas_vllm.lockstep.recordings.requests import Request
+from brevitas_vllm.lockstep.recordings.sampling import ROWS_PER_STEP, RowSampling
+from brevitas_vllm.lockstep.recordings.sequences import ScheduleError
 from brevitas_vllm.lockstep.sites.sampler import SAMPLER, SamplerSite
 from brevitas_vllm.lockstep.workloads import SHORT, WORKLOADS
 from brevitas_vllm.lockstep.workloads.base import EngineFacts, Prompts
-from brevitas_vllm.numerics.bounds import attention_bound
-from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.models import tiny_model
@@ -123,7 +123,7 @@ def outcome_of(engines, folder, workloads, environment=None, **arguments):
 @pytest.mark.full
 def test_the_verdict_says_what_shrank_and_what_was_not_compared(engines, exported):
     limits = {"max_model_len": 80, "max_num_seqs": 4, "enable_prefix_caching": False}
-    report = Report(outcome_of(engines, exported, ["long", "crowded", "prefix"], **limits))
+    report = outcome_of(engines, exported, ["long", "crowded", "prefix"], **limits).report()
     compared, left_out = str(report).split("Not compared:")
     assert report.passed
     assert report.compared == ["long", "crowded"]
@@ -134,7 +134,7 @@ def test_the_verdict_says_what_shrank_and_what_was_not_compared(engines, exporte
 
 
 def test_a_run_that_reaches_no_regime_is_no_pass(engines, exported):
-    report = Report(outcome_of(engines, exported, ["prefix"], enable_prefix_caching=False))
+    report = outcome_of(engines, exported, ["prefix"], enable_prefix_caching=False).report()
     assert not report
     assert "this run proves nothing" in str(report)
 
@@ -160,14 +160,14 @@ def test_a_site_that_is_missing_from_one_step_is_named(engines, source):
         engines, source, [SHORT], worker_extension_cls="tests.support.faults.StepUnseen"
     )
     assert len(outcome.lost_sites(SHORT)) == 1
-    assert "such as model.layers.1.self_attn.attn were missing" in str(Report(outcome))
+    assert "such as model.layers.1.self_attn.attn were missing" in str(outcome.report())
 
 
 def test_a_draft_model_that_shares_the_head_changes_no_recording(engines, source):
     outcome = outcome_of(
         engines, source, [SHORT], worker_extension_cls="tests.support.faults.SharesTheHead"
     )
-    assert (bool(Report(outcome)), outcome.uncompared) == (True, [])
+    assert (bool(outcome.report()), outcome.uncompared) == (True, [])
 
 
 @pytest.mark.parametrize("extension", ["Recorder", "WrongUnlessRecorded"])
@@ -176,8 +176,9 @@ def test_a_compiled_engine_is_also_compared_without_the_recorder(engines, source
     name = f"tests.support.faults.{extension}"
     outcome = outcome_of(engines, source, [SHORT], worker_extension_cls=name, **compiled)
     assert (outcome.uncompared, outcome.coverage["unrecorded"].reached) == ([], True)
-    failures = {(f.site, f.workload) for f in outcome.findings_of(SHORT) if not f.ok}
-    assert failures == (set() if extension == "Recorder" else {("logits", "short, unrecorded")})
+    assert len({each.site for each in outcome.findings if each.kind == "norm"}) == 5
+    failures = {(f.site, f.unrecorded) for f in outcome.findings_of(SHORT) if not f.ok}
+    assert failures == (set() if extension == "Recorder" else {("logits", True)})
 
 
 def test_long_rope_has_the_factors_that_the_engine_chose(engines, tmp_path):
@@ -186,32 +187,25 @@ def test_long_rope_has_the_factors_that_the_engine_chose(engines, tmp_path):
     shape = {"rope_parameters": rope, "original_max_position_embeddings": 64}
     tiny_model("phi3", torch.float32, **shape).save_pretrained(tmp_path)
     for length in 64, 128:
-        report = Report(outcome_of(engines, tmp_path, [SHORT, "long"], max_model_len=length))
+        report = outcome_of(engines, tmp_path, [SHORT, "long"], max_model_len=length).report()
         assert report, str(report)
         assert ("LongRoPE's long factors throughout" in str(report)) == (length > 64)
 
 
-def test_only_a_segment_with_attention_allows_for_a_sum_over_its_keys(
-    engines, tmp_path, monkeypatch
-):
-    """Without a rotary embedding, whose own error would be larger, that sum decides the bound."""
-    most_keys = []
-
-    def bound(measured, keys):
-        most_keys.append(int(keys.max()))
-        return attention_bound(measured, keys)
-
-    monkeypatch.setattr("brevitas_vllm.lockstep.sites.base.attention_bound", bound)
-    tiny_model("gpt2", torch.float32, 1, max_position_embeddings=2100).save_pretrained(tmp_path)
-    assert Report(outcome_of(engines, tmp_path, ["long"]))
-    # The segments end at the block's four layers, at the head and at the logits.
-    assert most_keys == [0, 2099, 0, 0, 0, 0]
+@pytest.mark.parametrize(("op", "passes"), [(ATTENTION, True), (LINEAR, False)])
+def test_only_an_op_with_attention_allows_for_a_sum_over_its_keys(op, passes):
+    errors, row = OpErrors(torch.float32), torch.tensor([0])
+    values = torch.ones(1, 8, dtype=torch.float64)
+    actual = ((0,), (values * (1 + 50 * 2.0**-24)).float(), slice(None))
+    errors.add(Expected(row, values, frozenset([op])), values.float(), [actual], row == 0)
+    far, near = (next(errors.compare(torch.tensor([position])))[-1] for position in (2000, 20))
+    assert (far.ok, near.ok) == (passes, False)
 
 
 @pytest.fixture(scope="module")
 def sampled(engines, source):
     outcome = outcome_of(engines, source, ["sampled"])
-    assert Report(outcome).compared == ["sampled"]
+    assert outcome.report().compared == ["sampled"]
     return outcome.runs["sampled"]
 
 
@@ -258,8 +252,8 @@ def test_the_sampler_is_held_to_each_setting(sampled, change, measure):
     assert measure in failed_measures(sampled, change)
 
 
-def test_a_sample_of_rows_has_both_ends_of_each_step(sampled):
-    site = SamplerSite(SAMPLER, replace(sampled, sample_seed=0), required=False)
-    rows, size = site.sample(0), sampled.step_sizes[0]
-    assert (len(rows.unique()), rows[0], rows[-1]) == (ROWS_PER_STEP, 0, size - 1)
-    assert not torch.equal(rows, SamplerSite("other", site.run, required=False).sample(0))
+def test_a_sample_of_rows_has_both_ends_of_each_step():
+    rows = RowSampling(0).rows(0, 100)
+    assert (len(rows.unique()), rows[0], rows[-1]) == (ROWS_PER_STEP, 0, 99)
+    assert not torch.equal(rows, RowSampling(0).rows(1, 100))
+    assert not torch.equal(rows, RowSampling(1).rows(0, 100))

@@ -13,7 +13,7 @@ from brevitas_vllm import RefusedError, export, prepare
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.models.configs import internlm2_config
-from brevitas_vllm.numerics.bounds import compare_relative, segment_bound
+from brevitas_vllm.numerics.bounds import bound_from, compare_relative
 from brevitas_vllm.quantize.apply import linear_names
 from brevitas_vllm_fixtures import remote
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
@@ -82,7 +82,7 @@ def test_our_model_of_a_published_layout_equals_its_equivalent_in_transformers(n
     tokens = torch.arange(3, 40)[None]
     actual, served = (model(input_ids=tokens).logits[0] for model in (ours, theirs))
     precise = theirs.double()(tokens).logits[0]
-    assert compare_relative(actual, precise, segment_bound(served, precise)).ok
+    assert compare_relative(actual, precise, bound_from(served, precise)).ok
 
 
 def test_internlm2_keeps_linear_rope_scaling_and_not_dynamic():

@@ -13,9 +13,8 @@ from brevitas_vllm import RefusedError, export, prepare
 from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.live.live_layer import copy_layer
-from brevitas_vllm.lockstep.float_reference import float_reference
+from brevitas_vllm.lockstep.references.float_model import float_reference
 from brevitas_vllm.quantize import apply, recipe
-from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.building import quantized_model
@@ -93,7 +92,7 @@ def test_export_reads_through_accelerate(featured, tmp_path, place):
 def test_an_offloaded_model_is_a_reference_too(engines, featured, source):
     assert failures(engines, offloaded(copy_layer(featured[0])), featured[1]) == []
     model = AutoModelForCausalLM.from_pretrained(source, device_map={"": "disk"})
-    assert Report(run_lockstep(engines, float_reference(model), Setup(source)))
+    assert run_lockstep(engines, float_reference(model), Setup(source)).report()
 
 
 def test_prepare_keeps_the_outputs_of_an_offloaded_model():

@@ -4,7 +4,7 @@ import torch
 from gfloat import formats
 from torch.nn.functional import linear
 
-from brevitas_vllm.numerics.bounds import compare_relative, output_bound, segment_bound
+from brevitas_vllm.numerics.bounds import bound_from, compare_relative, output_bound
 from brevitas_vllm.numerics.packing import code_table, pack, to_patterns
 from brevitas_vllm.numerics.specs import FloatFormat, IntFormat, Scheme, WeightSpec
 
@@ -65,4 +65,4 @@ def test_a_value_that_is_not_finite_never_passes(operands, value):
     distances = output_bound(*operands, WEIGHT_ONLY).compare(actual, expected)
     assert [distance.ok for distance in distances.values()] == [False, False]
     # Nor may it widen the measured bound, when the reference has it too.
-    assert not compare_relative(actual, expected, segment_bound(actual, expected)).ok
+    assert not compare_relative(actual, expected, bound_from(actual, expected)).ok

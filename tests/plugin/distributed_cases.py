@@ -9,14 +9,14 @@ from urllib.request import Request as HttpRequest
 import pytest
 import torch
 
-from brevitas_vllm import RefusedError
+from brevitas_vllm import RefusedError, verify
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.lockstep.compare import lockstep
-from brevitas_vllm.lockstep.requests import Request, Sampling
+from brevitas_vllm.lockstep.recordings.requests import Request, Sampling
 from brevitas_vllm.lockstep.sites.linear_calls import compare_calls
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.scripts import PROMPT, exported_model, failures_after, reload
@@ -134,16 +134,27 @@ class TestRay:
         monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         monkeypatch.setenv("BREVITAS_VLLM_PLATFORM", "reference")
-        import ray
         from ray._private.node import Node
+        from ray.cluster_utils import Cluster
 
         # Even without the dashboard and usage statistics, this process asks for cloud metadata.
         monkeypatch.setattr(Node, "start_api_server", lambda *args, **kwargs: None)
-        options = {"include_dashboard": False, "object_store_memory": 1 << 27}
-        cluster = ray.init("local", num_cpus=1, num_gpus=2, _node_ip_address="127.0.0.1", **options)
-        monkeypatch.setenv("RAY_ADDRESS", cluster.address_info["address"])
+        cluster, sizes = Cluster(), {"num_cpus": 1, "num_gpus": 1, "object_store_memory": 1 << 27}
+        for address in "127.0.0.1", "127.0.0.2":
+            # vLLM needs an address of its own for each node.
+            with monkeypatch.context() as node:
+                node.setenv("VLLM_HOST_IP", address)
+                cluster.add_node(node_ip_address=address, include_dashboard=False, **sizes)
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
         yield
-        ray.shutdown()
+        cluster.shutdown()
+
+    def test_verify_passes_on_two_nodes(self, address, tmp_path):
+        """Each node has one simulated GPU, so the ranks cannot share one."""
+        folder = exported_model(tmp_path / "model", "mistral", [SCHEMES["w8a8"]], 0).folder
+        report = verify(folder, tp=2, engine_args={"distributed_executor_backend": "ray"})
+        assert report, str(report)
+        assert {rank for finding in report.findings for rank in finding.ranks} == {0, 1}
 
     def test_two_ranks_load_reload_and_pass_lockstep(self, address, tmp_path):
         rows = [SCHEMES["w8a8"], SCHEMES["w8a8-static-asym"]]

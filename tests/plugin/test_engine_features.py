@@ -10,8 +10,7 @@ from brevitas_vllm import RefusedError, export, verify
 from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.engines.pool import Engines
-from brevitas_vllm.lockstep.requests import Request
-from brevitas_vllm.verification.report import Report
+from brevitas_vllm.lockstep.recordings.requests import Request
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup, jobs
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
@@ -45,7 +44,7 @@ def per_tensor(tmp_path_factory):
 def in_graphs(engines, folder, **environment):
     arguments = {"worker_extension_cls": "tests.support.simulated.graphs.InGraphs"}
     setup = Setup(folder, engine_args=arguments, environment=PORTABLE | environment)
-    return Report(run_lockstep(engines, default_reference(open_checkpoint(folder)), setup))
+    return run_lockstep(engines, default_reference(open_checkpoint(folder)), setup).report()
 
 
 def test_a_per_tensor_scale_leaves_out_the_padding_of_a_simulated_graph(engines, per_tensor):
@@ -69,7 +68,7 @@ def test_blocks_share_their_compiled_graphs(engines, tmp_path):
             | {"worker_extension_cls": "tests.support.engine_features.Recorder"},
         )
         reference = default_reference(open_checkpoint(setup.folder))
-        engines.run(jobs(setup, reference, [Request([5])])[0])
+        engines.run(jobs(setup, reference, [Request([5])], None)[0])
         # A block has four linear layers, and a float model's embedding is recorded too.
         calls, distinct = re.search(r"(\d+) calls of ours, (\d+) distinct", engines.log).groups()
         assert (int(calls), int(distinct)) == ((16, 3) if name == "ours" else (17, 1))
@@ -130,5 +129,5 @@ def test_a_model_whose_image_needs_a_large_step_starts(engines, tmp_path, monkey
     model = quantized_model("gemma3", torch.float32, [SCHEMES["w8a16"]])
     export(model, tmp_path, tiny_processor(model))
     setup = Setup(tmp_path, engine_args={"disable_chunked_mm_input": True})
-    report = Report(run_lockstep(engines, default_reference(open_checkpoint(tmp_path)), setup))
+    report = run_lockstep(engines, default_reference(open_checkpoint(tmp_path)), setup).report()
     assert report, report.failures

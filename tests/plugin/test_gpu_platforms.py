@@ -13,7 +13,6 @@ from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.quantize.apply import apply_preset
 from brevitas_vllm.quantize.presets import PRESETS
-from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_conformance.cases import cases_for
@@ -120,8 +119,8 @@ def test_the_triton_kernels_of_vllm_pass_lockstep(interpreting, tmp_path, name, 
         tmp_path, engine_args={"worker_extension_cls": "tests.support.triton_back_ends.OnTriton"}
     )
     outcome = run_lockstep(interpreting, default_reference(open_checkpoint(tmp_path)), setup)
-    assert Report(outcome), str(Report(outcome))
-    kinds = {finding.kind for finding in outcome.findings}
+    assert outcome.report(), str(outcome.report())
+    kinds = {finding.op or finding.kind for finding in outcome.findings}
     assert "attention" in kinds
     assert "Triton attention ran, with ieee" in interpreting.log
     assert ("experts" in kinds) == ("Triton experts ran" in interpreting.log) == (name == "mixtral")
@@ -134,6 +133,8 @@ def test_the_triton_back_end_of_vllm_holds_our_fp8_codes(interpreting, tmp_path)
     export(model, tmp_path)
     arguments = {"worker_extension_cls": "tests.support.triton_back_ends.OnTritonBackend"}
     setup = Setup(tmp_path, engine_args=arguments)
-    report = Report(run_lockstep(interpreting, default_reference(open_checkpoint(tmp_path)), setup))
+    report = run_lockstep(
+        interpreting, default_reference(open_checkpoint(tmp_path)), setup
+    ).report()
     assert report, str(report)
     assert "held FP8 codes in 1 of the 1 layers" in str(report), interpreting.log

@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 from brevitas_vllm import RefusedError, export, prepare
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.errors import EngineError
-from brevitas_vllm.lockstep.reference import rebuilt_reference
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.models.architectures import ARCHITECTURES
 from brevitas_vllm.numerics.expert_activations import ExpertActivation
 from brevitas_vllm.plugin.dense_method import partition_edges

@@ -2,7 +2,7 @@
 
 import torch
 
-from brevitas_vllm.engines.recorder import Recorder
+from brevitas_vllm.recorder import Recorder
 from brevitas_vllm.reference_platform.attention import ReferenceAttention
 
 

@@ -1,11 +1,10 @@
 """Compares an engine with a reference, on the tests' shared engines."""
 
-from brevitas_vllm import Report
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
-from brevitas_vllm.lockstep.adapter_loading import check_folder, with_adapters
-from brevitas_vllm.lockstep.reference import rebuilt_reference
+from brevitas_vllm.lockstep.references.adapter_loading import check_folder, with_adapters
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 
@@ -32,7 +31,7 @@ def verified(engines, folder, tp=2):
     """As `verify` does it, on the tests' shared engines."""
     arguments = {"kv_cache_memory_bytes": 1 << 26}
     reference = rebuilt_reference(Checkpoint(folder))
-    return Report(run_lockstep(engines, reference, Setup(folder, tp, engine_args=arguments)))
+    return run_lockstep(engines, reference, Setup(folder, tp, engine_args=arguments)).report()
 
 
 def with_adapter_folders(reference, *folders):

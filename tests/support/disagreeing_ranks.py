@@ -6,12 +6,12 @@ import os
 import torch
 from vllm.distributed import get_tp_group
 
-from brevitas_vllm.engines.recorder import Recorder
 from brevitas_vllm.kernels import choice, timing
 from brevitas_vllm.kernels.base import KernelFamily
 from brevitas_vllm.kernels.portable import Portable
 from brevitas_vllm.plugin import experts
 from brevitas_vllm.plugin.attention import cache_choice
+from brevitas_vllm.recorder import Recorder
 
 # Which ranks disagree with the others: 0 for the even ones, 1 for the odd ones, 2 for none.
 ODD_ONE = "TESTS_DISAGREEING_RANK"

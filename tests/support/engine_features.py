@@ -9,7 +9,7 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExp
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from brevitas_vllm.engines.recorder import Recorder
+from brevitas_vllm.recorder import Recorder
 
 
 def count_distinct_calls(graph, _):

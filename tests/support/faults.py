@@ -3,16 +3,20 @@
 Only faults that no mutant has are here. See mutants/table.py for the others.
 """
 
+import json
 import os
 import signal
 import time
 from pathlib import Path
 
+import torch
 from torch.nn.functional import linear
+from vllm.distributed import get_tp_group
 
 from brevitas_vllm.engines.job import RECORDED_VARIABLE
-from brevitas_vllm.engines.recorder import Recorder
 from brevitas_vllm.numerics.sharding import Shard
+from brevitas_vllm.recorder import Recorder
+from brevitas_vllm.recorder.base import wrap_method
 
 
 class Planted(Recorder):
@@ -32,10 +36,22 @@ class ScalesOfKForV(Planted):
         scale[v.outputs] = scale[k.outputs]
 
 
+class ResidualScaled(Planted):
+    def brevitas_plant(self, block):
+        wrap_method(block.mlp, "forward", lambda forward, x: forward(x) * 1.1)
+
+
 class WrongNormOnOneRank(Planted):
     def brevitas_plant(self, block):
         if self.rank == 1:
             block.post_attention_layernorm.weight.data *= 1.1
+
+
+class WrongNormInBlock1(Planted):
+    brevitas_block = 1
+
+    def brevitas_plant(self, block):
+        block.post_attention_layernorm.weight.data *= 1.1
 
 
 class LayerBypassed(Planted):
@@ -134,18 +150,18 @@ class FloatLayerFused(Planted):
 class RowsInAnotherOrder(Recorder):
     """The model runner reports another order of requests than the batch really has."""
 
-    def brevitas_take_recordings(self):
-        for step in self._brevitas_recorder.recordings[0].steps:
+    def brevitas_take_recording(self):
+        for step in self._brevitas_recorder.recording.steps:
             step.scheduled.reverse()
-        return Recorder.brevitas_take_recordings(self)
+        return Recorder.brevitas_take_recording(self)
 
 
 class StepUnseen(Recorder):
     """As when a graph is replayed that the recorder has not seen being captured."""
 
-    def brevitas_take_recordings(self):
-        del self._brevitas_recorder.recordings[0].steps[2].calls["model.layers.1.self_attn.attn"]
-        return Recorder.brevitas_take_recordings(self)
+    def brevitas_take_recording(self):
+        del self._brevitas_recorder.recording.steps[2].calls["model.layers.1.self_attn.attn"]
+        return Recorder.brevitas_take_recording(self)
 
 
 class SharesTheHead(Recorder):
@@ -161,6 +177,67 @@ class SharesTheHead(Recorder):
 
         self.sample_tokens = sample_and_draft
         Recorder.brevitas_start_recording(self)
+
+
+def _with_gain(gain):
+    def scaled(result):
+        if isinstance(result, tuple):
+            return scaled(result[0]), *result[1:]
+        return (result.float() * gain).to(result.dtype)
+
+    return scaled
+
+
+def _in_one_row(gain):
+    """It is neither the first nor the last row, and only a large step has it."""
+
+    def changed(result):
+        if (rows := (result[0] if isinstance(result, tuple) else result).flatten(0, -2))[
+            777:
+        ].numel():
+            rows[777] *= gain
+        return result
+
+    return changed
+
+
+def _toward_zero(norm):
+    def forward(x):
+        wide = x.float() * (x.float().square().mean(-1, True) + norm.variance_epsilon).rsqrt()
+        return ((wide * norm.weight).view(torch.int32) & -65536).view(torch.float32).to(x.dtype)
+
+    norm.forward = forward
+
+
+def _changing_results(change):
+    def plant(module, size):
+        groups = getattr(getattr(module, "brevitas", None), "groups", None)
+        # A quantized layer is recorded at its kernel.
+        for each in [group.kernel for group in groups] if groups else [module]:
+            wrap_method(each, "forward", lambda run, *args, **kw: change(size)(run(*args, **kw)))
+
+    return plant
+
+
+SMALL_FAULTS = {
+    "gain": _changing_results(_with_gain),
+    "row": _changing_results(_in_one_row),
+    "scale": lambda layer, size: setattr(layer.impl, "scale", layer.impl.scale * size),
+    "epsilon": lambda norm, size: setattr(norm, "variance_epsilon", norm.variance_epsilon * size),
+    "all-reduce": lambda _, size: wrap_method(
+        get_tp_group(), "all_reduce", lambda reduce, x: _in_one_row(size)(reduce(x))
+    ),
+    "toward zero": lambda norm, _: _toward_zero(norm),
+}
+
+
+class SmallFaults(Recorder):
+    """`FAULTS` is JSON, with a key of `SMALL_FAULTS`, a module's path and a factor for each."""
+
+    def brevitas_attach(self, recorder):
+        for kind, path, size in json.loads(os.environ["FAULTS"]):
+            SMALL_FAULTS[kind](self.get_model().get_submodule(path), size)
+        Recorder.brevitas_attach(self, recorder)
 
 
 class WrongUnlessRecorded(Planted):

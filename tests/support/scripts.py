@@ -50,8 +50,8 @@ class WithScript:
     def __getattr__(self, name):
         return getattr(self._engines, name)
 
-    def run(self, job):
-        return self._engines.run(replace(job, script=self._script))
+    def run(self, job, *more):
+        return self._engines.run(replace(job, script=self._script), *more)
 
 
 def lockstep_after(engines, started, *steps, expected=None, **setup):

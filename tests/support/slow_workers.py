@@ -3,13 +3,11 @@
 import os
 import sys
 import time
-from types import SimpleNamespace
 
 import torch
 
-from brevitas_vllm.engines.recorder import Recorder
-from brevitas_vllm.engines.recorder.base import wrap_method
-from brevitas_vllm.utils import temporary_disk
+from brevitas_vllm.recorder import Recorder
+from brevitas_vllm.recorder.base import wrap_method
 
 # The tests' timeout is shorter than a slow phase, and longer than any one pause in it.
 TIMEOUT, _PAUSES, _PAUSE = 3, 9, 0.5
@@ -45,9 +43,6 @@ class Troubled(Recorder):
         if trouble == "slow":
             wrap_method(self, "load_model", _slow_load)
             wrap_method(self, "execute_model", _slow_step)
-        elif trouble == "small disk":
-            small = SimpleNamespace(total=1 << 30, free=40_000_000)
-            temporary_disk.shutil = SimpleNamespace(disk_usage=lambda _: small)
         else:
             wrap_method(
                 self, "brevitas_start_recording", _spin_and_log if trouble == "hung" else leak

@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 from vllm.model_executor.layers.fused_moe.fused_moe import invoke_fused_moe_triton_kernel
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
-from brevitas_vllm.engines.recorder import Recorder
+from brevitas_vllm.recorder import Recorder
 from brevitas_vllm.reference_platform.attention import ReferenceAttention
 from brevitas_vllm.reference_platform.experts import ReferenceExperts
 from brevitas_vllm.reference_platform.platform import ReferencePlatform

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 from vllm.platforms import PlatformEnum
 
-from brevitas_vllm.engines.recorder import Recorder
+from brevitas_vllm.recorder import Recorder
 
 
 class ExpectsExampleVendor(Recorder):
@@ -25,9 +25,9 @@ class ExpectsExampleVendor(Recorder):
             self.token_counts = counts
         Recorder.brevitas_start_recording(self)
 
-    def brevitas_take_recordings(self):
+    def brevitas_take_recording(self):
         assert any(count % 2 for count in getattr(self, "token_counts", [1])), "nothing was padded"
-        return Recorder.brevitas_take_recordings(self)
+        return Recorder.brevitas_take_recording(self)
 
 
 class PlainMixed(MPLinearKernel):

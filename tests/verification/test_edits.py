@@ -217,7 +217,7 @@ def test_the_adapters_of_a_config_file_are_compared(model, exported, tmp_path):
     (tmp_path / "serve.yaml").write_text(json.dumps(settings))
     report = verify(exported, config=tmp_path / "serve.yaml", **SHORT)
     assert report, str(report)
-    assert "adapter" in next(x for x in str(report).splitlines() if x.startswith("Sites compared"))
+    assert "adapter" in next(x for x in str(report).splitlines() if x.startswith("Ops compared"))
     assert "were not used" not in str(report)
 
 

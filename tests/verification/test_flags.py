@@ -81,7 +81,7 @@ def test_a_gpu_compiles_unless_it_is_told_otherwise(engines, device, given, eage
         ({"workloads": ["longg"]}, "no workload 'longg'. Choose from short, long"),
         ({"workloads": []}, "no workload"),
         ({"dtype": "int8"}, "The dtype 'int8' is none of"),
-        ({"engine_args": {"nnodes": 2}}, "conformance --checkpoint --node"),
+        ({"engine_args": {"nnodes": 2}}, "distributed_executor_backend=ray"),
         ({"engine_args": {"blok_size": 32}}, "Did you mean block_size?"),
     ],
 )

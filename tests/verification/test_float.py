@@ -5,11 +5,11 @@ import shutil
 import pytest
 import torch
 
-from brevitas_vllm import RefusedError, Report, verify
+from brevitas_vllm import RefusedError, verify
 from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.lockstep.float_reference import float_reference, only_layers_reached
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.recordings.requests import Request
+from brevitas_vllm.lockstep.references.float_model import float_reference, only_layers_reached
 from brevitas_vllm.verification import run
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
@@ -20,7 +20,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 V_PROJ = "model.layers.1.self_attn.v_proj"
 
 
-def compared(engines, path, extension="brevitas_vllm.engines.recorder.Recorder", tp=1):
+def compared(engines, path, extension="brevitas_vllm.recorder.Recorder", tp=1):
     checkpoint = open_checkpoint(path)
     arguments = {"worker_extension_cls": extension, "kv_cache_memory_bytes": 1 << 26}
     reference = default_reference(checkpoint)
@@ -38,20 +38,23 @@ def test_a_model_from_the_hub_passes_at_every_layer(capsys):
     assert main(["verify", SMOL, "--workload=short"]) == 0
     printed = capsys.readouterr().out
     assert "Reference: the float model in transformers (LlamaForCausalLM)" in printed
-    # It has 30 blocks of seven linear layers, and a head.
-    assert "Sites compared: 1 embedding, 211 linear, 30 attention, 1 logits, 1 sampler" in printed
+    # It has 30 blocks of seven linear layers and two norms, a last norm and a head.
+    counts = (
+        "61 norm, 211 linear, 60 rotary embedding, 30 attention, 60 residual sum, 30 activation"
+    )
+    assert counts in printed
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
 
 
 @pytest.mark.full
 def test_a_fault_in_that_model_is_named_by_its_layer(engines):
-    report = Report(compared(engines, SMOL, "tests.support.faults.FloatWeightChanged"))
+    report = compared(engines, SMOL, "tests.support.faults.FloatWeightChanged").report()
     assert {failure.partition(",")[0] for failure in report.failures} == {V_PROJ}
     assert ": output, " in report.failures[0]
 
 
 def test_a_layer_that_the_engine_does_not_show_is_named(engines, source):
-    report = Report(compared(engines, source, "tests.support.faults.FloatLayerFused", tp=2))
+    report = compared(engines, source, "tests.support.faults.FloatLayerFused", tp=2).report()
     assert report.failures == []
     assert "did not show 2 of the 16 layers, such as model.layers.0.mlp.gate_proj" in str(report)
 
@@ -60,7 +63,7 @@ def test_requests_with_the_same_tokens_are_told_apart(engines, source, monkeypat
     requests = [Request([7] * 5), Request([7] * 5), Request([9, *[7] * 19])]
     monkeypatch.setattr(run, "random_requests", lambda *_: requests)
     outcome = compared(engines, source)
-    assert Report(outcome).passed
+    assert outcome.report().passed
     assert outcome.uncompared == []
 
 
@@ -75,8 +78,8 @@ def test_a_layer_that_no_request_reaches_is_not_asked_for():
 def test_routing_that_cannot_be_compared_gets_a_note(engines, tmp_path, monkeypatch):
     tiny_model("mixtral", torch.float32).save_pretrained(tmp_path)
     # As for a type whose experts have another interface than the usual one in transformers.
-    monkeypatch.setattr("brevitas_vllm.lockstep.segment_model.expert_blocks", lambda _: [])
-    report = Report(compared(engines, tmp_path))
+    monkeypatch.setattr("brevitas_vllm.lockstep.references.runner.expert_blocks", lambda _: [])
+    report = compared(engines, tmp_path).report()
     assert report.failures == []
     assert "The routing of 2 blocks could not be compared" in str(report)
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.cli import main
-from brevitas_vllm.lockstep.float_reference import float_reference
-from brevitas_vllm.lockstep.recording import ScheduledTokens, Step
-from brevitas_vllm.lockstep.requests import AdapterRequest, Request
-from brevitas_vllm.lockstep.sequences import ScheduleError, find_sequences
+from brevitas_vllm.lockstep.recordings.recording import ScheduledTokens, Step
+from brevitas_vllm.lockstep.recordings.requests import AdapterRequest, Request
+from brevitas_vllm.lockstep.recordings.sequences import ScheduleError, find_sequences
+from brevitas_vllm.lockstep.references.float_model import float_reference
 from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup, lora_arguments

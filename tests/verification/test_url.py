@@ -8,7 +8,7 @@ import torch
 from brevitas_vllm import export
 from brevitas_vllm.checkpoint.dtypes import dtype_name
 from brevitas_vllm.cli import main
-from brevitas_vllm.verification.url.verify import verify_url
+from brevitas_vllm.verification.server.verify import verify_url
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.case_models import build, build_weight_only
 from brevitas_vllm_fixtures.model_types import LONG_CONFIGS

@@ -12,11 +12,11 @@ import torch
 from brevitas_vllm import export
 from brevitas_vllm.cli import main
 from brevitas_vllm.errors import EngineError, RefusedError
-from brevitas_vllm.lockstep.requests import Request
-from brevitas_vllm.verification.url import client
-from brevitas_vllm.verification.url.answers import Answer
-from brevitas_vllm.verification.url.client import ServerClient, base_url
-from brevitas_vllm.verification.url.spread import Spread
+from brevitas_vllm.lockstep.recordings.requests import Request
+from brevitas_vllm.verification.server import client
+from brevitas_vllm.verification.server.answers import Answer
+from brevitas_vllm.verification.server.client import ServerClient, base_url
+from brevitas_vllm.verification.server.spread import Spread
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import FEATURES
 from mutants import url as mutants_url

@@ -9,10 +9,10 @@ from ...checkpoint.edits import has_tokenizer
 from ...checkpoint.files import QUANTIZERS, inside, read_json
 from ...checkpoint.processors import is_for_mistral_common, load_processor
 from ...errors import RefusedError
-from ...lockstep.images import has_processor
+from ...lockstep.recordings.images import has_processor
 from ...models.configs import Config
 from ...refusals import REFUSALS
-from ..tokenization import check_processor, ensure_same_tokens, has_tokenizer
+from ..tokenization import check_processor, ensure_same_tokens
 from .context import DAMAGED
 
 # A loader would fail on these without naming the file.

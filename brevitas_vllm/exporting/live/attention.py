@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...checkpoint.schema import OPERANDS, AttentionLayer, Manifest, Operand, attention_layer
 from ...checkpoint.witness import operand_witness, witnessed_operands
-from ...lockstep.attention_reference import AttentionRef, Replace
+from ...lockstep.references.attention import AttentionRef, Replace
 from ...numerics.activations import quantize
 from ...numerics.samples import sample_rows
 from ...numerics.specs import Scheme

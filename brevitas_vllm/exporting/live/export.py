@@ -26,10 +26,10 @@ from ...checkpoint.staging import staged
 from ...checkpoint.witness import witness, witnessed_layers
 from ...checkpoint.writer import add_generation_keys, write_config, write_extras, write_weights
 from ...lockstep.compare import float_parts, lockstep
-from ...lockstep.images import with_image
-from ...lockstep.reference import rebuilt_reference
+from ...lockstep.recordings.images import with_image
+from ...lockstep.recordings.requests import random_requests
 from ...lockstep.reference_run import run_reference
-from ...lockstep.requests import random_requests
+from ...lockstep.references.reference import rebuilt_reference
 from ...models.names import in_tower
 from ...numerics.bounds import summing_in_float32
 from ...numerics.samples import sample_input

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.rebuild import LayerRef
 from ...errors import RefusedError
-from ...lockstep.reference import Reference
+from ...lockstep.references.reference import Reference
 from .attention import live_attention
 from .live_layer import LiveLayer
 from .quant_model import QuantModel

@@ -1,7 +1,7 @@
-"""A LoRA adapter as a whole: it joins the reference's segments, and it must change something.
+"""A LoRA adapter as a whole: it joins the reference's ops, and it must change something.
 
 Where the engine shows a layer's output with its adapters, the layer's own site compares that, and
-the reference goes on from it. Anywhere else, the adapter belongs to the segment after its layer.
+the reference goes on from it. Anywhere else, the adapter belongs to the op after its layer.
 """
 
 from collections.abc import Iterator
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from ...numerics.bounds import exactly, exceeds_rounding
-from ..adapter import Adapter, LayerAdapter
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..float64 import outside_float64_mode
-from ..reference import Reference
+from ..ops import LINEAR
+from ..recordings.engine_run import EngineRun
 from ..reference_pass import ReferencePass
-from ..segment_model import SegmentModel
+from ..references.adapter import Adapter, LayerAdapter
+from ..references.precise import outside_precise_mode, set_ops_behind
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner
 from .base import Site
 
 
@@ -42,19 +43,20 @@ class AdapterSite(Site):
             if reference.batch.adapter != self._adapter.request:
                 return output
             adapted, ref = layer(args[0], output), self._reference.modules.get(path)
-            if reference.dtype == torch.float64 and not self._changes_an_output:
+            if reference.is_precise and not self._changes_an_output:
+                known = ~adapted.sum(-1).isnan()
                 self._changes_an_output = exceeds_rounding(
-                    adapted.flatten(0, -2), output.flatten(0, -2), self._reference.model.dtype
+                    adapted[known], output[known], self._reference.model.dtype
                 )
+            adapted = set_ops_behind(adapted, frozenset([LINEAR]))
             return output if ref and ref.name in reference.adapted_by_engine else adapted
 
         for path, layer in self._adapter.layers.items():
-            hook = outside_float64_mode(partial(adapt, path, layer))
+            hook = outside_precise_mode(partial(adapt, path, layer))
             reference.model.model.get_submodule(path).register_forward_hook(hook)
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         """An engine that ignored such an adapter would pass every other comparison."""
         idle = exactly(torch.tensor([not self._changes_an_output]))
         measure = "adapters that change no layer's output by more than rounding does"
-        run = self.run
-        yield Finding(self.name, self.kind, "adapter", measure, 0, run.ranks, idle, run.workload)
+        yield self.finding_of_no_token("adapter", measure, 0, self.run.ranks, idle)

@@ -1,7 +1,6 @@
 """The queries, keys or values of quantized attention: what goes into the quantizer, and its codes.
 
 The reference goes on from the engine's quantized values, and attends with the model's own mask.
-So attention over them is part of the next segment, as it is without quantizers.
 """
 
 from collections.abc import Iterator
@@ -11,21 +10,21 @@ from torch import Tensor
 
 from ...checkpoint.schema import Operand
 from ...numerics.attention import quantized_heads
-from ..attention_reference import AttentionRef
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..reference import Reference
+from ..ops import Actual
+from ..recordings.engine_run import EngineRun
+from ..recordings.rows import compare_exactly, join_rows, take_rows
 from ..reference_pass import ReferencePass
-from ..rows import compare_exactly, join_rows, take_rows
-from ..segment_model import SegmentModel
-from .base import SegmentEnd, Site
+from ..references.attention import AttentionRef
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner
+from .base import Site
 
 _CODES = {"codes": "codes", "scale": "scales", "zero_point": "zero-points"}
 
 
 class OperandSite(Site):
     kind = "attention operand"
-    feeds_attention = True
 
     def __init__(
         self, ref: AttentionRef, operand: Operand, run: EngineRun, device: torch.device
@@ -54,18 +53,16 @@ class OperandSite(Site):
 
         reference.layer_outputs[self.name] = engine_output
 
-    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+    def actual(self, rows: Tensor, part: str) -> Iterator[Actual]:
         for index, rank in enumerate(self.first_calls):
             own = self.heads(rows, rank, "input").flatten(1)
             start = index * own.shape[1] % self._width
             yield (rank,), own, slice(start, start + own.shape[1])
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
-        yield from (inputs := list(self.compare_segment("input")))
-        if not inputs:
-            yield self.wrong_call("calls too many, since the reference never calls it")
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
+        yield from self.compare_op("input")
         layer, quantize = self._ref.layer, self._ref.quantizer(self._device)
-        samples = {step: self.sample(step) for step in self.calls}
+        samples = {step: self.checked(step) for step in self.calls}
         rows = torch.cat([self.rows(step)[at] for step, at in samples.items()])
         for rank in self.first_calls:
             call = join_rows([take_rows(self.calls[s][rank], at) for s, at in samples.items()])

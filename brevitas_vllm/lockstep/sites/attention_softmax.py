@@ -13,21 +13,31 @@ from torch import Tensor
 from ...numerics.attention import latest_keys
 from ...numerics.bounds import closest
 from ...numerics.softmax_bound import softmax_bound
-from ..attention_reference import AttentionRef
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..reference import Reference
+from ..recordings.engine_run import EngineRun
 from ..reference_pass import ReferencePass
-from ..segment_model import SegmentModel
-from .attention import query_tiles
+from ..references.attention import AttentionRef
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner
 from .attention_operands import OperandSite
 from .base import Site
+
+_QUERIES_PER_TILE = 128
 
 
 @dataclass(frozen=True)
 class SoftmaxCall:
     output: Tensor  # [tokens, this rank's heads, head size]
     kernels: tuple[str, ...] = ()
+
+
+def query_tiles(site: Site) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The rows to check, a few of one sequence at a time, with their positions and keys' rows."""
+    for sequence in site.run.sequences:
+        rows = torch.tensor(sequence.rows)
+        own = site.run.is_kept[rows[sequence.first_own :]].nonzero()[:, 0] + sequence.first_own
+        for positions in own.split(_QUERIES_PER_TILE) if len(own) else ():
+            yield rows[positions], positions, rows[: positions[-1] + 1]
 
 
 class SoftmaxSite(Site):
@@ -53,7 +63,7 @@ class SoftmaxSite(Site):
 
         reference.layer_outputs[self.name] = engine_output
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         softmax, every_row = self._ref.quantize_softmax(self._device), torch.cat([*self.run.rows])
         sites = [
             OperandSite(self._ref, x, self.run, self._device) for x in ("query", "key", "value")

@@ -1,9 +1,7 @@
 """What every kind of site does."""
 
-import random
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,48 +9,70 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...numerics.bounds import Distance, attention_bound, closest, relative_error, segment_bound
-from ..engine_run import ROWS_PER_STEP, EngineRun
+from ...numerics.bounds import Distance, closest, op_bound
+from ...numerics.slopes import Slope
 from ..failure_file import FailedOp
 from ..findings import POSITION_RANGES, WRONG, Finding, Stage, WorstToken
-from ..reference import Reference
+from ..ops import WIRING, Actual, Expected, OpErrors
+from ..recordings.engine_run import EngineRun
+from ..recordings.rows import take_rows
+from ..recordings.sampling import Sample
 from ..reference_pass import ReferencePass
-from ..rows import take_rows
-from ..segment_model import SegmentModel
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner
+from .op_calls import op_before
 
-# The ranks, their values at the end of a segment, and which of the reference's columns those are.
-SegmentEnd = tuple[tuple[int, ...], Tensor, slice]
+# Runs the reference again, for the row of a finding at the end of an op.
+ExpectedAt = Callable[[Finding], Expected]
 
 
 class Site(ABC):
-    """`lockstep` calls `find`, `check_calls`, `attach`, `measure_segment` and `compare` in turn.
+    """`lockstep` calls `find`, `check_calls`, `attach`, `measure` and `compare` in turn.
 
     A call is what the recorder stores for one rank in one step. Its `output` has a row for each
-    token.
+    token, or in a large model for each that was kept.
     """
 
     kind: ClassVar[str]
     # Whether the reference's own layer gives way to a placeholder, which `attach` then serves.
     replaces_layer = False
-    # Whether the reference attended on its way here from the last site. `lockstep` sets this.
-    segment_has_attention = False
-    # Brevitas quantizes the values after the softmax, but their segment does not depend on it.
-    feeds_attention = False
 
     def __init__(self, name: str, run: EngineRun, *, required: bool) -> None:
         """A required site fails if the engine did not record it. Any other is just left out."""
         self.name, self.run, self.required = name, run, required
-        self._segment_bound = 0.0
-        self._segment_errors: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._errors: dict[str, OpErrors] = {}
 
     @classmethod
     @abstractmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator["Site"]:
         """All sites of this kind in the model."""
 
+    @property
+    def runs_in_every_step(self) -> bool:
+        """If so, a step in which the engine did not show it is worth a note."""
+        return True
+
     def rows(self, step: int) -> Tensor:
         """The rows that this site must compute in a step, in ascending order."""
         return self.run.rows[step]
+
+    @cached_property
+    def samples(self) -> dict[int, dict[int, Sample]]:
+        """By step and rank, for the calls of which only some rows were kept."""
+        return self.run.samples(self.name)
+
+    def recorded_rows(self, step: int) -> Tensor:
+        """Those that the step's calls have."""
+        sample = next(iter(self.samples.get(step, {}).values()), None)
+        return self.rows(step)[sample.index] if sample else self.rows(step)
+
+    @cached_property
+    def is_recorded(self) -> Tensor:
+        """For each row of the run."""
+        found = torch.zeros_like(self.run.step_of, dtype=torch.bool)
+        for step in self.calls:
+            found[self.recorded_rows(step)] = True
+        return found
 
     @cached_property
     def calls(self) -> dict[int, dict[int, Any]]:
@@ -75,67 +95,112 @@ class Site(ABC):
         """A failure for each step in which the site did not run on its tokens."""
         for step in self.run.steps:
             needed, by_rank = len(self.rows(step)), self.calls.get(step, {})
+            counts = {rank: len(call.output) for rank, call in by_rank.items()}
+            counts |= {rank: each.count for rank, each in self.samples.get(step, {}).items()}
             if needed and (not by_rank or by_rank.keys() != self.first_calls.keys()):
                 yield self.wrong_call("calls missing", step)
-            elif any(len(call.output) != needed for call in by_rank.values()):
+            elif needed and any(count != needed for count in counts.values()):
                 yield self.wrong_call("calls on other tokens than were routed to it", step)
 
-    def gather(self, rows: Tensor, rank: int, tensor_of: Callable[[Any], Tensor]) -> Tensor:
-        """One of a rank's recorded tensors, for rows from any steps."""
+    def _gather(
+        self, rows: Tensor, tensors: Mapping[int, Tensor], rows_of: Callable[[int], Tensor]
+    ) -> Tensor:
         rows, order = rows.sort()
         steps, counts = self.run.step_of[rows].unique_consecutive(return_counts=True)
         pieces = [
-            tensor_of(self.calls[step][rank]).index_select(
-                0, torch.searchsorted(self.rows(step), own)
-            )
+            tensors[step].index_select(0, torch.searchsorted(rows_of(step), own))
             for step, own in zip(steps.tolist(), rows.split(counts.tolist()), strict=True)
         ]
-        return torch.cat(pieces).index_select(0, order.argsort())
+        joined = torch.cat([next(iter(tensors.values()))[:0], *pieces])
+        return joined if (order.diff() > 0).all() else joined.index_select(0, order.argsort())
 
-    def keys_of(self, rows: Tensor) -> Tensor:
-        """The most keys that each of these rows can attend to."""
-        return self.run.position_of[rows] + 1
+    def gather(self, rows: Tensor, rank: int, tensor_of: Callable[[Any], Tensor]) -> Tensor:
+        """One of a rank's recorded tensors, for rows from any steps. Any that it lacks are NaN."""
+        tensors = {step: tensor_of(by_rank[rank]) for step, by_rank in self.calls.items()}
+        known = self.is_recorded[rows]
+        values = self._gather(rows[known], tensors, self.recorded_rows)
+        if known.all():
+            return values
+        whole = values.new_full((len(rows), *values.shape[1:]), torch.nan)
+        return whole.index_copy_(0, known.nonzero()[:, 0], values)
 
-    def sample(self, step: int) -> Tensor:
+    def checked(self, step: int) -> Tensor:
         """The indices of the rows of a step's calls that a costly comparison checks."""
-        count = len(self.rows(step))
-        if self.run.sample_seed is None or count <= ROWS_PER_STEP:
-            return torch.arange(count)
-        # Kernels go wrong most often at the ends of a batch. Each site draws other rows.
-        generator = random.Random(f"{self.run.sample_seed} {self.name} {step}")
-        inner = generator.sample(range(1, count - 1), ROWS_PER_STEP - 2)
-        return torch.tensor([0, *sorted(inner), count - 1])
+        count, sampling = len(self.recorded_rows(step)), self.run.sampling
+        is_whole = sampling and step not in self.samples
+        return sampling.rows(step, count) if sampling and is_whole else torch.arange(count)
 
     def attach(self, reference: ReferencePass) -> None:  # noqa: B027
         """Offer what the reference computes here, and make it go on from the engine's output."""
 
-    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+    def actual(self, rows: Tensor, part: str) -> Iterator[Actual]:
         """The engine's counterpart of what `attach` offers."""
         return iter(())
 
-    def measure_segment(
-        self, rows: Tensor, rounded: Tensor, precise: Tensor, dtype: torch.dtype
-    ) -> None:
-        """Only an error for each row is kept, since the bound is known after the last batch."""
-        self._segment_bound = max(self._segment_bound, segment_bound(rounded.to(dtype), precise))
-        for ranks, actual, columns in self.segment_ends(rows):
-            errors = relative_error(actual, precise, columns).nan_to_num(torch.inf, torch.inf)
-            self._segment_errors[ranks].append((rows, errors))
+    def can_compare(self, rows: Tensor) -> Tensor:
+        return self.is_recorded[rows]
 
-    def compare_segment(self, stage: Stage) -> Iterator[Finding]:
-        for ranks, pieces in self._segment_errors.items():
-            rows, errors = map(torch.cat, zip(*pieces, strict=True))
-            keys = self.keys_of(rows) * self.segment_has_attention
-            distance = closest(errors, attention_bound(self._segment_bound, keys))
-            yield self.finding(stage, "relative", rows, ranks, distance)
+    def measure(self, part: str, expected: Expected, rounded: Tensor) -> None:
+        """`rounded` is what the reference offered in the engine's dtype."""
+        errors = self._errors.setdefault(part, OpErrors(rounded.dtype))
+        in_slope = torch.ones(len(rounded), dtype=torch.bool)
+        if self.run.sampling:
+            # The reference has NaN wherever it would have needed a row that was not kept. In a
+            # kept row, NaN stands for a value that the engine lacks, and must fail.
+            is_known = ~expected.values.sum(1).isnan() | self.in_slope(expected.rows)
+            expected, rounded = expected.take(is_known), rounded[is_known]
+            in_slope = self.in_slope(expected.rows)
+        if len(rounded):
+            errors.add(expected, rounded, self.actual(expected.rows, part), in_slope)
+
+    def in_slope(self, rows: Tensor) -> Tensor:
+        """In a large model, the kept rows are enough for a slope."""
+        return self.run.is_kept[rows]
+
+    def positions(self) -> Tensor:
+        return self.run.position_of
+
+    def compare_op(self, stage: Stage, part: str = "") -> Iterator[Finding]:
+        """The op that ends here. At the stage `output` that is the site itself."""
+        if (errors := self._errors.get(part)) is None:
+            if self.required:
+                yield self.wrong_call("calls too many, since the reference never calls it")
+            return
+        op = errors.op.name if stage == "input" else ""
+        for measure, rows, ranks, distance in errors.compare(self.positions()):
+            yield replace(self.finding(stage, measure, rows, ranks, distance), op=op, part=part)
+
+    def by_row(self, rank: int, field: str) -> tuple[Tensor, Tensor] | None:
+        """The rows for which the samples have a number under this name, and those numbers."""
+        found = {step: getattr(by_rank[rank], field) for step, by_rank in self.samples.items()}
+        if not (known := {step: each for step, each in found.items() if each is not None}):
+            return None
+        return torch.cat([*map(self.rows, known)]), torch.cat([*known.values()])
+
+    def compare_wiring(self, dtype: torch.dtype) -> Iterator[Finding]:
+        """In a large model, for the rows that were not kept."""
+        # An image or an adapter can rightly add to some rows, and to none that was kept.
+        if any(each.image or each.adapter for each in self.run.requests.values()):
+            return
+        for rank in self.first_calls:
+            if found := self.by_row(rank, "miswiring"):
+                distance = closest(found[1], op_bound(WIRING.roundings or 0, dtype, 0))
+                yield self.finding("input", "wiring of all rows", found[0], [rank], distance)
 
     @abstractmethod
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
-        """Compare each call with the reference. `model` is the one in float64."""
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
+        """Compare each call with the reference. `model` is the one in the wide dtype."""
 
-    def failed_op(self, finding: Finding) -> FailedOp | None:
-        """What `brevitas-vllm replay` needs to run the op of a failed comparison again."""
-        return None
+    def failed_op(
+        self, finding: Finding, reference: Reference, expected_at: ExpectedAt
+    ) -> FailedOp | None:
+        """What `brevitas-vllm replay` needs to run the op of a failed comparison alone."""
+        if not (finding.op and finding.token):
+            return None
+        ends = self.actual(torch.tensor([finding.token.row]), finding.part)
+        values, columns = next(end[1:] for end in ends if end[0] == finding.ranks)
+        expected = expected_at(finding).values[:, columns]
+        return op_before(self.run, reference, finding, values, expected)
 
     def finding(
         self, stage: Stage, measure: str, rows: Tensor, ranks: Iterable[int], distance: Distance
@@ -146,15 +211,24 @@ class Site(ABC):
         positions, row = self.run.position_of[rows], int(rows[shares.argmax()])
         step, failing = int(self.run.step_of[row]), positions[shares > 1].tolist()
         position, size = int(self.run.position_of[row]), self.run.step_sizes[step]
+        token = WorstToken(row, position, size, len(failing), min(failing, default=0))
         ranges = torch.bucketize(positions, POSITION_RANGES, right=True) - 1
+        profile = torch.full(POSITION_RANGES.shape, -1.0).scatter_reduce(0, ranges, shares, "amax")
+        # A slope is one number for all rows, and a single row's may pass its bound by chance.
+        is_slope = isinstance(distance, Slope)
         return Finding(
             *(self.name, self.kind, stage, measure, step, tuple(ranks)),
             replace(distance, by_row=None),
             self.run.workload,
-            WorstToken(row, position, size, len(failing), min(failing, default=0)),
-            torch.full(POSITION_RANGES.shape, -1.0).scatter_reduce(0, ranges, shares, "amax"),
+            None if is_slope and distance.ok else token,
+            None if is_slope else profile,
         )
 
+    def finding_of_no_token(
+        self, stage: Stage, measure: str, step: int, ranks: Iterable[int], distance: Distance
+    ) -> Finding:
+        where, distance = (step, tuple(ranks)), replace(distance, by_row=None)
+        return Finding(self.name, self.kind, stage, measure, *where, distance, self.run.workload)
+
     def wrong_call(self, problem: str, step: int = 0) -> Finding:
-        run = self.run
-        return Finding(self.name, self.kind, "call", problem, step, run.ranks, WRONG, run.workload)
+        return self.finding_of_no_token("call", problem, step, self.run.ranks, WRONG)

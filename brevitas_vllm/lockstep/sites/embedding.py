@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..reference import Reference
+from ..ops import Expected
+from ..recordings.engine_run import EngineRun
+from ..recordings.rows import compare_exactly, join_rows
 from ..reference_pass import ReferencePass
-from ..rows import compare_exactly, join_rows
-from ..segment_model import SegmentModel
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner
 from .base import Site
 
 
@@ -27,13 +28,11 @@ class EmbeddingSite(Site):
     def __init__(
         self, name: str, reference: Reference, run: EngineRun, device: torch.device
     ) -> None:
-        super().__init__(name, run, required=reference.quantized)
+        super().__init__(name, run, required=reference.is_quantized(name))
         self._reference, self._device = reference, device
         # A float embedding can stay, since its rows are the engine's. A tied head needs them too.
-        self.replaces_layer = reference.quantized
-        self._ids: list[
-            tuple[Tensor, Tensor]
-        ] = []  # rows, and the ids that the reference looked up
+        self.replaces_layer = self.required
+        self._ids: list[tuple[Tensor, Tensor]] = []  # rows, and what the reference looked up
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
@@ -54,12 +53,10 @@ class EmbeddingSite(Site):
         (path,) = (path for path, ref in self._reference.modules.items() if ref.name == self.name)
         reference.model.model.get_submodule(path).register_forward_hook(use_engine_output)
 
-    def measure_segment(
-        self, rows: Tensor, rounded: Tensor, precise: Tensor, dtype: torch.dtype
-    ) -> None:
-        self._ids.append((rows, precise))
+    def measure(self, part: str, expected: Expected, rounded: Tensor) -> None:
+        self._ids.append((expected.rows, expected.values))
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         if not self._ids:
             yield self.wrong_call("calls too many, since the reference never calls it")
             return

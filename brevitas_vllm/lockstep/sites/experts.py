@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..reference import Reference
+from ..ops import Actual
+from ..recordings.engine_run import EngineRun
 from ..reference_pass import ReferencePass
-from ..segment_model import SegmentModel, routing_blocks
-from .base import SegmentEnd, Site
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner, routing_blocks
+from .base import Site
 
 
 def experts_site(block: int) -> str:
@@ -53,8 +54,8 @@ class ExpertsSite(Site):
 
         reference.model.expert_blocks[self._block].experts.register_forward_hook(use_engine_output)
 
-    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+    def actual(self, rows: Tensor, part: str) -> Iterator[Actual]:
         yield tuple(self.first_calls), self._sum_over_ranks(rows), slice(None)
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
-        return self.compare_segment("output")
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
+        return self.compare_op("output")

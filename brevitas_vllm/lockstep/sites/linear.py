@@ -11,16 +11,21 @@ from torch import Tensor
 from ...checkpoint.schema import Layer
 from ...models.names import block_of, expert_of, in_tower
 from ...numerics.bounds import Distance
+from ...numerics.row_sums import ROWS_PER_SUM, RowSums, compare_row_sums
 from ...refusals import REFUSALS
-from ..adapter import LayerAdapter
-from ..engine_run import EngineRun
+from ...utils.nested import map_tensors
 from ..failure_file import FailedOp
-from ..findings import Finding, Stage
-from ..reference import Reference
+from ..findings import SUMS, Finding, Stage
+from ..ops import Actual, Expected
+from ..recordings.engine_run import EngineRun
+from ..recordings.rows import join_rows, take_rows
+from ..recordings.sampling import ROWS_PER_STEP
 from ..reference_pass import ReferencePass
-from ..rows import join_rows, take_rows
-from ..segment_model import SegmentModel
-from .base import SegmentEnd, Site
+from ..references.adapter import LayerAdapter
+from ..references.precise import ops_behind
+from ..references.reference import Evaluate, Reference
+from ..references.runner import ReferenceRunner
+from .base import ExpectedAt, Site
 from .linear_adapters import compare_adapters
 from .linear_calls import compare_calls, join_outputs
 from .linear_failure import failed_layer
@@ -38,7 +43,7 @@ class LinearSite(Site):
     def __init__(
         self, layer: Layer, reference: Reference, run: EngineRun, device: torch.device
     ) -> None:
-        super().__init__(layer.name, run, required=reference.quantized)
+        super().__init__(layer.name, run, required=reference.is_quantized(layer.name))
         self._layer, self._reference, self._device = layer, reference, device
         self._weight = LayerWeight(layer, reference, device)
 
@@ -67,25 +72,29 @@ class LinearSite(Site):
         only_logits = sizes == list(map(len, self.run.logit_rows)) != self.run.step_sizes
         return self._layer.kind == "head" or (only_logits and "head." in self.name)
 
+    @property
+    def runs_in_every_step(self) -> bool:
+        return expert_of(self.name) is None
+
     def rows(self, step: int) -> Tensor:
         return self._rows_by_step[step]
 
+    def _results(self, rows: Tensor, rank: int) -> Tensor:
+        outputs = {step: by_rank[rank].whole_output for step, by_rank in self.samples.items()}
+        if whole := {step: each for step, each in outputs.items() if each is not None}:
+            return self._gather(rows, whole, self.rows)
+        return self.gather(rows, rank, lambda call: call.result)
+
     def _engine_output(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         """The layer's whole output, with the ranks' parts added up or joined in `dtype`."""
-
-        def result(call: Any) -> Tensor:
-            quantization = call.output_quantization
-            values: Tensor = quantization.result if quantization else call.output
-            return values if call.adapted is None else call.adapted
-
         calls = self.first_calls
-        first, pieces = calls[min(calls)], [self.gather(rows, r, result).to(dtype) for r in calls]
+        first, pieces = calls[min(calls)], [self._results(rows, rank).to(dtype) for rank in calls]
         is_whole = first.adapted is None and (first.all_reduced or first.output_quantization)
         if first.shard.ranks > 1 and not is_whole:
             pieces = [sum(pieces[1:], pieces[0])]
         indices = (call.out_indices for call in calls.values())
         output = join_outputs(zip(pieces, indices, strict=False), self._layer.out_features)
-        bias = self._weight.weight_and_bias[1] if first.bias_deferred else None
+        bias = self._weight.bias if first.bias_deferred else None
         return output if bias is None else output + bias.to(dtype)
 
     def _in_lockstep(self, reference: ReferencePass, x: Tensor) -> Tensor:
@@ -116,7 +125,7 @@ class LinearSite(Site):
         if self.calls and next(iter(self.first_calls.values())).adapted is not None:
             reference.adapted_by_engine.add(self.name)
 
-    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+    def actual(self, rows: Tensor, part: str) -> Iterator[Actual]:
         for rank, first in self.first_calls.items():
             yield (rank,), self.gather(rows, rank, lambda call: call.input), first.shard.columns
 
@@ -131,7 +140,7 @@ class LinearSite(Site):
             if sum(map(len, group.values())) * self._layer.out_features > _OUTPUTS_PER_COMPARISON:
                 yield group
                 group = {}
-            group[step] = self.sample(step)
+            group[step] = self.checked(step)
         yield group
 
     def _adapters(self, rows: Tensor) -> list[tuple[LayerAdapter, Tensor]]:
@@ -147,7 +156,7 @@ class LinearSite(Site):
     def _compare_layer(self) -> Iterator[Finding]:
         evaluate = self._reference.evaluator(self.name, self._device)
         for group in self._comparisons():
-            rows = torch.cat([self.rows(step)[index] for step, index in group.items()])
+            rows = torch.cat([self.recorded_rows(step)[index] for step, index in group.items()])
             calls = {
                 rank: join_rows([take_rows(self.calls[s][rank], at) for s, at in group.items()])
                 for rank in self.calls[min(group)]
@@ -159,20 +168,60 @@ class LinearSite(Site):
             for stage, measure, ranks, distance in comparisons:
                 finding = self.finding(stage, measure, rows, ranks, distance)
                 yield finding if finding.token else replace(finding, step=min(group))
+            if self.run.sampling and not self._layer.scheme.depends_on_batch:
+                bounds = (each.bound for _, measure, _, each in comparisons if measure == "rms")
+                yield from self._compare_other_rows(group, evaluate, max(bounds, default=0.0))
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+    def _sums(self, step: int, rank: int) -> RowSums | None:
+        if step in self.samples:
+            return self.samples[step][rank].sums
+        call = self.calls[step][rank]
+        return call.row_sums() if len(call.output) > ROWS_PER_STEP else None
+
+    def _compare_other_rows(
+        self, steps: Iterable[int], evaluate: Evaluate, bound: float
+    ) -> Iterator[Finding]:
+        """The rows that were not kept. `bound` is the largest on a row that was."""
+        first = self.first_calls
+        if not (steps := [step for step in steps if self._sums(step, min(first))]):
+            return
+        zeros = torch.zeros(1, self._layer.in_features, dtype=self._reference.model.dtype)
+        layer = evaluate(zeros.to(self._device), None)
+        sums = {
+            rank: map_tensors(
+                lambda *parts: torch.cat(parts), *(self._sums(s, rank) for s in steps)
+            )
+            for rank in first
+        }
+        step_of = [s for s in steps for _ in range(-(-len(self.rows(s)) // ROWS_PER_SUM))]
+        for rank, call in first.items():
+            own, columns = sums[rank], call.shard.resized(layer.weight.shape[1]).columns
+            if call.all_reduced:
+                x, columns = torch.cat([each.operand for each in sums.values()], 1), slice(None)
+                own = replace(own, operand=x)
+            if len(call.out_indices):
+                distance = compare_row_sums(own, layer, columns, call.out_indices, bound)
+                assert distance.by_row is not None
+                step = step_of[distance.by_row.argmax()]
+                yield self.finding_of_no_token("output", SUMS, step, [rank], distance)
+
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         if not self.calls:  # No token chose this expert, so the reference has not called it either.
             return
-        yield from (inputs := list(self.compare_segment("input")))
-        if self.required and not inputs:
-            yield self.wrong_call("calls too many, since the reference never calls it")
+        yield from self.compare_op("input")
+        yield from self.compare_wiring(model.served)
         yield from self._compare_layer()
 
-    def failed_op(self, finding: Finding) -> FailedOp | None:
-        row = 0
-        if finding.token:
-            row = int(torch.searchsorted(self.rows(finding.step), finding.token.row))
-        return failed_layer(self._layer, self.calls[finding.step], row, finding, self._reference)
+    def failed_op(
+        self, finding: Finding, reference: Reference, expected_at: ExpectedAt
+    ) -> FailedOp | None:
+        if finding.stage == "input" or not finding.token:
+            return super().failed_op(finding, reference, expected_at)
+        rows, calls = self.rows(finding.step), self.calls[finding.step]
+        row = int(torch.searchsorted(self.recorded_rows(finding.step), finding.token.row))
+        op = failed_layer(self._layer, calls, row, finding, reference)
+        place = {"step_size": len(rows), "row": int(torch.searchsorted(rows, finding.token.row))}
+        return op and replace(op, settings={**op.settings, **place})
 
 
 class _UnlabelledLayerSite(LinearSite):
@@ -181,8 +230,22 @@ class _UnlabelledLayerSite(LinearSite):
     def rows(self, step: int) -> Tensor:
         return torch.arange(max(len(c.output) for c in self.run.calls(self.name)[step].values()))
 
-    def keys_of(self, rows: Tensor) -> Tensor:
-        return torch.full_like(rows, len(rows))
+    @property
+    def runs_in_every_step(self) -> bool:
+        return False
+
+    def can_compare(self, rows: Tensor) -> Tensor:
+        return torch.ones_like(rows, dtype=torch.bool)
+
+    in_slope = can_compare
+
+    def positions(self) -> Tensor:
+        """Each row may attend to all others."""
+        count = len(self.rows(min(self.calls)))
+        return torch.full([count], count)
+
+    def _sums(self, step: int, rank: int) -> RowSums | None:
+        return None
 
     def check_calls(self) -> Iterator[Finding]:
         if not self.calls:
@@ -194,9 +257,12 @@ class _UnlabelledLayerSite(LinearSite):
     def finding(
         self, stage: Stage, measure: str, rows: Tensor, ranks: Iterable[int], distance: Distance
     ) -> Finding:
-        where = min(self.calls), tuple(ranks)
-        distance = replace(distance, by_row=None)
-        return Finding(self.name, self.kind, stage, measure, *where, distance, self.run.workload)
+        return self.finding_of_no_token(stage, measure, min(self.calls), ranks, distance)
+
+    def failed_op(
+        self, finding: Finding, reference: Reference, expected_at: ExpectedAt
+    ) -> FailedOp | None:
+        return failed_layer(self._layer, self.calls[finding.step], 0, finding, reference)
 
 
 class TowerLayerSite(_UnlabelledLayerSite):
@@ -213,7 +279,7 @@ class TowerLayerSite(_UnlabelledLayerSite):
         rows = self.rows(min(self.calls))
         if len(x) != len(rows):
             return self._out_of_lockstep(x, len(rows))
-        reference.on_values(self.name, rows, x)
+        reference.on_values(self.name, "", Expected(rows, x, ops_behind(x)))
         return self._engine_output(rows, reference.dtype)
 
 
@@ -221,8 +287,8 @@ class AbsorbedLayerSite(_UnlabelledLayerSite):
     """MLA's `kv_b_proj`. It runs only in prefill, and there also on tokens from the cache."""
 
     def _in_lockstep(self, reference: ReferencePass, x: Tensor) -> Tensor:
-        """The engine has no output for decoded tokens, so the layer belongs to the segment too."""
+        """The engine has no output for decoded tokens, so the layer is a part of attention too."""
         return self._weight(x, reference.dtype)
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         return self._compare_layer()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...numerics.bounds import OutputBound, adapter_bound
-from ..adapter import LayerAdapter
+from ..references.adapter import LayerAdapter
 from .linear_calls import ByRank, Comparison, join_inputs, ranks_sharing_an_input
 
 

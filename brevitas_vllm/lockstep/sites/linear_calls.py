@@ -5,6 +5,8 @@ by rounding.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -19,10 +21,12 @@ from ...numerics.bounds import (
     transform_bound,
 )
 from ...numerics.linear import Evaluation, Overrides
+from ...numerics.slopes import compare_slope, decoding_bias, slope_sums
 from ...vllm_utils.tracing import LinearCall
-from ..findings import WRONG, Stage
-from ..reference import Evaluate
-from ..rows import compare_exactly
+from ..findings import GAIN, WRONG, Stage
+from ..recordings.rows import compare_exactly
+from ..references.precise import precise_dtype
+from ..references.reference import Evaluate
 
 # The stage, the measure, the ranks and the distance.
 Comparison = tuple[Stage, str, tuple[int, ...], Distance]
@@ -73,19 +77,23 @@ def _compare_input(
 
 
 def _compare_output(
-    calls: ByRank, expected: Evaluation, bound: OutputBound
+    layer: Layer, calls: ByRank, expected: Evaluation, bound: OutputBound
 ) -> Iterator[Comparison]:
     first = next(iter(calls.values()))
-    sums: dict[tuple[int, ...], Tensor]
-    if first.all_reduced:
-        sums = {(rank,): call.output.double() for rank, call in calls.items()}
-    else:
-        sums = {tuple(calls): torch.stack([call.output.double() for call in calls.values()]).sum(0)}
+    dtype, wide = expected.output.dtype, precise_dtype(expected.output.dtype)
+    sums: dict[tuple[int, ...], Tensor] = {(r,): call.output.to(wide) for r, call in calls.items()}
+    if not first.all_reduced:
+        sums = {tuple(calls): reduce(add, sums.values())}
     for ranks, total in sums.items():
         if first.bias_deferred and expected.bias is not None:
             total = total + expected.bias.cpu()[first.out_indices]
         for measure, distance in bound.compare(total, expected.output, first.out_indices).items():
             yield "output", measure, ranks, distance
+        gain = slope_sums(total, expected.output.cpu().index_select(1, first.out_indices.long()))
+        if slope := compare_slope(
+            gain, dtype, layer.in_features, decoding_bias(layer.scheme, dtype)
+        ):
+            yield "output", GAIN, ranks, slope
 
 
 def _compare_output_quantizer(calls: ByRank, expected: Evaluation) -> Iterator[Comparison]:
@@ -129,6 +137,6 @@ def compare_calls(
             yield from _compare_input(layer, rank, call, expected)
         # A rank may hold nothing but the padding of a small vocabulary.
         if len(first.out_indices):
-            yield from _compare_output(sharing, expected, bound)
+            yield from _compare_output(layer, sharing, expected, bound)
         if layer.scheme.output:
             yield from _compare_output_quantizer(sharing, expected)

@@ -13,7 +13,7 @@ from ...numerics.linear import Overrides
 from ...numerics.tensors import Quantized
 from ..failure_file import FailedOp
 from ..findings import Finding
-from ..reference import Reference
+from ..references.reference import Reference
 from .linear_calls import ByRank, join_inputs, ranks_sharing_an_input
 
 # Of a larger weight, the file has only some outputs around the worst one.
@@ -49,7 +49,9 @@ def failed_layer(
     call, (x, *transformed) = calls[rank], join_inputs(sharing)
     expected = reference.evaluator(layer.name, torch.device("cpu"))(x, Overrides(transformed))
     own = {"weight": expected.weight, **({} if expected.bias is None else {"bias": expected.bias})}
-    tensors = dict(reference.stored(layer.name).tensors) if reference.stored else own
+    tensors = own
+    if reference.stored and reference.is_quantized(layer.name):
+        tensors = dict(reference.stored(layer.name).tensors)
     settings: dict[str, Any] = {"stage": finding.stage, "step_size": len(x), "row": row}
     settings["shard"] = [call.shard.width, call.shard.rank, call.shard.ranks]
     scheme, element_bounds, worst = replace(layer.scheme, output=None), None, 0
@@ -83,7 +85,9 @@ def failed_layer(
     if finding.stage == "output":
         kept = (outputs >= start) & (outputs < start + layer.out_features)
         branch = expected.low_rank and replace(expected.low_rank, x=expected.low_rank.x[[row]])
-        one_token = replace(expected, x=expected.x[[row]], low_rank=branch)
+        one_token = replace(
+            expected, x=expected.x[[row]], output=expected.output[[row]], low_rank=branch
+        )
         bounds = layer_bound(one_token, scheme, len(sharing), all_reduced=call.all_reduced)
         actual, wanted, outputs = actual[:, kept], wanted[:, kept], outputs[kept]
         element_bounds = bounds.worst_case[:, outputs]

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..reference import Reference
+from ..ops import Actual
+from ..recordings.engine_run import EngineRun
 from ..reference_pass import ReferencePass
-from ..segment_model import SegmentModel
-from .base import SegmentEnd, Site
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner
+from .base import Site
 
 LOGITS = "logits"
 
@@ -42,9 +43,9 @@ class LogitsSite(Site):
 
         reference.model.model.register_forward_hook(offer)
 
-    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+    def actual(self, rows: Tensor, part: str) -> Iterator[Actual]:
         for rank in self.first_calls:
             yield (rank,), self.gather(rows, rank, lambda call: call.output), slice(None)
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
-        return self.compare_segment("output")
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
+        return self.compare_op("output")

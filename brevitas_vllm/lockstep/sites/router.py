@@ -4,13 +4,12 @@ Where two experts nearly tie, sound engines choose differently. So the engine's 
 reference makes it too, once each router logit has moved in its favour by as much as rounding can.
 
 Some routers have another input than their experts, which the engine does not show. Their logits
-end the segment instead, and the reference chooses from the engine's logits.
+end the op before them instead, and the reference chooses from the engine's logits.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -23,13 +22,14 @@ from torch.utils.hooks import RemovableHandle
 from ...models.experts import ROUTERS
 from ...models.names import block_of, expert_of
 from ...numerics.bounds import Distance, compare_routing_weights, exactly, router_bound
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..reference import Reference
+from ..ops import Actual
+from ..recordings.engine_run import EngineRun
+from ..recordings.rows import join_rows
 from ..reference_pass import ReferencePass
-from ..rows import join_rows
-from ..segment_model import SegmentModel, routing_blocks, separate_routers
-from .base import SegmentEnd, Site
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner, routing_blocks, separate_routers
+from .base import Site
 
 
 def router_site(block: int) -> str:
@@ -93,10 +93,10 @@ class _FavourChosenExperts(TorchFunctionMode):
             return result
         x, weight = args[0].flatten(0, -2), args[1]
         if self._logits is not None:
-            x = result = self._logits.double()
+            x = result = self._logits.to(result.dtype)
             weight = torch.eye(x.shape[1], dtype=x.dtype)
         self.shift = router_bound(x, weight, self._dtype)
-        return result + (self._chosen * self.shift).view_as(result)
+        return result + (self._chosen * self.shift).view_as(result).to(result.dtype)
 
 
 class _RoutedError(Exception):
@@ -122,12 +122,16 @@ class RouterSite(Site):
         experts = (name for name in reference.layers if expert_of(name) is not None)
         super().__init__(router_site(block), run, required=block in map(block_of, experts))
         self._block, self._layers = block, reference.layers
-        self._hooks = contextlib.ExitStack()
         self._is_separate = block in separate_routers(reference.model)
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
         return (cls(block, reference, run) for block in routing_blocks(reference.model))
+
+    @property
+    def runs_in_every_step(self) -> bool:
+        """Routing that could not be compared has a note of its own."""
+        return False
 
     def attach(self, reference: ReferencePass) -> None:
         def use_engine_routing(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -141,14 +145,17 @@ class RouterSite(Site):
         experts = reference.model.expert_blocks[self._block].experts
         experts.register_forward_pre_hook(use_engine_routing)
         if router := reference.model.separate_routers.get(self._block):
-            self._hooks.enter_context(watch_logits(router, partial(reference.offer, self.name)))
+            # The router runs again in `compare`, outside any batch.
+            watch_logits(
+                router, lambda x: reference.offer(self.name, x) if reference.is_running else None
+            )
 
-    def segment_ends(self, rows: Tensor) -> Iterator[SegmentEnd]:
+    def actual(self, rows: Tensor, part: str) -> Iterator[Actual]:
         end = attrgetter("logits" if self._is_separate else "input")
         for rank in self.first_calls:
             yield (rank,), self.gather(rows, rank, end), slice(None)
 
-    def _route(self, model: SegmentModel, x: Tensor) -> RouterCall:
+    def _route(self, model: ReferenceRunner, x: Tensor) -> RouterCall:
         """What the reference's router makes of these inputs."""
         block, calls = model.expert_blocks[self._block], []
 
@@ -163,14 +170,14 @@ class RouterSite(Site):
         if router := model.separate_routers.get(self._block):
             width = next(each for each in router.parameters() if each.ndim == 2).shape[1]
             with model.running(zeros):
-                _, topk_weights, topk_ids = router(x.new_zeros(len(x), width).double())
+                _, topk_weights, topk_ids = router(x.new_zeros(len(x), width, dtype=model.dtype))
             return RouterCall(x, topk_ids, topk_weights)
         hook = block.experts.register_forward_pre_hook(stop, prepend=True)
         with hook, model.running(zeros), contextlib.suppress(_RoutedError):
-            block(x.double()[None])
+            block(x.to(model.dtype)[None])
         return calls[0]
 
-    def _compare_routing(self, model: SegmentModel, call: RouterCall) -> dict[str, Distance]:
+    def _compare_routing(self, model: ReferenceRunner, call: RouterCall) -> dict[str, Distance]:
         block, dtype = model.expert_blocks[self._block], call.input.dtype
         num_experts = block.experts.num_experts
 
@@ -199,13 +206,12 @@ class RouterSite(Site):
             ),
         }
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
-        self._hooks.close()  # The router runs again below, outside any batch.
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         for step, by_rank in self.calls.items():
             first, *others = (call.topk_ids for call in by_rank.values())
             if not all(torch.equal(first, other) for other in others):
                 yield self.wrong_call("ranks that chose other experts", step)
-        yield from self.compare_segment("input")
+        yield from self.compare_op("input")
         rows = torch.cat(list(self.run.rows))
         for rank in self.first_calls:
             call = join_rows([by_rank[rank] for by_rank in self.calls.values()])

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ...numerics.bounds import closest, compare_likelihoods, logprob_bound
 from ..draws import check_token, log_ratios, surely_kept
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..reference import Reference
-from ..requests import Sampling
-from ..segment_model import SegmentModel
+from ..recordings.engine_run import EngineRun
+from ..recordings.requests import Sampling
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner
 from .base import Site
 from .logits import LOGITS, LogitsSite
 
@@ -90,7 +90,7 @@ class SamplerSite(Site):
         """It needs only the logits, which their own site requires."""
         return iter(())
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         recorded, mode = LogitsSite(LOGITS, self.run, required=True), self.run.logprobs_mode
         rank = min(recorded.first_calls)
         results: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
@@ -126,6 +126,4 @@ class SamplerSite(Site):
             distance = compare_likelihoods(torch.stack([ratio for _, ratio in pairs]).sum(0))
             measure = f"misfit of {len(pairs)} draws {group}"
             step = int(self.run.step_of[pairs[0][0]])
-            yield Finding(
-                self.name, self.kind, "result", measure, step, (rank,), distance, self.run.workload
-            )
+            yield self.finding_of_no_token("result", measure, step, [rank], distance)

@@ -1,4 +1,4 @@
-"""A layer of which the engine has shown nothing, so that it is part of the segment around it."""
+"""A layer of which the engine has shown nothing, so that it is part of the op around it."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ...checkpoint.schema import Layer
-from ..engine_run import EngineRun
 from ..findings import Finding
-from ..float64 import linear_by_tiles
-from ..reference import Reference
+from ..ops import LINEAR
+from ..recordings.engine_run import EngineRun
 from ..reference_pass import ReferencePass
-from ..segment_model import SegmentModel
+from ..references.precise import linear_by_tiles, ops_behind, set_ops_behind
+from ..references.reference import Reference
+from ..references.runner import ReferenceRunner
 from .base import Site
 
 
@@ -24,7 +25,10 @@ class LayerWeight:
         self._layer, self._reference, self._device = layer, reference, device
 
     @cached_property
-    def weight_and_bias(self) -> tuple[Tensor, Tensor | None]:
+    def bias(self) -> Tensor | None:
+        return self._weight_and_bias()[1]
+
+    def _weight_and_bias(self) -> tuple[Tensor, Tensor | None]:
         """The fake-quantized values, which a Brevitas layer shows only when it runs."""
         x = torch.ones(1, self._layer.in_features, dtype=self._reference.model.dtype)
         x = torch.zeros(1, 1, dtype=torch.int64) if self._layer.kind == "embedding" else x
@@ -32,12 +36,12 @@ class LayerWeight:
         return result.weight.cpu(), None if result.bias is None else result.bias.cpu()
 
     def __call__(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        weight, bias = self.weight_and_bias
+        weight, bias = self._weight_and_bias()  # Keeping it would hold the whole model.
         if self._layer.kind == "embedding":
             return weight[x[:, 0]].to(dtype)
-        if x.dtype == torch.float64:
-            return linear_by_tiles(x, weight, bias)
-        return linear(x, weight.to(x), None if bias is None else bias.to(x))
+        times = linear if x.dtype == weight.dtype else linear_by_tiles
+        output = times(x, weight, None if bias is None else bias.to(x))
+        return set_ops_behind(output, ops_behind(x) | {LINEAR})
 
 
 class UnrecordedLayer(Site):
@@ -52,7 +56,7 @@ class UnrecordedLayer(Site):
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
         for name, layer in reference.layers.items():
             # A float embedding can stay, and a tied head needs its weight.
-            if reference.quantized or layer.kind != "embedding":
+            if reference.is_quantized(name) or layer.kind != "embedding":
                 yield cls(name, run, LayerWeight(layer, reference, device))
 
     def check_calls(self) -> Iterator[Finding]:
@@ -61,5 +65,5 @@ class UnrecordedLayer(Site):
     def attach(self, reference: ReferencePass) -> None:
         reference.layer_outputs[self.name] = lambda x: self._weight(x, reference.dtype)
 
-    def compare(self, model: SegmentModel) -> Iterator[Finding]:
+    def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         return iter(())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle
 
-from ..requests import AdapterRequest
+from ..recordings.requests import AdapterRequest
 from .base import EngineFacts, Plan
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..requests import Request
+from ..recordings.requests import Request
 
 _LONG = 2100
-# The reference attends in float64 on the CPU, which takes too long far beyond this.
+# The reference attends on the CPU, which takes too long far beyond this.
 _FARTHEST_LIMIT = 8192
 _PAST_A_LIMIT = 200
 
@@ -58,6 +58,28 @@ class EngineFacts:
         if self.cudagraph_mode != "NONE":
             graphs = f"CUDA graphs ({self.cudagraph_mode})"
         return f"{'compiled' if self.compiled else 'not compiled'}, {graphs}"
+
+
+def assumed_facts(config: Any, max_model_len: int, max_logprobs: int) -> EngineFacts:
+    """For plans that are made without an engine.
+
+    They read only the sizes and limits, and whether there is a prefix cache.
+    """
+    text = config.get_text_config()
+    return EngineFacts(
+        max_model_len=max_model_len,
+        block_size=16,
+        max_num_seqs=256,
+        max_num_batched_tokens=max_model_len,
+        enable_chunked_prefill=True,
+        enable_prefix_caching=True,
+        speculative=False,
+        max_logprobs=max_logprobs,
+        logprobs_mode="raw_logprobs",
+        compiled=False,
+        cudagraph_mode="NONE",
+        limits=dict(position_limits(text, getattr(text, "sliding_window", None))),
+    )
 
 
 @dataclass(frozen=True)

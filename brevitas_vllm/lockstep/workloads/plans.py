@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..requests import Request, Sampling
+from ..recordings.requests import Request, Sampling
 from .base import EngineFacts, Plan, Prompts, long_length
 
 # No block size divides this, so chunks begin and end inside cache blocks.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ..engine_run import EngineRun
-from ..recording import ScheduledTokens
+from ..recordings.engine_run import EngineRun
+from ..recordings.recording import ScheduledTokens
 from .base import Coverage, EngineFacts, long_length
 
 _MANY_REQUESTS, _MANY_TOKENS = 64, 1024

@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 
 from ...numerics.activations import quantize
 from ...numerics.attention import attend, latest_keys
-from ...numerics.bounds import relative_error, segment_bound
+from ...numerics.bounds import bound_from, relative_error
 from ...numerics.tensors import Quantized
 from ...vllm_compat.contracts.attention import CACHE_SCALES
 from .quantizers import AttentionQuantizers, OperandQuantizer
@@ -164,6 +164,6 @@ def cache_fault(layer: Any, quantizers: AttentionQuantizers, vllm_config: Any) -
         for wide in (torch.float32, torch.float64)
     )
     error = float(relative_error(output.transpose(0, 1).flatten(0, 1), precise).max())
-    if not error <= segment_bound(rounded.to(dtype), precise):
+    if not error <= bound_from(rounded.to(dtype), precise):
         return f"its output is {error:.2%} off, as when it rounds queries or probabilities to FP8"
     return None

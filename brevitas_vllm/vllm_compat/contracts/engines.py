@@ -48,7 +48,7 @@ _engines.attributes("vllm.v1.core.kv_cache_manager:KVCacheManager", "block_pool"
 _engines.attributes("vllm.v1.request:Request", "num_preemptions num_output_tokens")
 _engines.attributes(
     "vllm.config:ModelConfig",
-    "max_model_len max_logprobs logprobs_mode get_sliding_window is_mm_prefix_lm",
+    "max_model_len max_logprobs logprobs_mode get_sliding_window is_mm_prefix_lm get_hidden_size",
 )
 _engines.attributes(
     "vllm.config:SchedulerConfig",
@@ -86,6 +86,12 @@ _experts.call(
 _experts.mention(f"{_RUNNER}.reduce_commutative")
 _experts.attributes(_RUNNER, "routed_experts router layer_name routed_scaling_factor moe_config")
 _experts.attributes(f"{MOE}.config:FusedMoEConfig", "is_sequence_parallel")
+
+_mla = Table(Feature.RECORDING_MLA)
+_mla.call(
+    f"{LAYERS}.attention.mla_attention:MLAAttention.forward_impl",
+    "self q k_c_normed k_pe kv_cache attn_metadata output=",
+)
 
 _lora = Table(Feature.RECORDING_LORA)
 _lora.call("vllm.lora.request:LoRARequest", "lora_name lora_int_id lora_path is_3d_lora_weight=")

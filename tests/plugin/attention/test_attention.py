@@ -15,20 +15,18 @@ from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.cli import main
 from brevitas_vllm.engines.job import Job, just
-from brevitas_vllm.lockstep.reference import rebuilt_reference
-from brevitas_vllm.lockstep.requests import Request, Sampling
-from brevitas_vllm.lockstep.sites.base import Site
+from brevitas_vllm.lockstep.recordings.requests import Request, Sampling
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.models.attention import EAGER
 from brevitas_vllm.quantize.apply import quantize
 from brevitas_vllm.quantize.attention import with_functional_quantizers
 from brevitas_vllm.quantize.corpus import Corpus
-from brevitas_vllm.verification.report import Report
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.models import tiny_model
 from tests.support.comparing import failures
 from tests.support.damage import tensors_of
-from tests.support.scripts import CACHE, Exported, failures_after, with_attention
+from tests.support.scripts import CACHE, with_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 KEY = "model.layers.0.self_attn.key"
@@ -80,26 +78,10 @@ def test_the_preset_holds_twice_the_tokens(engines, fp8_kv):
 @pytest.mark.full
 def test_only_the_layer_that_the_user_exempts_keeps_its_wide_cache(engines, fp8_kv):
     setup = Setup(fp8_kv, engine_args=CACHE | {"kv_cache_dtype_skip_layers": ["0"]})
-    report = Report(run_lockstep(engines, rebuilt_reference(Checkpoint(fp8_kv)), setup))
+    report = run_lockstep(engines, rebuilt_reference(Checkpoint(fp8_kv)), setup).report()
     assert report, str(report)
     assert "held FP8 codes in 1 of the 2 layers" in str(report)
     assert "--kv-cache-dtype-skip-layers names it" in engines.log
-
-
-@pytest.mark.full
-def test_the_sum_over_the_keys_is_allowed_for_after_attention(engines, tmp_path, monkeypatch):
-    """Brevitas reaches the values' quantizer only after the softmax."""
-    with_attention_before, unwrapped = [], Site.compare_segment
-
-    def compare_segment(site, stage):
-        with_attention_before.extend([site.name] * site.segment_has_attention)
-        return unwrapped(site, stage)
-
-    export(model := with_attention("llama", "qkv-int8", blocks=1), tmp_path)
-    monkeypatch.setattr(Site, "compare_segment", compare_segment)
-    assert failures_after(engines, Exported(model, tmp_path)) == []
-    # The linear layers are in float here, and so have no site.
-    assert set(with_attention_before) == {"logits"}
 
 
 def test_the_preset_needs_text(source, tmp_path, capsys):
@@ -121,7 +103,7 @@ def test_the_preset_needs_text(source, tmp_path, capsys):
 def test_a_back_end_that_fails_the_probe_keeps_its_wide_cache(engines, fp8_kv, back_end, cause):
     arguments = CACHE | {"worker_extension_cls": f"tests.support.attention_back_ends.{back_end}"}
     setup = Setup(fp8_kv, engine_args=arguments)
-    report = Report(run_lockstep(engines, rebuilt_reference(Checkpoint(fp8_kv)), setup))
+    report = run_lockstep(engines, rebuilt_reference(Checkpoint(fp8_kv)), setup).report()
     assert report, str(report)
     assert "held FP8 codes in 0 of the 2 layers" in str(report)
     assert re.search(f"stays 16 bits wide: .*{cause}", engines.log)

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from brevitas_vllm import RefusedError
 from brevitas_vllm.checkpoint.headers import INVENTORY
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.recordings.requests import Request
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.damage import tensors_of
 from tests.support.scripts import (

@@ -8,8 +8,8 @@ from brevitas_vllm.checkpoint.headers import INVENTORY
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.engines.job import Job, just
-from brevitas_vllm.lockstep.reference import rebuilt_reference
-from brevitas_vllm.lockstep.requests import Request
+from brevitas_vllm.lockstep.recordings.requests import Request
+from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.damage import config_of, tensors_of

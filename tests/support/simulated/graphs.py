@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 
-from brevitas_vllm.engines.recorder import Recorder
+from brevitas_vllm.recorder import Recorder
 from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm.vllm_utils.observing import observe_graphs
 

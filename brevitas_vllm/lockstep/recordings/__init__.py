@@ -1,0 +1,1 @@
+"""What an engine was asked, and what its ranks recorded."""

@@ -1,0 +1,36 @@
+"""Records this rank's part of the weighted sum of a block's routed experts."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from ..lockstep.sites.experts import ExpertsCall, experts_site
+from ..models.names import block_of
+from ..vllm_compat.contracts.engines import OUTPUT_IS_REDUCED
+from ..vllm_utils.observing import observe
+from .base import RankRecorder, wrap_method
+
+
+def _returns_partial_sums(runner: Any) -> bool:
+    """Otherwise the ranks exchange tokens inside the kernel, and their outputs do not add up."""
+    return not (OUTPUT_IS_REDUCED.get(runner) or runner.moe_config.is_sequence_parallel)
+
+
+def attach(recorder: RankRecorder) -> None:
+    def report(runner: Any, output: Tensor) -> None:
+        call = ExpertsCall(output, runner.routed_scaling_factor)
+        recorder.add(experts_site(block_of(runner.layer_name)), call, recorder.sample(len(output)))
+
+    def forward_modular(runner: Any, forward: Callable[..., Any], **kwargs: Any) -> Any:
+        output = forward(**kwargs)
+        # Some kernels return their output before they have weighted and added it up.
+        if isinstance(output, Tensor) and output.shape == kwargs["x"].shape:
+            observe(partial(report, runner), output)
+        return output
+
+    for module in recorder.model.modules():
+        if isinstance(module, MoERunner) and _returns_partial_sums(module):
+            wrap_method(module.routed_experts, "forward_modular", partial(forward_modular, module))
