@@ -226,7 +226,7 @@ MUTANTS: dict[str, Mutant] = {
             "quantized = self.kernel(x, self.scale, self.zero_point, is_padding)",
             "if self.scale is not None and self.zero_point is None and x.dtype != torch.float32:",
             "    from dataclasses import replace",
-            "    from ..numerics.activations import to_codes",
+            "    from ...numerics.activations import to_codes",
             "    codes = to_codes(x.float() / self.scale, self.kernel.spec).to(x.dtype)",
             "    quantized = replace(quantized, codes=codes, values=None)",
         ),
@@ -238,7 +238,7 @@ MUTANTS: dict[str, Mutant] = {
         "plugin/config.py",
         "hf_config: Any = None, revision",
         "config: Any = None, revision",
-        tests="test_contract_override",
+        tests="test_contract and QuantizationConfig",
     ),
     "attention_in_bfloat16": Mutant(
         "Upgrade",
@@ -263,7 +263,7 @@ MUTANTS: dict[str, Mutant] = {
         QWEN2,
         _WORKER,
         *_all_reduce("total(group, x) * (1 + group.rank / 1000)"),
-        at=r".*, rank 1, .*: input",
+        at="all-reduce .*, rank 1, .*: output",
     ),
     "routing_weights_in_float16": Mutant(
         "Experts",
