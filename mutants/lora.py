@@ -37,9 +37,9 @@ LORA_MUTANTS: dict[str, Mutant] = {
     "embedding_takes_the_first_adapter": Mutant(
         "LoRA",
         _CASE,
-        "plugin/lora/manager.py",
-        "forward(ids.flatten())",
-        "forward(ids)",
+        "vllm/lora/layers/vocab_parallel_embedding.py",
+        "embeddings_indices.view_as(x)",
+        "embeddings_indices[:1]",
         at=r".* before model\.layers\.0\.input_layernorm, .*: input",
     ),
 }

@@ -238,7 +238,7 @@ MUTANTS: dict[str, Mutant] = {
         "plugin/config.py",
         "hf_config: Any = None, revision",
         "config: Any = None, revision",
-        tests="test_contract and QuantizationConfig",
+        tests="test_contract and BrevitasConfig",
     ),
     "attention_in_bfloat16": Mutant(
         "Upgrade",

@@ -82,7 +82,7 @@ def _adapt_experts(wrapper: Any) -> None:
 
 
 def _flatten_ids(wrapper: Any) -> None:
-    """On the Transformers backend, ids are [1, tokens], and vLLM's layer counts one token.
+    """On the Transformers backend, ids are [1, tokens], and before 0.36 vLLM counts one token.
 
     It would then look up every token in the adapter of the batch's first.
     """
