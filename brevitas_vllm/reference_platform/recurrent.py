@@ -201,6 +201,12 @@ def lacking_layers(model: nn.Module) -> set[str]:
     }
 
 
+def override_subclasses(model: nn.Module) -> None:
+    """A model's own subclass of a layer may name vLLM's back end again, as OLMo's does."""
+    for kind in set(map(type, recurrent_layers(model))):
+        RECURRENT_BACKEND.set(lambda _: RecurrentBackend, kind)
+
+
 def roll_back(layer: Any, num_rejected: list[int]) -> None:
     """Take each request's rejected drafts out of its state."""
     for chunk, rejected in zip(layer.brevitas_chunks, num_rejected, strict=True):

@@ -12,7 +12,7 @@ from sweep.failures import Failure, classify, failure_of
 from sweep.page import page
 from sweep.results import Outcome, PresetRun, Result, Results, load, pending, resumed, save, worst
 from sweep.tiny import VOCABULARY, tiny_config
-from sweep.trial import check_builds
+from sweep.trial import check_builds, run_trial
 from sweep.weights import seeded_model
 from sweep.workers import run_all
 
@@ -150,3 +150,8 @@ def test_a_cause_stays_text_on_the_page():
     result = Result(Outcome.REFUSED, "a | `b`\n<i>[c](d)")
     row = page(Results({}, {"x": result})).splitlines()[-1]
     assert row.endswith(r"| `` a \| `b` <i>[c] (d) `` |")
+
+
+@pytest.mark.full
+def test_a_recurrent_layer_that_names_its_own_back_end_passes(engines, tmp_path):
+    assert run_trial(engines, "olmo_hybrid", tmp_path / "log").outcome == Outcome.PASSED
