@@ -40,7 +40,7 @@ def test_a_model_from_the_hub_passes_at_every_layer(capsys):
     assert "Reference: the float model in transformers (LlamaForCausalLM)" in printed
     # It has 30 blocks of seven linear layers and two norms, a last norm and a head.
     counts = (
-        "61 norm, 211 linear, 60 rotary embedding, 30 attention, 60 residual sum, 30 activation"
+        "61 norm, 211 linear, 30 rotary embedding, 30 attention, 60 residual sum, 30 activation"
     )
     assert counts in printed
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
