@@ -69,9 +69,10 @@ def test_blocks_share_their_compiled_graphs(engines, tmp_path):
         )
         reference = default_reference(open_checkpoint(setup.folder))
         engines.run(jobs(setup, reference, [Request([5])], None)[0])
-        # A block has four linear layers, and a float model's embedding is recorded too.
+        # A block has four linear layers and two norms. The last norm is recorded too, and so is a
+        # float model's embedding. All norms share one distinct call, as all float layers do.
         calls, distinct = re.search(r"(\d+) calls of ours, (\d+) distinct", engines.log).groups()
-        assert (int(calls), int(distinct)) == ((16, 3) if name == "ours" else (17, 1))
+        assert (int(calls), int(distinct)) == ((25, 4) if name == "ours" else (26, 1))
 
 
 @pytest.mark.parametrize("option", ["cpu_offload_gb", "offload_group_size"])
