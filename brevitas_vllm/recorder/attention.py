@@ -59,11 +59,11 @@ def _watch(layer: Any, recorder: RankRecorder) -> None:
     arguments, inputs = layer.brevitas_arguments, list[tuple[Any, ...]]()
     slopes = None if (given := arguments.get("alibi_slopes")) is None else tuple(map(float, given))
     settings = float(arguments["scale"]), layer.sliding_window, slopes
+    is_plain = _is_plain(layer)
 
     def report(output: Tensor) -> None:
         query, key, value = inputs.pop()
-        is_plain = _is_plain(layer) and key is not None
-        call = AttentionCall(query, key, value, output, *settings, is_plain)
+        call = AttentionCall(query, key, value, output, *settings, is_plain and key is not None)
         _add(recorder, layer.layer_name, call)
 
     def forward(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

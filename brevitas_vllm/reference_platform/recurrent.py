@@ -201,8 +201,8 @@ def lacking_layers(model: nn.Module) -> set[str]:
     }
 
 
-def override_subclasses(model: nn.Module) -> None:
-    """A model's own subclass of a layer may name vLLM's back end again, as OLMo's does."""
+def use_recurrent_backend(model: nn.Module) -> None:
+    """It is set on each layer's own class, since a subclass such as OLMo's may name another."""
     for kind in set(map(type, recurrent_layers(model))):
         RECURRENT_BACKEND.set(lambda _: RecurrentBackend, kind)
 
@@ -221,7 +221,6 @@ def roll_back(layer: Any, num_rejected: list[int]) -> None:
 def install() -> None:
     for contract, scan in _SCANS.items():
         contract.set(scan, kind := contract.owner())
-        RECURRENT_BACKEND.set(lambda _: RecurrentBackend, kind)
         for alignment in filter(Contract.holds, (CHECKPOINT_ALIGNMENT, PREFILL_ALIGNMENT)):
             alignment.set(lambda _: None, kind)
         if PREFILL_ALIGNMENT.holds():

@@ -57,7 +57,7 @@ class ReferenceWorker(CPUWorker):
             super().load_model(*args, **kwargs)
         if missing := recurrent.lacking_layers(self.get_model()):
             raise lacks(missing)
-        recurrent.override_subclasses(self.get_model())
+        recurrent.use_recurrent_backend(self.get_model())
 
     def compile_or_warm_up_model(self) -> Any:
         """One step shows whether the model needs a kernel that we lack, before any request."""

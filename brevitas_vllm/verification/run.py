@@ -81,7 +81,9 @@ class _Comparer:
         settings = {"dtype": dtype_name(self.reference.model.dtype), "block_size": facts.block_size}
         settings |= {"tp": setup.tp, "seed": setup.seed, "blocks": list(setup.blocks)}
         settings["adapters"] = len(self.reference.adapters)
-        return with_failure_file(renumbered(finding, setup.blocks), settings, setup.failures)
+        # The file has the user's block numbers, and the finding keeps those of the engine.
+        saved = with_failure_file(renumbered(finding, setup.blocks), settings, setup.failures)
+        return replace(saved, site=finding.site)
 
     def _compare(self, run: EngineRun, facts: EngineFacts, *, only_logits: bool = False) -> None:
         def track(work: Sequence[Any], what: str) -> Iterable[Any]:
@@ -92,10 +94,7 @@ class _Comparer:
         self.reference = with_long_rope(self.reference, facts.max_model_len)
         findings = lockstep(self.reference, run, self._device, only_logits=only_logits, track=track)
         first = next((each for each in findings if not each.ok), None)
-        saved = first and replace(
-            first, remarks=self._with_file(first, facts).remarks, failed_op=None
-        )
-        self.findings += [saved if saved and each is first else each for each in findings]
+        self.findings += [self._with_file(x, facts) if x is first else x for x in findings]
 
     def _add_run(self, run: EngineRun, facts: EngineFacts) -> None:
         self._compare(run, facts)

@@ -1,6 +1,7 @@
 """A copy of the reference that computes only the ops between the compared layers."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -142,10 +143,11 @@ class ReferenceRunner:
             _read_on_use(block.experts, unread)
         # By the engine's block, a wrapper of its attention function. That is its first argument.
         self.attention: dict[int, Callable[..., Any]] = {}
-        self._attention_blocks = {
-            module: reference.engine_block(path)
-            for path, module in attention_modules(self.model).items()
-        }
+        modules = attention_modules(self.model)
+        blocks = {module: reference.engine_block(path) for path, module in modules.items()}
+        # A block with several attention modules has no one site for them.
+        counts = Counter(blocks.values())
+        self._attention_blocks = {module: at for module, at in blocks.items() if counts[at] == 1}
 
     def _widened(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._precise) if self._precise and tensor.is_floating_point() else tensor
@@ -165,8 +167,7 @@ class ReferenceRunner:
 
     def _attend(self, function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         block = self._attention_blocks.get(module)
-        is_alone = list(self._attention_blocks.values()).count(block) == 1
-        if is_alone and block in self.attention:
+        if block in self.attention:
             function = partial(self.attention[block], function)
         return function(module, *args, **kwargs)
 
