@@ -44,24 +44,25 @@ def _add_periods(
     """Adds the products of trips `begin` to `end`, each of which takes this many periods."""
     dtype: tl.constexpr = x_at.dtype.element_ty
     size: tl.constexpr = body_at.dtype.element_ty.primitive_bitwidth
+    slab: tl.constexpr = form.slab
     depth: tl.constexpr = form.fields * form.bits // size
-    width: tl.constexpr = form.fields * form.slab
+    width: tl.constexpr = form.fields * slab
     length: tl.constexpr = periods * width
     # This many neighbouring columns share a scale.
     run: tl.constexpr = min(form.run, length)
-    lane = tl.arange(0, form.slab)
+    lane = tl.arange(0, slab)
     body_at, x_at = body_at[:, None] + lane[None, :], x_at[None, :] + lane[:, None]
     for trip in range(begin, end):
         start = tl.cast(trip, tl.int32) * length
-        words_at, slabs_at = body_at + trip * (periods * depth * form.slab), x_at + start
+        words_at, slabs_at = body_at + trip * (periods * depth * slab), x_at + start
         for period in tl.static_range(periods):
             words = ()
             for index in tl.static_range(depth):
-                word = tl.load(words_at + (period * depth + index) * form.slab)
+                word = tl.load(words_at + (period * depth + index) * slab)
                 if not form.has_ptx:
                     word = word.to(tl.uint32)
                 words += (word,)
-            for at in tl.static_range(period * width, (period + 1) * width, form.slab):
+            for at in tl.static_range(period * width, (period + 1) * width, slab):
                 x = narrow(tl.load(slabs_at + at), dtype)
                 if at % run == 0:
                     part = tl.zeros_like(total)
@@ -72,12 +73,12 @@ def _add_periods(
                         pair = tl.load(groups_at + row_word * group_pitch)[:, None]
                     else:
                         pair >>= 16
-                weight, factor = _slab(words, size, at % width // form.slab, pair, form, dtype)
+                weight, factor = _slab(words, size, at % width // slab, pair, form, dtype)
                 if form.has_ptx or form.scales_exactly:
                     total = tl.dot(weight, x, total)
                 else:
                     part = tl.dot(weight, x, part)
-                    if (at + form.slab) % run == 0:
+                    if (at + slab) % run == 0:
                         total = tl.fma(part, factor, total)
     return total
 
