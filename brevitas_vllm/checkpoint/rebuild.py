@@ -17,10 +17,8 @@ from ..errors import RefusedError
 from ..models.architectures import Architecture, architecture_of
 from ..models.attention import attention_modules
 from ..models.building import (
-    auto_class,
-    use_default_implementations,
     weight_shape,
-    without_parameters,
+    weightless_model,
 )
 from ..models.names import block_of, rename
 from ..models.preparation import as_stored, replace_modules
@@ -76,10 +74,8 @@ def empty_model(
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     vars(config).pop("quantization_config", None)
-    use_default_implementations(config)
-    builder = auto_class(config)
-    with without_parameters(), _transformers_reading_config():
-        model = builder.from_config(config, dtype=dtype, trust_remote_code=False)
+    with _transformers_reading_config():
+        model = weightless_model(config, dtype=dtype)
     names = {_path_of(model, architecture, name) for name in stored}
     fused = {id(x) for name, x in model.named_parameters() if x.ndim == 3 and name in names}
     return replace_modules(

@@ -35,6 +35,13 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
 
 
+def weightless_model(config: Any, **options: Any) -> Any:
+    """The model that a config describes, with no code from elsewhere and no parameter's values."""
+    use_default_implementations(config)
+    with without_parameters():
+        return auto_class(config).from_config(config, trust_remote_code=False, **options)
+
+
 def weight_shape(module: Any) -> tuple[int, ...]:
     """As `nn.Linear` has it: out_features, then in_features."""
     return tuple(module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1])

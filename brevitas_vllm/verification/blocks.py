@@ -17,7 +17,7 @@ from ..checkpoint.witness import check_witnesses
 from ..checkpoint.writer import write_config, write_extras, write_weights
 from ..errors import RefusedError
 from ..lockstep.findings import Finding
-from ..models.building import auto_class, use_default_implementations, without_parameters
+from ..models.building import weightless_model
 from ..models.names import in_tower
 from ..utils.temporary_disk import check_room
 
@@ -74,10 +74,10 @@ def _check_runs_apart(config: Any, blocks: Sequence[int]) -> None:
         )
 
 
-def _config_with(checkpoint: Checkpoint | FloatCheckpoint, blocks: Sequence[int]) -> dict[str, Any]:
-    stored, count = _text_config(checkpoint.config), block_count(checkpoint)
+def _config_with(config: Mapping[str, Any], loaded: Any, blocks: Sequence[int]) -> dict[str, Any]:
+    stored, count = _text_config(config), loaded.num_hidden_layers
     # transformers derives some lists from a block's number, which is about to change.
-    derived = {k: v for k, v in _as_loaded(checkpoint).to_dict().items() if type(v) is list}
+    derived = {k: v for k, v in loaded.to_dict().items() if type(v) is list}
     text = {**derived, **{k: v for k, v in stored.items() if v is not None or k not in derived}}
     for key, value in text.items():
         if key in _COUNTS:
@@ -90,25 +90,20 @@ def _config_with(checkpoint: Checkpoint | FloatCheckpoint, blocks: Sequence[int]
             text[key] = "".join(value[old] for old in blocks)
         elif type(value) is list and len(value) == count and re.search("layer|block", key):
             text[key] = [value[old] for old in blocks]
-    return text if stored is checkpoint.config else {**checkpoint.config, "text_config": text}
+    return text if stored is config else {**config, "text_config": text}
 
 
 def _shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    use_default_implementations(config)
-    with without_parameters():
-        model = auto_class(config).from_config(config)
+    model = weightless_model(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     return {name: tuple(each.shape) for name, each in model.named_parameters()}
 
 
-def _check_kinds(
-    checkpoint: Checkpoint | FloatCheckpoint, blocks: Sequence[int], folder: Path
-) -> None:
+def _check_kinds(source: Path, loaded: Any, blocks: Sequence[int], folder: Path) -> None:
     """Some models derive a block's kind from its number, in ways that no config can undo."""
-    whole, part = _shapes(checkpoint.folder), _shapes(folder)
+    whole, part = _shapes(source), _shapes(folder)
     expected = {new: whole[old] for old, new in _new_names(whole, blocks).items()}
     # For Llama 4, transformers reads a list of the blocks with experts, and vLLM reads this.
-    period = getattr(_as_loaded(checkpoint), "interleave_moe_layer_step", 1) or 1
+    period = getattr(loaded, "interleave_moe_layer_step", 1) or 1
     if part != expected or any((old - new) % period for new, old in enumerate(blocks)):
         raise RefusedError(
             "In this model, a block's kind follows from its number, so these blocks cannot run "
@@ -143,10 +138,12 @@ def with_blocks(
         raise RefusedError(
             "Blocks can be chosen only from safetensors files. Save the model again."
         )
-    _check_runs_apart(_as_loaded(checkpoint), blocks)
-    config, kept = _config_with(checkpoint, blocks), _new_names(checkpoint.headers, blocks)
+    loaded = _as_loaded(checkpoint)
+    _check_runs_apart(loaded, blocks)
+    config = _config_with(checkpoint.config, loaded, blocks)
+    kept = _new_names(checkpoint.headers, blocks)
     write_config({key: x for key, x in config.items() if key != "quantization_config"}, folder)
-    _check_kinds(checkpoint, blocks, folder)
+    _check_kinds(checkpoint.folder, loaded, blocks, folder)
     # Packed codes take a byte for each of a tensor's values, and nothing else takes less.
     check_room(sum(checkpoint.headers[name].size for name in kept), "these blocks need at least")
     digests = write_weights(_tensors(checkpoint.headers, blocks), folder)
