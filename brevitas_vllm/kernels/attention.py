@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.attention import QuantizeSoftmax, attend, latest_keys
+from ..numerics.invariance import wants_invariance
 from ..numerics.softmax_bound import softmax_bound
 
 _PROBE_BLOCK_SIZE = 16
@@ -89,7 +90,13 @@ class PortableAttention(AttentionKernel):
 
     def __call__(self, query: Tensor, batch: PagedBatch, output: Tensor) -> None:
         for rows, (queries, key, value, visible) in self.requests(query, batch):
-            output[rows] = attend(queries, key, value, visible, self.softmax).transpose(0, 1)
+            if not wants_invariance():
+                output[rows] = attend(queries, key, value, visible, self.softmax).transpose(0, 1)
+                continue
+            # Alone and with just its own keys, a query has the same shapes in every batch.
+            for at, seen in enumerate(visible):
+                own = queries[:, at : at + 1].contiguous(), key[:, seen], value[:, seen]
+                output[rows.start + at] = attend(*own, seen[None, seen], self.softmax)[:, 0]
 
 
 def sample_batch(

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from ..numerics.invariance import wants_invariance
 from ..numerics.specs import ActivationSpec, IntFormat, Rotation, WeightSpec
 from ..numerics.tensors import PackedWeight, Quantized
 
@@ -31,6 +32,8 @@ class Kernel(nn.Module, ABC):
 
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
         super().__init__()
+        # If so, a token's output must have the same bits in every batch.
+        self.batch_invariant = wants_invariance()
 
     @staticmethod
     @abstractmethod

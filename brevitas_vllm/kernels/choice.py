@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..errors import RefusedError
 from ..numerics.attention import QuantizeSoftmax
+from ..numerics.invariance import wants_invariance
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation
 from ..numerics.tensors import PackedWeight
@@ -122,7 +123,8 @@ class _Matmul:
         """Matmuls that are equal in this get the same kernels."""
         weight = self.weight
         form = weight.spec, weight.shard, len(weight.packed), weight.scale.dtype
-        return form, weight.packed.device, traits(weight), self.input_spec, self.grouping
+        use = self.input_spec, self.grouping, wants_invariance()
+        return form, weight.packed.device, traits(weight), use
 
     def passing(self, kind: type[Kernel]) -> list[type[Kernel]]:
         """The kernel, or those of a family, that can serve this and that pass the probe."""
@@ -154,6 +156,9 @@ class _Matmul:
             is_forced, is_family = kind.name in forced_names(), issubclass(kind, KernelFamily)
             if kind is Portable:
                 break
+            # vLLM's kernels compete by timing, whose winner can differ from start to start.
+            if is_family and wants_invariance() and not is_forced:
+                continue
             passing = self.passing(kind)
             found += passing
             if passing and (is_forced or not is_family):
@@ -164,7 +169,7 @@ class _Matmul:
         return found
 
     def kernel(self, times_folder: Path | None) -> Kernel | BySizeClass | None:
-        kinds = tuple(self.candidates())
+        kinds = tuple(self.candidates())[: 1 if wants_invariance() else None]
         if len(kinds) > 1:
             if (key := (kinds, self.case)) not in _fastest:
                 times = times_of(kinds, self.weight, self.input_spec, self.grouping, times_folder)

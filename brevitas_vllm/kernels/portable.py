@@ -1,11 +1,12 @@
 """The kernel that serves every scheme on every device, in plain torch."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
+from ..numerics.invariance import in_equal_batches, served_linear, wants_invariance
 from ..numerics.specs import ActivationSpec, Rotation
 from ..numerics.tensors import PackedWeight, Quantized
 from ..numerics.transforms import rotate
@@ -51,7 +52,7 @@ class Portable(Kernel):
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         values = values_of(x)
         outputs = [
-            linear(values, self.held.decode(rows), None if bias is None else bias[rows])
+            served_linear(values, self.held.decode(rows), None if bias is None else bias[rows])
             for rows in self._tiles
         ]
         return torch.cat(outputs, dim=1)
@@ -70,4 +71,5 @@ class PortableRotation(RotationKernel):
         return True
 
     def forward(self, x: Tensor) -> Tensor:
-        return rotate(x, self.spec, self.matrix)
+        rotated = partial(rotate, spec=self.spec, matrix=self.matrix)
+        return in_equal_batches(rotated, x) if wants_invariance() else rotated(x)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..numerics.bounds import bound_from, compare_relative, output_bound, transform_bound
+from ..numerics.invariance import wants_invariance
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation, Scheme
 from ..numerics.tensors import PackedWeight, Quantized, count_differences, mismatches
@@ -33,6 +34,8 @@ TOKENS_FOR_VLLM = 1, 7, 16, 32, 48, 64, 70, 200, 400, 1000, 2000
 _TALLEST = 1 << 14
 # Of a larger batch, only this many rows of the output are compared.
 _COMPARED = 70
+# For batch invariance, these tokens run in smaller batches, and then at the end of a large one.
+_INVARIANT_TOKENS, _LARGE_BATCH = 70, 300
 
 
 def _spread(first: int, last: int, count: int) -> Tensor:
@@ -139,6 +142,33 @@ class _MatmulProbe:
         return None
 
 
+def batch_dependence(
+    kind: type[Kernel], weight: PackedWeight, spec: ActivationSpec | None, grouping: Grouping | None
+) -> str | None:
+    """Another order of a sum changes few outputs in 16 bits, so this takes the real weight."""
+    kernel, (experts, top_k) = kind(weight, spec), grouping or (1, 1)
+    sizes, generator = (_LARGE_BATCH, weight.shard.size), torch.Generator().manual_seed(0)
+    x = torch.randn(sizes, generator=generator, device="cpu").to(weight.scale)
+
+    def output(tokens: Tensor) -> Tensor:
+        operand = synthetic.operand(x[tokens], spec, weight.shard, kind.takes_codes)
+        ids = (tokens[:, None] + torch.arange(top_k, device="cpu")).flatten() % experts
+        routing = [synthetic.routing_of(ids, experts, x.device)] if grouping else []
+        result: Tensor = kernel(operand, None, *routing)
+        return result
+
+    every = torch.arange(_LARGE_BATCH, device="cpu")
+    expected = output(every)[-_INVARIANT_TOKENS * top_k :]
+    for count in TOKENS:
+        actual = torch.cat([*map(output, every[-_INVARIANT_TOKENS:].split(count))])
+        if wrong := mismatches(actual, expected):
+            return (
+                f"it is not batch-invariant, since {wrong} outputs differ between batches of "
+                f"{count} and {_LARGE_BATCH} tokens"
+            )
+    return None
+
+
 @torch.no_grad()
 def matmul_fault(
     kernel: type[Kernel],
@@ -161,7 +191,8 @@ def matmul_fault(
         fault = fault or probe.bound_fault(x, None)
         if fault := fault or (probe.one_hot_fault(x, tokens) if forms_weights else None):
             return f"with {tokens} tokens, {fault}"
-    return None
+    del probe  # It holds a weight of the layer's size.
+    return batch_dependence(kernel, like, input_spec, grouping) if wants_invariance() else None
 
 
 def _wrong_parameters(actual: ByteCodes, expected: ByteCodes) -> dict[str, int]:

@@ -79,6 +79,12 @@ FEATURES = {
         "Upgrade brevitas-vllm, or use a release of vLLM that it supports",
         _LOAD,
     ),
+    "batch-invariance": Refusal(
+        "A dynamic per-tensor scale under `VLLM_BATCH_INVARIANT=1`",
+        "its per-tensor scale spans the batch, so a token's result depends on the other requests",
+        "Unset VLLM_BATCH_INVARIANT, or quantize with static scales or with one for each token",
+        _LOAD,
+    ),
     "engine-offload": Refusal(
         "Offloading weights with `--cpu-offload-gb` or `--offload-group-size`",
         "vLLM cannot offload packed weights, so they would all stay on the device",

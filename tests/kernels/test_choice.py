@@ -12,7 +12,12 @@ from brevitas_vllm.kernels import choice, timing
 from brevitas_vllm.kernels.base import KernelFamily, values_of
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
 from brevitas_vllm.kernels.portable import PortableRotation
-from brevitas_vllm.kernels.probe import matmul_fault, quantizer_fault, rotation_fault
+from brevitas_vllm.kernels.probe import (
+    batch_dependence,
+    matmul_fault,
+    quantizer_fault,
+    rotation_fault,
+)
 from brevitas_vllm.kernels.quantizers import PortableQuantizer
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
@@ -262,3 +267,26 @@ def test_a_kernel_that_a_vendor_gave_to_vllm_serves_through_its_selector(engines
     )
     kernels = re.findall(r"qkv_proj \(.*\): (?:.* )?(\w+)$", engines.log, re.MULTILINE)
     assert kernels == ["vllm_mixed"] * 3 + ["cpu_w8a8"]  # the last has fractional zero-points
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "w8a8-per-tensor"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_under_batch_invariance_each_layer_keeps_its_kernel(name, dtype, monkeypatch):
+    """That kernel has then passed the probe's comparison of batches."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    layer = Layer((), CASES[name], dtype)
+    assert choice.choose_kernel(layer.packed, layer.case.input).name == layer.case.chosen
+    assert batch_dependence(choice.Portable, layer.packed, layer.case.input, None) is None
+
+
+def test_the_probe_compares_batches_only_under_batch_invariance(monkeypatch):
+    class SplitsSmallBatches(Sound):
+        def forward(self, x, bias):
+            parts = 1 + (len(x) < 16)
+            pairs = zip(x.chunk(parts, 1), self.weight.dequantize().chunk(parts, 1), strict=True)
+            return sum((linear(*pair) for pair in pairs), 0 if bias is None else bias)
+
+    weight = Layer((), CASES["w4a16-ragged"], torch.float32).packed
+    assert matmul_fault(SplitsSmallBatches, weight, None) is None
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert "is not batch-invariant" in matmul_fault(SplitsSmallBatches, weight, None)

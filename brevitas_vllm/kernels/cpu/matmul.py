@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from ...numerics.packing import code_table
 from ...numerics.specs import ActivationSpec, Element, IntFormat
@@ -197,6 +197,10 @@ class CpuDecode(_Panels):
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
         values = values_of(x)
         tokens = self._count_tokens(values)
+        if self.batch_invariant:
+            # The loops sum in another order for a few tokens, and for the last of an odd number.
+            padded = pad(values, (0, 0, 0, max(tokens % 2, FEW_TOKENS + 2 - tokens)))
+            return self._multiply(self._dot, len(padded), padded, bias)[:tokens]
         if tokens >= _MANY_TOKENS and self._dot == "float32":
             return self._by_tiles(values, bias)
         dot = self._dot if tokens > FEW_TOKENS else self._dot_for_few

@@ -55,7 +55,9 @@ class TritonMatmul(GroupedKernel):
             return out
         count = gpu.ceil_div(slots, tile.block_tokens) * gpu.ceil_div(rows, tile.block_rows)
         trips = max(trips, 1)
-        can_split = count <= len(self.counters)
+        # The number of splits follows from the batch, and it changes the order of a float sum.
+        keeps_order = self.batch_invariant and x.dtype != torch.int8
+        can_split = count <= len(self.counters) and not keeps_order
         each = tiles.trips_per_split(tile, count, trips, self._gpu) if can_split else trips
         splits = gpu.ceil_div(trips, each)
         partials = splits * count * tile.block_tokens * tile.block_rows if splits > 1 else 1

@@ -35,6 +35,10 @@ class SoftmaxBackend(AttentionBackend):
     def get_builder_cls() -> type["CommonMetadataBuilder"]:
         return CommonMetadataBuilder
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
     @staticmethod
     def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[int | MultipleOf]:
         return [MultipleOf(16)]

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from ...kernels.base import values_of
 from ...kernels.choice import choose_kernel
 from ...numerics.activations import Gather
+from ...numerics.invariance import served_linear
 from ...numerics.linear import packed_weight
 from ...numerics.sharding import Shard
 from ...numerics.tensors import Quantized
@@ -30,7 +30,7 @@ class FloatWeight(nn.Module):
         self.register_buffer("values", weight, persistent=False)
 
     def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
-        return linear(values_of(x), self.values, bias)
+        return served_linear(values_of(x), self.values, bias)
 
 
 class KernelGroup(nn.Module):
@@ -83,7 +83,7 @@ class KernelGroup(nn.Module):
         bias = self.added_bias if bias is None else bias[self.outputs]
         output: Tensor = self.kernel(operand if isinstance(operand, Quantized) else x, bias)
         if self.low_rank_down is not None:
-            output = output + linear(linear(x, self.low_rank_down), self.low_rank_up)
+            output = output + served_linear(served_linear(x, self.low_rank_down), self.low_rank_up)
         return output
 
 

@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader import (
 from vllm.platforms import current_platform
 
 from ...checkpoint.schema import METHOD, Manifest
+from ...numerics.invariance import wants_invariance
 from ...refusals import REFUSALS
 from ...vllm_compat import Feature, require
 from ...vllm_compat.contracts.serving import SHARED_EXPERTS_STREAM
@@ -57,11 +58,19 @@ def _check_classifier(model_config: Any, manifest: Manifest) -> None:
             raise REFUSALS["classifier-from-token"].error(name)
 
 
+def _check_invariance(manifest: Manifest) -> None:
+    for name, entry in manifest.layers.items():
+        if manifest.schemes[entry.scheme].depends_on_batch:
+            raise REFUSALS["batch-invariance"].error(name)
+
+
 def refuse_unserved_options(vllm_config: Any, checkpoint: ServedCheckpoint) -> None:
     check_load_format(vllm_config.load_config)
     manifest = checkpoint.manifest
     if checkpoint.has_quantized_experts:
         _check_expert_dispatch(vllm_config.parallel_config)
+    if wants_invariance():
+        _check_invariance(manifest)
     if manifest.depends_on_batch:
         require(Feature.BATCH_SCALES)
     if vllm_config.model_config and vllm_config.model_config.enable_sleep_mode:

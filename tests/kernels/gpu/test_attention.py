@@ -53,6 +53,20 @@ def test_a_kernel_gives_what_brevitas_does(kind, name):
         assert (output[rows].transpose(0, 1) == theirs).float().mean() > 0.95
 
 
+@pytest.mark.parametrize("kind", [PortableAttention, TritonAttention])
+def test_under_batch_invariance_a_query_has_the_same_bits_in_any_chunk(kind, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    shape = replace(PLAIN, sliding_window=90)
+    kernel = kind(shape, brevitas_attention(shape.dtype).attn_output_weights_quant)
+    query, batch = sample_batch(shape, [(24, 200)])
+    kernel(query, batch, whole := torch.empty_like(query))
+    for count in 1, 7:
+        starts = batch.query_start_loc.new_tensor([0, count])
+        chunk = replace(batch, query_start_loc=starts, max_query_len=count)
+        kernel(query[-count:], chunk, own := torch.empty_like(query[-count:]))
+        assert torch.equal(own, whole[-count:])
+
+
 def test_freed_blocks_and_padded_requests_are_not_read():
     shape = replace(PLAIN, sliding_window=8)
     query, batch = sample_batch(shape, [(2, 40), (0, 0)])

@@ -8,7 +8,7 @@ from brevitas.graph.hadamard import get_hadK, matmul_hadU
 from torch.nn.functional import pad
 
 from brevitas_vllm.kernels import probe
-from brevitas_vllm.kernels.base import values_of
+from brevitas_vllm.kernels.base import Grouping, values_of
 from brevitas_vllm.kernels.gpu import tiles
 from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.gpu.experts import expert_map, route
@@ -65,6 +65,21 @@ def test_each_part_of_a_long_row(each_decoder, name, dtype):
     layer.check(layer.random_input(3), torch.randn(37).to(dtype))
     if dtype == torch.bfloat16:
         assert matmul_fault(TritonDecode, layer.packed, case.input, counts=[16]) is None
+
+
+@pytest.mark.parametrize("name", ["w4a16", "w8a8, zero-points", "fp8", "mxfp4", "w8a16", "int3"])
+@pytest.mark.parametrize("grouping", [None, Grouping(4, 2)], ids=["layer", "experts"])
+@pytest.mark.full(but=["layer-w4a16"])
+def test_batch_invariance(name, grouping, monkeypatch):
+    """In the interpreter, a small layer shows only that the columns are not split."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    rows, columns = (4096, 4096) if DEVICE.type == "cuda" else (64, 512)
+    layer = Layer(
+        replace(FORMATS[name], shard=Shard(columns)),
+        torch.float16 if name == "w4a16" else torch.bfloat16,
+        rows,
+    )
+    assert matmul_fault(type(layer.kernels[0]), layer.packed, layer.case.input, grouping) is None
 
 
 @pytest.mark.parametrize("right", [-15, -3, 0, 1, 12])

@@ -22,8 +22,8 @@ from brevitas_vllm.models.offloading import compute_on
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.plugin.forward.grouped_experts import group_experts
 from brevitas_vllm.plugin.forward.logical_layer import LogicalLayer, OutputSlice
-from brevitas_vllm.quantize.corpus import Corpus
 from brevitas_vllm.quantize.perplexity import Perplexity
+from brevitas_vllm.utils.corpus import Corpus
 from brevitas_vllm_conformance.layer_harness import LayerHarness, Shape, platform
 from brevitas_vllm_fixtures.building import apply_row, calibrate
 from brevitas_vllm_fixtures.models import tiny_model

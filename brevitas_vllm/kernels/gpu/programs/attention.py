@@ -71,11 +71,13 @@ def attention(
     peak, total = tl.full((block_rows, 1), -3e38, tl.float32), tl.zeros((block_rows, 1), tl.float32)
     output = tl.zeros((block_rows, block_size), tl.float32)
     for is_second in tl.static_range(2):
-        for start in range(begin, end, block_keys):
+        # The tiles of keys are aligned, so that a query's sums are the same in every batch.
+        for start in range(begin // block_keys * block_keys, end, block_keys):
             key = start + tl.arange(0, block_keys)
-            page = tl.load(pages_at + key // page_size, key < end, 0).to(tl.int64)
+            is_key = (key >= begin) & (key < end)
+            page = tl.load(pages_at + key // page_size, is_key, 0).to(tl.int64)
             rows_at = head_at + (page * block_pitch + key % page_size * token_pitch)[:, None]
-            inside = (key < end)[:, None] & (column < head_size)
+            inside = is_key[:, None] & (column < head_size)
             keys = _entries(rows_at, decoded_at, inside, 0, dtype)
             scores = _scores(query, keys, position - key[None, :], reach, dtype)
             if is_second:
