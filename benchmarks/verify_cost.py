@@ -78,7 +78,7 @@ def _verify(folder: Path) -> str:
         assert not [str(finding) for finding in outcome.findings if not finding.ok]
         engines.begin("")
         recorded, engines.seconds = engines.seconds, Counter()
-        engines.run(replace(engines.job, recorded="logits"), lambda *_: engines.begin(""))
+        engines.run(replace(engines.job, only_logits=True), lambda *_: engines.begin(""))
     status = Path("/proc/self/status").read_text(encoding="utf-8")
     memory = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
     return (

@@ -8,7 +8,7 @@ import torch
 
 from brevitas_vllm.engines import LOCAL_ONLY
 from brevitas_vllm.errors import RefusedError
-from brevitas_vllm.lockstep.workloads import WORKLOADS
+from brevitas_vllm.lockstep.workloads import SEEDED_WORKLOADS
 from brevitas_vllm.models.architectures import architecture_of
 from brevitas_vllm.reports import pages
 from brevitas_vllm.utils.devices import usable_device
@@ -94,7 +94,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if test not in _TABLE_OF:
         cases = [case for case in cases if case.workloads == (test == "test_workload")]
     if test == "test_workload":
-        metafunc.parametrize("case, workload", list(product(cases, WORKLOADS)), ids=str)
+        metafunc.parametrize("case, workload", list(product(cases, SEEDED_WORKLOADS)), ids=str)
     elif "handler" in metafunc.fixturenames:
         metafunc.parametrize("case, handler", [(c, h) for c in cases for h in HANDLERS], ids=str)
     elif "row" in metafunc.fixturenames:

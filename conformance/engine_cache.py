@@ -27,7 +27,7 @@ from brevitas_vllm.kernels.choice import VARIABLE
 from brevitas_vllm.lockstep.references.adapter_loading import with_adapters
 from brevitas_vllm.lockstep.references.float_model import float_reference
 from brevitas_vllm.lockstep.references.reference import Reference
-from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SHORT, WORKLOADS
+from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SEEDED_WORKLOADS, SHORT
 from brevitas_vllm.models.architectures import Layout
 from brevitas_vllm.models.implied import implied_values
 from brevitas_vllm.verification.describe import describe
@@ -130,7 +130,8 @@ class EngineCache(ExitStack):
             environment[VARIABLE] = ",".join(KERNELS[case.kernels])
             if on_cpu and "triton" in environment[VARIABLE]:
                 engines = self._interpreting
-        workloads = DEFAULT_WORKLOADS if case.folder else WORKLOADS if case.workloads else [SHORT]
+        workloads = SEEDED_WORKLOADS if case.workloads else (SHORT,)
+        workloads = DEFAULT_WORKLOADS if case.folder else workloads
         setup = Setup(
             folder,
             case.tp,

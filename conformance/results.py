@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from brevitas_vllm.errors import EngineError, RefusedError
-from brevitas_vllm.lockstep.workloads import WORKLOADS
+from brevitas_vllm.lockstep.workloads import SEEDED_WORKLOADS
 from brevitas_vllm.reports import pages, terminal
 from brevitas_vllm.reports.schema import (
     SELECTORS,
@@ -173,7 +173,7 @@ class Results:
             deselected=self._collection["deselected"],
             shard=self._collection["shard"],
             suite=_suite_digest(),
-            workloads=list(WORKLOADS),
+            workloads=list(SEEDED_WORKLOADS),
         )
         if session.exitstatus == pytest.ExitCode.OK and self._report.problem:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

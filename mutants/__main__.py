@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from brevitas_vllm.reports.schema import CheckResult, load
 from brevitas_vllm.utils.shards import SHARD, share_of
 from brevitas_vllm.utils.text import aligned
 
+from .limits import LONG_MODEL, VERIFY
 from .mutant import Mutant
 from .table import MUTANTS
 
@@ -28,6 +30,8 @@ _PACKAGES = {
 }
 _CATCHES = "values", "refusal"
 _NOT_RUN = "(not run)"  # The top-5 check has no regimes, so it is left out for their faults.
+# These stay far from an engine's limits, so they must pass a fault that `verify` has to catch.
+_SMALL_WORKLOADS = SHORT, "long", "crowded", "prefix", "preempted", "sampled"
 _TOP_N = {None: "passes", "values": "fails", "refusal": "(refused)"}
 
 
@@ -57,37 +61,56 @@ class Verdict:
         return "CRASHED" if self.failures else "passes"
 
 
-def _run_suite(mutant: Mutant) -> Verdict:
+def _run_planted(mutant: Mutant, *words: str) -> tuple[dict[str, CheckResult], str]:
+    """Runs a command on a copy that has the fault. Returns its report's tests, and its output."""
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
         for source, installed in _PACKAGES.items():
             shutil.copytree(ROOT / source, copy / installed)
         shutil.copy(ROOT / "mutants/top_n.py", copy / _PACKAGES["conformance"] / "test_top_n.py")
         mutant.plant(copy)
-        tests = f"({mutant.tests or mutant.case}) or test_top_n[{mutant.case}]"
-        if mutant.workload:
-            tests = f"{mutant.case}-{SHORT}] or {mutant.case}-{mutant.workload}]"
-        # An engine whose ranks wait for each other is given up well before the suite's default.
-        options = "-k", tests, f"--report={copy}", "--engine-timeout=240"
+        program = "from brevitas_vllm.cli import main; main()"
         run = subprocess.run(
-            [
-                sys.executable,
-                "-c",
-                "from brevitas_vllm.cli import main; main()",
-                "conformance",
-                *options,
-            ],
+            [sys.executable, "-c", program, *words, f"--report={copy}"],
             cwd=copy,
             env=os.environ | {"PYTHONPATH": scratch},
             capture_output=True,
             text=True,
         )
-        results = load(copy).tests if (copy / "report.json").exists() else {}
+        return load(copy).tests if (copy / "report.json").exists() else {}, run.stdout + run.stderr
+
+
+def _export_long_model(folder: Path) -> None:
+    from brevitas_vllm import export
+    from brevitas_vllm_fixtures.case_models import build
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        export(build("types", "llama", "bf16", **LONG_MODEL).model, folder)
+
+
+def _run_verify(mutant: Mutant, checkpoint: Path) -> Verdict:
+    results, output = _run_planted(mutant, "verify", str(checkpoint))
+    if not results:
+        return Verdict([], _NOT_RUN, mutant.at, f"CRASHED ({output.strip()[-300:]})")
+    failed = {name: each for name, each in results.items() if each.outcome == "failed"}
+    if not mutant.workload:
+        return Verdict([*failed.values()], _NOT_RUN, mutant.at)
+    small = [name for name in _SMALL_WORKLOADS if f"verify[{name}]" in failed]
+    own = [each for name, each in failed.items() if name == f"verify[{mutant.workload}]"]
+    return Verdict(own, _NOT_RUN, mutant.at, f"FAILS {', '.join(small)}" * bool(small))
+
+
+def _run_suite(mutant: Mutant) -> Verdict:
+    tests = f"({mutant.tests or mutant.case}) or test_top_n[{mutant.case}]"
+    if mutant.workload:
+        tests = f"{mutant.case}-{SHORT}] or {mutant.case}-{mutant.workload}]"
+    # An engine whose ranks wait for each other is given up well before the suite's default.
+    results, output = _run_planted(mutant, "conformance", "-k", tests, "--engine-timeout=240")
     top_n = results.pop(f"test_top_n[{mutant.case}]", None)
     if not (top_n or mutant.case.endswith("_workloads")) or all(
         result.outcome == "skipped" for result in results.values()
     ):
-        sys.exit(f"No test of {mutant.case} ran:\n{run.stdout}{run.stderr}")
+        sys.exit(f"No test of {mutant.case} ran:\n{output}")
     problem = ""
     if mutant.workload:
         short, own = (f"test_workload[{mutant.case}-{name}]" for name in (SHORT, mutant.workload))
@@ -135,8 +158,15 @@ def main() -> int:
     # Each case also runs without a fault, since a case that always fails would catch nothing.
     sound = {_control(MUTANTS[n]): replace(MUTANTS[n], file=None, workload=None) for n in names}
     runs, verdicts = sound | {name: MUTANTS[name] for name in names}, {}
-    with ThreadPoolExecutor(2) as pool:
-        for name, verdict in zip(runs, pool.map(_run_suite, runs.values()), strict=True):
+
+    def run(mutant: Mutant) -> Verdict:
+        return _run_verify(mutant, checkpoint) if mutant.case == VERIFY else _run_suite(mutant)
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        checkpoint = Path(scratch, "long")
+        if any(mutant.case == VERIFY for mutant in runs.values()):
+            _export_long_model(checkpoint)
+        for name, verdict in zip(runs, pool.map(run, runs.values()), strict=True):
             verdicts[name] = verdict
             first = verdict.catch or next(iter(verdict.failures), None)
             why = f": {first.message.splitlines()[0][:320]}" if first else ""

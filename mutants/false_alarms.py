@@ -25,6 +25,7 @@ from brevitas_vllm.numerics.slopes import Slope
 from brevitas_vllm.utils.engine_args import ENGINE_ARG
 from brevitas_vllm.verification.run import as_compared, default_reference, short_requests
 from brevitas_vllm.verification.setup import Setup, jobs
+from brevitas_vllm.verification.sizes import affordable_scale
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model
 
@@ -34,14 +35,16 @@ def findings_of_seeds(
 ) -> list[Finding]:
     """Each finding's workload has its seed after its name."""
     reference, sampling = as_compared(reference, short_requests(reference, setup)[-1], 0)
+    device = torch.device(engines.platform.device)
+    scale = affordable_scale(reference, sampling, device, None)
     workloads, findings = {}, list[Finding]()
     for seed in range(seeds):
         own = replace(setup, seed=seed)
-        job, *_ = jobs(own, reference, short_requests(reference, own), sampling)
+        job, *_ = jobs(own, reference, short_requests(reference, own), sampling, scale)
         workloads |= {f"{name}, seed {seed}": plan for name, plan in job.workloads.items()}
 
     def compare(run: EngineRun, _: EngineFacts) -> None:
-        findings.extend(lockstep(reference, run, torch.device(engines.platform.device)))
+        findings.extend(lockstep(reference, run, device))
         run.discard_files()
 
     engines.run(replace(job, workloads=workloads), compare)

@@ -134,8 +134,8 @@ MECHANISM_MUTANTS: dict[str, Mutant] = {
         "Attention",
         GEMMA4,
         _ATTENTION,
-        "is_far = behind >= (self._window or length)",
-        "is_far = behind >= (self._window or length - (self._shares_cache and length > 1))",
+        "is_far = keys <= own - reach",
+        "is_far = (keys <= own - reach) | ((keys == 0) & (own > 0) & self._shares_cache)",
         at=r".*\.2\.self_attn\.attn, .*: output",
     ),
     "image_attends_causally": Mutant(

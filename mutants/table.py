@@ -5,6 +5,7 @@ also run without a fault.
 """
 
 from .attention import ATTENTION_MUTANTS
+from .limits import LIMIT_MUTANTS
 from .lora import LORA_MUTANTS
 from .mechanisms import MECHANISM_MUTANTS
 from .mutant import Mutant, followed_by
@@ -24,7 +25,7 @@ _LOADING, _FUSED, _OPS = (
 _NAMES, _MODEL_LOADER = "plugin/served_checkpoint.py", "plugin/loading/checked_load.py"
 _ATTENTION, _WORKER = "reference_platform/attention.py", "reference_platform/worker.py"
 _APPLY = 'output = self._run(layer, "brevitas", self._output_size, x, bias)'
-_ATTENDED = "output[start:stop] = attended[0].transpose(0, 1)"
+_ATTENDED = "output[first:last] = attended[0].transpose(0, 1)"
 _QUANTIZER = "spec, sample = logical.layer.scheme.activations[side], logical.float_tensor"
 _TENSORS = "tensors |= first.sharded_extras(self.shard, tensors)"
 _INSTALL = "runner_ops.install()"
@@ -255,8 +256,8 @@ MUTANTS: dict[str, Mutant] = {
         "Platform",
         QWEN2,
         _ATTENTION,
-        "behind >= (self._window or length)",
-        "behind >= (self._window or length - (queries == 1 < length))",
+        "reach = self._window or queries.stop",
+        "reach = self._window or queries.stop - (len(queries) == 1 < queries.stop)",
     ),
     "one_rank_sums_wrongly": Mutant(
         "Platform",
@@ -285,4 +286,5 @@ MUTANTS: dict[str, Mutant] = {
     **LORA_MUTANTS,
     **MECHANISM_MUTANTS,
     **REGIME_MUTANTS,
+    **LIMIT_MUTANTS,
 }

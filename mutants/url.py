@@ -29,6 +29,7 @@ from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_processor
 from tests.support.servers import ServerEndedError, serving_tiny
 
+from .limits import LONG_MODEL, VERIFY
 from .mutant import Mutant
 from .table import MUTANTS
 
@@ -52,6 +53,7 @@ _BY_NAME = {
     ),
 }
 _CASES = {str(case): case for case in cases_for(full=False)}
+_CASES[VERIFY] = Case("types", "llama", "bf16", 1)
 # Only the first is a catch. A server that ends or errs has not been caught by a comparison.
 CAUGHT, PASSES = "caught", "passes"
 _NOT_STARTED, _ERROR, _INCONCLUSIVE = "does not start", "gives an error", "is inconclusive"
@@ -63,9 +65,10 @@ def why_not_applicable(name: str) -> str | None:
 
 
 @cache
-def _checkpoint(model: Case, scratch: Path) -> Path:
+def _checkpoint(model: Case, scratch: Path, *, is_long: bool) -> Path:
     """The model of the suite's case, with only its weights quantized."""
-    shape, folder = model.shape("cpu"), scratch / str(model)
+    shape, folder = model.shape("cpu"), scratch / f"{model}-{is_long}"
+    shape |= LONG_MODEL if is_long else {}
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         built = build_weight_only(model.table, model.architecture, model.dtype, **shape).model
         with contextlib.redirect_stderr(io.StringIO()):
@@ -84,7 +87,8 @@ def _verdict(folder: Path, url: str, mutant: Mutant | None) -> Report:
 
 def _outcome(case: Case, mutant: Mutant | None, scratch: Path) -> tuple[str, str]:
     """What became of the server, and the details. Only the server has the fault."""
-    folder, dtype = _checkpoint(case.model, scratch), str(DTYPES[case.dtype]).partition(".")[2]
+    folder = _checkpoint(case.model, scratch, is_long=case is _CASES[VERIFY])
+    dtype = str(DTYPES[case.dtype]).partition(".")[2]
     flags = f"--dtype={dtype}", f"--tensor-parallel-size={case.tp}", "--language-model-only"
     log = scratch / "server.log"
     with tempfile.TemporaryDirectory() as packages:

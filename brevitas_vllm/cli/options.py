@@ -16,3 +16,10 @@ def count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text} is no whole number from 0 on")
     return int(text)
+
+
+def add_text_options(parser: Any, about: str) -> None:
+    parser.add_argument("--text", metavar="FILE", help=about)
+    parser.add_argument(
+        "--text-field", metavar="NAME", help="of a record in FILE (default: text, or messages)"
+    )

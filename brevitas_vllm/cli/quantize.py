@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> int:
     from ..exporting.live.export import export_quietly
     from ..exporting.tokenization import tokenizer_caveats
     from ..quantize.apply import quantize
-    from ..quantize.corpus import Corpus
+    from ..utils.corpus import Corpus
     from ..utils.devices import naming_lack_of_memory, usable_device
 
     # accelerate warns that the model is offloaded, which is just what a preset asks for.

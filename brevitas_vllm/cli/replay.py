@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.engine_args import ENGINE_ARG
+from .options import add_text_options
 from .output import print_lines
 
 
@@ -14,6 +15,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--engine-arg", **ENGINE_ARG)
     parser.add_argument("--checkpoint", metavar="DIR", help="for a failure that needs the model")
     parser.add_argument("--lora", action="append", default=[], metavar="DIR", help="its adapters")
+    add_text_options(parser, "the text that it failed in")
     parser.set_defaults(run=run)
 
 
@@ -23,7 +25,8 @@ def run(options: argparse.Namespace) -> int:
 
     with Engines() as engines:
         replayed = replay(
-            engines, options.file, dict(options.engine_arg), options.checkpoint, options.lora
+            *(engines, options.file, dict(options.engine_arg)),
+            *(options.checkpoint, options.lora, options.text, options.text_field),
         )
     print_lines(str(replayed).split("\n"))
     return int(replayed.is_reproduced)

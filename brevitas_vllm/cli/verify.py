@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import RefusedError
 from ..utils.engine_args import ENGINE_ARG
-from .options import LIST
+from .options import LIST, TEXT, add_text_options
 from .output import print_lines
 
 _STARTED = "The server is already running, so give that to `vllm serve`"
@@ -32,8 +32,16 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--workload",
         **LIST | {"default": None},
-        help="some of short, long, crowded, prefix, preempted, sampled and speculative, or all; "
-        "by default, all but speculative",
+        help="some of short, long, crowded, prefix, preempted, sampled, longest, full, decoded, "
+        "reused, penalized, invariant, text and speculative, or all; by default, all but "
+        "speculative",
+    )
+    add_text_options(parser, f"also run this text: {TEXT}")
+    parser.add_argument(
+        "--positions",
+        type=int,
+        metavar="N",
+        help="the most tokens in one request or step; by default, what the model's size allows",
     )
     parser.add_argument("--config", metavar="YAML", help="the file that you give `vllm serve`")
     parser.add_argument("--engine-arg", **ENGINE_ARG)
@@ -56,8 +64,8 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--report", metavar="DIR", help="write the report and any failures there")
     server = parser.add_argument_group(
         "a running server",
-        "Compares only log-probabilities, under long, crowded, prefix and sampled. Any API key is "
-        "read from VLLM_API_KEY, and --dtype says what the server computes in.",
+        "Compares only log-probabilities, under the workloads that the API allows. Any API key "
+        "is read from VLLM_API_KEY, and --dtype says what the server computes in.",
     )
     server.add_argument("--url", help="check this OpenAI-compatible server, and start no engine")
     server.add_argument("--model", metavar="NAME", help="the served model, if there are several")
@@ -65,6 +73,10 @@ def add_parser(commands: Any) -> None:
         "--timeout", type=float, metavar="SECONDS", help="for each of six tries; by default, 600"
     )
     parser.set_defaults(run=run)
+
+
+def _shared(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("text", "text_field", "positions")}
 
 
 def _check_server(options: argparse.Namespace) -> int:
@@ -84,6 +96,7 @@ def _check_server(options: argparse.Namespace) -> int:
         seed=options.seed,
         timeout=options.timeout,
         accept=options.accept,
+        **_shared(options),
     )
     print_lines(verdict.lines())
     return 0 if verdict.passed else 1
@@ -111,6 +124,7 @@ def run(options: argparse.Namespace) -> int:
         lora=options.lora,
         accept=options.accept,
         blocks=options.blocks,
+        **_shared(options),
     )
     print_lines(str(report).split("\n"))
     return 0 if report.passed else 1

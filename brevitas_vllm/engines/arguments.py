@@ -1,5 +1,6 @@
 """An engine's arguments: our defaults, then a config file, then what the user has given."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,15 +11,25 @@ import yaml
 from ..checkpoint.files import read_json, refuse_pattern
 from ..errors import RefusedError
 from ..lockstep.recordings.images import has_processor
-from ..lockstep.workloads.base import EngineFacts, long_length, position_limits
-from .job import ConfigFacts, ConfigFile, Job
+from ..lockstep.workloads.base import (
+    CPU_POSITIONS,
+    EngineFacts,
+    as_list,
+    long_length,
+    position_limits,
+)
+from ..numerics.invariance import wants_invariance
+from ..reference_platform import DEFAULT_CACHE_BYTES
+from ..vllm_compat.contracts.engines import BATCH_DEFAULTS
+from .job import ConfigFacts, ConfigFile, Job, Scale
 
 # The checkpoint is given on its own, and the recorder is the worker extension.
 _NOT_FROM_A_FILE = "model", "worker_extension_cls"
 # If the user gives none of these, we choose the KV cache's size.
 _CACHE_SIZES = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
 # The cache holds this many tokens besides the longest request, so that no workload has to wait.
-_SPARE_TOKENS, _SMALLEST_CACHE = 4096, 1 << 29
+_SPARE_TOKENS = 4096
+_VLLMS_MEMORY_SHARE = 0.92  # its default, unless it grows the cache into all free memory
 _TOO_MANY_VALUES = "an option has too many values."
 
 
@@ -88,7 +99,7 @@ def config_facts(file: ConfigFile) -> ConfigFacts:
 
 def _loads_vision_tower(job: Job) -> bool:
     """For a Brevitas checkpoint, the tower is loaded as in `vllm serve`, to show that it loads."""
-    if any(each.layer.kind != "head" for each in job.float_layers):
+    if not job.quantized:
         return job.has_image
     # An exported mllama has a processor but no tower.
     folder = Path(job.folder)
@@ -99,23 +110,44 @@ def _limits(model_config: Any) -> dict[str, int]:
     return dict(position_limits(model_config.hf_text_config, model_config.get_sliding_window()))
 
 
-def _sizes(arguments: dict[str, Any]) -> dict[str, Any]:
+def _sizes(arguments: dict[str, Any], scale: Scale | None) -> dict[str, Any]:
     """vLLM would make room for the model's whole context, and take most of the device's memory."""
     from vllm import EngineArgs
+    from vllm.platforms import current_platform
 
-    model = EngineArgs(**arguments).create_model_config()
+    has_cache = bool(_CACHE_SIZES & arguments.keys())
     sizes: dict[str, Any] = {}
-    if "max_model_len" not in arguments:
-        sizes["max_model_len"] = min(model.max_model_len, long_length(_limits(model)))
-    if not _CACHE_SIZES & arguments.keys():
-        heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
-        token_bytes = 2 * heads * model.get_head_size() * getattr(model.dtype, "itemsize", 4)
-        tokens = sizes.get("max_model_len", model.max_model_len) + _SPARE_TOKENS
-        sizes["kv_cache_memory_bytes"] = max(_SMALLEST_CACHE, tokens * token_bytes)
+    if scale and current_platform.device_type != "cpu":
+        # This is the model's whole context, unless that does not fit, where `vllm serve` refuses.
+        sizes["max_model_len"] = -1
+        if not has_cache:
+            sizes["gpu_memory_utilization"] = min(scale.memory_share, _VLLMS_MEMORY_SHARE)
+    else:
+        model = EngineArgs(**arguments).create_model_config()
+        longest = max(long_length(_limits(model)), scale.positions if scale else 0)
+        length = sizes["max_model_len"] = min(model.max_model_len, longest)
+        if not has_cache:
+            heads = model.get_total_num_hidden_layers() * model.get_total_num_kv_heads()
+            token_bytes = 2 * heads * model.get_head_size() * getattr(model.dtype, "itemsize", 4)
+            length = model.max_model_len if "max_model_len" in arguments else length
+            needed = (length + _SPARE_TOKENS) * token_bytes
+            sizes["kv_cache_memory_bytes"] = max(DEFAULT_CACHE_BYTES, needed)
     # vLLM checks that this share of the memory is free, even if it is given the cache's size.
     if "kv_cache_memory_bytes" in arguments | sizes:
         sizes["gpu_memory_utilization"] = 0.05
     return sizes
+
+
+def batch_defaults(job: Job) -> AbstractContextManager[None]:
+    """`vllm.LLM` has other default limits on a batch than `vllm serve`."""
+    from vllm.usage.usage_lib import UsageContext
+
+    def of_the_server(world_size: int) -> list[dict[Any, int]]:
+        server = UsageContext.OPENAI_API_SERVER
+        return [dict.fromkeys(UsageContext, each[server]) for each in defaults(world_size)]
+
+    defaults = BATCH_DEFAULTS.get()
+    return BATCH_DEFAULTS.replaced(staticmethod(of_the_server)) if job.scale else nullcontext()
 
 
 def user_arguments(job: Job) -> dict[str, Any]:
@@ -143,11 +175,22 @@ def engine_arguments(job: Job) -> dict[str, Any]:
         "skip_mm_profiling": True,
         **user_arguments(job),
     }
-    return _sizes(arguments) | arguments
+    return _sizes(arguments, job.scale) | arguments
 
 
-def engine_facts(config: Any, scheduler: Any) -> EngineFacts:
-    model, batches = config.model_config, config.scheduler_config
+def _eos_tokens(model: Any) -> list[int]:
+    configs = model.try_get_generation_config(), model.hf_text_config.to_dict()
+    return [token for each in configs for token in as_list(each.get("eos_token_id"))]
+
+
+def engine_facts(config: Any, scheduler: Any, job: Job) -> EngineFacts:
+    model, batches, compilation = (
+        config.model_config,
+        config.scheduler_config,
+        config.compilation_config,
+    )
+    has_graphs = compilation.cudagraph_mode.name != "NONE"
+    is_given = "max_model_len" in user_arguments(job)
     return EngineFacts(
         max_model_len=model.max_model_len,
         block_size=scheduler.block_size,
@@ -158,9 +201,15 @@ def engine_facts(config: Any, scheduler: Any) -> EngineFacts:
         speculative=config.speculative_config is not None,
         max_logprobs=model.max_logprobs if model.max_logprobs >= 0 else model.get_vocab_size(),
         logprobs_mode=model.logprobs_mode,
-        compiled=bool(config.compilation_config.mode),
-        cudagraph_mode=config.compilation_config.cudagraph_mode.name,
+        compiled=bool(compilation.mode),
+        cudagraph_mode=compilation.cudagraph_mode.name,
         limits=_limits(model),
         disable_chunked_mm_input=batches.disable_chunked_mm_input,
         aligns_prefill=getattr(scheduler, "need_mamba_block_aligned_split", False),
+        cache_blocks=scheduler.kv_cache_manager.block_pool.num_gpu_blocks,
+        largest_graph=compilation.max_cudagraph_capture_size if has_graphs else 0,
+        eos_tokens=_eos_tokens(model),
+        batch_invariant=wants_invariance(),
+        positions=job.scale.positions if job.scale else CPU_POSITIONS,
+        served_model_len=None if is_given else model.get_and_verify_max_len(None),
     )

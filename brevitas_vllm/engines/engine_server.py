@@ -25,7 +25,7 @@ from ..utils.garbage import collect_less_often
 from ..utils.patching import replaced_attributes, temporary_environment
 from ..vllm_compat import Feature, obstacle, require
 from ..vllm_compat.contracts.engines import RUN_IN_SUBPROCESS, YIELD_WHILE_WAITING
-from .arguments import engine_arguments, engine_facts
+from .arguments import batch_defaults, engine_arguments, engine_facts
 from .driver import run_plan, scheduler_of, take_recordings
 from .failures import FOLDER_VARIABLE, engine_failure, failure_of
 from .heartbeat import beating
@@ -78,14 +78,14 @@ def _import_before_forking(platform: Platform) -> None:
 
 
 def _run_workloads(llm: Any, job: Job, tell: Callable[[Any], None]) -> JobResult:
-    facts, left_out = engine_facts(llm.llm_engine.vllm_config, scheduler_of(llm)), {}
+    facts, left_out = engine_facts(llm.llm_engine.vllm_config, scheduler_of(llm), job), {}
     llm.collective_rpc("brevitas_expect", args=(job.float_layers, job.sampling))
     for name, planner in job.workloads.items():
         if isinstance(plan := planner(facts), str):
             left_out[name] = plan
             continue
         tell(Progress(f"Running the workload {name}"))
-        llm.collective_rpc("brevitas_start_recording")
+        llm.collective_rpc("brevitas_start_recording", args=(plan.compares_bits,))
         requests = run_plan(llm, plan, facts, job.banned_tokens)
         llm.collective_rpc("brevitas_stop_recording")
         tell(RecordedWorkload(name, facts, requests, take_recordings(llm)))
@@ -97,7 +97,8 @@ def _run(job: Job, workers: list[Any], tell: Callable[[Any], None]) -> JobResult
     import vllm
 
     tell(Progress("Starting the engine"))
-    llm = vllm.LLM(**engine_arguments(job))
+    with batch_defaults(job):
+        llm = vllm.LLM(**engine_arguments(job))
     workers += multiprocessing.active_children()
     try:
         result = job.script(llm) if job.script else None
@@ -110,6 +111,7 @@ def _follow(job: Job, requests: "Connection[Any, Any]") -> None:
     """What `vllm serve --headless` does on a further node, on its own copy of the checkpoint."""
     require(Feature.SEVERAL_MACHINES)
     from vllm import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
     from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
     with tempfile.TemporaryDirectory() as folder:
@@ -117,7 +119,8 @@ def _follow(job: Job, requests: "Connection[Any, Any]") -> None:
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
         arguments = EngineArgs(**engine_arguments(replace(job, folder=folder)))
-        config = arguments.create_engine_config(headless=True)
+        with batch_defaults(job):
+            config = arguments.create_engine_config(UsageContext.LLM_CLASS, headless=True)
         executor = MultiprocExecutor(config, monitor_workers=False)
         requests.recv()
         executor.shutdown()

@@ -72,6 +72,15 @@ class ConfigFacts:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """What the comparison can afford of an engine's limits."""
+
+    positions: int  # the most tokens that a workload may put into one request or one step
+    # The most of an accelerator's memory that the engine may take, since the reference needs some.
+    memory_share: float = 1.0
+
+
+@dataclass(frozen=True)
 class Job:
     """One engine start, and the workloads that it runs."""
 
@@ -84,11 +93,18 @@ class Job:
     config: ConfigFile | None = None  # `engine_args` override it.
     has_image: bool = False
     banned_tokens: Sequence[int] = ()
-    recorded: Recorded = "quantized"
+    quantized: bool = True  # whether the checkpoint is Brevitas', and not a float one
+    only_logits: bool = False  # whether nothing inside the model is recorded
     float_layers: Sequence[FloatLayer] = ()
     sampling: RowSampling | None = None  # Without it, every row is recorded.
+    # With this, the engine has the limits that `vllm serve` would give it, and not small ones.
+    scale: Scale | None = None
     # It is given the started `vllm.LLM` before any workload. Pickle must be able to name it.
     script: Callable[[Any], Any] | None = None
+
+    @property
+    def recorded(self) -> Recorded:
+        return "logits" if self.only_logits else "quantized" if self.quantized else "float"
 
 
 @dataclass(frozen=True)

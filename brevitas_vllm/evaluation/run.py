@@ -168,7 +168,7 @@ def run_evaluation(
             arguments,
             {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"},
             flags.config,
-            recorded="logits",
+            only_logits=True,
             script=partial(_measure, steps),
         )
         measured: _Measured = engines.run(job).script_result

@@ -24,8 +24,8 @@ from ..models.experts import router_names
 from ..models.names import expands_latents, in_tower
 from ..models.offloading import Offloaded, compute_on, offload
 from ..refusals import REFUSALS
+from ..utils.corpus import Corpus
 from .attention import calibration_windows, quantize_attention
-from .corpus import Corpus
 from .kept import kept_in_float
 from .perplexity import Perplexity
 from .presets import CALIBRATED_PRESETS, DEFAULTS, PRESETS

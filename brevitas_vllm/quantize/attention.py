@@ -17,7 +17,7 @@ from transformers import AttentionInterface
 
 from ..errors import RefusedError
 from ..models.attention import EAGER, attention_modules, check_attention
-from .corpus import Corpus
+from ..utils.corpus import Corpus
 from .presets import DEFAULTS
 
 _QUANTIZERS = "q_scaled_quant", "k_transposed_quant", "v_quant", "attn_output_weights_quant"

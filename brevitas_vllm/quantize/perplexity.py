@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 from ..checkpoint.provenance import BATCHES, RecordedPerplexity, stored_name
+from ..utils.corpus import Corpus
 from .attention import with_functional_quantizers
-from .corpus import Corpus
 from .windows import digest, summarized, tokenized, window_size
 
 

@@ -23,9 +23,9 @@ from datasets import Dataset
 from ..errors import RefusedError
 from ..models.names import in_tower
 from ..refusals import REFUSALS
+from ..utils.corpus import Corpus
 from ..utils.patching import replaced_attributes
 from .attention import use_sdpa
-from .corpus import Corpus
 from .pipeline_repairs import cast_only_new_tensors, rounding_unreached_layers
 from .recipe_file import read_settings
 

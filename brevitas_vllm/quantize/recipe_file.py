@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ..errors import RefusedError
-from .corpus import read_text
+from ..utils.corpus import read_text
 
 # Brevitas' published recipes still use a name that its entry point has dropped.
 _RENAMED = {("learned_round", "linear_round"): "identity"}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..checkpoint.provenance import BATCHES, Losses
 from ..errors import RefusedError
-from .corpus import Corpus
+from ..utils.corpus import Corpus, start_tokens
 
 _WINDOW, _MOST_TOKENS = 2048, 1 << 16
 
@@ -42,9 +42,7 @@ def tokenized(corpus: Corpus, tokenizer: Any, least: int = 2) -> TokenizedText:
         raise RefusedError(
             f"{corpus.name} has {len(tokens)} tokens; perplexity needs {least} or more."
         )
-    # Start each window with the BOS token if the tokenizer adds one: some models need it.
-    first = tokenizer("")["input_ids"][:1]
-    return TokenizedText(tokens[:_MOST_TOKENS], first if first == [tokenizer.bos_token_id] else [])
+    return TokenizedText(tokens[:_MOST_TOKENS], start_tokens(tokenizer))
 
 
 def digest(windows: Sequence[Sequence[int]]) -> str:

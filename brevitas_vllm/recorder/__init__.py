@@ -83,7 +83,8 @@ class Recorder:
     def brevitas_load_adapter(self: Any, request: Any) -> str | list[str]:
         return lora.load_adapter(self, request)
 
-    def brevitas_start_recording(self: Any) -> None:
+    def brevitas_start_recording(self: Any, keeps_digests: bool) -> None:
+        self._brevitas_recorder.keeps_digests = keeps_digests
         self._brevitas_recorder.begin_workload()
         OBSERVER.active = True
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..engines.heartbeat import beat
 from ..engines.job import FloatLayer
+from ..lockstep.recordings.digests import row_digests
 from ..lockstep.recordings.recording import Recording, Step
 from ..lockstep.recordings.rows import take_rows
-from ..lockstep.recordings.sampling import RowSampling, Sample
+from ..lockstep.recordings.sampling import ROWS_PER_STEP, RowSampling, Sample
 from ..lockstep.recordings.spill import Spilled, SpillFile
 from ..models.names import expert_of
 from ..numerics.bounds import relative_error
@@ -36,6 +37,7 @@ class RankRecorder:
     recording: Recording = field(default_factory=Recording)
     file: SpillFile = field(default_factory=SpillFile)
     sampling: RowSampling | None = None
+    keeps_digests: bool = False  # of the rows that `sampling` leaves out
     # Each is given the checkpoint's float layers, once the engine has started.
     on_float_layers: list[Callable[[Sequence[FloatLayer]], None]] = field(default_factory=list)
     after_workload: list[Callable[[], None]] = field(default_factory=list)
@@ -45,6 +47,7 @@ class RankRecorder:
     # These two are kept whole in a large model, to check the wiring of the next op.
     latest_output: Tensor | None = None
     stream: Tensor | None = None  # the input of the latest norm of the residual stream
+    hidden_states: Any = None  # what the model returned, if the model runner shows that
     # A draft model may share the embedding and the head, and call them after the step's logits.
     step_is_over: bool = False
     _called: set[str] = field(default_factory=set)
@@ -94,12 +97,13 @@ class RankRecorder:
             return
         self.step.calls[site] = self.spilled(take_rows(call, sample.index) if sample else call)
         if sample:
-            self.step.samples[site] = self.spilled(sample)
+            digests = row_digests(call) if self.keeps_digests else {}
+            self.step.samples[site] = self.spilled(replace(sample, digests=digests))
         self.latest_output = call.output if sample else None
 
     def sample(self, rows: int) -> Sample | None:
-        """For a call that has this many rows, if it has one for each token of the step."""
-        if not self.sampling or rows < self.tokens:
+        """For a call with this many rows, if it has one for each token, and not all are kept."""
+        if not self.sampling or not ROWS_PER_STEP < self.tokens <= rows:
             return None
         return Sample(self.tokens, self.sampling.rows(len(self.recording.steps) - 1, self.tokens))
 

@@ -130,7 +130,7 @@ class _OpRecorder:
         self, path: str, forward: Any, inputs: Tensors, call: OpCall, *, is_whole: bool = False
     ) -> None:
         sample = None if is_whole else self._recorder.sample(len(call.output))
-        if sample and len(sample.index) < sample.count:
+        if sample:
             sample = replace(sample, batch_dependence=self._batch_dependence(forward, inputs, call))
             if call.kind == NORM.name:
                 wiring = self._recorder.miswiring(norm_input(call), sample, after_stream=True)
@@ -208,7 +208,7 @@ class _OpRecorder:
             if len(rows) != 1:
                 return
             sample = self._recorder.sample(*rows)
-            if sample and kind == ALL_REDUCE and len(sample.index) < sample.count:
+            if sample and kind == ALL_REDUCE:
                 x, output = call.inputs[0][: sample.count], call.output[: sample.count]
                 sample = replace(sample, sums=row_sums(x, x, output))
             self._recorder.add(name, call, sample)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -28,8 +28,14 @@ def _scheduled(runner: Any, scheduler_output: Any) -> list[ScheduledTokens]:
     starts = {new.req_id: new.num_computed_tokens for new in scheduler_output.scheduled_new_reqs}
     starts |= zip(cached.req_ids, cached.num_computed_tokens, strict=True)
     drafts = scheduler_output.scheduled_spec_decode_tokens
+    # There is a list of blocks for each group of layers, and the groups share one pool.
+    blocks = {new.req_id: new.block_ids for new in scheduler_output.scheduled_new_reqs}
+    blocks |= zip(cached.req_ids, cached.new_block_ids, strict=True)
     return [
-        ScheduledTokens(request, starts[request], counts[request], len(drafts.get(request, ())))
+        ScheduledTokens(
+            *(request, starts[request], counts[request], len(drafts.get(request, ()))),
+            tuple(chain.from_iterable(blocks[request] or ())),
+        )
         for request in _batch_order(runner, scheduler_output)
     ]
 
@@ -90,6 +96,8 @@ def attach(worker: Any, recorder: RankRecorder) -> None:
         step = recorder.begin_step(tokens)
         output = execute(scheduler_output)
         step.scheduled = _scheduled(worker.model_runner, scheduler_output)
+        state = getattr(worker.model_runner, "execute_model_state", None)
+        recorder.hidden_states = getattr(state, "hidden_states", None)
         if runs_ahead and step.positions:
             step.scheduled = _after_rejections(step.scheduled, step.positions)
         return output

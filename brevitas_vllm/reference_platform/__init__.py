@@ -5,6 +5,7 @@ That wheel is a CUDA build without CPU operators. This platform is for checking,
 
 import os
 
+DEFAULT_CACHE_BYTES = 1 << 30
 VARIABLE = "BREVITAS_VLLM_PLATFORM"
 
 

@@ -16,10 +16,13 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from ..numerics.invariance import wants_invariance
 from ..vllm_compat.contracts.attention import CACHE_SCALES
 from .gaps import lacks
 
 _Ranges = list[tuple[int, int]]
+# This many queries attend at a time, which bounds the size of their mask.
+_QUERIES_PER_TILE = 256
 _PLAIN_CACHES = "auto", "float16", "bfloat16"
 # vLLM allocates these caches as bytes.
 _FP8_CACHES = {
@@ -53,6 +56,10 @@ class ReferenceBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod
@@ -127,19 +134,22 @@ class ReferenceAttention(AttentionImpl[Any]):
         key_scale, value_scale = _cache_scales(layer)
         return key * key_scale, value * value_scale
 
-    def _mask(self, layer: Any, queries: int, length: int, images: _Ranges) -> Tensor:
-        """What to add to the logits of a request's last `queries` tokens."""
-        keys = torch.arange(length)
-        behind = keys[length - queries :, None] - keys
-        is_far = behind >= (self._window or length)
-        hidden = (behind < 0) | is_far
+    def _mask(self, layer: Any, queries: range, images: _Ranges) -> tuple[slice, Tensor]:
+        """The keys that any query at these positions sees, and what to add to their logits."""
         # The tokens of an image also attend to its later ones.
+        images = [(a, b) for a, b in images if a < queries.stop and b >= queries.start]
+        reach = self._window or queries.stop
+        start = min([max(0, queries.start + 1 - reach), *(first for first, _ in images)])
+        stop = max([queries.stop, *(last + 1 for _, last in images)])
+        keys, own = torch.arange(start, stop), torch.arange(queries.start, queries.stop)[:, None]
+        is_far = keys <= own - reach
+        hidden = (keys > own) | is_far
         for first, last in images:
-            inside = (first <= keys) & (keys <= last)
-            both = inside[length - queries :, None] & inside
+            both = (first <= own) & (own <= last) & (first <= keys) & (keys <= last)
             hidden &= ~(both & ~is_far if layer.mm_prefix_clamp_sliding_window else both)
-        slopes = torch.zeros(1) if self._slopes is None else self._slopes
-        return (-slopes[:, None, None] * behind).masked_fill_(hidden, -torch.inf)
+        bias = torch.zeros(1, *hidden.shape)
+        bias = bias if self._slopes is None else self._slopes[:, None, None] * (keys - own)
+        return slice(start, stop), bias.masked_fill_(hidden, -torch.inf)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
         """The tensors are [1, heads, tokens, head size]."""
@@ -181,14 +191,20 @@ class ReferenceAttention(AttentionImpl[Any]):
 
         images = attn_metadata.mm_req_doc_ranges or {}
         starts = attn_metadata.query_start_loc.tolist()
+        # Alone and with just its own keys, a query has the same shapes in every batch.
+        tile = 1 if wants_invariance() else _QUERIES_PER_TILE
         for request, length in enumerate(attn_metadata.seq_lens[: len(starts) - 1].tolist()):
             start, stop = starts[request], starts[request + 1]
             blocks = attn_metadata.block_table_tensor[request, : -(-length // block_size)]
             history = kv_cache[blocks].transpose(0, 1).flatten(1, 2)[None, :, :length]
-            attended = self._attend(
-                query[start:stop].transpose(0, 1)[None].float(),
-                *self._keys_and_values(layer, history),
-                self._mask(layer, stop - start, length, images.get(request, []))[None],
-            )
-            output[start:stop] = attended[0].transpose(0, 1)
+            keys_and_values = self._keys_and_values(layer, history)
+            ranges = [(first, min(last, length - 1)) for first, last in images.get(request, [])]
+            for first in range(start, stop, tile):
+                last = min(first + tile, stop)
+                positions = range(first + length - stop, last + length - stop)
+                seen, mask = self._mask(layer, positions, ranges)
+                queries = query[first:last].transpose(0, 1)[None].float()
+                keys, values = (each[:, :, seen] for each in keys_and_values)
+                attended = self._attend(queries, keys, values, mask[None])
+                output[first:last] = attended[0].transpose(0, 1)
         return output

@@ -1,4 +1,4 @@
-"""Collectives of unequal sizes, which experts need under data parallelism and vLLM's CPU lacks."""
+"""What vLLM's CPU lacks: collectives of unequal sizes, and a batch-invariant all-reduce."""
 
 from typing import Any
 
@@ -6,8 +6,17 @@ import torch
 from torch import Tensor
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
+from ..numerics.invariance import wants_invariance
+
 
 class ReferenceCommunicator(CpuCommunicator):
+    def all_reduce(self, input_: Tensor) -> Any:
+        if not wants_invariance():
+            return super().all_reduce(input_)  # type: ignore[no-untyped-call]
+        # Gloo adds the ranks in an order that depends on a value's place in the tensor.
+        first, *others = self.all_gather(input_[None].contiguous(), 0)
+        return sum(others, first)
+
     def all_gatherv(self, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
         if not isinstance(input_, Tensor):
             return [self.all_gatherv(each, dim, sizes) for each in input_]

@@ -8,13 +8,14 @@ import torch
 from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from ..numerics.invariance import wants_invariance
 from ..utils.patching import set_attributes
 from ..vllm_compat import Feature, needs, obstacle, require
-from ..vllm_compat.contracts.reference_platform import DISCARDABLE, DUMMY_RUN
-from . import recurrent, runner_ops
+from ..vllm_compat.contracts.reference_platform import DISCARDABLE, DUMMY_RUN, INVARIANT_OPERATORS
+from . import DEFAULT_CACHE_BYTES, recurrent, runner_ops
 from .gaps import lacks, naming_missing_kernels
+from .invariance import BatchInvariantMode
 
-_DEFAULT_CACHE_BYTES = 1 << 30
 # If vLLM has broken one of these modules, only the models that need it are refused.
 _PARTS = {
     Feature.REFERENCE_EXPERTS: "experts",
@@ -42,7 +43,8 @@ class ReferenceWorker(CPUWorker):
     def init_device(self) -> None:
         # The CPU worker disables `torch.set_num_threads`, and vLLM's own calls to it then warn.
         set_num_threads = torch.set_num_threads
-        super().init_device()  # type: ignore[no-untyped-call]
+        with INVARIANT_OPERATORS.replaced(lambda: None):
+            super().init_device()  # type: ignore[no-untyped-call]
         torch.set_num_threads = set_num_threads
         if self.speculative_config:
             with needs(Feature.REFERENCE_DRAFTS):
@@ -57,7 +59,25 @@ class ReferenceWorker(CPUWorker):
             super().load_model(*args, **kwargs)
         if missing := recurrent.lacking_layers(self.get_model()):
             raise lacks(missing)
+        if wants_invariance() and (missing := self._not_invariant()):
+            raise lacks(f"batch invariance {each}" for each in missing)
         recurrent.use_recurrent_backend(self.get_model())
+
+    def _not_invariant(self) -> set[str]:
+        has = {
+            "in a compiled model": self.compilation_config.mode != CompilationMode.NONE,
+            "in MLA": self.model_config.use_mla,
+            "in recurrent layers": recurrent.recurrent_layers(self.get_model()),
+        }
+        return {name for name, is_there in has.items() if is_there}
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        with BatchInvariantMode() if wants_invariance() else nullcontext():
+            return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        with BatchInvariantMode() if wants_invariance() else nullcontext():
+            return super().sample_tokens(grammar_output)
 
     def compile_or_warm_up_model(self) -> Any:
         """One step shows whether the model needs a kernel that we lack, before any request."""
@@ -98,5 +118,5 @@ class ReferenceWorker(CPUWorker):
         token_bytes = 2 * heads * model.get_head_size() * model.dtype.itemsize
         # One block for rounding up, and one that vLLM keeps for itself.
         tokens = model.max_model_len + 2 * self.cache_config.block_size
-        default = max(_DEFAULT_CACHE_BYTES, tokens * token_bytes)
+        default = max(DEFAULT_CACHE_BYTES, tokens * token_bytes)
         return self.cache_config.kv_cache_memory_bytes or default

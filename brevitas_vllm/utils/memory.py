@@ -2,9 +2,11 @@
 
 import ctypes
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+_SECONDS_BETWEEN_RELEASES = 0.25
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -19,7 +21,10 @@ def release_freed_memory() -> None:
 
 
 def releasing_memory(work: Iterable[Any]) -> Iterator[Any]:
-    """Releases it after each item. That takes time, since the next item gets its pages anew."""
+    """Releases it between items. That costs the next one time, so quick ones share a release."""
+    released = time.monotonic()
     for item in work:
         yield item
-        release_freed_memory()
+        if time.monotonic() - released > _SECONDS_BETWEEN_RELEASES:
+            release_freed_memory()
+            released = time.monotonic()

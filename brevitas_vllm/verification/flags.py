@@ -26,6 +26,7 @@ _DTYPE_ALIASES = {short: name for name, short in SHORT_NAMES.items()}
 _DTYPE_ALIASES |= {"float": "float32", "half": "float16"}
 # Any of these says whether the model is compiled.
 _COMPILATION = {"enforce_eager", "compilation_config", "optimization_level"}
+_FEWEST_POSITIONS = 16
 _EXECUTOR = "distributed_executor_backend"
 _ONE_ENGINE = "this command starts one engine by itself"
 _OTHER_VALUES = "the engine would then compute other values than the reference, by design"
@@ -112,6 +113,13 @@ def parse_dtype(given: str | torch.dtype) -> torch.dtype | None:
     if name != "auto" and _DTYPE_ALIASES.get(name, name) not in DTYPES:
         raise RefusedError(f"The dtype {given!r} is none of {', '.join(DTYPES)} and auto.")
     return DTYPES.get(_DTYPE_ALIASES.get(name, name))
+
+
+def check_positions(positions: int | None) -> None:
+    if positions is not None and not (type(positions) is int and positions >= _FEWEST_POSITIONS):
+        raise RefusedError(
+            f"--positions is {positions!r}, but must be {_FEWEST_POSITIONS} or more."
+        )
 
 
 def resolve_flags(

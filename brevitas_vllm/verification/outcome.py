@@ -38,6 +38,7 @@ class LockstepRun:
     identity: str = ""  # of a user's checkpoint
     preflight: Preflight = field(default_factory=Preflight)
     blocks: Sequence[int] = ()  # as in `Setup`
+    about_engine: Mapping[str, str] = field(default_factory=dict)  # lines for the verdict's start
 
     @property
     def problems(self) -> Sequence[str]:
@@ -114,7 +115,8 @@ class LockstepRun:
             counts = ", ".join(f"{n} {kind}" for kind, n in Counter(coarse.values()).items())
             yield (
                 f"The model is large, so {ROWS_PER_STEP} seeded rows of each step were compared at "
-                "every op, and all rows at attention and the logits. The other rows were checked "
+                "every op, and all rows at the logits and, in all but the longest requests, at "
+                "attention. The other rows were checked "
                 f"only for gross faults, and only at these ops: {counts or 'none'}."
             )
         if count := sum(holds_state(name) for name, _ in reference.model.named_modules()):
@@ -172,6 +174,7 @@ class LockstepRun:
         kernels = ", ".join(f"{name} ({count} layers)" for name, count in counts.items())
         setting = {
             "Engine": self.engine,
+            **self.about_engine,
             "Reference": self.reference.description,
             "Kernels": kernels or "those of vLLM, since no layer is quantized",
             "Ops compared": ", ".join(f"{n} {kind}" for kind, n in self._op_counts().items()),

@@ -13,6 +13,8 @@ from ..engines.pool import Engines
 from ..errors import RefusedError
 from ..lockstep.failure_file import WHOLE_WORKLOAD, FailedOp, load_failure
 from ..lockstep.recordings.requests import Request
+from ..lockstep.workloads import TEXT
+from ..numerics.invariance import VARIABLE, wants_invariance
 from .verify import verify
 
 _REPLAYER = "brevitas_vllm.replayer.Replayer"
@@ -76,6 +78,11 @@ def _workload_again(op: FailedOp, file: Path, checkpoint: str | None, **options:
     with _reading_settings(file):
         options |= {name: op.settings[name] for name in ("tp", "dtype", "seed")}
         options |= {"workloads": [op.settings["workload"]], "blocks": op.settings["blocks"] or None}
+    options["positions"] = op.settings.get("positions")
+    if op.settings.get("batch_invariant") and not wants_invariance():
+        raise RefusedError(f"The failure in {file} had {VARIABLE}=1. Set that again.")
+    if (options["text"] is not None) != (options["workloads"] == [TEXT]):
+        raise RefusedError(f"Give --text if and only if the failure in {file} was in your text.")
     # An edited checkpoint can have failed in lockstep only if its edits were accepted.
     report = verify(checkpoint or beside, accept="config", **options)
     if report.problems or not (report.failed or report.compared):
@@ -89,10 +96,13 @@ def replay(
     engine_args: Mapping[str, Any],
     checkpoint: str | None = None,
     lora: Sequence[str] = (),
+    text: str | None = None,
+    text_field: str | None = None,
 ) -> Replayed:
-    """Only the file of a whole workload needs the last two."""
+    """Only the file of a whole workload needs a checkpoint, adapters or text."""
     if (op := load_failure(file)).op == WHOLE_WORKLOAD:
-        return _workload_again(op, file, checkpoint, engine_args=engine_args, lora=lora)
+        options = {"engine_args": engine_args, "lora": lora, "text": text, "text_field": text_field}
+        return _workload_again(op, file, checkpoint, **options)
     with tempfile.TemporaryDirectory() as folder:
         with _reading_settings(file):
             job = _job(op, Path(folder), file, engine_args)

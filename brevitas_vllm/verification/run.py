@@ -13,8 +13,9 @@ from ..checkpoint.reader import Checkpoint
 from ..engines.front_end import check_front_end
 from ..engines.job import Job
 from ..engines.pool import Engines
-from ..lockstep.compare import lockstep
+from ..lockstep.compare import find_sites, lockstep
 from ..lockstep.findings import Finding
+from ..lockstep.invariance import Determinism
 from ..lockstep.recordings.engine_run import EngineRun
 from ..lockstep.recordings.images import with_image
 from ..lockstep.recordings.requests import Request, random_requests
@@ -22,9 +23,12 @@ from ..lockstep.recordings.sampling import RowSampling
 from ..lockstep.references.float_model import float_reference, only_layers_reached, with_float_head
 from ..lockstep.references.long_rope import with_long_rope
 from ..lockstep.references.reference import Reference, rebuilt_reference
-from ..lockstep.workloads import WORKLOADS
+from ..lockstep.sites import SITE_KINDS, UNRECORDED_SITE_KINDS
+from ..lockstep.workloads import INVARIANT, LONGEST, WORKLOADS
 from ..lockstep.workloads.base import Coverage, EngineFacts
+from ..lockstep.workloads.limits import Reached
 from ..models.experts import expert_blocks
+from ..numerics.invariance import VARIABLE
 from ..numerics.specs import Scheme
 from ..utils.memory import releasing_memory
 from .blocks import renumbered
@@ -32,7 +36,7 @@ from .diagnosis import with_failure_file
 from .outcome import UNRECORDED, LockstepRun
 from .preflight import preflight
 from .setup import Setup, jobs
-from .sizes import check_room_for, is_large, row_sampling
+from .sizes import affordable_scale, check_room_for, is_large, row_sampling
 
 
 def default_reference(
@@ -70,6 +74,7 @@ class _Comparer:
         self.findings: list[Finding] = []
         self.runs: dict[str, EngineRun] = {}
         self.coverage: dict[str, Coverage] = {}
+        self.determinism: Determinism | None = None
         self._saved: set[tuple[str, str]] = set()
 
     def _with_file(self, finding: Finding, facts: EngineFacts) -> Finding:
@@ -80,7 +85,8 @@ class _Comparer:
         self._saved.add((finding.place, finding.stage))
         settings = {"dtype": dtype_name(self.reference.model.dtype), "block_size": facts.block_size}
         settings |= {"tp": setup.tp, "seed": setup.seed, "blocks": list(setup.blocks)}
-        settings["adapters"] = len(self.reference.adapters)
+        settings |= {"adapters": len(self.reference.adapters), "positions": facts.positions}
+        settings["batch_invariant"] = facts.batch_invariant
         # The file has the user's block numbers, and the finding keeps those of the engine.
         saved = with_failure_file(renumbered(finding, setup.blocks), settings, setup.failures)
         return replace(saved, site=finding.site)
@@ -93,6 +99,12 @@ class _Comparer:
 
         self.reference = with_long_rope(self.reference, facts.max_model_len)
         findings = lockstep(self.reference, run, self._device, only_logits=only_logits, track=track)
+        if run.workload == INVARIANT and not any(x.stage == "call" for x in findings):
+            kinds = UNRECORDED_SITE_KINDS if only_logits else SITE_KINDS
+            found = Determinism.of(find_sites(self.reference, run, self._device, kinds), findings)
+            self.determinism = self.determinism or found
+            if facts.batch_invariant:
+                findings += [replace(each, unrecorded=only_logits) for each in found.findings]
         first = next((each for each in findings if not each.ok), None)
         self.findings += [self._with_file(x, facts) if x is first else x for x in findings]
 
@@ -118,8 +130,11 @@ class _Comparer:
             self.coverage[UNRECORDED] = Coverage(False, why)
             return
         # The reference then computes every layer on every token, so a large one runs just a few.
-        workloads = dict(list(job.workloads.items())[: 1 if job.sampling else None])
-        again = replace(job, workloads=workloads, recorded="logits", sampling=None)
+        # It also attends for every query, which the longest request has too many of.
+        first, *others = job.workloads
+        names = [n for n in others if n == INVARIANT or not (job.sampling or n == LONGEST)]
+        workloads = {n: job.workloads[n] for n in (first, *names) if n != LONGEST}
+        again = replace(job, workloads=workloads, only_logits=True, sampling=None)
         result = self._engines.run(again, partial(self._compare, only_logits=True))
         names = [name for name in workloads if name not in result.left_out]
         summary = f"the logits of {', '.join(names)}, from the compiled engine without the recorder"
@@ -148,11 +163,12 @@ def run_lockstep(engines: Engines, reference: Reference, setup: Setup) -> Lockst
     short = short_requests(reference, setup)
     reference, sampling = as_compared(reference, short[-1], setup.seed)
     length = setup.engine_args.get("max_model_len")
-    check_room_for(
-        reference, sampling, setup.workloads, length if type(length) is int and length > 0 else None
-    )
+    device = torch.device(engines.platform.device)
+    scale = affordable_scale(reference, sampling, device, setup.positions)
+    length = length if type(length) is int and length > 0 else None
+    check_room_for(reference, sampling, setup.workloads, length, scale)
     comparer = _Comparer(engines, reference, setup)
-    first, *others = jobs(setup, reference, short, sampling)
+    first, *others = jobs(setup, reference, short, sampling, scale)
     facts = comparer.add(first)
     for job in others:
         comparer.add(job)
@@ -163,9 +179,16 @@ def run_lockstep(engines: Engines, reference: Reference, setup: Setup) -> Lockst
     if engines.platform.device == "cuda" and dtype == "float32":
         engine += ", and Triton's TF32 turned off"
     coverage = {n: comparer.coverage[n] for n in (*WORKLOADS, UNRECORDED) if n in comparer.coverage}
-    return LockstepRun(
-        engine, comparer.reference, comparer.runs, coverage, comparer.findings, blocks=setup.blocks
-    )
+    # Speculation may have run on an engine of its own, whose limits are not the user's.
+    runs = [run for name, run in comparer.runs.items() if name in first.workloads]
+    about = {"Limits reached": Reached.by(runs).describe(facts)}
+    if comparer.determinism:
+        asked = f", under {VARIABLE}=1" * facts.batch_invariant
+        about[f"Determinism{asked}"] = str(
+            Determinism([renumbered(x, setup.blocks) for x in comparer.determinism.findings])
+        )
+    outcome = LockstepRun(engine, comparer.reference, comparer.runs, coverage, comparer.findings)
+    return replace(outcome, blocks=setup.blocks, about_engine=about)
 
 
 def run_checkpoint(

@@ -10,13 +10,13 @@ from typing import Any
 from transformers.pytorch_utils import Conv1D
 
 from ..checkpoint.dtypes import dtype_name
-from ..engines.job import ConfigFile, FloatLayer, Job, Planner
+from ..engines.job import ConfigFile, FloatLayer, Job, Planner, Scale
 from ..lockstep.recordings.requests import Request, reserved_tokens, text_tokens
 from ..lockstep.recordings.sampling import RowSampling
 from ..lockstep.references.reference import Reference
 from ..lockstep.workloads import SHORT, SPECULATIVE, WORKLOADS
 from ..lockstep.workloads.adapters import plan_with_adapters
-from ..lockstep.workloads.base import Prompts
+from ..lockstep.workloads.base import Prompts, UserText
 from ..models.names import expert_of
 from ..vllm_compat.contracts.engines import VOCABULARY_LORA
 
@@ -46,6 +46,8 @@ class Setup:
     failures: Path | None = None
     # For each block of `folder`, its number in the user's checkpoint, if it has only some.
     blocks: Sequence[int] = ()
+    positions: int | None = None  # as in `Scale`. The default is what the model's size allows.
+    text: UserText | None = None
 
 
 def _float_layers(reference: Reference) -> list[FloatLayer]:
@@ -75,7 +77,11 @@ def lora_arguments(setup: Setup, reference: Reference) -> dict[str, Any]:
 
 
 def jobs(
-    setup: Setup, reference: Reference, short: Sequence[Request], sampling: RowSampling | None
+    setup: Setup,
+    reference: Reference,
+    short: Sequence[Request],
+    sampling: RowSampling | None,
+    scale: Scale,
 ) -> list[Job]:
     """One engine runs all workloads. Speculation gets its own, unless the user has turned it on."""
     config = reference.model.config
@@ -83,7 +89,7 @@ def jobs(
 
     def planner(name: str) -> Planner:
         # Each workload has its own generator, so it is the same whichever others run.
-        prompts = Prompts(words, short, random.Random(f"{setup.seed} {name}"))
+        prompts = Prompts(words, short, random.Random(f"{setup.seed} {name}"), setup.text)
         plan = partial(WORKLOADS[name].plan, prompts)
         adapters = [adapter.request for adapter in reference.adapters]
         return partial(plan_with_adapters, plan, adapters) if adapters else plan
@@ -99,9 +105,10 @@ def jobs(
             setup.config,
             has_image=any(request.image for request in short),
             banned_tokens=reserved_tokens(config),
-            recorded="quantized" if reference.quantized else "float",
+            quantized=bool(reference.quantized),
             float_layers=_float_layers(reference),
             sampling=sampling,
+            scale=scale,
         )
 
     names = [name for name in WORKLOADS if name in setup.workloads]

@@ -23,12 +23,13 @@ from ..lockstep.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from ..utils.progress import progress_on_stderr
 from .blocks import block_count, parse_blocks, with_blocks
 from .diagnosis import failures_folder
-from .flags import Flags, resolve_flags, served_dtype
+from .flags import Flags, check_positions, resolve_flags, served_dtype
 from .preflight import accepted
 from .report import Report
 from .run import default_reference, run_checkpoint
 from .saved_report import ReportWriter
 from .setup import Setup, lora_arguments
+from .user_text import read_user_text, with_text
 
 
 def _live_reference(model: Any, checkpoint: Checkpoint | FloatCheckpoint) -> Reference:
@@ -108,6 +109,9 @@ def verify(
     lora: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     accept: Iterable[str] | str = (),
     blocks: Iterable[int | str] | int | str | None = None,
+    text: str | os.PathLike[str] | None = None,
+    text_field: str | None = None,
+    positions: int | None = None,
 ) -> Report:
     """Serve a checkpoint on vLLM, run workloads on it, and compare it op by op.
 
@@ -118,11 +122,14 @@ def verify(
     `lora` is one or more folders of peft's, with adapters that the requests are spread over.
     With `accept="config"`, a config or tokenizer that was edited after export does not fail.
     `blocks` names the only blocks to load and compare, as in `"0,15,30-31"` or `[0, 15]`.
+    `text` is a file or a data set with text to run too, and `text_field` its column or key.
+    `positions` is the most tokens to put into one request or one step.
 
     A checkpoint that cannot be served or compared raises `RefusedError`.
     """
     writer = ReportWriter(Path(report), str(path), seed) if report else None
-    names, accept = _chosen(workloads), accepted(accept)
+    names, accept = with_text(_chosen(workloads), text), accepted(accept)
+    check_positions(positions)
     adapters = [check_folder(f) for f in ([lora] if isinstance(lora, str | os.PathLike) else lora)]
     failures = failures_folder(Path(report) if report else None)
     with (
@@ -150,7 +157,12 @@ def verify(
         arguments = flags.engine_args(engines.platform.device)
         setup = Setup(served.folder, flags.tp, seed, names, arguments, failures=failures)
         setup = replace(
-            setup, config=flags.config, config_names=flags.file.names, blocks=chosen_blocks
+            setup,
+            config=flags.config,
+            config_names=flags.file.names,
+            blocks=chosen_blocks,
+            positions=positions,
+            text=read_user_text(text, text_field, checkpoint.folder, oracle.model.config),
         )
         outcome = run_checkpoint(engines, oracle, setup, checkpoint, accept)
         platform = str(engines.platform)

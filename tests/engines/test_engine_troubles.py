@@ -53,11 +53,12 @@ def test_an_engine_that_spins_and_logs_is_still_hung(engines, exported, monkeypa
         engines.run(troubled(exported, "hung"))
 
 
-def test_recordings_that_cannot_fit_are_refused_before_the_engine_starts(exported, monkeypatch):
+def test_recordings_that_cannot_fit_are_refused_before_any_job(engines, exported, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=8e6, free=1e6))
+    monkeypatch.setattr(engines, "run", None)
     reference = rebuilt_reference(Checkpoint(exported))
     with pytest.raises(RefusedError, match=r"1 MB are free, and the recordings .* Set TMPDIR"):
-        run_lockstep(None, reference, Setup(exported, workloads=["crowded"]))
+        run_lockstep(engines, reference, Setup(exported, workloads=["crowded"]))
 
 
 def test_a_workload_is_handed_over_before_the_next_one_runs(engines, exported, monkeypatch):

@@ -15,18 +15,20 @@ from brevitas_vllm.lockstep.recordings.requests import Request
 from brevitas_vllm.lockstep.recordings.sampling import ROWS_PER_STEP, RowSampling
 from brevitas_vllm.lockstep.recordings.sequences import ScheduleError
 from brevitas_vllm.lockstep.sites.sampler import SAMPLER, SamplerSite
-from brevitas_vllm.lockstep.workloads import SHORT, WORKLOADS
-from brevitas_vllm.lockstep.workloads.base import EngineFacts, Prompts
+from brevitas_vllm.lockstep.workloads import SHORT, TEXT, WORKLOADS
+from brevitas_vllm.lockstep.workloads.base import EngineFacts, Prompts, UserText
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.models import tiny_model
 
 FACTS = EngineFacts(4096, 16, 256, 2048, True, True, True, 20, "raw_logprobs", False, "NONE", {})
-REGIMES = [name for name in WORKLOADS if name != SHORT]
+REGIMES = [name for name in WORKLOADS if name not in (SHORT, TEXT)]
 
 
 def plan(name, seed=0, **changes):
-    prompts = Prompts(range(300), [Request([1, 2, 3])], random.Random(seed))
+    prompts = Prompts(
+        range(300), [Request([1, 2, 3])], random.Random(seed), UserText(range(99), [1])
+    )
     return WORKLOADS[name].plan(prompts, replace(FACTS, **changes))
 
 

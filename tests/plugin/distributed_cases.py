@@ -55,7 +55,13 @@ class TestExperts:
             own = dict.fromkeys(["VLLM_DP_RANK", "VLLM_DP_RANK_LOCAL"], str(rank))
             arguments = {"enable_expert_parallel": whole, **more}
             job = Job(
-                str(folder), "float32", tp, requests, arguments, shared | own, recorded=recorded
+                str(folder),
+                "float32",
+                tp,
+                requests,
+                arguments,
+                shared | own,
+                only_logits=recorded == "logits",
             )
             return replicas[rank].run(job).runs[""]
 

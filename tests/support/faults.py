@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.functional import linear
 from vllm.distributed import get_tp_group
 
 from brevitas_vllm.engines.job import RECORDED_VARIABLE
+from brevitas_vllm.kernels.base import values_of
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.recorder import Recorder
 from brevitas_vllm.recorder.base import wrap_method
@@ -317,3 +319,35 @@ def __getattr__(fault):
 
     BloomModel._repack_qkv = faulty
     return Recorder
+
+
+class KernelSplitsLargeBatches(Planted):
+    """It only rounds otherwise, and only in batches that the probe has already passed."""
+
+    brevitas_block = 1
+
+    def brevitas_plant(self, block):
+        kernel = block.mlp.down_proj.brevitas.groups[0].kernel
+
+        def in_two_halves(forward, x, bias):
+            values = values_of(x)
+            if len(values) < 100:
+                return forward(x, bias)
+            first = torch.arange(values.shape[1]) < values.shape[1] // 2
+            if isinstance(x, torch.Tensor):
+                return forward(x * first, bias) + forward(x * ~first, None)
+            halves = [
+                replace(x, codes=x.codes * own, values=values * own) for own in (first, ~first)
+            ]
+            return forward(halves[0], bias) + forward(halves[1], None)
+
+        wrap_method(kernel, "forward", in_two_halves)
+
+
+class RepeatedTokenIsDropped(Planted):
+    def brevitas_plant(self, block):
+        def embed(forward, ids):
+            is_new = (ids != ids.roll(1)) | (ids != 9)
+            return forward(ids) * is_new[..., None]
+
+        wrap_method(self.get_model().model.embed_tokens, "forward", embed)

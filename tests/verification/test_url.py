@@ -1,6 +1,7 @@
 """`verify --url` against a real `vllm serve`."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -51,7 +52,12 @@ def test_a_sound_server_is_consistent_and_not_said_to_pass_lockstep(served, url,
     assert "of which 70 were sent at once" in out
     assert "with cache hits of up to 240 tokens" in out
     assert "sampled: 1,416 draws, all with a top-k of 3" in out
-    assert re.search("^CONSISTENT: all 19 comparisons .* not lockstep", out, re.MULTILINE)
+    assert "Limits reached: max_model_len 256 of 256" in out
+    assert "decoded: answers of 248 tokens" in out
+    assert "reused: 4 requests hung up on and 4 stopped" in out
+    assert "under presence_penalty, frequency_penalty, logit_bias, min_tokens" in out
+    assert "Determinism: a request's log-probabilities had other bits in a crowd" in out
+    assert re.search(r"^CONSISTENT: all \d+ comparisons .* not lockstep", out, re.MULTILINE)
     assert "PASSED" not in out
     assert KEY not in out + err
 
@@ -61,8 +67,33 @@ def test_a_server_with_another_checkpoint_fails(source, url, capsys):
     options = "--model=first", "--workload=long", "--dtype=float32"
     assert main(["verify", str(source), "--url", url, *options]) == 1
     out = capsys.readouterr().out
-    assert "FAILED: 3 of 3 comparisons" in out
+    assert "FAILED: 3 of 5 comparisons" in out
     assert "Sensitivity" not in out
+
+
+def test_a_server_with_a_tokenizer_gets_text_and_bad_words_and_may_be_invariant(
+    source, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(source, tmp_path / "model")
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_text(
+        tokenizer.read_text().replace('"w7"', '"seven"').replace('"w8"', '"eight"')
+    )
+    (tmp_path / "text.txt").write_text("w5 seven eight w9")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with serving_tiny(folder, "--no-skip-tokenizer-init", VLLM_BATCH_INVARIANT="1") as url:
+        text = str(tmp_path / "text.txt")
+        verdict = verify_url(folder, url, workloads=["penalized", "invariant"], text=text)
+    assert verdict.passed, str(verdict)
+    assert verdict.compared == ["penalized", "invariant", "text"]
+    assert "bad_words" in verdict.coverage["penalized"].summary
+    assert verdict.setting["Determinism"].endswith("the same bits each time")
+
+
+def test_under_batch_invariance_a_server_that_lacks_it_fails(served, url, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    verdict = verify_url(served, url, model="first", workloads=["invariant"])
+    assert verdict.failures[0].startswith("invariant, other bits")
 
 
 def test_the_stated_sensitivity_is_that_to_a_real_fault(served, url, tmp_path):

@@ -133,7 +133,8 @@ class EngineRun:
 
         def steps(recording: Recording) -> list[Step]:
             return [
-                replace(s, calls=map_tensors(shape, s.calls), samples={}) for s in recording.steps
+                replace(s, calls=map_tensors(shape, s.calls), samples={}, prompt_logits={})
+                for s in recording.steps
             ]
 
         recordings = [replace(x, steps=steps(x), probes={}, file=None) for x in self.recordings]

@@ -15,6 +15,7 @@ class ScheduledTokens:
     start: int  # the position of the first of them in the request
     count: int
     drafts: int = 0  # how many of the last ones are drafts of speculative decoding
+    new_blocks: tuple[int, ...] = ()  # the cache blocks that the request got for this step
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Step:
     # What the model was given, if this rank saw it. These check `scheduled`, and give the drafts.
     input_ids: list[int] | None = None
     positions: list[int] | None = None
+    # By the row's index in the step, the logits that were computed to score a prompt, as one row.
+    prompt_logits: dict[int, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,12 @@ from torch import Tensor
 
 # With 16 tokens in a step, the short prompts decode while the longest is still in prefill.
 PROMPT_LENGTHS = (3, 11, 26)
+BAN = -100.0  # the lowest bias that the API takes
+# The settings that change a request's logits, besides its allowed tokens and its temperature.
+PROCESSORS = (
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("logit_bias", "bad_words", "min_tokens"),
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,22 @@ class Sampling:
     logprobs: int | None = None
     allowed_token_ids: list[int] | None = None
     logit_bias: Mapping[int, float] | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    bad_words: list[list[int]] | None = None  # as their tokens
+    min_tokens: int = 0
+    stop_token_ids: list[int] | None = None
+    prompt_logprobs: int | None = None
+    n: int = 1
+
+    @property
+    def processors(self) -> list[str]:
+        return [name for name in PROCESSORS if getattr(self, name) != getattr(Sampling, name)]
+
+    def banning(self, tokens: Sequence[int]) -> "Sampling":
+        bias = {**dict.fromkeys(tokens, BAN), **(self.logit_bias or {})}
+        return replace(self, logit_bias=bias or None)
 
 
 @dataclass(frozen=True)
@@ -56,9 +78,13 @@ class Request:
     sampling: Sampling = Sampling()
     arrival: int = 0  # the step of its workload before which it is added
     adapter: AdapterRequest | None = None
+    aborted_at: int | None = None  # the step before which it is aborted, unless it has ended
+    cache_salt: str | None = None
+    variant: str = ""  # how it is run, if the same request is also run in other ways
     # These are filled in once an engine has answered, and have an entry for each new token.
     answer: Sequence[int] = ()
     logprobs: Sequence[Mapping[int, float]] = ()
+    prompt_logprobs: Sequence[Mapping[int, float]] = ()  # from the prompt's second token on
 
     def model_inputs(self) -> dict[str, Tensor]:
         """The keyword arguments for a transformers model."""

@@ -5,7 +5,7 @@ site, and the reference follows them through the model.
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -46,3 +46,5 @@ class Sample:
     # If the kept rows of the input are just the latest output, or that plus the residual stream,
     # how far each row is from being so.
     miswiring: Tensor | None = None
+    # The `row_digests` of all rows, if the workload compares bits.
+    digests: dict[str, Tensor] = field(default_factory=dict)

@@ -72,6 +72,11 @@ def check_inputs(ranks: Sequence[Sequence[Step]], requests: Mapping[str, Request
                     raise ScheduleError(problem, number, rank)
 
 
+def _may_share_blocks(first: Request, second: Request) -> bool:
+    """Keys and values depend on the adapter, and a salt is there to keep requests apart."""
+    return (first.adapter, first.cache_salt) == (second.adapter, second.cache_salt)
+
+
 def find_sequences(steps: Sequence[Step], requests: Mapping[str, Request]) -> list[TokenSequence]:
     """Each row is its own in exactly one of them. They are in the order in which they began."""
     sequences: list[TokenSequence] = []
@@ -86,8 +91,7 @@ def find_sequences(steps: Sequence[Step], requests: Mapping[str, Request]) -> li
             own = latest.get(request_id, TokenSequence(request_id))
             # Where several requests have computed a block, vLLM's prefix cache gives the first's.
             sources = (s for s in (own, *sequences) if len(s.tokens) >= start)
-            # Keys and values depend on the adapter, so no other's will do.
-            sources = (s for s in sources if requests[s.request_id].adapter == request.adapter)
+            sources = (s for s in sources if _may_share_blocks(requests[s.request_id], request))
             source = next((s for s in sources if s.tokens[: len(cached)] == cached), None)
             if source is None:
                 whose = " with this adapter" * any(each.adapter for each in requests.values())
@@ -102,6 +106,8 @@ def find_sequences(steps: Sequence[Step], requests: Mapping[str, Request]) -> li
                 raise ScheduleError("drafts that the recorder did not see", number)
         rows_before += sum(each.count for each in step.scheduled)
     for request_id, request in requests.items():
+        if request.aborted_at is not None and not request.answer:
+            continue
         # The last token of an answer is never fed to the model.
         fed = [*request.tokens, *request.answer[:-1]]
         if request_id not in latest or latest[request_id].tokens[: len(fed)] != fed:

@@ -102,7 +102,7 @@ class MappedFile:
 
         def tensor(fields: Any) -> Tensor:
             spilled = Spilled(*fields)
-            return spilled.view_of(self._content[spilled.offset :][: spilled.nbytes])
+            return spilled.view_of(self._content[spilled.offset : spilled.offset + spilled.nbytes])
 
         class SpillUnpickler(pickle.Unpickler):
             persistent_load = staticmethod(tensor)

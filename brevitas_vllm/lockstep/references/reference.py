@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from .attention import AttentionRef, stored_attention
 Evaluate = Callable[[Tensor, Overrides | None], Evaluation]
 
 # By the manifest's `origin`.
+_KEPT_WEIGHT_BYTES = 1 << 29
 _DESCRIPTIONS = {
     None: "rebuilt from the checkpoint, and checked against Brevitas' witnesses",
     "converted": "rebuilt from a converted checkpoint, which has no witnesses: neither its "
@@ -119,6 +120,12 @@ def rebuilt_reference(
         stored = checkpoint.load(name)
         return replace(stored, tensors=cast(checkpoint.layers[name], stored.tensors))
 
+    def evaluator(name: str, device: torch.device) -> StoredLayer:
+        return load(name).to(device)
+
+    # Each workload needs each weight, so a model that has room for them decodes them once.
+    weights = sum(x.in_features * x.out_features for x in checkpoint.layers.values())
+    has_room = weights * served.itemsize <= _KEPT_WEIGHT_BYTES
     check_witnesses(checkpoint)
     model, modules = rebuild_model(checkpoint, read, way_out, served)
     attention = {
@@ -141,7 +148,7 @@ def rebuilt_reference(
         architecture_of(checkpoint.manifest.model_type),
         checkpoint.layers,
         modules,
-        lambda name, device: load(name).to(device),
+        cache(evaluator) if has_room else evaluator,
         stored=load,
         attention=attention,
     )

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ...models.names import block_of
+from ...numerics.attention import latest_keys
 from ...numerics.bounds import unit_roundoff
 from ..failure_file import FailedOp
 from ..findings import Finding
@@ -29,6 +30,9 @@ from .base import ExpectedAt, Site
 
 _PARTS = {"queries": "query", "keys": "key", "values": "value"}
 _STEP_OF_SCALE, _ROWS_FOR_A_LAYOUT = 2.0**-7, 256
+# Attention's cost grows with the square of the length, so a longer sequence has only some queries
+# compared. The stride is a prime below 16, so it meets every tile, and every place in one.
+_EVERY_QUERY_UP_TO, _FAR_QUERY_STRIDE, _QUERIES_PER_TILE = 2304, 13, 128
 _SAME_COLUMN = 0.99  # the least cosine between a column of the engine's and the reference's
 
 
@@ -83,6 +87,18 @@ class _Layout:
             if self.order is not None and is_moved
             else slice(-shown, None)
         )
+
+
+def _tiles_of_queries(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, positions: Tensor
+) -> Iterator[tuple[Tensor, ...]]:
+    """The arguments of attention for one sequence's queries at these positions, a few at a time."""
+    for own in positions.split(_QUERIES_PER_TILE):
+        length = int(own[-1]) + 1
+        # Without a mask, transformers takes attention to be causal.
+        causal = latest_keys(own, length, length)[None, None]
+        visible = causal if mask is None else mask[:, :, own, :length]
+        yield query[:, :, own], key[:, :, :length], value[:, :, :length], visible
 
 
 def _rounded_again(query: Tensor) -> Tensor:
@@ -164,6 +180,13 @@ class AttentionSite(Site):
         has_window = arguments.get("sliding_window", call.sliding_window) == call.sliding_window
         return not (has_window and math.isclose(call.scale, scale * self._layout.factor))
 
+    def _far_queries(self, rows: Tensor) -> Tensor:
+        """The positions that are compared in a sequence that is too long to compare them all."""
+        positions, steps = torch.arange(len(rows)), self.run.step_of[rows]
+        at_an_end = (steps != steps.roll(1)) | (steps != steps.roll(-1))
+        chosen = at_an_end | (positions % _FAR_QUERY_STRIDE == 0)
+        return positions[chosen | self.run.is_kept[rows] if self.run.sampling else chosen]
+
     def _engine_output(self, rows: Tensor, output: Tensor) -> Tensor:
         for _, values, heads in self._shown(rows, ""):
             output[:, :, heads] = values.view(*output.shape[:2], *values.shape[1:])
@@ -182,12 +205,20 @@ class AttentionSite(Site):
         query, key, value = (x.clone() if 0 in x.stride() else x for x in args[:3])
         self._heads[""] = self._heads["queries"] = query.shape[1]
 
-        def attended(query: Tensor) -> Tensor:
-            output: Tensor = attend(module, query, key, value, *args[3:], **kwargs)[0]
-            return output.reshape(len(reference.batch.rows), -1)
+        # Quantized operands have sites of their own inside `attend`, and those need every row.
+        is_quantized, rows = hasattr(module, "brevitas_attention"), reference.batch.rows
+        is_far = query.shape[2] > _EVERY_QUERY_UP_TO and len(args) == 4 and not is_quantized
+        among = outside_precise_mode(self._far_queries)(rows) if is_far else slice(None)
 
-        # Quantized operands have sites of their own, inside `attend`.
-        if hasattr(module, "brevitas_attention"):
+        def attended(query: Tensor) -> Tensor:
+            if isinstance(among, slice):
+                output: Tensor = attend(module, query, key, value, *args[3:], **kwargs)[0]
+                return output.reshape(len(rows), -1)
+            tiles = _tiles_of_queries(query, key, value, args[3], among)
+            outputs = (attend(module, *each, **kwargs)[0] for each in tiles)
+            return torch.cat([*outputs], 1).reshape(len(among), -1)
+
+        if is_quantized:
             output, by_scale = attended(query), None
         else:
             scale = kwargs.get("scaling") or 1 / math.sqrt(query.shape[3])
@@ -201,9 +232,11 @@ class AttentionSite(Site):
                 by_scale = (attended(query * (1 + _STEP_OF_SCALE)) - output) / _STEP_OF_SCALE
         # What the reference computes for MLA's keys and values is a part of attention.
         set_ops_behind(output, frozenset([ATTENTION]))
-        reference.offer(self.name, output, by_scale=by_scale)
-        output = output.view(len(query), query.shape[2], query.shape[1], -1)
-        return outside_precise_mode(self._engine_output)(reference.batch.rows, output), None
+        reference.offer(self.name, output, among, by_scale=by_scale)
+        shape = len(query), query.shape[2], query.shape[1], value.shape[3]
+        # Any heads that the engine did not show keep the reference's values.
+        output = output.new_full(shape, torch.nan) if is_far else output.view(shape)
+        return outside_precise_mode(self._engine_output)(rows, output), None
 
     def attach(self, reference: ReferencePass) -> None:
         reference.model.attention[block_of(f".{self.name}.")] = partial(self._attend, reference)

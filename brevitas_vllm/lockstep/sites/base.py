@@ -36,6 +36,7 @@ class Site(ABC):
     kind: ClassVar[str]
     # Whether the reference's own layer gives way to a placeholder, which `attach` then serves.
     replaces_layer = False
+    has_token_rows = True  # whether each of its rows is one of the step's tokens
 
     def __init__(self, name: str, run: EngineRun, *, required: bool) -> None:
         """A required site fails if the engine did not record it. Any other is just left out."""
@@ -66,13 +67,25 @@ class Site(ABC):
         sample = next(iter(self.samples.get(step, {}).values()), None)
         return self.rows(step)[sample.index] if sample else self.rows(step)
 
+    def _indices(self, rows_of: Callable[[int], Tensor]) -> Tensor:
+        """For each row of the run, its index among the rows of its step, or else -1."""
+        found, rows = torch.full_like(self.run.step_of, -1), [*map(rows_of, self.calls)]
+        if rows:
+            found[torch.cat(rows)] = torch.cat([torch.arange(len(own)) for own in rows])
+        return found
+
+    @cached_property
+    def _index_in_call(self) -> Tensor:
+        return self._indices(self.recorded_rows)
+
+    @cached_property
+    def _index_in_step(self) -> Tensor:
+        return self._indices(self.rows)
+
     @cached_property
     def is_recorded(self) -> Tensor:
         """For each row of the run."""
-        found = torch.zeros_like(self.run.step_of, dtype=torch.bool)
-        for step in self.calls:
-            found[self.recorded_rows(step)] = True
-        return found
+        return self._index_in_call >= 0
 
     @cached_property
     def calls(self) -> dict[int, dict[int, Any]]:
@@ -102,23 +115,20 @@ class Site(ABC):
             elif needed and any(count != needed for count in counts.values()):
                 yield self.wrong_call("calls on other tokens than were routed to it", step)
 
-    def _gather(
-        self, rows: Tensor, tensors: Mapping[int, Tensor], rows_of: Callable[[int], Tensor]
-    ) -> Tensor:
-        rows, order = rows.sort()
-        steps, counts = self.run.step_of[rows].unique_consecutive(return_counts=True)
-        pieces = [
-            tensors[step].index_select(0, torch.searchsorted(rows_of(step), own))
-            for step, own in zip(steps.tolist(), rows.split(counts.tolist()), strict=True)
-        ]
-        joined = torch.cat([next(iter(tensors.values()))[:0], *pieces])
-        return joined if (order.diff() > 0).all() else joined.index_select(0, order.argsort())
+    def _gather(self, rows: Tensor, tensors: Mapping[int, Tensor], index_of: Tensor) -> Tensor:
+        """`tensors` are by step, and `index_of` says where in its step's tensor each row is."""
+        distinct, order = rows.unique(return_inverse=True)
+        steps, counts = self.run.step_of[distinct].unique_consecutive(return_counts=True)
+        indices = zip(steps.tolist(), index_of[distinct].split(counts.tolist()), strict=True)
+        pieces = [tensors[step].index_select(0, own) for step, own in indices]
+        joined = pieces[0] if len(pieces) == 1 else torch.cat([tensors[min(tensors)][:0], *pieces])
+        return joined if torch.equal(distinct, rows) else joined.index_select(0, order)
 
     def gather(self, rows: Tensor, rank: int, tensor_of: Callable[[Any], Tensor]) -> Tensor:
         """One of a rank's recorded tensors, for rows from any steps. Any that it lacks are NaN."""
         tensors = {step: tensor_of(by_rank[rank]) for step, by_rank in self.calls.items()}
         known = self.is_recorded[rows]
-        values = self._gather(rows[known], tensors, self.recorded_rows)
+        values = self._gather(rows[known], tensors, self._index_in_call)
         if known.all():
             return values
         whole = values.new_full((len(rows), *values.shape[1:]), torch.nan)

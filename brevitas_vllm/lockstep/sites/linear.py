@@ -82,7 +82,8 @@ class LinearSite(Site):
     def _results(self, rows: Tensor, rank: int) -> Tensor:
         outputs = {step: by_rank[rank].whole_output for step, by_rank in self.samples.items()}
         if whole := {step: each for step, each in outputs.items() if each is not None}:
-            return self._gather(rows, whole, self.rows)
+            results = {step: by_rank[rank].result for step, by_rank in self.calls.items()}
+            return self._gather(rows, results | whole, self._index_in_step)
         return self.gather(rows, rank, lambda call: call.result)
 
     def _engine_output(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
@@ -135,12 +136,13 @@ class LinearSite(Site):
             # The reference must see the whole of the same batch to find the same scale.
             yield from ({step: torch.arange(len(self.rows(step)))} for step in self.calls)
             return
-        group: dict[int, Tensor] = {}
+        group, count = dict[int, Tensor](), 0
         for step in self.calls:
-            if sum(map(len, group.values())) * self._layer.out_features > _OUTPUTS_PER_COMPARISON:
+            if count * self._layer.out_features > _OUTPUTS_PER_COMPARISON:
                 yield group
-                group = {}
+                group, count = {}, 0
             group[step] = self.checked(step)
+            count += len(group[step])
         yield group
 
     def _adapters(self, rows: Tensor) -> list[tuple[LayerAdapter, Tensor]]:
@@ -226,6 +228,8 @@ class LinearSite(Site):
 
 class _UnlabelledLayerSite(LinearSite):
     """Its rows are not the tokens of a step, so they are numbered from 0 in each call."""
+
+    has_token_rows = False
 
     def rows(self, step: int) -> Tensor:
         return torch.arange(max(len(c.output) for c in self.run.calls(self.name)[step].values()))

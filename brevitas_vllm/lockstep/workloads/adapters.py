@@ -1,11 +1,15 @@
 """Spreads a workload's requests over some adapters and the base model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import cycle
 
-from ..recordings.requests import AdapterRequest
+from ..recordings.requests import AdapterRequest, Request
 from .base import EngineFacts, Plan
+
+
+def _identity(request: Request) -> Hashable:
+    return tuple(request.tokens) if request.variant else id(request)
 
 
 def plan_with_adapters(
@@ -19,7 +23,9 @@ def plan_with_adapters(
     choices = *adapters, None
     copies = [replace(plan.requests[0]) for _ in range(len(choices) - len(plan.requests))]
     requests = [*copies, *plan.requests]
-    # A request that is listed twice must give equal answers, so it has one adapter. The last
-    # request is often the longest, and gets the first adapter.
-    chosen = dict(zip(dict.fromkeys(map(id, reversed(requests))), cycle(choices)))
-    return replace(plan, requests=[replace(each, adapter=chosen[id(each)]) for each in requests])
+    # A request that is listed twice, or in variants, must give equal answers, so it has one
+    # adapter. The last request is often the longest, and gets the first adapter.
+    chosen = dict(zip(dict.fromkeys(map(_identity, reversed(requests))), cycle(choices)))
+    return replace(
+        plan, requests=[replace(each, adapter=chosen[_identity(each)]) for each in requests]
+    )

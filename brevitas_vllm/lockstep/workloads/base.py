@@ -2,11 +2,12 @@
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..recordings.requests import Request
 
+CPU_POSITIONS = 1 << 14
 _LONG = 2100
 # The reference attends on the CPU, which takes too long far beyond this.
 _FARTHEST_LIMIT = 8192
@@ -51,6 +52,18 @@ class EngineFacts:
     disable_chunked_mm_input: bool = False
     # Whether a chunk of prefill must end at a cache block's end, for the sake of recurrent state.
     aligns_prefill: bool = False
+    cache_blocks: int = 0
+    largest_graph: int = 0  # the tokens of the largest CUDA graph, if there is any
+    eos_tokens: Sequence[int] = ()
+    batch_invariant: bool = False  # whether the engine was asked to be
+    # The most tokens that a workload may put into one request or one step.
+    positions: int = CPU_POSITIONS
+    # The `max_model_len` that `vllm serve` would have, if we gave the engine another.
+    served_model_len: int | None = None
+
+    @property
+    def longest_request(self) -> int:
+        return min(self.max_model_len, self.positions)
 
     @property
     def execution(self) -> str:
@@ -58,6 +71,11 @@ class EngineFacts:
         if self.cudagraph_mode != "NONE":
             graphs = f"CUDA graphs ({self.cudagraph_mode})"
         return f"{'compiled' if self.compiled else 'not compiled'}, {graphs}"
+
+
+def as_list(tokens: int | list[int] | None) -> list[int]:
+    """A config may name no stop token, one or several."""
+    return [tokens] if isinstance(tokens, int) else tokens or []
 
 
 def assumed_facts(config: Any, max_model_len: int, max_logprobs: int) -> EngineFacts:
@@ -69,8 +87,8 @@ def assumed_facts(config: Any, max_model_len: int, max_logprobs: int) -> EngineF
     return EngineFacts(
         max_model_len=max_model_len,
         block_size=16,
-        max_num_seqs=256,
-        max_num_batched_tokens=max_model_len,
+        max_num_seqs=128,
+        max_num_batched_tokens=min(max_model_len, 2048),
         enable_chunked_prefill=True,
         enable_prefix_caching=True,
         speculative=False,
@@ -79,7 +97,14 @@ def assumed_facts(config: Any, max_model_len: int, max_logprobs: int) -> EngineF
         compiled=False,
         cudagraph_mode="NONE",
         limits=dict(position_limits(text, getattr(text, "sliding_window", None))),
+        eos_tokens=as_list(getattr(text, "eos_token_id", None)),
     )
+
+
+@dataclass(frozen=True)
+class UserText:
+    tokens: Sequence[int]
+    start: Sequence[int]  # what the tokenizer puts before any text, such as a BOS token
 
 
 @dataclass(frozen=True)
@@ -89,6 +114,9 @@ class Prompts:
     words: Sequence[int]  # the tokens that may appear in plain text
     short: Sequence[Request]  # These are made beforehand, because an image needs a processor.
     generator: random.Random
+    text: UserText | None = None
+    # A server takes bad words as text. These tokens are each a word, and this is its text.
+    spellings: Mapping[int, str] = field(default_factory=dict)
 
     def tokens(self, count: int) -> list[int]:
         return self.generator.choices(self.words, k=count)
@@ -104,6 +132,29 @@ class Plan:
     step_tokens: Sequence[int] = ()
     # Whether the KV cache loses its free blocks once the requests are running.
     squeezes_cache: bool = False
+    # From each of these steps on, requests get the last of the free cache blocks first.
+    takes_last_blocks_at: Sequence[int] = ()
+
+    @property
+    def compares_bits(self) -> bool:
+        return any(each.variant for each in self.requests)
+
+
+def fitted(facts: EngineFacts, plan: Plan) -> Plan | str:
+    needed = max(len(request.tokens) + request.max_tokens for request in plan.requests)
+    if needed <= facts.max_model_len:
+        return plan
+    return f"it needs {needed} positions, but max_model_len is {facts.max_model_len}"
+
+
+def uneven_lengths(total: int, count: int, prompts: Prompts, most: int | None = None) -> list[int]:
+    """Lengths with this sum, unless they would have to be longer than `most`."""
+    most = most or total
+    lengths = [min(most, total // count + (index < total % count)) for index in range(count)]
+    for index in range(0, count - 1, 2):
+        moved = min(prompts.generator.randrange(lengths[index]), most - lengths[index + 1])
+        lengths[index : index + 2] = lengths[index] - moved, lengths[index + 1] + moved
+    return lengths
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..recordings.requests import Request, Sampling
-from .base import EngineFacts, Plan, Prompts, long_length
+from .base import EngineFacts, Plan, Prompts, fitted, long_length, uneven_lengths
 
 # No block size divides this, so chunks begin and end inside cache blocks.
 _CHUNK = 700
@@ -13,6 +13,8 @@ _CROWD = (
     *((70, 1040), (70, 460), (70, 200), (70, 70), (66, 0), (40, 0)),
     *((20, 0), (11, 0), (6, 0), (3, 0), (2, 0), (1, 0)),
 )
+# A large model keeps a few rows of each step, so the user's text goes in small steps.
+TEXT_TOKENS, _TEXT_PROMPT, _TEXT_STEP = 2048, 512, 64
 _TEMPERATURES = 0.5, 1.5
 _DRAWING_REQUESTS, _UNSEEDED_REQUESTS, _DRAWS = 20, 4, 8
 _TRUNCATED = (
@@ -26,13 +28,6 @@ _TRUNCATED = (
 )
 
 
-def _fitted(facts: EngineFacts, plan: Plan) -> Plan | str:
-    needed = max(len(request.tokens) + request.max_tokens for request in plan.requests)
-    if needed <= facts.max_model_len:
-        return plan
-    return f"it needs {needed} positions, but max_model_len is {facts.max_model_len}"
-
-
 def short(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     # Prefill then takes three steps, so some batches mix it with decode, even in a pipeline.
     budget = 16
@@ -40,7 +35,7 @@ def short(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     budget -= facts.aligns_prefill
     if facts.disable_chunked_mm_input:  # An image that no step has room for would wait forever.
         budget += sum(len(r.tokens) - len(r.image.prompt) for r in prompts.short if r.image)
-    return _fitted(facts, Plan(prompts.short, step_tokens=[budget]))
+    return fitted(facts, Plan(prompts.short, step_tokens=[budget]))
 
 
 def long(prompts: Prompts, facts: EngineFacts) -> Plan | str:
@@ -49,31 +44,22 @@ def long(prompts: Prompts, facts: EngineFacts) -> Plan | str:
         Request(prompts.tokens(5), max_tokens=new_tokens),
         Request(prompts.tokens(max(1, length - new_tokens)), max_tokens=new_tokens),
     ]
-    return _fitted(facts, Plan(requests, step_tokens=[min(_CHUNK, length // 3)]))
-
-
-def _lengths(total: int, count: int, prompts: Prompts) -> list[int]:
-    """Uneven lengths with this sum."""
-    lengths = [total // count + (index < total % count) for index in range(count)]
-    for index in range(0, count - 1, 2):
-        moved = prompts.generator.randrange(lengths[index])
-        lengths[index : index + 2] = lengths[index] - moved, lengths[index + 1] + moved
-    return lengths
+    return fitted(facts, Plan(requests, step_tokens=[min(_CHUNK, length // 3)]))
 
 
 def crowded(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     (crowd, tokens), requests = _CROWD[0], []
     # If the engine takes fewer requests at once, longer prompts still fill a large step.
     crowd = min(crowd, facts.max_num_seqs)
-    for index, length in enumerate(_lengths(tokens, crowd, prompts)):
+    for index, length in enumerate(uneven_lengths(tokens, crowd, prompts)):
         steps = sum(index < running for running, _ in _CROWD)
         length = max(1, min(length, facts.max_model_len - steps))
         requests.append(Request(prompts.tokens(length), max_tokens=steps))
     for step, (_, joining) in list(enumerate(_CROWD))[1:]:
-        for length in _lengths(joining, -(-joining // 50), prompts) if joining else ():
+        for length in uneven_lengths(joining, -(-joining // 50), prompts) if joining else ():
             length = min(length, facts.max_model_len - 1)
             requests.append(Request(prompts.tokens(length), max_tokens=1, arrival=step))
-    return _fitted(facts, Plan(requests))
+    return fitted(facts, Plan(requests))
 
 
 def prefix(prompts: Prompts, facts: EngineFacts) -> Plan | str:
@@ -101,7 +87,7 @@ def prefix(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     ]
     requests = [Request(tokens, max_tokens=2) for tokens in first]
     requests += [Request(tokens, max_tokens=3, arrival=2) for tokens in later]
-    return _fitted(facts, Plan(requests))
+    return fitted(facts, Plan(requests))
 
 
 def preempted(prompts: Prompts, facts: EngineFacts) -> Plan | str:
@@ -111,7 +97,7 @@ def preempted(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     blocks = 3 if facts.max_model_len > 4 * facts.block_size else 1
     length = max(1, blocks * facts.block_size - 2)
     requests = [Request(prompts.tokens(length), max_tokens=6) for _ in range(6)]
-    return _fitted(facts, Plan(requests, squeezes_cache=True))
+    return fitted(facts, Plan(requests, squeezes_cache=True))
 
 
 def sampled(prompts: Prompts, facts: EngineFacts) -> Plan | str:
@@ -131,7 +117,7 @@ def sampled(prompts: Prompts, facts: EngineFacts) -> Plan | str:
         Request(prompts.tokens(2), max_tokens=_DRAWS, sampling=each, arrival=_DRAWS + 2)
         for each in _TRUNCATED * _UNSEEDED_REQUESTS
     ]
-    return _fitted(facts, Plan(requests))
+    return fitted(facts, Plan(requests))
 
 
 def speculative(prompts: Prompts, facts: EngineFacts) -> Plan | str:
@@ -149,4 +135,12 @@ def speculative(prompts: Prompts, facts: EngineFacts) -> Plan | str:
             allowed_token_ids=pair,
         )
         requests.append(Request(tokens, max_tokens=12, sampling=sampling))
-    return _fitted(facts, Plan(requests))
+    return fitted(facts, Plan(requests))
+
+
+def text(prompts: Prompts, facts: EngineFacts) -> Plan | str:
+    if not (given := prompts.text):
+        return "no text was given; --text FILE adds yours"
+    length = max(1, min(_TEXT_PROMPT, facts.max_model_len - 4) - len(given.start))
+    pieces = (given.tokens[at : at + length] for at in range(0, len(given.tokens), length))
+    return fitted(facts, Plan([Request([*given.start, *each]) for each in pieces], [_TEXT_STEP]))

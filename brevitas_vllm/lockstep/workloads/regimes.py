@@ -79,3 +79,8 @@ def speculative(run: EngineRun, facts: EngineFacts) -> Coverage:
     accepted = sum(max(0, each.start - end) for each, end in _scheduled(run) if end)
     summary = f"{accepted} drafts accepted and {drafts - accepted} rejected"
     return Coverage(0 < accepted < drafts, summary)
+
+
+def text(run: EngineRun, facts: EngineFacts) -> Coverage:
+    tokens = sum(len(each.tokens) for each in run.requests.values())
+    return Coverage(True, f"{tokens:,} tokens of your text, in {len(run.requests)} prompts")

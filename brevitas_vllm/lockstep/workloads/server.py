@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ..recordings.requests import Request, Sampling
-from . import plans
-from .base import Coverage, EngineFacts, Plan, Prompts
+from . import lifecycle, plans
+from .base import Coverage, EngineFacts, Plan, Prompts, fitted
+from .invariant import ALONE, FROM_THE_CACHE, IN_A_CROWD
+from .lifecycle import CERTAIN, PENALTIES, words_without_eos
 
 # The requests of one wave are sent at once, after the last wave has been answered.
 Waves = list[list[Request]]
@@ -39,7 +41,11 @@ class Answer:
     ids: Tensor
     logprobs: Tensor
     cached_tokens: int | None = None  # It is None if the server does not say.
-    sampling: Sampling = field(default_factory=Sampling)
+    request: Request = field(default_factory=lambda: Request([]))
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.request.sampling
 
     @property
     def positions(self) -> Tensor:
@@ -83,6 +89,97 @@ def sampled(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     # Twins have the same prompt and seed. One runs alone, and then two share a batch.
     twin = request(Sampling(2.0, seed=prompts.seed()))
     return Plan([*requests, *(replace(twin, arrival=at) for at in (1, 2, 2))])
+
+
+def decoded(prompts: Prompts, facts: EngineFacts) -> Plan | str:
+    """The API gives only the likeliest tokens, which says too little about a draw from all."""
+    if isinstance(plan := lifecycle.decoded(prompts, facts), str):
+        return plan
+    sampling = Sampling(frequency_penalty=0.5)
+    return Plan([replace(each, sampling=sampling) for each in plan.requests])
+
+
+def _stopping(prompts: Prompts, facts: EngineFacts, least: int) -> Sampling:
+    """The second token is certain until the first is allowed, whatever else the server bans."""
+    stop, other = words_without_eos(prompts, facts, 2)
+    bias = {stop: CERTAIN, other: CERTAIN / 2}
+    return Sampling(logit_bias=bias, stop_token_ids=[stop], min_tokens=least)
+
+
+def reused(prompts: Prompts, facts: EngineFacts) -> Plan | str:
+    """A client aborts a request by hanging up."""
+    requests = [
+        Request(prompts.tokens(20), None, 8, _stopping(prompts, facts, least), aborted_at=aborted)
+        for least, aborted in ((1, None), (8, 0), (3, None), (8, 0)) * 2
+    ]
+    requests += [Request(prompts.tokens(20), arrival=1) for _ in range(8)]
+    several = Sampling(2.0, top_k=max(1, facts.max_logprobs - _BEYOND_TOP_K), n=4)
+    for seed in prompts.seed(), None:
+        requests.append(Request(prompts.tokens(20), None, 8, replace(several, seed=seed), 1))
+    return fitted(facts, Plan(requests))
+
+
+def penalized(prompts: Prompts, facts: EngineFacts) -> Plan | str:
+    """The repetition penalty scales a logit, which no log-probability shows, so it is left out."""
+    settings = [each for each in PENALTIES if each.repetition_penalty == 1]
+    settings += [Sampling(presence_penalty=-2.0), Sampling(frequency_penalty=-1.0)]
+    settings += [_stopping(prompts, facts, least) for least in (1, 5)]
+    spelled = [word for word in prompts.spellings if word not in facts.eos_tokens]
+    if len(spelled) > 1:
+        bad, other = prompts.generator.sample(spelled, 2)
+        settings.append(Sampling(logit_bias={bad: CERTAIN, other: CERTAIN / 2}, bad_words=[[bad]]))
+    requests = [Request(prompts.tokens(4), None, _DRAWS, each) for each in settings * 4]
+    return fitted(facts, Plan(requests))
+
+
+def invariant(prompts: Prompts, facts: EngineFacts) -> Plan | str:
+    """A client cannot choose the chunks of a prompt."""
+    probe = Request(prompts.tokens(min(_LONG_PREFIX, facts.max_model_len - 4)))
+    crowd = [Request(prompts.tokens(1 + index % 9), arrival=1) for index in range(32)]
+    return Plan(
+        [
+            replace(probe, variant=ALONE, cache_salt=ALONE),
+            *crowd[:16],
+            replace(probe, variant=IN_A_CROWD, cache_salt=IN_A_CROWD, arrival=1),
+            *crowd[16:],
+            replace(probe, variant=FROM_THE_CACHE, cache_salt=ALONE, arrival=2),
+        ]
+    )
+
+
+def longest_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    length = max(len(answer.tokens) for answer in answers)
+    gaps = ["it did not reach max_model_len; --positions goes further"]
+    return Coverage(True, f"a request of {length:,} tokens", gaps * (length < facts.max_model_len))
+
+
+def decoded_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    return Coverage(True, f"answers of {max(len(answer.ids) for answer in answers)} tokens")
+
+
+def reused_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    aborted = sum(each.aborted_at is not None for each in waves[0])
+    stopped = sum(len(each.ids) < each.request.max_tokens for each in answers)
+    summary = (
+        f"{aborted} requests hung up on and {stopped} stopped, and then {len(waves[1])} others"
+    )
+    return Coverage(bool(stopped), summary, ["the API does not show which slots they got"])
+
+
+def penalized_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    used = dict.fromkeys(name for answer in answers for name in answer.sampling.processors)
+    gaps = ["the repetition penalty needs logits, which the API does not give"]
+    gaps += ["bad words need a tokenizer"] * ("bad_words" not in used)
+    draws = sum(len(answer.ids) for answer in answers)
+    return Coverage(True, f"{draws:,} tokens under {', '.join(used)}", gaps)
+
+
+def invariant_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    return Coverage(True, "one request alone, in a crowd and from any prefix cache")
+
+
+def text_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
+    return Coverage(True, f"{sum(each.prompt_length for each in answers):,} tokens of your text")
 
 
 def sampled_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:

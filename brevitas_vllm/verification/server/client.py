@@ -5,8 +5,8 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib import import_module
 from itertools import groupby
@@ -28,15 +28,15 @@ DEFAULT_TIMEOUT = 600.0
 RETRIES = 5
 _LIKELIEST_TOKENS = 10
 _CAP = re.compile(r"logprobs of \d+, which is greater than max allowed: (\d+)")
-_SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p", "seed"
+# All are sent, since a server takes its defaults from generation_config.json.
+_SAMPLING_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "n", "min_tokens", "stop_token_ids"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
 _BUSY = 429, 503
 _KEY_REFUSED = 401, 403
 _QUOTED_CHARACTERS = 300
 _FIXED_FIELDS = {
-    # A server takes its defaults for these and the sampling from generation_config.json.
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
     "ignore_eos": True,
     "return_tokens_as_token_ids": True,
     # With this, vLLM can echo a prompt without a tokenizer.
@@ -68,7 +68,9 @@ def _http_client(openai: Any, timeout: float) -> Any:
         async def send(self, request: Any, **options: Any) -> Any:
             try:
                 async with asyncio.timeout(timeout):
-                    return await super().send(request, **options | {"stream": False})
+                    # A stream is read only up to its first token.
+                    is_stream = b'"stream":true' in request.content
+                    return await super().send(request, **options | {"stream": is_stream})
             except TimeoutError:
                 raise httpx.ReadTimeout("timed out", request=request) from None
 
@@ -137,6 +139,7 @@ class ServerClient:
         # Whether requests had to go one at a time, because the server turned a batch away.
         self.was_throttled = False
         self.top = _LIKELIEST_TOKENS
+        self.spellings: Mapping[int, str] = {}  # of the tokens that may be bad words
         try:
             self._ask_for_limits(model)
         except BaseException:
@@ -192,27 +195,46 @@ class ServerClient:
                 f"{where} does not answer as vLLM's OpenAI API does: {_quoted(cause)}."
             ) from None
 
-    async def _complete(self, requests: Sequence[Request], echo: bool) -> list[Answer]:
-        """One HTTP request. All of `requests` have the same settings."""
-        first, prompts = requests[0], [request.tokens for request in requests]
-        bias = {str(token): value for token, value in (first.sampling.logit_bias or {}).items()}
-        body = {
+    def _body(self, requests: Sequence[Request], echo: bool) -> dict[str, Any]:
+        """For one HTTP request. All of `requests` have the same settings."""
+        sampling = (first := requests[0]).sampling
+        bias = {str(token): value for token, value in (sampling.logit_bias or {}).items()}
+        words = [self.spellings[token] for (token,) in sampling.bad_words or ()]
+        return {
             "model": self.card.id,
-            "prompt": prompts,
+            "prompt": [request.tokens for request in requests],
             "max_tokens": first.max_tokens,
             "echo": echo,
             "logprobs": self.top,
             "logit_bias": bias or None,
-            "cache_salt": self._cache_salt,
-            **{name: getattr(first.sampling, name) for name in _SAMPLING_FIELDS},
+            "cache_salt": self._cache_salt + (first.cache_salt or "").replace(" ", "-"),
+            **({"bad_words": words} if words else {}),
+            **{name: getattr(sampling, name) for name in _SAMPLING_FIELDS},
+            **_FIXED_FIELDS,
         }
+
+    async def _hang_up_on(self, body: Mapping[str, Any]) -> None:
+        """Once its first token has come, which makes the server abort it."""
+        streamed = {"body": {**body, "stream": True}, "cast_to": object, "stream": True}
+        stream_class = _openai().AsyncStream[object]
+        async with await self._client.post(
+            "/completions", **streamed, stream_cls=stream_class
+        ) as s:
+            # A busy server turns a stream away only now, and that also ends the request.
+            with suppress(_openai().APIError):
+                await anext(s, None)
+
+    async def _complete(self, requests: Sequence[Request], echo: bool) -> list[Answer]:
+        body, samples = self._body(requests, echo), requests[0].sampling.n
         with self._naming_errors("completions"):
+            if requests[0].aborted_at is not None:
+                await self._hang_up_on(body)
+                return []
             # The client deprecates its own method for this route, but a chat takes no token ids.
-            answer = await self._client.post(
-                "/completions", body=body | _FIXED_FIELDS, cast_to=bytes
-            )
-            answers = read_answers(answer, prompts, echo, self.top)
-        return [replace(each, sampling=first.sampling) for each in answers]
+            answer = await self._client.post("/completions", body=body, cast_to=bytes)
+            asked = [each for each in requests for _ in range(samples)]
+            answers = read_answers(answer, [each.tokens for each in asked], echo, self.top)
+        return [replace(x, request=request) for x, request in zip(answers, asked, strict=True)]
 
     async def _unless_busy(self, requests: Sequence[Request], echo: bool) -> list[Answer] | None:
         try:
@@ -233,7 +255,7 @@ class ServerClient:
     def answers(self, requests: Sequence[Request], echo: bool) -> list[Answer]:
         """Sends all at once. With `echo`, the answers have the prompts' log-probabilities too."""
         by_length = sorted(requests, key=lambda request: -request.max_tokens)
-        alike = groupby(by_length, lambda each: (each.max_tokens, each.sampling))
+        alike = groupby(by_length, lambda each: replace(each, tokens=[]))
         batches = [list(some) for _, some in alike]
         results = self._loop.run(self._all_at_once(batches, echo))
         answers = [answer for result in results for answer in result or ()]

@@ -156,9 +156,12 @@ class Scorer:
                 tokens, length = (answers[at].tokens for at in batch), len(answers[batch[0]].tokens)
                 # No token attends to those after it, so padding at the end changes nothing.
                 ids = torch.tensor([each + each[-1:] * (length - len(each)) for each in tokens])
-                logits = self._runner.logits({"input_ids": ids}, self._layer_output)
-                for at, own in zip(batch, logits.split(length), strict=True):
-                    named, end = answers[at].ids, len(answers[at].tokens) - 1
+                # The logits of all of a long prompt would take gigabytes.
+                skipped = min(int(answers[at].positions[0]) - 1 for at in batch)
+                inputs = {"input_ids": ids, "logits_to_keep": torch.arange(skipped, length)}
+                logits = self._runner.logits(inputs, self._layer_output)
+                for at, own in zip(batch, logits.chunk(len(batch)), strict=True):
+                    named, end = answers[at].ids, len(answers[at].tokens) - 1 - length + len(own)
                     tiles = _tiles(own[end - len(named) : end])
                     scores[at] = torch.cat(list(map(_scores, tiles, named.split(len(tiles[0])))))
         return torch.cat([scores[at] for at in range(len(answers))])

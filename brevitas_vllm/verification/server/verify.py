@@ -1,7 +1,8 @@
 """Runs the workloads on a server, and compares its answers with a checkpoint's reference."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,20 +13,25 @@ from ...checkpoint.float_checkpoint import FloatCheckpoint
 from ...checkpoint.opening import open_checkpoint
 from ...checkpoint.reader import Checkpoint
 from ...errors import EngineError, RefusedError
+from ...lockstep.recordings.requests import text_tokens
 from ...lockstep.references.long_rope import with_long_rope
 from ...lockstep.references.reference import Reference
 from ...lockstep.workloads import SERVER_WORKLOADS
+from ...lockstep.workloads.base import Prompts, UserText, assumed_facts
 from ...lockstep.workloads.server import Answer
+from ...numerics.invariance import wants_invariance
 from ...utils.progress import progress_on_stderr
-from ..flags import auto_dtype, parse_dtype
+from ..flags import auto_dtype, check_positions, parse_dtype
 from ..preflight import accepted, preflight
 from ..report import Report, Wording
 from ..run import default_reference
+from ..sizes import affordable_scale, is_large, row_sampling
+from ..user_text import read_user_text, spellings, with_text
 from .client import DEFAULT_TIMEOUT, ServerClient
-from .draws import check_draws
+from .draws import check_draws, check_variants
 from .scoring import Scorer, has_thresholds, server_scores
 from .sensitivity import measure_sensitivity
-from .spread import NOISY_RUNS, SPREAD_FACTOR, Spread
+from .spread import NOISY_RUNS, SPREAD_FACTOR, LogprobFinding, Spread
 from .workloads import run_workload
 
 _ONLY_LOCKSTEP = "Verify this checkpoint without --url"
@@ -95,12 +101,20 @@ def _notes(reference: Reference, has_failed: bool) -> Iterator[str]:
         )
 
 
+def _determinism(variants: Sequence[LogprobFinding]) -> str:
+    differing = [each.measure for each in variants if not each.distance.ok]
+    return f"a request's log-probabilities had {', '.join(differing) or 'the same bits each time'}"
+
+
 def check_server(
     reference: Reference,
     server: ServerClient,
     workloads: Sequence[str],
     seed: int,
     progress: Callable[[str], None],
+    user_text: UserText | None = None,
+    positions: int | None = None,
+    spellings: Mapping[int, str] | None = None,
 ) -> Report:
     config = reference.model.config
     text = config.get_text_config()
@@ -109,9 +123,15 @@ def check_server(
         raise RefusedError("Neither the server nor config.json gives the longest request's length.")
     reference = with_long_rope(reference, length)
     scorer, spreads, coverage = Scorer(reference), [], {}
+    # The reference runs every layer on every token several times, on the CPU.
+    sampling = row_sampling(reference, seed) if is_large(reference) else None
+    scale = affordable_scale(reference, sampling, torch.device("cpu"), positions)
+    facts = replace(assumed_facts(config, length, server.top), positions=scale.positions)
+    words = text_tokens(config)
     for name in workloads:
         progress(f"Running {name}")
-        answers, coverage[name] = run_workload(name, server, config, length, seed)
+        prompts = Prompts(words, (), random.Random(f"{seed} {name}"), user_text, spellings or {})
+        answers, coverage[name] = run_workload(name, server, config, facts, prompts)
         if answers:
             _check_answers(answers, text.vocab_size)
             progress(f"Measuring the spread of {name}")
@@ -125,6 +145,8 @@ def check_server(
         )
     findings = [each for x in spreads for each in x.compare(server_scores(x.answers))]
     findings += [each for x in spreads for each in check_draws(x.workload, x.answers)]
+    variants = [each for x in spreads for each in check_variants(x.workload, x.answers)]
+    findings += variants * wants_invariance()
     has_failed, sensitivity = not all(each.distance.ok for each in findings), None
     if spreads and not has_failed:
         progress("Planting faults in the reference")
@@ -132,9 +154,12 @@ def check_server(
         cheapest = min(spreads, key=lambda x: sum(len(each.tokens) ** 2 for each in x.answers))
         sensitivity = measure_sensitivity(reference, cheapest, scorer)
     dtype = dtype_name(reference.model.dtype)
+    reached = max((len(each.tokens) for x in spreads for each in x.answers), default=0)
     setting = {
         "Server": f"{server.url}, model {server.card.id}; up to {length:,} tokens, "
         f"{server.top + 1} log-probabilities at each; taken to be in {dtype}",
+        "Limits reached": f"max_model_len {reached:,} of {length:,}; the API shows no other",
+        **({"Determinism": _determinism(variants)} if variants else {}),
         "Reference": reference.description,
         "Bounds": f"{SPREAD_FACTOR:g} times the reference's own spread, over {NOISY_RUNS} or more "
         "runs with rounding noise",
@@ -155,10 +180,14 @@ def verify_url(
     seed: int = 0,
     timeout: float | None = None,
     accept: Iterable[str] = (),
+    text: str | None = None,
+    text_field: str | None = None,
+    positions: int | None = None,
 ) -> Report:
     """`model` is the server's name for the checkpoint at `path`, and `dtype` what it serves in."""
     names, asked, accept = _chosen(workloads), parse_dtype(dtype or "auto"), accepted(accept)
-    checkpoint = open_checkpoint(path, revision)
+    check_positions(positions)
+    names, checkpoint = with_text(names, text), open_checkpoint(path, revision)
     _check_independent_of_batch(checkpoint)
     checked = preflight(checkpoint, accept)
     if checked.problems:
@@ -167,5 +196,9 @@ def verify_url(
     with closing(server), progress_on_stderr() as progress:
         progress("Building the reference")
         reference = default_reference(checkpoint, asked or auto_dtype(checkpoint, _USUAL_DTYPES))
-        verdict = check_server(reference, server, names, seed, progress)
+        user_text = read_user_text(text, text_field, checkpoint.folder, reference.model.config)
+        words = spellings(checkpoint.folder, reference.model.config)
+        verdict = check_server(
+            reference, server, names, seed, progress, user_text, positions, words
+        )
     return replace(verdict, notes=[*checked.notes, *verdict.notes])

@@ -22,7 +22,8 @@ _attention.attributes(
 _attention.subclass(
     f"{_BACKEND}:AttentionBackend",
     "plugin.attention.softmax_backend:SoftmaxBackend",
-    "get_name get_impl_cls get_builder_cls get_supported_kernel_block_sizes",
+    "get_name get_impl_cls get_builder_cls get_supported_kernel_block_sizes "
+    "supports_batch_invariance",
 )
 _attention.subclass(
     f"{_BACKEND}:AttentionMetadataBuilder",

@@ -33,8 +33,25 @@ _engines.call(
 _engines.call(
     "vllm:SamplingParams",
     "temperature= top_k= top_p= min_p= seed= max_tokens= ignore_eos= detokenize= logprobs= "
-    "logit_bias= allowed_token_ids=",
+    "logit_bias= allowed_token_ids= repetition_penalty= presence_penalty= frequency_penalty= "
+    "min_tokens= stop_token_ids= prompt_logprobs= n=",
 )
+BAD_WORD_TOKENS = _engines.attribute(
+    "vllm:SamplingParams._bad_words_token_ids",
+    why="vLLM takes bad words only as text, and the workloads have no tokenizer.",
+)
+BATCH_DEFAULTS = _engines.call(
+    "vllm:EngineArgs.get_batch_defaults",
+    "world_size",
+    why="`vllm.LLM` has no argument that gives it the default limits of `vllm serve`.",
+)
+_engines.call(f"{_ENGINE}.abort_request", "self request_ids internal=")
+_engines.call(f"{_ENGINE}.has_unfinished_requests", "self")
+_engines.call("vllm.config:ModelConfig.get_and_verify_max_len", "self max_model_len")
+_engines.call("vllm.config:ModelConfig.try_get_generation_config", "self")
+_engines.attributes(_BLOCKS, "num_gpu_blocks")
+_engines.attributes("vllm.v1.core.kv_cache_utils:KVCacheBlock", "block_id")
+_engines.attributes("vllm.config:CompilationConfig", "max_cudagraph_capture_size")
 _engines.mention("vllm.v1.worker.worker_base:WorkerWrapperBase.init_worker_extension")
 _engines.attributes("vllm:LLM", "llm_engine")
 _engines.attributes(_ENGINE, "engine_core")
@@ -45,7 +62,7 @@ _engines.attributes(
     "need_mamba_block_aligned_split",
 )
 _engines.attributes("vllm.v1.core.kv_cache_manager:KVCacheManager", "block_pool")
-_engines.attributes("vllm.v1.request:Request", "num_preemptions num_output_tokens")
+_engines.attributes("vllm.v1.request:Request", "num_preemptions num_output_tokens output_token_ids")
 _engines.attributes(
     "vllm.config:ModelConfig",
     "max_model_len max_logprobs logprobs_mode get_sliding_window is_mm_prefix_lm get_hidden_size",
@@ -67,8 +84,8 @@ _engines.attributes(
     "num_scheduled_tokens total_num_scheduled_tokens scheduled_new_reqs scheduled_cached_reqs "
     "scheduled_spec_decode_tokens",
 )
-_engines.attributes(f"{_OUTPUT}:NewRequestData", "req_id num_computed_tokens")
-_engines.attributes(f"{_OUTPUT}:CachedRequestData", "req_ids num_computed_tokens")
+_engines.attributes(f"{_OUTPUT}:NewRequestData", "req_id num_computed_tokens block_ids")
+_engines.attributes(f"{_OUTPUT}:CachedRequestData", "req_ids num_computed_tokens new_block_ids")
 _engines.attributes(f"{ATTENTION}:Attention", "attn_type use_mm_prefix")
 _engines.attributes(f"{LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", "shard_indices")
 
@@ -109,18 +126,17 @@ _scoring = Table(Feature.SCORING)
 _scoring.attributes("vllm:SamplingParams", "prompt_logprobs prompt_logprob_token_ids flat_logprobs")
 _scoring.call("vllm:LLM.generate", "self prompts sampling_params use_tqdm=")
 _scoring.call(f"{_ENGINE}.add_request", "self request_id prompt params")
-_scoring.call(f"{_ENGINE}.has_unfinished_requests", "self")
 
 _machines = Table(Feature.SEVERAL_MACHINES)
 _machines.attributes("vllm:EngineArgs", "nnodes node_rank master_addr master_port")
-_machines.call("vllm:EngineArgs.create_engine_config", "self headless=")
+_machines.call("vllm:EngineArgs.create_engine_config", "self usage_context headless=")
 _machines.call(
     "vllm.v1.executor.multiproc_executor:MultiprocExecutor", "vllm_config monitor_workers="
 )
 
 _order = Table(Feature.BATCH_ORDER)
 _order.attribute("vllm.v1.worker.gpu.model_runner:GPUModelRunner.execute_model_state")
-_order.attribute("vllm.v1.worker.gpu.model_runner:ExecuteModelState.input_batch")
+_order.attributes("vllm.v1.worker.gpu.model_runner:ExecuteModelState", "input_batch hidden_states")
 
 _replay = Table(Feature.REPLAYING_OPS)
 _replay.attribute(f"{LAYERS}.layernorm:RMSNorm.variance_epsilon")

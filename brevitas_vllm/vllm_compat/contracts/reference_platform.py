@@ -42,6 +42,11 @@ DUMMY_RUN = _platform.call(
     "self num_tokens",
     why="Only a step shows that a model needs a kernel which we lack, and a request is too late.",
 )
+INVARIANT_OPERATORS = _platform.replacement(
+    "vllm.model_executor.determinism.batch_invariant:enable_batch_invariant_mode",
+    "",
+    why="It would replace torch's own operators with Triton kernels, which need a GPU.",
+)
 DISCARDABLE = _platform.call(
     f"{_WORKER}._discardable_parameters",
     "self model",
@@ -60,20 +65,21 @@ _platform.subclass(
 _platform.subclass(
     _WORKER,
     "reference_platform.worker:ReferenceWorker",
-    "init_device load_model compile_or_warm_up_model determine_available_memory sleep wake_up",
+    "init_device load_model compile_or_warm_up_model determine_available_memory sleep wake_up "
+    "execute_model sample_tokens",
     _maybe_get_memory_pool_context="The pool is CUDA's.",
     _should_warm_up_model="vLLM's warm-up needs the operators of a CPU build.",
 )
 _platform.subclass(
     "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator",
     "reference_platform.communicator:ReferenceCommunicator",
-    "all_gatherv reduce_scatterv",
+    "all_reduce all_gatherv reduce_scatterv",
 )
 _platform.subclass(
     f"{_BACKEND}:AttentionBackend",
     "reference_platform.attention:ReferenceBackend",
     "get_name get_impl_cls get_builder_cls supported_kv_cache_layouts supports_sliding_window "
-    "supports_sink supports_mm_prefix",
+    "supports_batch_invariance supports_sink supports_mm_prefix",
 )
 _platform.subclass(
     f"{_BACKEND}:AttentionMetadataBuilder",

@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ..errors import RefusedError
-from ..utils.patching import replaced_attributes
+from .patching import replaced_attributes
 
 _JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
 _COMPRESSED_SUFFIXES = ".gz", ".gzip", ".bz2", ".xz", ".zst"
@@ -232,3 +232,9 @@ class Corpus:
             if (room := room - len(line) - 1) <= 0:
                 break
         return "\n".join(lines)
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """The BOS token, if the tokenizer begins a text with one. Some models need it."""
+    first: list[int] = tokenizer("")["input_ids"][:1]
+    return first if first == [tokenizer.bos_token_id] else []
