@@ -149,13 +149,15 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         state.lines.append(f"Saved {state.run.save(option.history)}")
 
 
-def _row(case: str, timing: Timing) -> str:
+def _row(case: str, timing: Timing, timings: dict[str, Timing]) -> str:
     shares = {"bandwidth": timing.bandwidth_share or 0, "float peak": timing.compute_share or 0}
     limit = max(shares, key=shares.__getitem__)
     cells = (
         f"{case:42}{median(timing.seconds) * 1e3:10.3f} ms{timing.speed:7.2f}x {timing.float_dtype}"
     )
     cells += f"{shares[limit]:6.0%} of {limit:10}" if shares[limit] else " " * 20
+    if case.startswith("invariant") and (usual := timings.get(case.replace("invariant", "kernel"))):
+        return f"{cells}  {usual.speed / timing.speed:.2f} times as long as by default"
     if timing.target is None:
         return cells
     met = timing.speed >= timing.target or (
@@ -168,5 +170,6 @@ def _row(case: str, timing: Timing) -> str:
 def pytest_terminal_summary(terminalreporter, config):
     state = config.stash[_SESSION]
     terminalreporter.section(f"median time, and speed over float, on {state.run.hardware}")
-    for line in (*(_row(*item) for item in state.run.timings.items()), *state.lines):
+    timings = state.run.timings
+    for line in (*(_row(*item, timings) for item in timings.items()), *state.lines):
         terminalreporter.line(line)

@@ -70,7 +70,9 @@ def _check(model, stored):
     from brevitas_vllm.recorder.quantized import bytes_held
 
     packed = sum(t.nbytes for layer in stored.values() for t in layer.tensors.values())
-    assert packed <= sum(map(bytes_held, served_layers(model))) <= _MEMORY_LIMIT * packed
+    # Marlin packs the zero-points tighter than a checkpoint does, so only the codes are a floor.
+    codes = sum(layer.tensors["weight_packed"].nbytes for layer in stored.values())
+    assert codes <= sum(map(bytes_held, served_layers(model))) <= _MEMORY_LIMIT * packed
     for tokens in (1, _PROMPT):
         x = torch.randn(tokens, _SHAPE["hidden_size"], device=DEVICE).to(DTYPE)
         expected, actual = stored[_CHECKED](x), model.get_submodule(_CHECKED).brevitas(x, None)

@@ -14,9 +14,11 @@ from brevitas_vllm.kernels.choice import choose_quantizer, kernels
 from brevitas_vllm.kernels.portable import Portable
 from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.bounds import output_bound
+from brevitas_vllm.numerics.invariance import VARIABLE
 from brevitas_vllm.numerics.specs import Scheme
 from brevitas_vllm.numerics.tensors import count_differences
 from brevitas_vllm.quantize.presets import PRESETS
+from brevitas_vllm.utils.patching import temporary_environment
 
 from . import machine
 from .cases import DEVICE, DTYPE, SCHEMES, SHAPES, SMALL_SHAPES, TARGETS, TOKENS, random_weight
@@ -75,14 +77,14 @@ def beside_float(timed, before):
 
 
 @lru_cache(1)
-def _layer(name, shape, kernel):
+def _layer(name, shape, kernel, *, invariant):
     scheme = SCHEMES[name]
     weight = random_weight(scheme.weight, *_SHAPES[shape])
 
     def build():
         return kernel(replace(weight, packed=weight.packed.clone()), scheme.input)
 
-    with building(kernel):
+    with building(kernel), temporary_environment({VARIABLE: str(int(invariant))}):
         return weight, *machine.out_of_cache(build)
 
 
@@ -96,9 +98,10 @@ def _ends(shape):
     return torch.arange(-_CHECKED, _CHECKED, device=DEVICE) % _SHAPES[shape][0]
 
 
-def checked_call(name, shape, kernel, x):
+def checked_call(name, shape, kernel, x, *, invariant=False):
     """Checks the kernel's output for `x`, then returns the call to time and the layer's bytes."""
-    scheme, (weight, layer, size) = SCHEMES[name], _layer(name, shape, kernel)
+    weight, layer, size = _layer(name, shape, kernel, invariant=invariant)
+    scheme = SCHEMES[name]
     operand, values = (lambda: x), x
     if spec := scheme.input:
         quantizer = choose_quantizer(spec, weight.shard, DTYPE, x.device)(spec, weight.shard, None)
@@ -131,6 +134,7 @@ _OURS = [
     for kernel in _serving(kernels(), name)
     if kernel is CHOSEN[name] or (shape == _SQUARE and kernel is not Portable)
 ]
+_INVARIANT = [(shape, name, CHOSEN[name]) for shape in (_SQUARE, "down") for name in SCHEMES]
 _OTHERS = [(_SQUARE, name, k) for name in SCHEMES for k in _serving((*PEERS, Portable), name)]
 _OTHERS += [(s, name, k) for name in SCHEMES for k in vllm_peers(*_sample(name)) for s in SHAPES]
 
@@ -141,6 +145,14 @@ def test_kernel(beside_float, name, shape, kernel, tokens):
     call, size = checked_call(name, shape, kernel, x)
     target = TARGETS[name][TOKENS.index(tokens)] if shape in SHAPES else 1
     beside_float(call, shape, x, size, ours=True, target=target if kernel is CHOSEN[name] else None)
+
+
+@pytest.mark.parametrize(("name", "shape", "kernel", "tokens"), _cases(_INVARIANT))
+def test_invariant(beside_float, name, shape, kernel, tokens):
+    """Against the case of the same name in `test_kernel`, this is what batch invariance costs."""
+    x = _input(shape, tokens)
+    call, size = checked_call(name, shape, kernel, x, invariant=True)
+    beside_float(call, shape, x, size, ours=True)
 
 
 @pytest.mark.parametrize(("name", "shape", "kernel", "tokens"), _cases(_OTHERS))

@@ -18,7 +18,7 @@ from brevitas_vllm.reports.schema import CheckResult, load
 from brevitas_vllm.utils.shards import SHARD, share_of
 from brevitas_vllm.utils.text import aligned
 
-from .limits import LONG_MODEL, VERIFY
+from .limits import LONG_MODEL, VERIFIED
 from .mutant import Mutant
 from .table import MUTANTS
 
@@ -80,12 +80,12 @@ def _run_planted(mutant: Mutant, *words: str) -> tuple[dict[str, CheckResult], s
         return load(copy).tests if (copy / "report.json").exists() else {}, run.stdout + run.stderr
 
 
-def _export_long_model(folder: Path) -> None:
+def _export_long_model(architecture: str, folder: Path) -> None:
     from brevitas_vllm import export
     from brevitas_vllm_fixtures.case_models import build
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        export(build("types", "llama", "bf16", **LONG_MODEL).model, folder)
+        export(build("types", architecture, "bf16", **LONG_MODEL).model, folder)
 
 
 def _run_verify(mutant: Mutant, checkpoint: Path) -> Verdict:
@@ -160,12 +160,13 @@ def main() -> int:
     runs, verdicts = sound | {name: MUTANTS[name] for name in names}, {}
 
     def run(mutant: Mutant) -> Verdict:
-        return _run_verify(mutant, checkpoint) if mutant.case == VERIFY else _run_suite(mutant)
+        if mutant.case in VERIFIED:
+            return _run_verify(mutant, Path(scratch, mutant.case))
+        return _run_suite(mutant)
 
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        checkpoint = Path(scratch, "long")
-        if any(mutant.case == VERIFY for mutant in runs.values()):
-            _export_long_model(checkpoint)
+        for case in VERIFIED.keys() & {mutant.case for mutant in runs.values()}:
+            _export_long_model(VERIFIED[case], Path(scratch, case))
         for name, verdict in zip(runs, pool.map(run, runs.values()), strict=True):
             verdicts[name] = verdict
             first = verdict.catch or next(iter(verdict.failures), None)

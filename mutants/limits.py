@@ -5,8 +5,9 @@ The default `verify` of a tiny model with 16,384 positions must catch each.
 
 from .mutant import Mutant, followed_by
 
-# This is no case of the suite, whose models are shorter.
-VERIFY = "verify"
+# These are no cases of the suite, whose models are shorter. Each has the type of its model.
+LLAMA, MISTRAL = "verify-llama", "verify-mistral"
+VERIFIED = {LLAMA: "llama", MISTRAL: "mistral"}
 LONG_MODEL = {"max_position_embeddings": 1 << 14}
 
 _WORKER, _OPS = "vllm/v1/worker/cpu/", "reference_platform/runner_ops.py"
@@ -20,7 +21,9 @@ _GREEDY = f"{_SAMPLER}greedy tokens that are not the likeliest"
 
 
 def _in(workload: str, file: str, old: str, new: str, at: str) -> Mutant:
-    return Mutant("Limit", VERIFY, file, old, new, at=at, workload=workload)
+    # vLLM runs a llama on transformers' own layers, and a mistral on its own.
+    case = MISTRAL if file.startswith("vllm/model_executor/") else LLAMA
+    return Mutant("Limit", case, file, old, new, at=at, workload=workload)
 
 
 LIMIT_MUTANTS: dict[str, Mutant] = {

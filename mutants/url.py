@@ -29,7 +29,7 @@ from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_processor
 from tests.support.servers import ServerEndedError, serving_tiny
 
-from .limits import LONG_MODEL, VERIFY
+from .limits import LONG_MODEL, VERIFIED
 from .mutant import Mutant
 from .table import MUTANTS
 
@@ -53,7 +53,7 @@ _BY_NAME = {
     ),
 }
 _CASES = {str(case): case for case in cases_for(full=False)}
-_CASES[VERIFY] = Case("types", "llama", "bf16", 1)
+_CASES |= {name: Case("types", own, "bf16", 1) for name, own in VERIFIED.items()}
 # Only the first is a catch. A server that ends or errs has not been caught by a comparison.
 CAUGHT, PASSES = "caught", "passes"
 _NOT_STARTED, _ERROR, _INCONCLUSIVE = "does not start", "gives an error", "is inconclusive"
@@ -85,9 +85,10 @@ def _verdict(folder: Path, url: str, mutant: Mutant | None) -> Report:
     return verify_url(folder, url)
 
 
-def _outcome(case: Case, mutant: Mutant | None, scratch: Path) -> tuple[str, str]:
+def _outcome(name: str, mutant: Mutant | None, scratch: Path) -> tuple[str, str]:
     """What became of the server, and the details. Only the server has the fault."""
-    folder = _checkpoint(case.model, scratch, is_long=case is _CASES[VERIFY])
+    case = _CASES[name]
+    folder = _checkpoint(case.model, scratch, is_long=name in VERIFIED)
     dtype = str(DTYPES[case.dtype]).partition(".")[2]
     flags = f"--dtype={dtype}", f"--tensor-parallel-size={case.tp}", "--language-model-only"
     log = scratch / "server.log"
@@ -122,11 +123,11 @@ def run(names: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for case in cases:
             # Each case also runs without a fault, since one that always fails would catch nothing.
-            control, details = _outcome(_CASES[case], None, Path(scratch))
+            control, details = _outcome(case, None, Path(scratch))
             print(f"no fault in {case} {control}: {details}", flush=True)
             alarms += [case] * (control != PASSES)
             for name in (name for name in names if MUTANTS[name].case == case):
-                outcomes[name], details = _outcome(_CASES[case], MUTANTS[name], Path(scratch))
+                outcomes[name], details = _outcome(case, MUTANTS[name], Path(scratch))
                 print(f"{name} {outcomes[name]}: {details[:320]}", flush=True)
     counts = Counter(outcomes.values())
     print(f"\n`verify --url` caught {counts[CAUGHT]} of {len(names)}.")

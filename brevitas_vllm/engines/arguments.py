@@ -190,14 +190,15 @@ def engine_facts(config: Any, scheduler: Any, job: Job) -> EngineFacts:
         config.compilation_config,
     )
     has_graphs = compilation.cudagraph_mode.name != "NONE"
-    is_given = "max_model_len" in user_arguments(job)
+    given, cache = user_arguments(job), config.cache_config
+    is_our_share = not (_CACHE_SIZES & given.keys() or cache.kv_cache_memory_bytes)
     return EngineFacts(
         max_model_len=model.max_model_len,
         block_size=scheduler.block_size,
         max_num_seqs=batches.max_num_seqs,
         max_num_batched_tokens=scheduler.max_num_scheduled_tokens,
         enable_chunked_prefill=batches.enable_chunked_prefill,
-        enable_prefix_caching=config.cache_config.enable_prefix_caching,
+        enable_prefix_caching=cache.enable_prefix_caching,
         speculative=config.speculative_config is not None,
         max_logprobs=model.max_logprobs if model.max_logprobs >= 0 else model.get_vocab_size(),
         logprobs_mode=model.logprobs_mode,
@@ -211,5 +212,6 @@ def engine_facts(config: Any, scheduler: Any, job: Job) -> EngineFacts:
         eos_tokens=_eos_tokens(model),
         batch_invariant=wants_invariance(),
         positions=job.scale.positions if job.scale else CPU_POSITIONS,
-        served_model_len=None if is_given else model.get_and_verify_max_len(None),
+        served_model_len=None if "max_model_len" in given else model.get_and_verify_max_len(None),
+        memory_share=cache.gpu_memory_utilization if is_our_share else None,
     )

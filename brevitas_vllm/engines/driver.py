@@ -103,6 +103,18 @@ class _CacheSqueeze:
         self._held = []
 
 
+def _step(llm: Any, tokens: int) -> list[Any]:
+    """Runs a step of up to this many tokens, and returns the requests that it has finished."""
+    scheduler = scheduler_of(llm)
+    # Under batch invariance, some scans take only chunks of this size, and would wait forever.
+    if (alignment := getattr(scheduler, "prefill_chunk_alignment", 1)) > 1:
+        tokens = max(tokens, alignment + len(scheduler.running))
+    # A pipeline would spread a plan's few tokens over its stages, and fill no step.
+    uncapped = {"pp_microbatch_cap": None} if hasattr(scheduler, "pp_microbatch_cap") else {}
+    with replaced_attributes(scheduler, max_num_scheduled_tokens=tokens, **uncapped):
+        return [output for output in llm.llm_engine.step() if output.finished]
+
+
 def run_plan(llm: Any, plan: Plan, facts: EngineFacts, banned: Sequence[int]) -> dict[str, Request]:
     """Returns the requests with their answers, by the scheduler's ids."""
     engine, scheduler = llm.llm_engine, scheduler_of(llm)
@@ -123,9 +135,7 @@ def run_plan(llm: Any, plan: Plan, facts: EngineFacts, banned: Sequence[int]) ->
         for each in waiting:
             requests |= dict.fromkeys(_enqueue(llm, each), each) if each.arrival == step else {}
         if engine.has_unfinished_requests():
-            budget = budgets[min(step, len(budgets) - 1)]
-            with replaced_attributes(scheduler, max_num_scheduled_tokens=budget):
-                outputs += [output for output in engine.step() if output.finished]
+            outputs += _step(llm, budgets[min(step, len(budgets) - 1)])
         elif all(each.arrival <= step for each in waiting):
             break
         if plan.squeezes_cache:

@@ -4,7 +4,7 @@ This needs no reference. Lockstep has shown that each variant is right up to rou
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -64,32 +64,23 @@ def _with_kernels(finding: Finding, site: Site) -> Finding:
     return replace(finding, remarks=(remark,)) if kernels and finding.stage == "output" else finding
 
 
-@dataclass(frozen=True)
-class Determinism:
-    findings: Sequence[Finding]  # in the order of the forward pass
+def compare_variants(sites: Sequence[Site], lockstep: Sequence[Finding]) -> Iterator[Finding]:
+    """In the order of the forward pass. Lockstep's findings say which op is before each site."""
+    ops = {(each.site, each.part): each.op for each in lockstep if each.stage == "input"}
+    pairs = _pairs(sites[0].run)
+    for site in sites:
+        if site.calls and site.has_token_rows and not list(site.check_calls()):
+            for each in _compare(site, pairs):
+                op = ops.get((each.site, each.part), "") if each.stage == "input" else ""
+                yield replace(each if each.ok else _with_kernels(each, site), op=op)
 
-    @classmethod
-    def of(cls, sites: Sequence[Site], lockstep: Sequence[Finding]) -> "Determinism":
-        """Lockstep's findings say which op comes before each site."""
-        ops = {(each.site, each.part): each.op for each in lockstep if each.stage == "input"}
-        pairs = _pairs(sites[0].run)
-        found = (
-            each if each.ok else _with_kernels(each, site)
-            for site in sites
-            if site.calls and site.has_token_rows and not list(site.check_calls())
-            for each in _compare(site, pairs)
-        )
-        return cls(
-            [
-                replace(x, op=ops.get((x.site, x.part), "")) if x.stage == "input" else x
-                for x in found
-            ]
-        )
 
-    def __str__(self) -> str:
-        if not (first := next((each for each in self.findings if not each.ok), None)):
-            count = len({each.site for each in self.findings})
-            return f"each request had the same bits in every batch, at all {count} sites"
-        tokens = f"{first.distance.error:.0f} tokens had {first.measure}"
-        line = f"the first op whose result depends on its batch is {first.place}, where {tokens}"
-        return ". ".join([line, *first.remarks])
+def describe_determinism(findings: Sequence[Finding], largest_step: int) -> str:
+    if not (first := next((each for each in findings if not each.ok), None)):
+        count, steps = len({each.site for each in findings}), f"of up to {largest_step:,} tokens"
+        return f"the batch changed no bit of a request at any of {count} sites, in steps {steps}"
+    count = int(first.distance.error)
+    tokens = f"{count} token{'s' * (count != 1)} had {first.measure}"
+    tokens += ", in the compiled engine without the recorder" * first.unrecorded
+    line = f"the first op whose result depends on its batch is {first.place}, where {tokens}"
+    return ". ".join([line, *first.remarks])

@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..numerics.invariance import in_equal_batches
 
 # torch computes these with vector instructions, but a tensor's last values with other code. Which
 # values those are depends on the batch.
-_ELEMENTWISE = "silu", "gelu", "sigmoid", "tanh", "erf", "softplus", "mish", "exp"
+_ELEMENTWISE = {
+    *(functional.silu, functional.gelu, functional.softplus, functional.mish),
+    *(torch.sigmoid, torch.tanh, torch.erf, torch.exp),
+    *(Tensor.sigmoid, Tensor.tanh, Tensor.erf, Tensor.exp),
+}
 
 
 class BatchInvariantMode(TorchFunctionMode):
@@ -27,8 +31,9 @@ class BatchInvariantMode(TorchFunctionMode):
             result: Tensor = func(rows, *args[1:], **kwargs or {})
             return result
 
-        is_elementwise = getattr(func, "__name__", "") in _ELEMENTWISE
-        if not (func is linear or is_elementwise) or args[0].ndim < 2 or not args[0].numel():
+        is_elementwise = func in _ELEMENTWISE
+        is_by_rows = (func is functional.linear or is_elementwise) and args and args[0].ndim > 1
+        if not (is_by_rows and args[0].numel()):
             return func(*args, **kwargs or {})
         rows = args[0].flatten(0, -2)
         result = torch.stack([*map(on, rows)]) if is_elementwise else in_equal_batches(on, rows)

@@ -15,7 +15,7 @@ from ..engines.job import Job
 from ..engines.pool import Engines
 from ..lockstep.compare import find_sites, lockstep
 from ..lockstep.findings import Finding
-from ..lockstep.invariance import Determinism
+from ..lockstep.invariance import compare_variants, describe_determinism
 from ..lockstep.recordings.engine_run import EngineRun
 from ..lockstep.recordings.images import with_image
 from ..lockstep.recordings.requests import Request, random_requests
@@ -74,7 +74,7 @@ class _Comparer:
         self.findings: list[Finding] = []
         self.runs: dict[str, EngineRun] = {}
         self.coverage: dict[str, Coverage] = {}
-        self.determinism: Determinism | None = None
+        self.variants: list[Finding] = []  # These fail only under batch invariance.
         self._saved: set[tuple[str, str]] = set()
 
     def _with_file(self, finding: Finding, facts: EngineFacts) -> Finding:
@@ -101,10 +101,10 @@ class _Comparer:
         findings = lockstep(self.reference, run, self._device, only_logits=only_logits, track=track)
         if run.workload == INVARIANT and not any(x.stage == "call" for x in findings):
             kinds = UNRECORDED_SITE_KINDS if only_logits else SITE_KINDS
-            found = Determinism.of(find_sites(self.reference, run, self._device, kinds), findings)
-            self.determinism = self.determinism or found
-            if facts.batch_invariant:
-                findings += [replace(each, unrecorded=only_logits) for each in found.findings]
+            sites = find_sites(self.reference, run, self._device, kinds)
+            found = [replace(x, unrecorded=only_logits) for x in compare_variants(sites, findings)]
+            self.variants += found
+            findings += found if facts.batch_invariant else []
         first = next((each for each in findings if not each.ok), None)
         self.findings += [self._with_file(x, facts) if x is first else x for x in findings]
 
@@ -182,11 +182,10 @@ def run_lockstep(engines: Engines, reference: Reference, setup: Setup) -> Lockst
     # Speculation may have run on an engine of its own, whose limits are not the user's.
     runs = [run for name, run in comparer.runs.items() if name in first.workloads]
     about = {"Limits reached": Reached.by(runs).describe(facts)}
-    if comparer.determinism:
-        asked = f", under {VARIABLE}=1" * facts.batch_invariant
-        about[f"Determinism{asked}"] = str(
-            Determinism([renumbered(x, setup.blocks) for x in comparer.determinism.findings])
-        )
+    if comparer.variants and coverage[INVARIANT].reached:
+        variants = [renumbered(each, setup.blocks) for each in comparer.variants]
+        name = "Determinism" + f", under {VARIABLE}=1" * facts.batch_invariant
+        about[name] = describe_determinism(variants, max(comparer.runs[INVARIANT].step_sizes))
     outcome = LockstepRun(engine, comparer.reference, comparer.runs, coverage, comparer.findings)
     return replace(outcome, blocks=setup.blocks, about_engine=about)
 

@@ -18,7 +18,7 @@ from tests.lockstep.test_ops import SMOL
 
 INVARIANT = {"VLLM_BATCH_INVARIANT": "1"}
 PLANTED = {"worker_extension_cls": "tests.support.faults.KernelSplitsLargeBatches"}
-SAME = "each request had the same bits in every batch"
+SAME = "the batch changed no bit of a request"
 
 
 def report_of(engines, folder, environment=INVARIANT, tp=1, **arguments):
@@ -87,6 +87,13 @@ def test_a_trained_model(engines, tmp_path, scheme):
     assert main(["quantize", SMOL, f"--scheme={scheme}", "-o", str(tmp_path / "out")]) == 0
     check_invariant(report_of(engines, tmp_path / "out"))
     check_planted(report_of(engines, tmp_path / "out", **PLANTED))
+
+
+def test_with_no_other_batch_the_verdict_says_nothing_of_determinism(engines, weight_only):
+    plain = {"max_num_seqs": 1, "enable_chunked_prefill": False, "enable_prefix_caching": False}
+    report = report_of(engines, weight_only, {}, **plain)
+    assert "Determinism" not in report.setting
+    assert not report.compared
 
 
 def test_a_scale_that_spans_the_batch_is_refused(engines, tmp_path):

@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from brevitas_vllm.checkpoint.opening import open_checkpoint
+from brevitas_vllm.engines import driver
 from brevitas_vllm.lockstep.draws import SeveralSamples, scores_of
 from brevitas_vllm.lockstep.recordings.requests import Sampling
 from brevitas_vllm.lockstep.workloads.limits import Reached
@@ -157,3 +159,31 @@ def test_a_prompts_log_probabilities_are_held_to_their_logits(runs, change, meas
 def test_an_answer_may_not_end_early_unless_it_was_aborted(runs):
     measures = failed_measures(runs["reused"], lambda x: replace(x, max_tokens=x.max_tokens + 1))
     assert measures == {"answers that end at the wrong token"}
+
+
+def test_an_answer_crosses_a_cache_block_that_is_longer_than_itself():
+    first = plan("decoded", block_size=528).requests[0]
+    assert len(first.tokens) < 528 < len(first.tokens) + first.max_tokens
+
+
+def test_a_step_has_room_for_a_chunk_of_a_scan_that_needs_aligned_ones():
+    scheduler = SimpleNamespace(
+        prefill_chunk_alignment=64, running=[1, 2], max_num_scheduled_tokens=0
+    )
+    core = SimpleNamespace(engine_core=SimpleNamespace(scheduler=scheduler))
+    budgets = []
+    engine = SimpleNamespace(
+        engine_core=core, step=lambda: budgets.append(scheduler.max_num_scheduled_tokens) or []
+    )
+    for tokens in 16, 700:
+        driver._step(SimpleNamespace(llm_engine=engine), tokens)
+    assert budgets == [66, 700]
+
+
+@pytest.mark.full
+def test_a_pipeline_gets_a_full_step_and_runs_a_request_alone(engines, exported):
+    arguments = {"pipeline_parallel_size": 2, "max_num_batched_tokens": 8192}
+    report = outcome_of(engines, exported, ["full", "reused", "invariant"], **arguments).report()
+    assert report, str(report)
+    assert report.compared == ["full", "reused", "invariant"]
+    assert not report.coverage["full"].gaps

@@ -2,7 +2,7 @@ import pytest
 
 from brevitas_vllm_conformance.cases import cases_for
 from mutants.__main__ import shard_of
-from mutants.limits import VERIFY
+from mutants.limits import VERIFIED
 from mutants.table import MUTANTS
 
 
@@ -10,7 +10,7 @@ from mutants.table import MUTANTS
 def test_each_mutant_still_fits_the_source_and_the_default_suite(name):
     mutant = MUTANTS[name]
     compile(mutant.mutated(), mutant.file, "exec")
-    assert mutant.case in (*map(str, cases_for(full=False)), VERIFY)
+    assert mutant.case in (*map(str, cases_for(full=False)), *VERIFIED)
 
 
 def test_the_shards_have_each_mutant_once():

@@ -26,13 +26,12 @@ from ..reference_pass import ReferencePass
 from ..references.precise import ops_behind, outside_precise_mode, set_ops_behind
 from ..references.reference import Reference
 from ..references.runner import ReferenceRunner
+from ..workloads.base import EVERY_QUERY_UP_TO, FAR_QUERY_STRIDE
 from .base import ExpectedAt, Site
 
 _PARTS = {"queries": "query", "keys": "key", "values": "value"}
 _STEP_OF_SCALE, _ROWS_FOR_A_LAYOUT = 2.0**-7, 256
-# Attention's cost grows with the square of the length, so a longer sequence has only some queries
-# compared. The stride is a prime below 16, so it meets every tile, and every place in one.
-_EVERY_QUERY_UP_TO, _FAR_QUERY_STRIDE, _QUERIES_PER_TILE = 2304, 13, 128
+_QUERIES_PER_TILE = 128
 _SAME_COLUMN = 0.99  # the least cosine between a column of the engine's and the reference's
 
 
@@ -184,7 +183,7 @@ class AttentionSite(Site):
         """The positions that are compared in a sequence that is too long to compare them all."""
         positions, steps = torch.arange(len(rows)), self.run.step_of[rows]
         at_an_end = (steps != steps.roll(1)) | (steps != steps.roll(-1))
-        chosen = at_an_end | (positions % _FAR_QUERY_STRIDE == 0)
+        chosen = at_an_end | (positions % FAR_QUERY_STRIDE == 0)
         return positions[chosen | self.run.is_kept[rows] if self.run.sampling else chosen]
 
     def _engine_output(self, rows: Tensor, output: Tensor) -> Tensor:
@@ -207,7 +206,7 @@ class AttentionSite(Site):
 
         # Quantized operands have sites of their own inside `attend`, and those need every row.
         is_quantized, rows = hasattr(module, "brevitas_attention"), reference.batch.rows
-        is_far = query.shape[2] > _EVERY_QUERY_UP_TO and len(args) == 4 and not is_quantized
+        is_far = query.shape[2] > EVERY_QUERY_UP_TO and len(args) == 4 and not is_quantized
         among = outside_precise_mode(self._far_queries)(rows) if is_far else slice(None)
 
         def attended(query: Tensor) -> Tensor:

@@ -8,6 +8,9 @@ from typing import Any
 from ..recordings.requests import Request
 
 CPU_POSITIONS = 1 << 14
+# Attention's cost grows with the square of the length, so a longer sequence has only some queries
+# compared. The stride is a prime below 16, so it meets every tile, and every place in one.
+EVERY_QUERY_UP_TO, FAR_QUERY_STRIDE = 2304, 13
 _LONG = 2100
 # The reference attends on the CPU, which takes too long far beyond this.
 _FARTHEST_LIMIT = 8192
@@ -60,6 +63,8 @@ class EngineFacts:
     positions: int = CPU_POSITIONS
     # The `max_model_len` that `vllm serve` would have, if we gave the engine another.
     served_model_len: int | None = None
+    # The `gpu_memory_utilization`, if we chose it. `vllm serve` may then have a larger cache.
+    memory_share: float | None = None
 
     @property
     def longest_request(self) -> int:

@@ -8,7 +8,11 @@ from .base import Coverage, EngineFacts, Plan, Prompts, fitted, uneven_lengths
 
 ALONE, IN_A_CROWD = "alone", "in a crowd"
 IN_CHUNKS, FROM_THE_CACHE = "in other chunks", "from the prefix cache"
-_ANSWER, _CROWD, _CROWD_TOKENS = 4, 70, 300
+_ANSWER, _CROWD, _CROWD_TOKENS = 4, 70, 400
+# Attention may split the keys of a request that is this long.
+_LONG_PROMPT = 299
+# A pipeline takes several steps for each token, and a step with nothing to run costs nothing.
+_STEPS_PER_VARIANT = 16 * _ANSWER
 # The tokens of each step, while a request runs in other chunks.
 _CHUNKS = 7, 1, 2, 19, 33
 
@@ -26,13 +30,14 @@ def invariant(prompts: Prompts, facts: EngineFacts) -> Plan | str:
         """Only requests with the same salt share cache blocks."""
         own = {"variant": variant, "cache_salt": salt or variant, "arrival": len(budgets)}
         requests.extend(replace(each, **own) for each in together)  # type: ignore[arg-type]
-        budgets.extend([*steps, *[whole] * (_ANSWER + 1)])
+        budgets.extend([*steps, *[whole] * _STEPS_PER_VARIANT])
 
-    probes = [probe(max(facts.block_size, 32) + 11), probe(3)]
+    probes = [probe(max(facts.block_size + 11, _LONG_PROMPT)), probe(3)]
     for each in probes:
         add([each], ALONE, [whole])
     count = max(1, min(_CROWD, facts.max_num_seqs - len(probes)))
-    lengths = uneven_lengths(_CROWD_TOKENS, count, prompts, max(1, facts.max_model_len - _ANSWER))
+    tokens = max(_CROWD_TOKENS, facts.largest_graph)
+    lengths = uneven_lengths(tokens, count, prompts, max(1, facts.max_model_len - _ANSWER))
     # The crowd shrinks with each step, so each decoded token is in a batch of another size.
     crowd = [
         Request(prompts.tokens(length), None, _ANSWER - (at % 8).bit_length(), arrival=len(budgets))
@@ -59,6 +64,8 @@ def invariant_coverage(run: EngineRun, facts: EngineFacts) -> Coverage:
         IN_CHUNKS: any(x.variant == IN_CHUNKS and 0 < y.start < len(x.tokens) for x, y, _ in ran),
         FROM_THE_CACHE: FROM_THE_CACHE in firsts and firsts[FROM_THE_CACHE].start > 0,
     }
+    if any(x.variant == ALONE and count > 1 for x, _, count in ran):
+        return Coverage(False, "its requests did not run alone")
     summary = ", ".join(["the same requests alone", *(name for name in done if done[name])])
     gaps = [f"none ran {name}" for name in done if not done[name]]
     return Coverage(any(done.values()), summary, gaps)

@@ -32,12 +32,14 @@ def decoded(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     # One answer crosses the nearest sliding window or other limit that the others do not.
     reach = min(facts.max_model_len, long_length(facts.limits))
     ahead = (n - count // 2 for n in facts.limits.values() if count < n <= reach - count // 2)
+    # A recurrent model's cache blocks can be longer than an answer.
+    before_an_edge = max(5, min(facts.block_size - count // 2, facts.max_model_len - count))
     # Few tokens and a penalty for each use make the choice depend on the whole answer.
     counted = Sampling(
         frequency_penalty=0.5, allowed_token_ids=words_without_eos(prompts, facts, 4)
     )
     requests = [
-        Request(prompts.tokens(5), max_tokens=count, sampling=counted),
+        Request(prompts.tokens(before_an_edge), max_tokens=count, sampling=counted),
         Request(
             prompts.tokens(min(ahead, default=8)),
             max_tokens=count,
@@ -57,6 +59,7 @@ def decoded_coverage(run: EngineRun, facts: EngineFacts) -> Coverage:
     summary = f"answers of {count} tokens, which added {blocks} cache blocks"
     summary += "".join(f", across {name}" for name in crossed)
     gaps = [f"it was shrunk to fit max_model_len {facts.max_model_len}"] * (count < LONG_ANSWER)
+    gaps += ["no answer crossed the end of a cache block"] * (not blocks)
     return Coverage(count >= min(LONG_ANSWER, facts.max_model_len - 8), summary, gaps)
 
 

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 
 from ..recordings.engine_run import EngineRun
 from ..recordings.requests import Request
-from .base import Coverage, EngineFacts, Plan, Prompts, fitted, uneven_lengths
+from .base import (
+    EVERY_QUERY_UP_TO,
+    FAR_QUERY_STRIDE,
+    Coverage,
+    EngineFacts,
+    Plan,
+    Prompts,
+    fitted,
+    uneven_lengths,
+)
 
 _NEW_TOKENS = 8
 
@@ -81,6 +90,8 @@ class Reached:
 
     def describe(self, facts: EngineFacts) -> str:
         parts = [f"{name} {own:,} of {most:,}" for name, (own, most) in self.pairs(facts).items()]
+        if facts.memory_share:
+            parts[-1] += f", in the {facts.memory_share:.0%} of the memory that the engine got"
         if graph := facts.largest_graph:
             sizes = " and ".join(f"{size:,}" for size in self._around_the_graph(graph))
             parts.append(f"steps of {sizes} tokens, where the largest CUDA graph has {graph:,}")
@@ -95,6 +106,8 @@ def _gaps(reached: Reached, facts: EngineFacts, *names: str) -> list[str]:
 def longest_coverage(run: EngineRun, facts: EngineFacts) -> Coverage:
     reached = Reached.by([run])
     summary = f"a request of {reached.length:,} tokens, in steps of up to {max(run.step_sizes):,}"
+    if reached.length > EVERY_QUERY_UP_TO:
+        summary += f", with attention compared for one query in {FAR_QUERY_STRIDE}"
     gaps = [f"{gap}; --positions goes further" for gap in _gaps(reached, facts, "max_model_len")]
     return Coverage(reached.length >= facts.longest_request, summary, gaps)
 

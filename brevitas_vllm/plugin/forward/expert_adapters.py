@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ...numerics.invariance import served_linear
+
 
 class ExpertAdapters(nn.Module):
     """The adapters of one of the experts' two matmuls: gate and up, or down."""
@@ -33,8 +35,8 @@ class ExpertAdapters(nn.Module):
             # A row gets exact zeros from every slot and expert but its own, so those do not round.
             update = x.new_zeros(len(x), lora_b.shape[2], dtype=lora_b.dtype)
             for slot, (a, b) in enumerate(zip(lora_a[:, among], lora_b[:, among], strict=True)):
-                hidden = torch.einsum("ti,eri->ter", x.to(a.dtype), a)
+                hidden = served_linear(x.to(a.dtype), a.flatten(0, 1)).unflatten(1, a.shape[:2])
                 hidden = hidden.where(((slots == slot) & is_chosen)[..., None], 0)
-                update += torch.einsum("ter,eor->to", hidden, b)
+                update += served_linear(hidden.flatten(1), b.transpose(0, 1).flatten(1))
             updates.append(update)
         return output + torch.cat(updates, dim=1).to(output.dtype)

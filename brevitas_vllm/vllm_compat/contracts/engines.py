@@ -5,6 +5,7 @@ from .declaring import ATTENTION, LAYERS, MOE, Table
 
 _ENGINE = "vllm.v1.engine.llm_engine:LLMEngine"
 _BLOCKS = "vllm.v1.core.block_pool:BlockPool"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _OUTPUT = "vllm.v1.core.sched.output"
 _RUNNER = f"{MOE}.runner.moe_runner:MoERunner"
 
@@ -57,10 +58,12 @@ _engines.attributes("vllm:LLM", "llm_engine")
 _engines.attributes(_ENGINE, "engine_core")
 _engines.attributes("vllm.v1.engine.core_client:EngineCoreClient", "shutdown")
 _engines.attributes(
-    "vllm.v1.core.sched.scheduler:Scheduler",
+    _SCHEDULER,
     "max_num_scheduled_tokens block_size running requests kv_cache_manager "
     "need_mamba_block_aligned_split",
 )
+_engines.attribute(f"{_SCHEDULER}.pp_microbatch_cap", releases=">=0.35")
+_engines.attribute(f"{_SCHEDULER}.prefill_chunk_alignment", releases=">=0.36")
 _engines.attributes("vllm.v1.core.kv_cache_manager:KVCacheManager", "block_pool")
 _engines.attributes("vllm.v1.request:Request", "num_preemptions num_output_tokens output_token_ids")
 _engines.attributes(
