@@ -110,6 +110,8 @@ class PretrainedModel:
                 dtype=dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
+                # On a GPU, transformers would download kernels to run in place of its own code.
+                use_kernels=False,
                 **self._options,
                 **on_disk,
             )
