@@ -125,7 +125,7 @@ class OutputBound:
     ) -> dict[str, Distance]:
         """Compare `actual` with the given outputs of `expected`, both [tokens, outputs]."""
         if isinstance(outputs, Tensor) and torch.equal(
-            outputs.long(), torch.arange(expected.shape[1])
+            outputs.long(), torch.arange(expected.shape[1], device=outputs.device)
         ):
             outputs = slice(None)
         expected = expected.detach().to(self.typical)[:, outputs]
@@ -142,7 +142,13 @@ def _split(matrix: Tensor, ranks: int) -> list[Tensor]:
     return [matrix[:, shard.columns] for shard in Shard(matrix.shape[1], 0, ranks).of_all_ranks()]
 
 
-def _by_tiles(x: Tensor, weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The fastest with float32's range. A CPU without bfloat16 multiplies it eight times slower."""
+    is_native = not x.is_cpu or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return x.dtype if x.dtype == torch.bfloat16 and is_native else torch.float32
+
+
+def by_tiles(x: Tensor, weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """`x @ change(weight).T` in the dtype of `x`, with no copy of the whole weight."""
     tiles = weight.detach().split(_WEIGHTS_PER_TILE // weight.shape[1] + 1)
     return torch.cat([x @ change(tile.to(x)).T for tile in tiles], dim=1)
@@ -171,16 +177,16 @@ def output_bound(
     # A bound needs few digits, and a large layer's would take longer in float64 than serving it.
     is_narrow = weight.numel() > _LARGE_WEIGHT and x.itemsize == 2
     dtype = torch.float32 if is_narrow else torch.float64
-    x = (x.detach() if x.dtype == torch.bfloat16 else x.float()) if is_narrow else _exact(x)
+    x = x.detach().to(matmul_dtype(x)) if is_narrow else _exact(x)
 
     def times(rows: Tensor, matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-        return _by_tiles(rows, matrix, change).to("cpu", dtype)
+        return by_tiles(rows, matrix, change).to("cpu", dtype)
 
     def size(values: Tensor) -> Tensor:
         """Below the smallest normal number, a rounding error stops shrinking with the value."""
         return values.abs().clamp_min_(tiny)
 
-    offset = torch.zeros(len(weight), dtype=dtype) if bias is None else _exact(bias).to(dtype)
+    offset = _exact(weight.new_zeros(len(weight)) if bias is None else bias).to(dtype)
     if output is not None and is_narrow and ranks == 1:
         partials = [output.detach().to("cpu", dtype) - offset]
     else:

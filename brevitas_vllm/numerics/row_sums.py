@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .bounds import Distance, closest, unit_roundoff
+from .bounds import Distance, by_tiles, closest, matmul_dtype, unit_roundoff
 from .linear import Evaluation
 
 ROWS_PER_SUM = 32
@@ -50,7 +50,9 @@ def row_sums(operand: Tensor, unquantized: Tensor, output: Tensor) -> RowSums:
 
 
 def _times(x: Tensor, weight: Tensor) -> Tensor:
-    """`x` goes in as two terms of the weight's dtype, so that the weight need not be widened."""
+    if matmul_dtype(weight) == torch.float32:
+        return by_tiles(x.to(weight.device), weight, lambda tile: tile).cpu()
+    # `x` goes in as two terms of the weight's dtype, so that the weight need not be widened.
     high = x.to(weight)
     terms = linear(torch.cat([high, (x.to(weight.device) - high).to(weight)]), weight)
     return terms.float().cpu().view(2, len(x), -1).sum(0)

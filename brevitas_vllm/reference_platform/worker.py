@@ -55,8 +55,11 @@ class ReferenceWorker(CPUWorker):
             self.model_runner: Any = runner(self.vllm_config, torch.device("cpu"))
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        threads = torch.get_num_threads()
         with naming_missing_kernels():
             super().load_model(*args, **kwargs)
+        # vLLM leaves a worker one thread once it has loaded, since it expects a GPU to compute.
+        torch.set_num_threads(threads)
         if missing := recurrent.lacking_layers(self.get_model()):
             raise lacks(missing)
         if wants_invariance() and (missing := self._not_invariant()):

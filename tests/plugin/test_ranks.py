@@ -8,6 +8,7 @@ import torch
 
 from brevitas_vllm import export
 from brevitas_vllm.engines.job import Job
+from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.scripts import CACHE, answer, exported_model, failures_after, with_attention
 
@@ -112,3 +113,21 @@ def test_a_cache_that_fails_its_probe_on_one_rank_is_used_on_none(engines, root,
 def test_experts_that_one_rank_cannot_group_are_grouped_on_none(engines, mixtral):
     arguments = {"worker_extension_cls": "tests.support.disagreeing_ranks.InGroupingExperts"}
     assert failures_after(engines, mixtral, tp=2, engine_args=arguments) == []
+
+
+def _threads(llm):
+    answer(llm)
+    return llm.collective_rpc(_threads_of_worker)
+
+
+def _threads_of_worker(_):
+    return torch.get_num_threads()
+
+
+@pytest.mark.full
+def test_a_worker_of_the_reference_platform_keeps_its_threads(mixtral):
+    # This is how vLLM passes on its own choice, on a machine with two cores for each rank.
+    as_chosen = {"OMP_NUM_THREADS": "2", "VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"}
+    with Engines(environment=as_chosen) as engines:
+        job = Job(str(mixtral.folder), "auto", 1, {}, CACHE, script=_threads)
+        assert engines.run(job).script_result == [2]

@@ -14,8 +14,16 @@ from ...utils.nested import map_tensors
 
 
 def take_rows(call: Any, index: Tensor | slice) -> Any:
+    """An `index` is in ascending order."""
     count = len(call.output)
-    return map_tensors(lambda x: x.expand(count, *x.shape[1:])[index] if x.ndim > 1 else x, call)
+    is_all = isinstance(index, Tensor) and len(index) == count
+
+    def take(x: Tensor) -> Tensor:
+        if x.ndim < 2 or (is_all and len(x) == count):
+            return x
+        return x.expand(count, *x.shape[1:])[index]
+
+    return map_tensors(take, call)
 
 
 def join_rows(calls: Sequence[Any]) -> Any:

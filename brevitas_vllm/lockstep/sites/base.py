@@ -120,8 +120,11 @@ class Site(ABC):
         distinct, order = rows.unique(return_inverse=True)
         steps, counts = self.run.step_of[distinct].unique_consecutive(return_counts=True)
         indices = zip(steps.tolist(), index_of[distinct].split(counts.tolist()), strict=True)
-        pieces = [tensors[step].index_select(0, own) for step, own in indices]
-        joined = pieces[0] if len(pieces) == 1 else torch.cat([tensors[min(tensors)][:0], *pieces])
+        pieces = [
+            tensors[step] if len(own) == len(tensors[step]) else tensors[step].index_select(0, own)
+            for step, own in indices
+        ]
+        joined = torch.cat([tensors[min(tensors)][:0], *pieces])
         return joined if torch.equal(distinct, rows) else joined.index_select(0, order)
 
     def gather(self, rows: Tensor, rank: int, tensor_of: Callable[[Any], Tensor]) -> Tensor:
