@@ -11,10 +11,11 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import conftest, history, machine
-from benchmarks.gpu import descend
 from benchmarks.history import HistoryError, Run, Timing
 from benchmarks.options import HISTORY
 from benchmarks.plot import plot
+from benchmarks.tuning import candidates, fastest
+from brevitas_vllm.kernels.gpu.tiles import Tile
 from tests.support import ROOT
 
 CASE = "kernel[w8a8-o-cpu_w8a8-1]"
@@ -129,10 +130,8 @@ def test_only_a_whole_run_that_passed_is_saved(tmp_path, slower, deselected, sta
     assert history.runs_on("zen", tmp_path) == ([state.run] if saved else [])
 
 
-def test_tuning_descends_to_the_cheapest_tile():
-    goal = 64, 128, 64, 8, 4
-
-    def cost(tile):
-        return 1 + sum(abs(a - b) / b for a, b in zip(tile, goal, strict=True))
-
-    assert descend((16, 32, 256, 4, 3), cost) == goal
+def test_tuning_keeps_the_tile_in_use_unless_another_is_clearly_faster():
+    current, other, third = list(candidates("decode", 0, Tile(16, 64, 256, 4, 4, 1)))[:3]
+    assert fastest({current: [1, 100], other: [0.99, 99]}, current) == current
+    assert fastest({current: [1, 100], other: [0.5, 110], third: [1, 80]}, current) == other
+    assert fastest({other: [5, 500]}, current) == other

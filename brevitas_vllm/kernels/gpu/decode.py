@@ -102,7 +102,7 @@ class TritonDecode(TritonMatmul):
     """Decodes any format of up to 8 bits in registers, and multiplies the input's values."""
 
     name = "triton_decode"
-    program = "decode_matmul"
+    program, table = "decode_matmul", "decode"
     body: Tensor | None
     tail: Tensor | None
     groups: Tensor

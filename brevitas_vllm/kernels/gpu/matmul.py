@@ -1,5 +1,6 @@
 """What the Triton matmul kernels share: the grid, the split of the columns, and the routing."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +18,7 @@ _ROWS_PER_COUNTER = 32
 
 class TritonMatmul(GroupedKernel):
     program: ClassVar[str]
+    table: str  # of tiles
     counters: Tensor
 
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
@@ -34,9 +36,9 @@ class TritonMatmul(GroupedKernel):
 
     def _tile(self, tokens: int, routing: Routing | None, *operands: int) -> tiles.Tile:
         """`operands` are the last arguments of `tiles.fitted`."""
-        tile = tiles.tile_for(self.program, routing.block if routing else tokens, self._gpu)
+        tile = tiles.tile_for(self.table, routing.block if routing else tokens, self._gpu)
         if routing and tile.block_tokens > routing.block:
-            tile = tiles.Tile(**vars(tile) | {"block_tokens": routing.block})
+            tile = replace(tile, block_tokens=routing.block)
         return tiles.fitted(tile, self._gpu, *operands)
 
     def _launch(
@@ -81,5 +83,6 @@ class TritonMatmul(GroupedKernel):
             "top_k": tokens // len(x),
             "trips_per_split": each,
         }
-        gpu.launch(self.program, (count, splits), shared | vars(tile) | arguments)
+        sizes = {name: size for name, size in vars(tile).items() if name != "programs_per_sm"}
+        gpu.launch(self.program, (count, splits), shared | sizes | arguments)
         return out

@@ -26,6 +26,7 @@ class TritonScaled(TritonMatmul):
         assert input_spec is not None
         self._input_element = input_spec.element
         codes, scale, nearest, rest, row_sums = byte_weight(weight), weight.scale, None, None, None
+        self.table = "fp8" if codes.is_floating_point() else "int8"
         if codes.is_floating_point() and self._gpu.fp8 == torch.float8_e4m3fnuz:
             # There, the same bits are half the number on each side, and negative zero's are NaN.
             codes = weight.packed.masked_fill(weight.packed == 0x80, 0).view(self._gpu.fp8)

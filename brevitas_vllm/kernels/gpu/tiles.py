@@ -11,8 +11,6 @@ import torch
 from ..base import size_class
 
 TUNED = Path(__file__).with_name("tuned.json")
-# If the tiles give each SM fewer warps than this, their columns are split among more programs.
-_WARPS_PER_SM = 8
 # The program that finishes a tile reads each split's sums, which soon costs more than it gains.
 _MOST_SPLITS = 16
 
@@ -24,29 +22,39 @@ class Tile:
     block_columns: int
     num_warps: int
     num_stages: int
+    # A small layer's columns are split, until there are up to this many programs for each SM.
+    programs_per_sm: int
 
 
-# A tile for each size class.
+# For the products of int8 codes, of FP8 codes and of decoded weights, a tile for each size class.
 _Tiles = dict[str, list[tuple[int, ...]]]
+
+
+def _untuned(scaled: list[tuple[int, ...]], decode: list[tuple[int, ...]]) -> _Tiles:
+    return {"int8": scaled, "fp8": scaled, "decode": decode}
+
+
 DEFAULTS: dict[str, _Tiles] = {
-    "sm_80": {
-        "scaled_matmul": [(16, 64, 256, 4, 4), (64, 64, 128, 4, 4), (128, 128, 128, 8, 3)],
-        "decode_matmul": [(16, 64, 256, 4, 4), (64, 256, 128, 8, 3), (64, 256, 128, 8, 3)],
-    },
+    "sm_80": _untuned(
+        [(16, 64, 256, 4, 4, 2), (64, 64, 128, 4, 4, 2), (128, 128, 128, 8, 3, 1)],
+        [(16, 64, 256, 4, 4, 3), (64, 256, 128, 8, 3, 1), (64, 256, 128, 8, 3, 1)],
+    ),
+    # These were tuned on an H100.
     "sm_90": {
-        "scaled_matmul": [(16, 64, 256, 4, 4), (64, 64, 256, 4, 4), (128, 128, 128, 8, 4)],
-        "decode_matmul": [(16, 64, 256, 4, 4), (64, 128, 256, 8, 3), (128, 256, 128, 8, 3)],
+        "int8": [(16, 64, 256, 4, 4, 1), (32, 64, 256, 4, 4, 2), (128, 128, 128, 4, 3, 1)],
+        "fp8": [(16, 64, 256, 4, 4, 1), (32, 64, 256, 4, 4, 2), (128, 256, 128, 8, 3, 1)],
+        "decode": [(16, 64, 256, 2, 3, 2), (64, 128, 256, 8, 3, 1), (128, 128, 128, 8, 3, 1)],
     },
     # With two warps, `decode_matmul` gets `mma.sync`. With more it would get `tcgen05`, for which
     # Triton gives each slab's product its own accumulator, and runs out of tensor memory.
-    "sm_100": {
-        "scaled_matmul": [(16, 64, 256, 4, 4), (64, 64, 256, 4, 4), (128, 128, 128, 8, 4)],
-        "decode_matmul": [(16, 64, 256, 2, 4), (64, 64, 128, 2, 3), (64, 64, 128, 2, 3)],
-    },
-    "gfx942": {
-        "scaled_matmul": [(16, 64, 256, 4, 3), (64, 64, 128, 4, 3), (128, 128, 64, 4, 3)],
-        "decode_matmul": [(16, 64, 256, 2, 2), (64, 256, 128, 4, 2), (64, 256, 128, 4, 2)],
-    },
+    "sm_100": _untuned(
+        [(16, 64, 256, 4, 4, 2), (64, 64, 256, 4, 4, 2), (128, 128, 128, 8, 4, 1)],
+        [(16, 64, 256, 2, 4, 4), (64, 64, 128, 2, 3, 4), (64, 64, 128, 2, 3, 4)],
+    ),
+    "gfx942": _untuned(
+        [(16, 64, 256, 4, 3, 2), (64, 64, 128, 4, 3, 2), (128, 128, 64, 4, 3, 2)],
+        [(16, 64, 256, 2, 2, 4), (64, 256, 128, 4, 2, 2), (64, 256, 128, 4, 2, 2)],
+    ),
 }
 
 
@@ -84,11 +92,11 @@ def gpu_of(device: torch.device) -> Gpu:
 @cache
 def tiles_of(gpu: Gpu) -> dict[str, list[Tile]]:
     tiles = DEFAULTS[gpu.architecture] | json.loads(TUNED.read_bytes()).get(gpu.name, {})
-    return {program: [Tile(*tile) for tile in own] for program, own in tiles.items()}
+    return {table: [Tile(*tile) for tile in own] for table, own in tiles.items()}
 
 
-def tile_for(program: str, tokens: int, gpu: Gpu) -> Tile:
-    return tiles_of(gpu)[program][size_class(tokens)]
+def tile_for(table: str, tokens: int, gpu: Gpu) -> Tile:
+    return tiles_of(gpu)[table][size_class(tokens)]
 
 
 @cache
@@ -118,5 +126,5 @@ def fitted(tile: Tile, gpu: Gpu, input_bits: int, weight_bits: int, fewest_colum
 
 def trips_per_split(tile: Tile, count: int, trips: int, gpu: Gpu) -> int:
     """How many trips of its loop each program takes, for `count` such tiles."""
-    wanted = -(-_WARPS_PER_SM * gpu.sm_count // (count * tile.num_warps))
-    return max(trips // wanted, -(-trips // _MOST_SPLITS), 1)
+    splits = min(max(tile.programs_per_sm * gpu.sm_count // count, 1), _MOST_SPLITS)
+    return -(-trips // splits)

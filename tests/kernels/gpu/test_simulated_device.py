@@ -18,6 +18,8 @@ from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.live.layers import export_layer
 from brevitas_vllm.exporting.live.quant_model import QuantModule
 from brevitas_vllm.kernels.gpu import launch
+from brevitas_vllm.kernels.gpu.decode import TritonDecode
+from brevitas_vllm.kernels.probe import matmul_fault
 from brevitas_vllm.models.offloading import compute_on
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.plugin.forward.grouped_experts import group_experts
@@ -28,6 +30,7 @@ from brevitas_vllm_conformance.layer_harness import LayerHarness, Shape, platfor
 from brevitas_vllm_fixtures.building import apply_row, calibrate
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
+from tests.support.kernels.layers import CASES, Layer
 from tests.support.simulated.device import GPU, SimulatedDevice, is_on_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -208,3 +211,11 @@ def test_quantize_uses_the_device_and_writes_the_same_files(device, tmp_path):
     assert len(device.syncs) > 100
     for name in "model.safetensors", "brevitas/extras.safetensors":
         assert (tmp_path / "gpu" / name).read_bytes() == (tmp_path / "cpu" / name).read_bytes()
+
+
+def test_the_probe_passes_where_the_gpu_is_the_default_device(device, monkeypatch):
+    """That is so while vLLM builds a model. A probe that raised would leave only `portable`."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with device, GPU:
+        weight = Layer((), replace(CASES["w4a16-ragged"], shard=Shard(160)), torch.bfloat16).packed
+        assert matmul_fault(TritonDecode, weight, None, counts=[2]) is None

@@ -24,7 +24,7 @@ from brevitas_vllm.numerics.specs import Rotation, packed_width
 from brevitas_vllm.numerics.tensors import PackedWeight
 from tests.support.kernels.assembly import compile_launch
 from tests.support.kernels.fused_quantizers import QUANTIZER_CASES
-from tests.support.kernels.layers import Layer
+from tests.support.kernels.layers import CASES, Layer
 from tests.support.kernels.targets import FORMATS, GPUS, IN_CI, SIZE, TOKENS
 
 DTYPE = torch.bfloat16
@@ -61,6 +61,10 @@ def matmuls(full):
 
 
 def others():
+    # Rows with a tail, and all rows in float32, have code of their own.
+    for name, dtype in ("w4a16-ragged", DTYPE), ("e3m2", torch.float32):
+        layer = Layer((TritonDecode,), CASES[name], dtype)
+        layer.kernels[0](layer.random_input(1), None)
     for name, with_values, dtype in (
         ("int8-two-ranks", False, DTYPE),
         ("mxfp4", True, DTYPE),

@@ -153,10 +153,10 @@ def decode_matmul(
             )
         if tail_at is not None:
             width = columns - body_columns
-            tail_at += stored.to(tl.int64) * tl.cdiv(width * form.bits, 8)
+            rows_at = tail_at + stored.to(tl.int64) * tl.cdiv(width * form.bits, 8)
             for start in tl.range(0, width, 16, num_stages=1):
                 own = start + tl.arange(0, 16)
-                codes = one_by_one(tail_at[:, None], own[None, :], width, form)
+                codes = one_by_one(rows_at[:, None], own[None, :], width, form)
                 group = (
                     form.skipped + body_columns + tl.minimum(own, width - 1)
                 ) // form.group_size
