@@ -5,6 +5,7 @@ import multiprocessing
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, replace
 from itertools import product
+from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -48,9 +49,7 @@ def fastest(times: Mapping[Tile, Sequence[float]], current: Tile) -> Tile:
     """By the geometric mean of each tile's times, so that small layers count as much as large."""
 
     def mean(tile: Tile) -> float:
-        return float(
-            math.prod(times.get(tile, [math.inf])) ** (1 / len(next(iter(times.values()))))
-        )
+        return geometric_mean(times[tile]) if tile in times else math.inf
 
     best = min(times, key=mean)
     return best if mean(best) < _CLEARLY_FASTER * mean(current) else current

@@ -143,7 +143,7 @@ def _split(matrix: Tensor, ranks: int) -> list[Tensor]:
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
-    """The fastest with float32's range. A CPU without bfloat16 multiplies it eight times slower."""
+    """What to multiply `x` in. float16 could overflow, and some CPUs only emulate bfloat16."""
     is_native = not x.is_cpu or torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return x.dtype if x.dtype == torch.bfloat16 and is_native else torch.float32
 

@@ -81,7 +81,7 @@ def test_the_reference_platform_is_invariant(engines, tmp_path, table, architect
     check_invariant(report_of(engines, tmp_path, tp=tp))
 
 
-@pytest.mark.full(but=["w4a16"])
+@pytest.mark.full
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a8"])
 def test_a_trained_model(engines, tmp_path, scheme):
     assert main(["quantize", SMOL, f"--scheme={scheme}", "-o", str(tmp_path / "out")]) == 0

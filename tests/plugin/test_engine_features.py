@@ -8,7 +8,7 @@ import torch
 
 from brevitas_vllm import RefusedError, export, verify
 from brevitas_vllm.checkpoint.opening import open_checkpoint
-from brevitas_vllm.engines.job import Job, just
+from brevitas_vllm.engines.job import Job, Scale, just
 from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.lockstep.recordings.requests import Request
 from brevitas_vllm.verification.run import default_reference, run_lockstep
@@ -68,7 +68,7 @@ def test_blocks_share_their_compiled_graphs(engines, tmp_path):
             | {"worker_extension_cls": "tests.support.engine_features.Recorder"},
         )
         reference = default_reference(open_checkpoint(setup.folder))
-        engines.run(jobs(setup, reference, [Request([5])], None)[0])
+        engines.run(jobs(setup, reference, [Request([5])], None, Scale(64))[0])
         # A block has four linear layers and two norms. The last norm is recorded too, and so is a
         # float model's embedding. All norms share one distinct call, as all float layers do.
         calls, distinct = re.search(r"(\d+) calls of ours, (\d+) distinct", engines.log).groups()

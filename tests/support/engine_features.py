@@ -58,10 +58,10 @@ class HasASecondStream(Recorder):
         after_init(SharedExperts, lambda module: setattr(module, "_stream", "a stream"))
         Recorder.init_worker_extension(self)
 
-    def brevitas_start_recording(self):
+    def brevitas_start_recording(self, *args):
         shared = (m for m in self.get_model().modules() if isinstance(m, SharedExperts))
         print("second streams:", [module._stream is not None for module in shared])
-        Recorder.brevitas_start_recording(self)
+        Recorder.brevitas_start_recording(self, *args)
 
 
 class LikeAscend(Recorder):
@@ -80,7 +80,7 @@ class LikeAscend(Recorder):
         VocabParallelEmbedding.register_oot(type("Vendors", (VocabParallelEmbedding,), {}))
         Recorder.init_worker_extension(self)
 
-    def brevitas_start_recording(self):
+    def brevitas_start_recording(self, *args):
         experts = self.get_model().model.layers[0].block_sparse_moe.experts.routed_experts
         assert experts.quant_method.has_bias is False
-        Recorder.brevitas_start_recording(self)
+        Recorder.brevitas_start_recording(self, *args)

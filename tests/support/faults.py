@@ -169,7 +169,7 @@ class StepUnseen(Recorder):
 class SharesTheHead(Recorder):
     """No fault: like an EAGLE model, it calls the head again after each step's logits."""
 
-    def brevitas_start_recording(self):
+    def brevitas_start_recording(self, *args):
         sample, model = self.sample_tokens, self.get_model()
 
         def sample_and_draft(*args):
@@ -178,7 +178,7 @@ class SharesTheHead(Recorder):
             return output
 
         self.sample_tokens = sample_and_draft
-        Recorder.brevitas_start_recording(self)
+        Recorder.brevitas_start_recording(self, *args)
 
 
 def _with_gain(gain):
@@ -251,7 +251,7 @@ class WrongUnlessRecorded(Planted):
 
 
 class CrashesLikeARefusal(Recorder):
-    def brevitas_start_recording(self):
+    def brevitas_start_recording(self, *args):
         print("RefusedError: only in the log")
         raise RuntimeError("Value error, the device is gone")
 
@@ -263,20 +263,20 @@ class TroubledByType(ScalesOfKForV):
         kind = self.model_config.hf_config.model_type
         (Planted if kind == "qwen2" else Recorder).brevitas_attach(self, recorder)
 
-    def brevitas_start_recording(self):
+    def brevitas_start_recording(self, *args):
         if self.model_config.hf_config.model_type == "mistral" and self.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
-        Recorder.brevitas_start_recording(self)
+        Recorder.brevitas_start_recording(self, *args)
 
 
 class SaysWhereItIs(Recorder):
-    def brevitas_start_recording(self):
+    def brevitas_start_recording(self, *args):
         place = f"{os.getpid()} {os.getppid()} {self.model_config.model}"
         Path(os.environ["PLACES"], str(self.rank)).write_text(place)
         if os.environ.get("HANGING_RANK") == str(self.rank):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             time.sleep(3600)
-        Recorder.brevitas_start_recording(self)
+        Recorder.brevitas_start_recording(self, *args)
 
 
 # What bloom's loader does to each tensor, given what it would rightly do.

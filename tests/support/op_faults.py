@@ -21,11 +21,12 @@ from brevitas_vllm.replayer import Replayer
 from brevitas_vllm.utils.patching import replaced_attributes
 
 
-def without_far_keys(mask):
+def without_far_keys(keys_and_mask):
     """Only a later chunk of a long prompt loses them."""
+    keys, mask = keys_and_mask
     if mask.shape[-1] > max(64, mask.shape[-2]):
         mask[..., :32] = -torch.inf
-    return mask
+    return keys, mask
 
 
 def wrong_in_a_large_batch(output):

@@ -13,7 +13,7 @@ from brevitas_vllm.recorder import Recorder
 class ExpectsExampleVendor(Recorder):
     """Or its cases would also pass if vLLM had ignored that plugin."""
 
-    def brevitas_start_recording(self):
+    def brevitas_start_recording(self, *args):
         model = self.get_model()
         assert model.logits_processor._get_logits.__module__ == "example_vendor.logits"
         if self.model_config.hf_config.model_type == "qwen2":
@@ -23,7 +23,7 @@ class ExpectsExampleVendor(Recorder):
             counts = []
             model.model.layers[0].register_forward_hook(lambda _, a, __: counts.append(len(a[0])))
             self.token_counts = counts
-        Recorder.brevitas_start_recording(self)
+        Recorder.brevitas_start_recording(self, *args)
 
     def brevitas_take_recording(self):
         assert any(count % 2 for count in getattr(self, "token_counts", [1])), "nothing was padded"

@@ -14,7 +14,7 @@ from ...utils.nested import map_tensors
 
 
 def take_rows(call: Any, index: Tensor | slice) -> Any:
-    """An `index` is in ascending order."""
+    """A tensor `index` must ascend, so that one of full length means every row in its place."""
     count = len(call.output)
     is_all = isinstance(index, Tensor) and len(index) == count
 

@@ -95,7 +95,7 @@ class FusedMoe(_Scaled, GroupedKernel):
         x, codes = self._bytes(x), self.codes.unflatten(0, (routing.experts, -1))
         top_k, is_int = routing.pairs // len(x.codes), codes.dtype == torch.int8
         out: Tensor = codes.new_empty(len(x.codes), top_k, codes.shape[1], dtype=self._dtype)
-        tile = tile_for("scaled_matmul", routing.block, gpu_of(codes.device))
+        tile = tile_for("int8" if is_int else "fp8", routing.block, gpu_of(codes.device))
         invoke_fused_moe_triton_kernel(
             A=x.codes.contiguous(),
             B=codes,
