@@ -73,7 +73,8 @@ def _run_planted(mutant: Mutant, *words: str) -> tuple[dict[str, CheckResult], s
         run = subprocess.run(
             [sys.executable, "-c", program, *words, f"--report={copy}"],
             cwd=copy,
-            env=os.environ | {"PYTHONPATH": scratch},
+            # Two of these run at once, and their idle threads would spin against each other.
+            env=os.environ | {"PYTHONPATH": scratch, "OMP_NUM_THREADS": "1"},
             capture_output=True,
             text=True,
         )

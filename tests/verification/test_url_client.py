@@ -246,7 +246,7 @@ def test_a_server_too_short_for_any_workload_proves_nothing(verify):
     with simulated_server(sound, {"data": [{"id": "tiny", "max_model_len": 8}]}) as (url, _):
         status, printed = verify("--url", url)
     assert status == 1
-    assert printed.count("(the server's max_model_len is 8)") == 8
+    assert printed.count("(the server's max_model_len is 8)") == 9
     assert "INCONCLUSIVE: no workload reached its regime" in printed
 
 

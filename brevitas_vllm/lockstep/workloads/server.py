@@ -136,15 +136,14 @@ def invariant(prompts: Prompts, facts: EngineFacts) -> Plan | str:
     """A client cannot choose the chunks of a prompt."""
     probe = Request(prompts.tokens(min(_LONG_PREFIX, facts.max_model_len - 4)))
     crowd = [Request(prompts.tokens(1 + index % 9), arrival=1) for index in range(32)]
-    return Plan(
-        [
-            replace(probe, variant=ALONE, cache_salt=ALONE),
-            *crowd[:16],
-            replace(probe, variant=IN_A_CROWD, cache_salt=IN_A_CROWD, arrival=1),
-            *crowd[16:],
-            replace(probe, variant=FROM_THE_CACHE, cache_salt=ALONE, arrival=2),
-        ]
-    )
+    requests = [
+        replace(probe, variant=ALONE, cache_salt=ALONE),
+        *crowd[:16],
+        replace(probe, variant=IN_A_CROWD, cache_salt=IN_A_CROWD, arrival=1),
+        *crowd[16:],
+        replace(probe, variant=FROM_THE_CACHE, cache_salt=ALONE, arrival=2),
+    ]
+    return fitted(facts, Plan(requests))
 
 
 def longest_coverage(waves: Waves, answers: Sequence[Answer], facts: EngineFacts) -> Coverage:
