@@ -29,7 +29,6 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (page, file)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-                assert anchor in [title.lower().replace(" ", "-") for title in titles], (
-                    page,
-                    anchor,
-                )
+                # GitHub leaves a title's punctuation out of its anchor.
+                plain = (re.sub(r"[^\w -]", "", title.lower()) for title in titles)
+                assert anchor in [title.replace(" ", "-") for title in plain], (page, anchor)
