@@ -2,6 +2,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from brevitas.graph.hadamard import get_hadK, matmul_hadU
@@ -73,7 +74,12 @@ def test_each_part_of_a_long_row(each_decoder, name, dtype):
 def test_batch_invariance(name, grouping, monkeypatch):
     """In the interpreter, a small layer shows only that the columns are not split."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    rows, columns = (4096, 4096) if DEVICE.type == "cuda" else (64, 512)
+    # The interpreter's products are BLAS's, which on some CPUs sums in an order that follows the
+    # tile's shape. A GPU's matrix instruction has one order.
+    monkeypatch.setattr(
+        np, "matmul", lambda a, b, dtype: (a[..., None].astype(dtype) * b).cumsum(-2, dtype)[:, -1]
+    )
+    rows, columns = (4096, 4096) if DEVICE.type == "cuda" else (64, 4096)
     layer = Layer(
         replace(FORMATS[name], shard=Shard(columns)),
         torch.float16 if name == "w4a16" else torch.bfloat16,
