@@ -4,17 +4,16 @@ The default `verify` of a tiny model with 16,384 positions must catch each.
 """
 
 from .mutant import Mutant, followed_by
+from .regimes import ROTARY, RUNNER, WORKER
 
 # These are no cases of the suite, whose models are shorter. Each has the type of its model.
 LLAMA, MISTRAL = "verify-llama", "verify-mistral"
 VERIFIED = {LLAMA: "llama", MISTRAL: "mistral"}
 LONG_MODEL = {"max_position_embeddings": 1 << 14}
 
-_WORKER, _OPS = "vllm/v1/worker/cpu/", "reference_platform/runner_ops.py"
-_RUNNER, _PROCESSORS = f"{_WORKER}standalone_model_runner.py", f"{_WORKER}logits_processors.py"
+_OPS, _PROCESSORS = "reference_platform/runner_ops.py", f"{WORKER}logits_processors.py"
 _ROTARY_FILE = "vllm/model_executor/layers/rotary_embedding/base.py"
 _POSITIONS = "t = torch.arange(self.max_position_embeddings, dtype=torch.float)"
-_ROTARY = r"the rotary embedding before the queries of model\.layers\.0\."
 _ATTENTION = r".*\.0\.self_attn\.attn, .*: output"
 _SAMPLER = "sampler, .*: result, "
 _GREEDY = f"{_SAMPLER}greedy tokens that are not the likeliest"
@@ -32,18 +31,18 @@ LIMIT_MUTANTS: dict[str, Mutant] = {
         _ROTARY_FILE,
         _POSITIONS,
         f"{_POSITIONS} % 8192",
-        f"{_ROTARY}.* from position 8192 on",
+        f"{ROTARY}.* from position 8192 on",
     ),
     "rotary_table_ends_early": _in(
         "longest",
         _ROTARY_FILE,
         _POSITIONS,
         f"{_POSITIONS}.clamp(max=self.max_position_embeddings - 3)",
-        f"{_ROTARY}.*position 16382,",
+        f"{ROTARY}.*position 16382,",
     ),
     "block_table_has_512_entries": _in(
         "longest",
-        f"{_WORKER}block_table.py",
+        f"{WORKER}block_table.py",
         "self.block_tables_np[i][req_index, start:end] = block_ids",
         "self.block_tables_np[i][req_index, start:end] = block_ids\n"
         "            self.block_tables_np[i][req_index, 512:] = block_ids[0]",
@@ -65,7 +64,7 @@ LIMIT_MUTANTS: dict[str, Mutant] = {
     ),
     "logits_of_128_requests_at_most": _in(
         "full",
-        _RUNNER,
+        RUNNER,
         *followed_by(
             "r]:\n        sample_hidden_states = hidden_states[input_batch.logits_indices]",
             "sample_hidden_states[128:] = sample_hidden_states[0]",
@@ -88,7 +87,7 @@ LIMIT_MUTANTS: dict[str, Mutant] = {
     ),
     "late_blocks_of_an_answer_are_one": _in(
         "decoded",
-        _RUNNER,
+        RUNNER,
         "req_index, req_new_block_ids, overwrite=False",
         "req_index, [[0]] if 128 < num_computed_tokens - self.req_states.prompt_len_np[req_index]"
         " else req_new_block_ids, overwrite=False",

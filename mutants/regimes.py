@@ -8,12 +8,12 @@ LLAMA, MISTRAL, MIXTRAL, DEEPSEEK = (
 )
 KERNELS = "kernels-llama-bf16-tp1_workloads"
 
-_LAYERS, _CORE, _WORKER = "vllm/model_executor/layers/", "vllm/v1/core/", "vllm/v1/worker/cpu/"
-_RUNNER, _SAMPLER = f"{_WORKER}standalone_model_runner.py", f"{_WORKER}sampler.py"
+_LAYERS, _CORE, WORKER = "vllm/model_executor/layers/", "vllm/v1/core/", "vllm/v1/worker/cpu/"
+RUNNER, _SAMPLER = f"{WORKER}standalone_model_runner.py", f"{WORKER}sampler.py"
 _MATMUL = "kernels/cpu/matmul.py"
 _HASH = "hash_function((parent_block_hash, curr_block_token_ids_tuple, extra_keys))"
 _ATTENTION = r".*\.attn, .*: output"
-_ROTARY = r"the rotary embedding before the queries of model\.layers\.0\."
+ROTARY = r"the rotary embedding before the queries of model\.layers\.0\."
 _NEVER_COMPUTED = "tokens, .*: call, cached tokens that were never computed"
 
 
@@ -28,7 +28,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         f"{_LAYERS}rotary_embedding/base.py",
         "t = torch.arange(self.max_position_embeddings, dtype=torch.float)",
         "t = torch.arange(self.max_position_embeddings).half().float()",
-        _ROTARY,
+        ROTARY,
     ),
     "yarn_stops_at_original_length": _in(
         "long",
@@ -36,7 +36,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
         f"{_LAYERS}rotary_embedding/deepseek_scaling_rope.py",
         "self.scaling_factor,\n            dtype=torch.float32,\n        )",
         "self.scaling_factor).clamp(max=self.max_position_embeddings).float()",
-        f"{_ROTARY}.* from position 1025 on",
+        f"{ROTARY}.* from position 1025 on",
     ),
     "window_one_token_too_wide": _in(
         "long",
@@ -49,7 +49,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     "window_block_dropped_early": _in(
         "long",
         MISTRAL,
-        f"{_WORKER}block_table.py",
+        f"{WORKER}block_table.py",
         "[idx_mapping].sub(reach)",
         "[idx_mapping].sub(reach - 14)",
         _ATTENTION,
@@ -57,7 +57,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     "block_ids_in_7_bits": _in(
         "long",
         KERNELS,
-        f"{_WORKER}block_table.py",
+        f"{WORKER}block_table.py",
         "block_ids = new_block_ids[i]",
         "block_ids = [block % 128 for block in new_block_ids[i]]",
         _ATTENTION,
@@ -90,7 +90,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     "logits_of_64_requests_at_most": _in(
         "crowded",
         MISTRAL,
-        _RUNNER,
+        RUNNER,
         *followed_by(
             "r]:\n        sample_hidden_states = hidden_states[input_batch.logits_indices]",
             "sample_hidden_states[64:] = sample_hidden_states[0]",
@@ -162,7 +162,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     "cache_hit_swaps_two_blocks": _in(
         "prefix",
         KERNELS,
-        _RUNNER,
+        RUNNER,
         "req_index, new_req_data.block_ids, overwrite=True",
         "req_index, tuple(b[:2][:: -1 if new_req_data.num_computed_tokens == 16 else 1] + b[2:]"
         " for b in new_req_data.block_ids), overwrite=True",
@@ -179,7 +179,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     "resumed_request_loses_its_answer": _in(
         "preempted",
         MISTRAL,
-        _RUNNER,
+        RUNNER,
         "all_token_ids=new_req_data.prefill_token_ids,",
         "all_token_ids=[t * (i < prompt_len) for i, t in "
         "enumerate(new_req_data.prefill_token_ids)],",
@@ -228,7 +228,7 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     "logprobs_in_bfloat16": _in(
         "sampled",
         MISTRAL,
-        f"{_WORKER}logprob.py",
+        f"{WORKER}logprob.py",
         "return selected - normalizer",
         "return (selected - normalizer).bfloat16().float()",
         "sampler, .*: result, log-probabilities",

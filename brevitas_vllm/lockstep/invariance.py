@@ -3,6 +3,7 @@
 This needs no reference. Lockstep has shown that each variant is right up to rounding.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -34,12 +35,14 @@ def _pairs(run: EngineRun) -> dict[str, Tensor]:
 
 def _digests(site: Site, rank: int) -> dict[str, tuple[Tensor, Tensor]]:
     """For each tensor of the site's calls: whether each row of the run has it, and its digest."""
-    found: dict[str, tuple[Tensor, Tensor]] = {}
+    count = len(site.run.step_of)
+    found: dict[str, tuple[Tensor, Tensor]] = defaultdict(
+        lambda: (torch.zeros(count, dtype=torch.bool), torch.zeros(count, dtype=torch.int64))
+    )
     for step, by_rank in site.calls.items():
         sample, rows = site.samples.get(step, {}).get(rank), site.rows(step)
         for name, own in (sample.digests if sample else row_digests(by_rank[rank])).items():
-            nothing = torch.zeros_like(site.run.step_of)
-            known, digests = found.setdefault(name, (nothing.bool(), nothing))
+            known, digests = found[name]
             known[rows], digests[rows] = True, own[: len(rows)]
     return found
 

@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 from .linear import Evaluation
 from .sharding import Shard
 from .specs import Rotation, Scheme, Transform
+from .widening import matmul_dtype
 
 # The RMS bound takes each rounding at its largest, and adds their squares. Where one product
 # dominates an output, its four roundings can add up linearly instead, which is at most twice that.
@@ -142,13 +143,7 @@ def _split(matrix: Tensor, ranks: int) -> list[Tensor]:
     return [matrix[:, shard.columns] for shard in Shard(matrix.shape[1], 0, ranks).of_all_ranks()]
 
 
-def matmul_dtype(x: Tensor) -> torch.dtype:
-    """What to multiply `x` in. float16 could overflow, and some CPUs only emulate bfloat16."""
-    is_native = not x.is_cpu or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return x.dtype if x.dtype == torch.bfloat16 and is_native else torch.float32
-
-
-def by_tiles(x: Tensor, weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+def _by_tiles(x: Tensor, weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """`x @ change(weight).T` in the dtype of `x`, with no copy of the whole weight."""
     tiles = weight.detach().split(_WEIGHTS_PER_TILE // weight.shape[1] + 1)
     return torch.cat([x @ change(tile.to(x)).T for tile in tiles], dim=1)
@@ -180,7 +175,7 @@ def output_bound(
     x = x.detach().to(matmul_dtype(x)) if is_narrow else _exact(x)
 
     def times(rows: Tensor, matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-        return by_tiles(rows, matrix, change).to("cpu", dtype)
+        return _by_tiles(rows, matrix, change).to("cpu", dtype)
 
     def size(values: Tensor) -> Tensor:
         """Below the smallest normal number, a rounding error stops shrinking with the value."""

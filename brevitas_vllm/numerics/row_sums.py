@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .bounds import Distance, by_tiles, closest, matmul_dtype, unit_roundoff
+from .bounds import Distance, closest, unit_roundoff
 from .linear import Evaluation
+from .widening import linear_by_tiles, matmul_dtype
 
 ROWS_PER_SUM = 32
 # The worst case of making one sum in float32, relative to its size.
@@ -51,7 +52,7 @@ def row_sums(operand: Tensor, unquantized: Tensor, output: Tensor) -> RowSums:
 
 def _times(x: Tensor, weight: Tensor) -> Tensor:
     if matmul_dtype(weight) == torch.float32:
-        return by_tiles(x.to(weight.device), weight, lambda tile: tile).cpu()
+        return linear_by_tiles(x.to(weight.device), weight.detach()).cpu()
     # `x` goes in as two terms of the weight's dtype, so that the weight need not be widened.
     high = x.to(weight)
     terms = linear(torch.cat([high, (x.to(weight.device) - high).to(weight)]), weight)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..lockstep.recordings.digests import OUTPUT, row_digests
+from ..lockstep.recordings.digests import digest_of_each_row
 from ..lockstep.sites.logits import LOGITS, LogitsCall
 from ..vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
@@ -15,9 +15,8 @@ from .base import RankRecorder, wrap_method
 def _add_prompt_logits(recorder: RankRecorder, hidden: Tensor, x: Tensor, logits: Tensor) -> None:
     """Each model runner picks a prompt's rows in its own way, so they are found by their values."""
     if hidden.shape[1:] == x.shape[1:]:
-        digests = (row_digests(LogitsCall(each))[OUTPUT].tolist() for each in (x, hidden))
-        index_of = {digest: at for at, digest in enumerate(next(digests))}
-        for row, digest in enumerate(next(digests)[: recorder.tokens]):
+        index_of = {digest: at for at, digest in enumerate(digest_of_each_row(x).tolist())}
+        for row, digest in enumerate(digest_of_each_row(hidden[: recorder.tokens]).tolist()):
             if (at := index_of.get(digest)) is not None:
                 recorder.step.prompt_logits[row] = recorder.spilled(logits[at : at + 1])
 

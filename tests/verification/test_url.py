@@ -57,7 +57,7 @@ def test_a_sound_server_is_consistent_and_not_said_to_pass_lockstep(served, url,
     assert "reused: 4 requests hung up on and 4 stopped" in out
     assert "under presence_penalty, frequency_penalty, logit_bias, min_tokens" in out
     assert "Determinism: a request's log-probabilities had other bits in a crowd" in out
-    assert re.search(r"^CONSISTENT: all \d+ comparisons .* not lockstep", out, re.MULTILINE)
+    assert re.search("^CONSISTENT: all 57 comparisons .* not lockstep", out, re.MULTILINE)
     assert "PASSED" not in out
     assert KEY not in out + err
 

@@ -19,7 +19,7 @@ def _factors(count: int) -> Tensor:
     return torch.randint(1 << 62, (count,), generator=generator, device="cpu") | 1
 
 
-def _digest(tensor: Tensor) -> Tensor:
+def digest_of_each_row(tensor: Tensor) -> Tensor:
     words = tensor.flatten(1).contiguous().view(_WORDS[tensor.itemsize])
     return (words * _factors(words.shape[1])).sum(1)
 
@@ -28,4 +28,4 @@ def row_digests(call: Any) -> dict[str, Tensor]:
     tensors = {name: getattr(call, name, None) for name in (*_INPUTS, OUTPUT)}
     # A norm or an activation has several inputs, of which the first comes from the op before it.
     tensors["input"] = next(iter(getattr(call, "inputs", ())), tensors["input"])
-    return {name: _digest(each) for name, each in tensors.items() if each is not None}
+    return {name: digest_of_each_row(each) for name, each in tensors.items() if each is not None}

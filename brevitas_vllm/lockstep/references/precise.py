@@ -9,24 +9,15 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
+from ...numerics.widening import linear_by_tiles
 from ..ops import ATTENTION, OP_OF_FUNCTION, RESIDUAL, Op
 
-_WEIGHTS_PER_TILE = 1 << 20
 _OPS = "brevitas_ops"
 
 
 def precise_dtype(served: torch.dtype) -> torch.dtype:
     """One whose own rounding is thousands of times smaller."""
     return torch.float32 if served.itemsize == 2 else torch.float64
-
-
-def linear_by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Widens the weight a tile at a time, into one buffer: the allocator would keep new ones."""
-    rows = _WEIGHTS_PER_TILE // weight.shape[1] + 1
-    output, tile = x.new_empty(*x.shape[:-1], len(weight)), x.new_empty(weight[:rows].shape)
-    for columns, part in zip(output.split(rows, -1), weight.split(rows), strict=True):
-        columns.copy_(linear(x, tile[: len(part)].copy_(part)))
-    return output if bias is None else output + bias
 
 
 def ops_behind(*values: Any) -> frozenset[Op]:

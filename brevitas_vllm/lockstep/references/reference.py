@@ -23,8 +23,8 @@ from .attention import AttentionRef, stored_attention
 # Runs one whole layer of the reference on an input.
 Evaluate = Callable[[Tensor, Overrides | None], Evaluation]
 
-# By the manifest's `origin`.
 _KEPT_WEIGHT_BYTES = 1 << 29
+# By the manifest's `origin`.
 _DESCRIPTIONS = {
     None: "rebuilt from the checkpoint, and checked against Brevitas' witnesses",
     "converted": "rebuilt from a converted checkpoint, which has no witnesses: neither its "

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ...checkpoint.schema import Layer
+from ...numerics.widening import linear_by_tiles
 from ..findings import Finding
 from ..ops import LINEAR
 from ..recordings.engine_run import EngineRun
 from ..reference_pass import ReferencePass
-from ..references.precise import linear_by_tiles, ops_behind, set_ops_behind
+from ..references.precise import ops_behind, set_ops_behind
 from ..references.reference import Reference
 from ..references.runner import ReferenceRunner
 from .base import Site

@@ -32,9 +32,9 @@ def run_workload(
 ) -> tuple[list[Answer], Coverage]:
     workload = WORKLOADS[name].on_server
     assert workload
-    shorter = {"max_model_len": facts.max_model_len, "positions": facts.positions}
-    shorter = {key: value - _MORE_TOKENS for key, value in shorter.items()}
-    if isinstance(plan := workload.plan(prompts, replace(facts, **shorter)), str):  # type: ignore[arg-type]
+    length, positions = facts.max_model_len - _MORE_TOKENS, facts.positions - _MORE_TOKENS
+    plan = workload.plan(prompts, replace(facts, max_model_len=length, positions=positions))
+    if isinstance(plan, str):
         limit = f" (the server's max_model_len is {facts.max_model_len})" * (name != TEXT)
         return [], Coverage(False, plan + limit)
     waves, server.was_throttled = _waves(plan, config), False
