@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from brevitas_vllm.departures import DEPARTURES
 from brevitas_vllm.utils.engine_args import ENGINE_ARG, engine_arg_words
 from brevitas_vllm.utils.secrets import hidden
 from brevitas_vllm.utils.shards import SHARD
@@ -43,11 +44,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--report": _value(Path, "DIR", "write report.json, report.html, summary.md and junit.xml"),
     "--expect": _value(Path, "TOML", "the failures that are known, each with its reason"),
     "--checkpoint": _value(
-        str, "DIR", "also verify these folders or hub names, float or Brevitas", nargs="+", **_LIST
+        str, "DIR", "also verify these folders or hub names, of any method", nargs="+", **_LIST
     ),
     "--accept": {
-        "choices": ["config"],
-        "help": "pass a --checkpoint although its config or tokenizer was edited after export",
+        "choices": ["config", *DEPARTURES],
+        "help": "pass a --checkpoint despite an edit after its export, or a departure of vLLM's",
         **_REPEATED,
     },
     "--full": {

@@ -92,8 +92,10 @@ def refuse_pattern(folder: str) -> None:
         )
 
 
-def weight_files(folder: Path, way_out: str = DAMAGED) -> list[Path]:
+def weight_files(folder: Path, way_out: str = DAMAGED, *, any_name: bool = False) -> list[Path]:
     if not (folder / INDEX).exists():
+        if any_name and (found := sorted(folder.glob(VISIBLE))):
+            return [inside(folder, file.name) for file in found]
         if stray := sorted({file.name for file in folder.glob(VISIBLE)} - {SINGLE_FILE}):
             raise RefusedError(
                 f"{folder} has {stray[0]}, but no {INDEX} that lists it. Restore that index, or "

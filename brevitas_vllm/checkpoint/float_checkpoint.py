@@ -17,7 +17,7 @@ from ..refusals import REFUSALS
 from .digests import file_digest, json_digest
 from .dtypes import DTYPES
 from .edits import arithmetic_values
-from .files import VISIBLE, read_headers, read_json, refuse_brevitas_export
+from .files import VISIBLE, TensorHeader, read_headers, read_json, refuse_brevitas_export
 from .limits import check_limits
 from .pretrained import DAMAGED_MODEL, PretrainedModel
 from .schema import Layer
@@ -48,18 +48,22 @@ class FloatCheckpoint:
         if not _is_decoder_only(self.config):
             raise REFUSALS["not-decoder-only"].error(str(folder))
         self.layers: dict[str, Layer] = {}
-        # Some repositories have the same tensors twice, in files for two different loaders.
-        files = (read_headers([file], DAMAGED_MODEL) for file in sorted(folder.glob(VISIBLE)))
-        self.headers = {name: header for headers in files for name, header in headers.items()}
-        if stray := next((name for name in self.headers if name.endswith(".weight_packed")), None):
-            raise RefusedError(
-                f"{folder} has the quantized tensor {stray}, but its config.json has no "
-                "quantization_config. Restore the file that was saved with these weights."
-            )
+        self.headers = self._read_headers()
         dtype = str(self.config.get("dtype") or self.config.get("torch_dtype") or "float32")
         if dtype not in DTYPES:
             raise REFUSALS["dtype"].error(str(folder), dtype=dtype)
         self.dtype = DTYPES[dtype]
+
+    def _read_headers(self) -> dict[str, TensorHeader]:
+        # Some repositories have the same tensors twice, in files for two different loaders.
+        files = (read_headers([file], DAMAGED_MODEL) for file in sorted(self.folder.glob(VISIBLE)))
+        headers = {name: header for each in files for name, header in each.items()}
+        if stray := next((x for x in headers if x.endswith((".weight_packed", ".qweight"))), None):
+            raise RefusedError(
+                f"{self.folder} has the quantized tensor {stray}, but its config.json has no "
+                "quantization_config. Restore the file that was saved with these weights."
+            )
+        return headers
 
     @cached_property
     def identity(self) -> str:

@@ -1,4 +1,4 @@
-"""Opens a checkpoint that a user names: Brevitas' or float, in a folder or on Hugging Face."""
+"""Opens a checkpoint that a user names: of any method or float, here or on Hugging Face."""
 
 import os
 from collections.abc import Mapping
@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RefusedError
-from ..refusals import REFUSALS
 from .edits import INPUT_AND_POOLING_FILES, differences
 from .files import VISIBLE, inside, read_json
 from .float_checkpoint import OLDER_WEIGHTS, FloatCheckpoint
 from .headers import INCOMPLETE
 from .hub import fetch, is_hub_name
+from .method_checkpoint import MethodCheckpoint
+from .quantization_config import quantization_entry
 from .reader import Checkpoint
 from .schema import METHOD
 
@@ -22,23 +23,9 @@ _FILES += INPUT_AND_POOLING_FILES
 _FILES += ["*.py", "*tokenizer/*", "*processor/*"]
 
 
-def _is_brevitas(name: str, config: Mapping[str, Any]) -> bool:
-    """False for a float checkpoint. Any other quantization method is refused."""
-    parts = config, config.get("text_config")
-    keys = "quantization_config", "compression_config"
-    entries = (part.get(key) for part in parts if isinstance(part, Mapping) for key in keys)
-    if not (entry := next(filter(None, entries), None)):
-        return False
-    method = entry.get("quant_method") if isinstance(entry, Mapping) else None
-    if method != METHOD:
-        unnamed = "a method that config.json does not name"
-        raise REFUSALS["other-method"].error(name, method=method or unnamed)
-    return True
-
-
 def _download(name: str, **options: Any) -> Path:
-    # Another method is refused before its weights are fetched.
-    _is_brevitas(name, read_json(fetch(name, ["config.json"], options) / "config.json"))
+    # A method without a reference is refused before its weights are fetched.
+    quantization_entry(name, fetch(name, ["config.json"], options))
     folder = fetch(name, _FILES, options)
     return folder if any(folder.glob(VISIBLE)) else fetch(name, [OLDER_WEIGHTS], options)
 
@@ -58,16 +45,16 @@ def open_checkpoint(
     folder = _download(name, **options) if is_hub_name(name) else Path(path).absolute()
     config_folder = _config_folder(hf_config_path, options) if hf_config_path else folder
     # An export that never finished may have no config.json yet, and `Checkpoint` says so.
-    if (folder / INCOMPLETE).exists() or _is_brevitas(
-        name, read_json(inside(folder, "config.json"))
-    ):
+    is_incomplete = (folder / INCOMPLETE).exists()
+    entry = None if is_incomplete else quantization_entry(name, folder)
+    if is_incomplete or (entry and entry.method == METHOD):
         checkpoint = Checkpoint(folder, config_folder)
         checkpoint.check_digests()
         return checkpoint
-    floats = FloatCheckpoint(folder)
+    floats = MethodCheckpoint(folder, entry) if entry else FloatCheckpoint(folder)
     if edits := list(differences(floats.config, read_json(inside(config_folder, "config.json")))):
         raise RefusedError(
-            f"hf_config_path changes {', '.join(edits)}, and the reference of a float checkpoint "
+            f"hf_config_path changes {', '.join(edits)}, and the reference of this checkpoint "
             "is built from its own config.json. Put the change into a copy of the checkpoint."
         )
     return floats

@@ -10,17 +10,22 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, parse_safetensors_file_metadata
 from huggingface_hub.errors import SafetensorsParsingError
 
 from ..errors import RefusedError
-from .files import INDEX, QUANTIZERS, read_json, weight_files
+from .files import INDEX, QUANTIZERS, weight_files
 from .headers import INCOMPLETE, CheckpointHeaders
 from .hub import fetch, is_hub_name
+from .quantization_config import MODELOPT_FILE, quantization_entry
 from .schema import DAMAGED, EXTRAS, METHOD
 
-_SMALL_FILES = ["config.json", INDEX, "brevitas/*.json", INCOMPLETE, QUANTIZERS]
+if TYPE_CHECKING:
+    from .method_checkpoint import MethodCheckpoint
+
+_SMALL_FILES = ["config.json", INDEX, "brevitas/*.json", INCOMPLETE, QUANTIZERS, MODELOPT_FILE]
 
 
 def _header_and_size(model: str, snapshot: Path, name: str) -> tuple[bytes, int]:
@@ -54,27 +59,39 @@ def _copy_headers(model: str, revision: str | None, folder: Path) -> None:
     (folder / EXTRAS).parent.mkdir()
     for file in (file for pattern in _SMALL_FILES for file in snapshot.glob(pattern)):
         shutil.copyfile(file, folder / file.relative_to(snapshot))
-    # Any other model is refused by its config alone.
-    quantization = read_json(folder / "config.json").get("quantization_config")
-    if not isinstance(quantization, dict) or quantization.get("quant_method") != METHOD:
+    # A float model is refused by its config alone.
+    if (entry := quantization_entry(model, folder)) is None:
         return
-    for name in (*(file.name for file in weight_files(folder)), EXTRAS):
+    extras = [EXTRAS] * (entry.method == METHOD)
+    for name in (*(file.name for file in weight_files(folder)), *extras):
         header, size = _header_and_size(model, snapshot, name)
         with (folder / name).open("wb") as sparse:
             sparse.write(len(header).to_bytes(8, "little") + header)
             sparse.truncate(size)
 
 
+def _open(name: str, folder: Path) -> "CheckpointHeaders | MethodCheckpoint":
+    entry = None if (folder / INCOMPLETE).exists() else quantization_entry(name, folder)
+    if entry is None or entry.method == METHOD:
+        return CheckpointHeaders(folder)
+    # Only another method needs torch for this.
+    from .method_checkpoint import MethodCheckpoint
+
+    return MethodCheckpoint(folder, entry)
+
+
 @contextmanager
-def opened_headers(name: str, revision: str | None = None) -> Iterator[CheckpointHeaders]:
+def opened_headers(
+    name: str, revision: str | None = None
+) -> Iterator["CheckpointHeaders | MethodCheckpoint"]:
     """`name` may also be a folder. Its files can be measured until the block ends, but not read."""
     if not is_hub_name(name):
-        yield CheckpointHeaders(Path(name))
+        yield _open(name, Path(name))
         return
     with tempfile.TemporaryDirectory() as folder:
         try:
             _copy_headers(name, revision, Path(folder))
-            checkpoint = CheckpointHeaders(Path(folder))
+            checkpoint = _open(name, Path(folder))
         except RefusedError as error:
             raise RefusedError(str(error).replace(folder, name)) from None
         yield checkpoint

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..departures import DEPARTURES
 from ..utils.folding import folded
 from ..utils.secrets import without_secrets
 from ..utils.text import aligned
@@ -22,17 +23,26 @@ def add_parser(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from ..checkpoint.float_share import float_share
+    from ..checkpoint.headers import CheckpointHeaders
     from ..checkpoint.hub import is_hub_name
     from ..checkpoint.inspection import inspect
     from ..checkpoint.remote_headers import opened_headers
 
+    is_here = not is_hub_name(options.checkpoint)
     with opened_headers(options.checkpoint, options.revision) as checkpoint:
-        summary = inspect(checkpoint, has_files=not is_hub_name(options.checkpoint))
+        if isinstance(checkpoint, CheckpointHeaders):
+            summary = inspect(checkpoint, has_files=is_here)
+            text = [*lines(summary), "", *float_share(checkpoint).lines()]
+        else:
+            from ..checkpoint.method_inspection import inspect_method
+
+            summary = inspect_method(checkpoint, has_values=is_here)
+            text = list(_method_lines(summary))
     if options.json:
         # Hiding a secret in the finished text could break the JSON.
         print(json.dumps(without_secrets(summary), indent=2))
     else:
-        print_lines([*lines(summary), "", *float_share(checkpoint).lines()])
+        print_lines(text)
     return 0
 
 
@@ -58,6 +68,39 @@ def _attention_lines(summary: Mapping[str, Any]) -> Iterator[str]:
         yield from (f"  {line}" for line in (*folded(names), caches[is_fp8]))
 
 
+def _by_scheme(layers: Mapping[str, Any]) -> dict[str, list[str]]:
+    schemes = defaultdict(list)
+    for name, layer in layers.items():
+        schemes[layer["scheme"]].append(name)
+    return schemes
+
+
+def _departure_lines(name: str, errors: Mapping[str, float]) -> Iterator[str]:
+    row = DEPARTURES[name]
+    yield f"  {name}: vLLM {row.what}."
+    if errors:
+        worst = max(errors, key=errors.__getitem__)
+        yield f"    {len(errors)} layers, with an error of up to about {errors[worst]:.1%}, in {worst}."
+    if row.avoid:
+        yield f"    {row.avoid}, to avoid it."
+
+
+def _method_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    yield "Model: {model_type} in {dtype}, quantized with {method}".format_map(summary)
+    yield f"Size: {_megabytes(summary['bytes'])}"
+    if summary["fp8_cache"]:
+        yield "The KV cache is FP8."
+    for scheme, names in _by_scheme(summary["layers"]).items():
+        yield from ["", f"{scheme}:", *(f"  {each}" for each in folded(names))]
+    yield ""
+    if (departures := summary["departures"]) is None:
+        yield "Its scales tell which departures it is open to. Download it to see those."
+        return
+    yield "Departures that it is open to:" + " none" * (not departures)
+    for name, errors in departures.items():
+        yield from _departure_lines(name, errors)
+
+
 def lines(summary: Mapping[str, Any]) -> Iterator[str]:
     from ..checkpoint.inspection import bits_per_weight
     from ..checkpoint.schema import BATCH_WARNING
@@ -78,10 +121,7 @@ def lines(summary: Mapping[str, Any]) -> Iterator[str]:
         yield "It has no digests, so neither damage nor an edit would be found."
     if summary["edits"]:
         yield f"Edited since Brevitas evaluated it: {', '.join(summary['edits'])}"
-    schemes = defaultdict(list)
-    for name, layer in layers.items():
-        schemes[layer["scheme"]].append(name)
-    for scheme, names in schemes.items():
+    for scheme, names in _by_scheme(layers).items():
         yield from ["", f"{scheme}:"]
         groups = folded(names).items()
         yield from _table(

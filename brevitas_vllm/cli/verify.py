@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from ..departures import DEPARTURES
 from ..errors import RefusedError
 from ..utils.engine_args import ENGINE_ARG
 from .options import LIST, TEXT, add_text_options
@@ -26,7 +27,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "checkpoint",
         metavar="DIR",
-        help="a Brevitas or float checkpoint: a folder, or a name on Hugging Face",
+        help="a checkpoint of Brevitas, of another method or in float: a folder, or a name on Hugging Face",
     )
     parser.add_argument("--tp", type=int, metavar="N", help="tensor-parallel size")
     parser.add_argument(
@@ -54,7 +55,10 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--dtype", help="serve in this, and not in the one that `vllm serve` takes")
     parser.add_argument(
-        "--accept", **LIST, help="config: verify the model as edited, since it was exported"
+        "--accept",
+        **LIST,
+        help="config, to verify the model as edited since its export; or departures of vLLM's: "
+        + ", ".join(DEPARTURES),
     )
     parser.add_argument(
         "--blocks", metavar="LIST", help="load and compare only these, as in 0,15,30-31"

@@ -9,6 +9,7 @@ from typing import TypeVar
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from ..checkpoint.float_checkpoint import FloatCheckpoint
+from ..checkpoint.method_checkpoint import MethodCheckpoint
 from ..checkpoint.opening import open_checkpoint
 from ..checkpoint.pretrained import PretrainedModel
 from ..checkpoint.processors import tokenizer_of
@@ -25,7 +26,7 @@ _SIZES = "vocab_size", "hidden_size", "num_hidden_layers"
 
 @dataclass(frozen=True)
 class EvaluationInputs:
-    checkpoints: Mapping[str, Checkpoint]  # by the user's names for them
+    checkpoints: Mapping[str, Checkpoint | MethodCheckpoint]  # by the user's names for them
     original_name: str
     original: FloatCheckpoint
     text: str  # its name
@@ -49,8 +50,10 @@ def _still_there(name: str, what: str, option: str) -> str:
     return os.path.relpath(name) if Path(name).is_relative_to(Path.cwd()) else name
 
 
-def _open_quantized(name: str) -> Checkpoint:
-    if not isinstance(checkpoint := open_checkpoint(name), Checkpoint):
+def _open_quantized(name: str) -> Checkpoint | MethodCheckpoint:
+    if isinstance(checkpoint := open_checkpoint(name), MethodCheckpoint):
+        return checkpoint
+    if not isinstance(checkpoint, Checkpoint):
         raise RefusedError(f"{name} is a float model. It goes with --original.")
     model_type = checkpoint.manifest.model_type or ""
     if (is_mllama := model_type.startswith("mllama")) or model_type not in (*CONFIG_MAPPING, ""):
@@ -62,7 +65,9 @@ def _open_quantized(name: str) -> Checkpoint:
     return checkpoint
 
 
-def _check_sizes(name: str, checkpoint: Checkpoint, original: FloatCheckpoint) -> None:
+def _check_sizes(
+    name: str, checkpoint: Checkpoint | MethodCheckpoint, original: FloatCheckpoint
+) -> None:
     own, other = (x.config.get("text_config", x.config) for x in (checkpoint, original))
     for key in (key for key in _SIZES if key in own and key in other and own[key] != other[key]):
         raise RefusedError(
@@ -89,7 +94,7 @@ def find_inputs(
     if not text:
         text, recorded_field = _only_one(texts, "text", "--text")
         text, field = _still_there(text, "text", "--text"), field or recorded_field
-    if not isinstance(floats := open_checkpoint(original, revision), FloatCheckpoint):
+    if type(floats := open_checkpoint(original, revision)) is not FloatCheckpoint:
         raise RefusedError(f"--original {original} is quantized. Name the float model.")
     for name, checkpoint in checkpoints.items():
         _check_sizes(name, checkpoint, floats)

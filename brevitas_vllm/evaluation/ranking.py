@@ -114,8 +114,12 @@ def with_rankings(report: EvaluationReport, inputs: EvaluationInputs) -> Evaluat
     """Call this once the engines have ended, since the whole float model goes to the device."""
     original, notes, references = PretrainedModel(str(inputs.original.folder)), [], {}
     model = prepare(original.load(allow_unused=True))
+    ours: dict[str, Checkpoint] = {}
     for name in (each.name for each in report.checkpoints):
-        reference = rebuilt_reference(inputs.checkpoints[name])
+        if not isinstance(checkpoint := inputs.checkpoints[name], Checkpoint):
+            notes.append(f"The layers of {name} are not ranked: it is of another method.")
+            continue
+        reference, ours[name] = rebuilt_reference(checkpoint), checkpoint
         if why := why_not_ranked(model, reference):
             notes.append(f"The layers of {name} are not ranked: {why}.")
         elif reference.modules:
@@ -126,7 +130,7 @@ def with_rankings(report: EvaluationReport, inputs: EvaluationInputs) -> Evaluat
     except torch.OutOfMemoryError:
         kl = {}
         notes.append("No layers are ranked: the float model and its gradients do not fit the GPU.")
-    layers = {name: _ranked(kl[name], references[name], inputs.checkpoints[name]) for name in kl}
+    layers = {name: _ranked(kl[name], references[name], ours[name]) for name in kl}
     checkpoints = [
         each.model_copy(update={"layers": layers.get(each.name, [])}) for each in report.checkpoints
     ]

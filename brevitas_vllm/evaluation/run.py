@@ -100,7 +100,8 @@ def _quality(original: Scores, own: Scores) -> AgainstOriginal:
 
 
 def _notes(inputs: EvaluationInputs, flags: Flags, platform: Platform) -> Iterator[str]:
-    if missing := [name for name in inputs.checkpoints if name not in inputs.recorded]:
+    ours = {name: x for name, x in inputs.checkpoints.items() if isinstance(x, Checkpoint)}
+    if missing := [name for name in ours if name not in inputs.recorded]:
         yield (
             f"Brevitas' own perplexity on these tokens is not recorded in {', '.join(missing)}. "
             "`quantize --perplexity` records it, but a change of the text or tokenizer outdates it."
@@ -117,7 +118,7 @@ def _notes(inputs: EvaluationInputs, flags: Flags, platform: Platform) -> Iterat
             "recorded perplexities were measured without that option."
         )
     yield from flags.notes()
-    for name, checkpoint in inputs.checkpoints.items():
+    for name, checkpoint in ours.items():
         yield from (f"{name}: {note}" for note in checkpoint.notes())
         served, own = dtype_name(_dtype(checkpoint, platform, flags)), dtype_name(checkpoint.dtype)
         if served != own:
@@ -138,6 +139,7 @@ def check_flags(engines: Engines, inputs: EvaluationInputs, flags: Flags) -> Non
     models: list[Checkpoint | FloatCheckpoint] = [inputs.original, *inputs.checkpoints.values()]
     for checkpoint in models:
         flags.check_tp(checkpoint)
+        flags.check_quantization(checkpoint)
         _dtype(checkpoint, engines.platform, flags)
 
 

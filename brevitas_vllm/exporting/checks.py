@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..checkpoint.schema import Layer
+from ..departures import DEPARTURES
 from ..models.architectures import architecture_of
+from ..models.departures import differences
 from ..models.experts import router_names
 from ..models.names import expands_latents, expert_of
 from ..refusals import REFUSALS, check_layer
@@ -18,6 +20,13 @@ class LayerChecker:
         """`path` is that of the layer's module in the model."""
         in_router, in_expert = f"{path}.".startswith(self._routers), expert_of(path) is not None
         check_layer(layer.facts(in_router=in_router, in_expert=in_expert))
+
+
+def check_prepared(model: Any) -> None:
+    if names := differences(model):
+        raise REFUSALS["not-prepared"].error(
+            model.config.model_type, what=DEPARTURES[names[0]].what
+        )
 
 
 def check_tying(model_type: str, head: str, tied: bool) -> None:

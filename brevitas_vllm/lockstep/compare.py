@@ -140,12 +140,14 @@ def lockstep(
     has_failed = False
     for site in track(sites, "layers"):
         for finding in sorted(site.compare(precise.model), key=lambda f: STAGES.index(f.stage)):
-            is_first = not (finding.ok or has_failed)
+            is_first = not (finding.ok or finding.is_departure or has_failed)
             findings.append(
                 _explained(finding, site, reference, expected_at) if is_first else finding
             )
             has_failed |= is_first
         run.release_memory()
+    # A departure is known and explained, so any other failure comes first.
+    findings.sort(key=lambda each: each.is_departure)
     return [replace(each, unrecorded=True) for each in findings] if only_logits else findings
 
 

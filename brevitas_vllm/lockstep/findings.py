@@ -1,11 +1,13 @@
 """The result of one comparison."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
+from ..departures import DEPARTURES
 from ..numerics.bounds import Distance
 from .failure_file import FailedOp
 
@@ -16,6 +18,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 RELATIVE, GAIN, SCALE = "relative", "slope of a gain", "slope along the scale"
 SUMS, IN_OTHER_BATCH = "sums of all rows", "change of a row in another batch"
+DEPARTURE = "the departure "
 # A gain moves the error of each of these measures by its own size.
 _SHOW_A_GAIN = RELATIVE, "rms", GAIN
 
@@ -64,6 +67,20 @@ class Finding:
     remarks: tuple[str, ...] = ()
     # The first failure of a workload has this, if its op can run without the model.
     failed_op: FailedOp | None = field(default=None, compare=False, repr=False)
+    # For a layer of another method: how far the engine is from the reference without each of the
+    # departures that it has made, and its rule for a dynamic scale.
+    departures: Mapping[str, float] = field(default_factory=dict)
+    rule: str = ""
+
+    def as_departure(self, name: str, distance: Distance) -> "Finding":
+        """The failure for a departure at this place, which the user has not accepted."""
+        remarks = f"vLLM {DEPARTURES[name].what}", f"Pass --accept {name} to allow that"
+        own = {"departures": {name: distance.error}, "token": None, "by_position": None}
+        return replace(self, measure=DEPARTURE + name, distance=distance, remarks=remarks, **own)  # type: ignore[arg-type]
+
+    @property
+    def is_departure(self) -> bool:
+        return self.measure.startswith(DEPARTURE)
 
     @property
     def ok(self) -> bool:

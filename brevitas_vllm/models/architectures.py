@@ -83,9 +83,6 @@ class Architecture:
     image_size: tuple[int, int] = IMAGE_SIZE
     # Options with which the processor makes a single tile of it. That is enough for `export`.
     single_tile: Mapping[str, Any] = field(default_factory=dict)
-    # By class name, the modules that vLLM computes differently even in a float model. Each maps to
-    # a module that computes what vLLM does, which the reference then uses.
-    vllm_modules: Mapping[str, Callable[[], nn.Module]] = field(default_factory=dict)
     # What `export` and `verify` must tell the user.
     caveat: str | None = None
 
@@ -135,14 +132,6 @@ _QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 _AS_W123 = swaps({"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"})
 _PATCH_EMBEDDER = "patch_ln1", "patch_dense", "patch_ln2", "pos_embedding", "pos_norm"
 _BIAS, _PROJECTION = "e_score_correction_bias", "embedding_projection"
-_WIDER_WINDOW = Architecture(
-    caveat="vLLM's sliding window for this model is one token wider than transformers', so they "
-    "differ beyond that length even unquantized. `verify` fails there."
-)
-_OTHER_EPSILON = Architecture(
-    caveat="vLLM normalizes MLA's latents with rms_norm_eps, and transformers with 1e-6, so they "
-    "can differ a little even unquantized. `verify` then fails in float32."
-)
 _MLLAMA = Architecture(
     Layout(configs.mllama_as_llama, configs.mllama_text_names),
     trims_embedding=True,
@@ -155,18 +144,12 @@ ARCHITECTURES: dict[str, Architecture] = {
     "baichuan": Architecture(
         Layout(configs.baichuan_as_llama, [*_NO_FREQUENCIES, *swaps({"W_pack": "qkv_proj"})])
     ),
-    "bloom": Architecture(
-        only_tied=True,
-        vllm_modules={"BloomGelu": nn.GELU},
-        caveat="vLLM computes bloom's GELU with erf, and transformers with tanh, so they differ a "
-        "little even unquantized. Comparisons give the reference vLLM's GELU.",
-    ),
+    "bloom": Architecture(only_tied=True),
     "chatglm": Architecture(
         Layout(configs.chatglm_config, _NO_FREQUENCIES),
         Layout(configs.chatglm_as_glm, swaps(_CHATGLM)),
         head="transformer.output_layer",
     ),
-    **dict.fromkeys(("cohere2", "cohere2_moe"), _WIDER_WINDOW),
     "ernie4_5_moe": _renamed({"gate.moe_statics": "moe_statics"}),
     "exaone_moe": _renamed({f"mlp.gate.{_BIAS}": f"mlp.{_BIAS}"}),
     "falcon_h1": Architecture(vllm_prefixes=Layout(names=configs.falcon_h1_prefixes)),
@@ -177,7 +160,6 @@ ARCHITECTURES: dict[str, Architecture] = {
         {f"embed_vision.multimodal_embedder.{_PROJECTION}": f"embed_vision.{_PROJECTION}"}
         | {f"embed_vision.{part}": f"vision_embedder.{part}" for part in _PATCH_EMBEDDER}
     ),
-    **dict.fromkeys(("glm4_moe_lite", "minicpm3"), _OTHER_EPSILON),
     "granitemoehybrid": _renamed(
         {"router": "router.layer"}, vllm_prefixes=Layout(names=swaps({"mamba": "mixer"}))
     ),

@@ -75,18 +75,20 @@ class Expert(nn.Module):
         # We keep this flag because Brevitas marks every scale as calibrated, even without data.
         self.was_calibrated = False
 
-    def _activation(self, x: Tensor) -> Any:
-        if not self.layout.has_gate:
-            return self.act_fn(self.up_proj(x))
+    def activate(self, first: Tensor, up: Tensor | None = None) -> Any:
+        """`first` is the gate's output, or without a gate, that of `up_proj`."""
+        if up is None:
+            return self.act_fn(first)
         if self.apply_gate:
-            return self.apply_gate(self.layout.join(self.gate_proj(x), self.up_proj(x), -1))
-        return self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+            return self.apply_gate(self.layout.join(first, up, -1))
+        return self.act_fn(first) * up
 
     def forward(self, x: Tensor) -> Tensor:
         self.was_calibrated = self.was_calibrated or any(
             module.training and hasattr(module, "collect_stats_steps") for module in self.modules()
         )
-        output: Tensor = self.down_proj(self._activation(x))
+        gate = [self.gate_proj(x)] if self.layout.has_gate else []
+        output: Tensor = self.down_proj(self.activate(*gate, self.up_proj(x)))
         return output
 
 

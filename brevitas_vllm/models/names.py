@@ -19,6 +19,16 @@ _FEED_FORWARD = re.compile(
     r"\.(\w*mlp|\w*moe|feed_forward|ffn|\w*experts?|fc[12]|(up|down)_proj)\."
 )
 _AFTER_ATTENTION = ".o_proj", ".out_proj", ".dense", ".c_proj", ".wo"
+# Sibling layers that vLLM's models fuse into one, from their `packed_modules_mapping`.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("wk", "weights_proj"),
+)
 
 
 def rename(name: str, rules: Rules) -> str | None:
@@ -46,6 +56,12 @@ def block_of(name: str) -> int:
 def expert_of(name: str) -> int | None:
     number = re.search(r"\.experts\.(\d+)\.", name)
     return int(number[1]) if number else None
+
+
+def fused_with(name: str) -> str:
+    """The first of the layers that vLLM fuses with this one, which may be the layer itself."""
+    parent, _, own = name.rpartition(".")
+    return next((f"{parent}.{names[0]}" for names in _FUSED if own in names), name)
 
 
 def in_tower(name: str) -> bool:

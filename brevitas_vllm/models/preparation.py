@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import linear, normalize
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import RefusedError
 from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative
 from .attention import give_eager_attention_its_mask
+from .departures import follow
 from .experts import as_separate_experts, linear_from, router_names
 from .offloading import Offloaded, offload
 
@@ -101,9 +103,12 @@ def prepare(model: Model) -> Model:
 
     Call it before quantizing. It changes the model in place and returns it; the outputs stay the
     same, up to rounding. Routers, which must stay in float, are hidden from Brevitas. Brevitas'
-    `eager` attention, which transformers would give no mask, gets the model's.
+    `eager` attention, which transformers would give no mask, gets the model's. For the few types
+    that vLLM computes otherwise than transformers, the model changes to vLLM's.
     """
     give_eager_attention_its_mask()
+    if isinstance(model, PreTrainedModel):
+        follow(model)
 
     def plain(module: nn.Module) -> nn.Module | None:
         if isinstance(module, nn.Linear | Conv1D) and type(module) is not nn.Linear:

@@ -29,6 +29,14 @@ _FUNCTION_ROUNDINGS = 4
 SAME_IN_FLOAT64 = 2.0**-30
 # The probability that the test of a sampler's draws fails a sound one.
 _FALSE_ALARM = 1e-9
+# A quantizer in float32 may divide or multiply by a reciprocal, for its scale and for each value.
+# This is how far, as a share of a value, all that can move it before it is rounded to a code.
+QUANTIZER_ERROR = 8 * 2.0**-24
+# Another method's kernel may round a weight's scale, its zero-point's term and the product, and an
+# input's scale and product.
+_METHOD_ROUNDINGS = 5
+# Each flipped code has its full error, and columns of a weight that are alike add theirs up.
+_FLIP_FACTOR = 1.5
 # A bound needs several copies of the weight, so a large one is done in tiles.
 _WEIGHTS_PER_TILE, _LARGE_WEIGHT = 1 << 21, 1 << 18
 _VALUES_PER_TILE = 1 << 17
@@ -158,6 +166,7 @@ def output_bound(
     *,
     all_reduced: bool = False,
     output: Tensor | None = None,
+    roundings: int = 0,
 ) -> OutputBound:
     """The bound on `x @ weight.T + bias`, from Brevitas' fake-quantized operands.
 
@@ -165,10 +174,11 @@ def output_bound(
     float32, in any order. Brevitas rounds its result, and each of `ranks` rounds its partial sum.
     A low-rank branch adds one more rounding to each of those. If the output is `all_reduced`, the
     all-reduce may also have rounded after each of its additions. Giving the `output` saves time.
+    `roundings` are those of decoding the operands, besides the scheme's.
     """
     u, tiny = unit_roundoff(x.dtype), torch.finfo(x.dtype).tiny
     u_sum, terms = unit_roundoff(torch.float32), x.shape[1] + 1
-    roundings = sum(1 + bool(spec.zero_point) for spec in (scheme.weight, scheme.input) if spec)
+    roundings += sum(1 + bool(spec.zero_point) for spec in (scheme.weight, scheme.input) if spec)
     # A bound needs few digits, and a large layer's would take longer in float64 than serving it.
     is_narrow = weight.numel() > _LARGE_WEIGHT and x.itemsize == 2
     dtype = torch.float32 if is_narrow else torch.float64
@@ -234,6 +244,52 @@ def layer_bound(
     gain = _exact(branch.up).abs().T
     variance = main.typical.square() + up.typical.square() + down.typical.square() @ gain.square()
     return OutputBound(main.worst_case + up.worst_case + down.worst_case @ gain, variance.sqrt())
+
+
+def method_bound(
+    x: Tensor, flips: Tensor, weight: Tensor, bias: Tensor | None, ranks: int, *, all_reduced: bool
+) -> OutputBound:
+    """For another method's layer. An engine's input codes may decode to `flips` more or less."""
+    own = output_bound(
+        x, weight, bias, Scheme(), ranks, all_reduced=all_reduced, roundings=_METHOD_ROUNDINGS
+    )
+    # Without a flip, this is still a few roundings of float32, which the bound has already.
+    flips = flips * (flips > 4 * QUANTIZER_ERROR * x.abs())
+    if not flips.any():
+        return own
+    worst_case = _by_tiles(flips, weight, torch.abs).to(own.worst_case)
+    squares = _by_tiles(flips.square(), weight, torch.square).to(own.typical)
+    typical = own.typical.hypot(squares.sqrt() * (_FLIP_FACTOR / _RMS_FACTOR))
+    return OutputBound(own.worst_case + worst_case * (1 + 8 * unit_roundoff(x.dtype)), typical)
+
+
+def experts_spread(
+    x: Tensor, flips: Tensor, weight: Tensor, output: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """The RMS bound of each output of one layer inside a fused kernel. All are in float32."""
+    u, u_sum = unit_roundoff(dtype), unit_roundoff(torch.float32)
+    share = _RMS_FACTOR**2 * (u**2 + x.shape[1] * u_sum**2 / 3)
+    # Decoding rounds each operand. The output rounds too, as may a scale that all its terms share.
+    inputs = (_FLIP_FACTOR * flips).square() + 2 * share * x.square()
+    return (linear(inputs, weight.square()) + 2 * share * output.square()).sqrt()
+
+
+def scale_bias(scales: int, dtype: torch.dtype) -> float:
+    """The slope that a kernel may have for rounding this many scales, each of a whole operand."""
+    return math.sqrt(scales) * unit_roundoff(dtype)
+
+
+def flip_bias(bound: float) -> float:
+    """A flip reverses a code's rounding error, which gives a slope of half its error's square.
+
+    At most about half of the codes that a row's relative `bound` allows for do flip.
+    """
+    return (bound / _FLIP_FACTOR) ** 2 / 4
+
+
+def mean_square_error(actual: Tensor, expected: Tensor) -> float:
+    """Of the rows' relative errors."""
+    return float(relative_error(actual, expected).square().mean().nan_to_num(torch.inf))
 
 
 def adapter_bound(

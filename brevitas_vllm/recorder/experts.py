@@ -19,10 +19,19 @@ def _returns_partial_sums(runner: Any) -> bool:
     return not (OUTPUT_IS_REDUCED.get(runner) or runner.moe_config.is_sequence_parallel)
 
 
+def _held_experts(layer: Any) -> tuple[int, ...]:
+    experts = range(layer.global_num_experts)
+    return tuple(at for at in experts if layer.expert_map_manager.map_global_to_local(at) >= 0)
+
+
 def attach(recorder: RankRecorder) -> None:
+    held: dict[Any, tuple[int, ...]] = {}
+
     def report(runner: Any, output: Tensor) -> None:
-        call = ExpertsCall(output, runner.routed_scaling_factor)
-        recorder.add(experts_site(block_of(runner.layer_name)), call, recorder.sample(len(output)))
+        site = experts_site(block_of(runner.layer_name))
+        is_whole = recorder.sampling and site in recorder.sampling.whole_calls
+        call = ExpertsCall(output, runner.routed_scaling_factor, held[runner])
+        recorder.add(site, call, None if is_whole else recorder.sample(len(output)))
 
     def forward_modular(runner: Any, forward: Callable[..., Any], **kwargs: Any) -> Any:
         output = forward(**kwargs)
@@ -33,4 +42,5 @@ def attach(recorder: RankRecorder) -> None:
 
     for module in recorder.model.modules():
         if isinstance(module, MoERunner) and _returns_partial_sums(module):
+            held[module] = _held_experts(module.routed_experts)
             wrap_method(module.routed_experts, "forward_modular", partial(forward_modular, module))

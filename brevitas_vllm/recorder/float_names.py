@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..engines.job import FloatLayer
+from ..utils.patching import replaced_attributes
 from ..vllm_utils.row_order_probe import row_numbers, row_order_probe, rows_loaded
 
 _logger = logging.getLogger("vllm.brevitas")
@@ -32,7 +33,7 @@ class LoadedRows:
 
 def _loader_of(module: Any) -> Any:
     """A model may put a loader of its own on the weight, as Mamba-2 does for a shared group."""
-    own = getattr(module.weight, "weight_loader", None)
+    own = getattr(getattr(module, "weight", None), "weight_loader", None)
     return own if isfunction(own) else getattr(module, "weight_loader", None)
 
 
@@ -57,8 +58,10 @@ def _catch_probes(module: Any, arrivals: list[tuple[Any, Tensor]], undo: ExitSta
     # The real weight may be tied to another module's, or have been repacked for a kernel.
     catcher = nn.Parameter(torch.empty(0), requires_grad=False)
     vars(catcher).update(output_dim=0, weight_loader=weight_loader)
-    undo.callback(setattr, module, "weight", module.weight)
-    module.weight = catcher
+    # Another method's layer may have its codes under another name, or in a plain attribute.
+    parameters, own = module._parameters, vars(module)
+    undo.enter_context(replaced_attributes(module, _parameters=parameters | {"weight": catcher}))
+    undo.callback(own.update, {"weight": own.pop("weight")} if "weight" in own else {})
 
 
 class _KeepingValues(TorchDispatchMode):

@@ -37,7 +37,7 @@ def _scaled_gate(gate: Tensor, up: Tensor, alpha: float, beta: float) -> Tensor:
 
 # By vLLM's names. These are kept apart from the plugin's, so that a float control checks nothing
 # of the plugin.
-_ACTIVATIONS: dict[str, Callable[[Any, Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "silu": partial(_gated, function=silu),
     "gelu": partial(_gated, function=gelu),
     "gelu_tanh": partial(_gated, function=partial(gelu, approximate="tanh")),
@@ -57,7 +57,7 @@ class ReferenceExperts(UnquantizedFusedMoEMethod):
         return False
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if layer.activation.value not in _ACTIVATIONS:
+        if layer.activation.value not in ACTIVATIONS:
             raise lacks([f"float experts with the activation {layer.activation.value}"])
         lora = get_current_vllm_config().lora_config
         if lora and is_in_target_modules(layer.layer_name, lora.target_modules):
@@ -67,7 +67,7 @@ class ReferenceExperts(UnquantizedFusedMoEMethod):
     def _expert(self, layer: Any, index: int, x: Tensor) -> Tensor:
         biases = (layer.w13_bias[index], layer.w2_bias[index]) if self.moe.has_bias else (None,) * 2
         hidden = linear(x, layer.w13_weight[index], biases[0])
-        activated = _ACTIVATIONS[layer.activation.value](layer, hidden)
+        activated = ACTIVATIONS[layer.activation.value](layer, hidden)
         return linear(activated, layer.w2_weight[index], biases[1])
 
     def apply(  # type: ignore[override]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from ..numerics.invariance import wants_invariance
 from ..utils.patching import set_attributes
@@ -35,6 +36,12 @@ class ReferenceWorker(CPUWorker):
         for feature, module in _PARTS.items():
             if not obstacle(feature):
                 import_module(f".{module}", __package__).install()
+        if vllm_config.model_config.quantization not in (None, "brevitas"):
+            with needs(Feature.REFERENCE_METHODS):
+                from .methods import experts, linear
+
+            linear.install()
+            experts.install()
         super().__init__(vllm_config, *args, **kwargs)
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM wraps some small functions in torch.compile whatever the mode, so turn that off.
@@ -46,6 +53,8 @@ class ReferenceWorker(CPUWorker):
         with INVARIANT_OPERATORS.replaced(lambda: None):
             super().init_device()  # type: ignore[no-untyped-call]
         torch.set_num_threads = set_num_threads
+        # vLLM's own methods get their experts' buffers from this, which only a GPU's worker makes.
+        init_workspace_manager(torch.device("cpu"))
         if self.speculative_config:
             with needs(Feature.REFERENCE_DRAFTS):
                 from .draft_models import DraftModelRunner

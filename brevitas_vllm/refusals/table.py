@@ -403,10 +403,23 @@ _ENGINE = {
         _LOAD,
     ),
     "other-method": Refusal(
-        "A checkpoint of another quantization method, such as GPTQ or compressed-tensors",
-        "it is quantized with {method}, for which there is no reference to compare with",
-        "Give a Brevitas checkpoint, or a float one",
+        "A checkpoint of a method that [has no reference](methods.md), such as bitsandbytes",
+        "it is quantized with {method}, for which there is no reference to compare with. "
+        "There is one for {known}",
+        "Give a Brevitas checkpoint, a float one, or one of a method that has a reference",
         ("verify",),
+    ),
+    "method-variant": Refusal(
+        "A variant of such a method that [its reference lacks](methods.md#limits)",
+        "it has {what}, for which there is no reference to compare with",
+        "Give a checkpoint without that",
+        ("verify",),
+    ),
+    "not-prepared": Refusal(
+        "A model that vLLM [computes otherwise](methods.md#departures), without `prepare`",
+        "vLLM {what}, so it would not serve what Brevitas evaluated",
+        "Call `brevitas_vllm.prepare` on the model before you quantize it",
+        ("export",),
     ),
     "not-decoder-only": Refusal(
         "A float embedding model, classifier or encoder-decoder",

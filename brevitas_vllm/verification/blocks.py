@@ -1,5 +1,6 @@
 """`verify --blocks`: a smaller checkpoint with only some blocks, and their numbers in a verdict."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,8 @@ from transformers import AutoConfig
 from ..checkpoint.companions import companions, copy_companions
 from ..checkpoint.files import TensorHeader
 from ..checkpoint.float_checkpoint import FloatCheckpoint
+from ..checkpoint.method_checkpoint import MethodCheckpoint
+from ..checkpoint.quantization_config import MODELOPT_FILE, without_quantization
 from ..checkpoint.reader import Checkpoint, TensorFiles
 from ..checkpoint.witness import check_witnesses
 from ..checkpoint.writer import write_config, write_extras, write_weights
@@ -22,6 +25,7 @@ from ..models.names import in_tower
 from ..utils.temporary_disk import check_room
 
 _BLOCK = re.compile(r"(?<=\.)\d+(?=\.)|(?<=of block )\d+")
+_NAMES_A_BLOCK = re.compile(r"\b(layers|h)\W[^a-z]*\d")
 _COUNTS = "num_hidden_layers", "n_layer", "n_layers", "num_layers"
 # These keys of a config name blocks by their numbers.
 _BLOCK_LISTS = "mlp_only_layers", "moe_layers", "attn_layer_indices", "full_attn_idxs"
@@ -130,6 +134,37 @@ def _tensors(
     return ((new, files.read(old)) for old, new in _new_names(names, blocks).items())
 
 
+def _renumbered_settings(value: Any, blocks: Sequence[int]) -> Any:
+    """A method's config names layers in lists and in keys. Those of other blocks are left out."""
+
+    def new_names(name: Any) -> Iterable[Any]:
+        if not (isinstance(name, str) and _NAMES_A_BLOCK.search(name)):
+            return [_renumbered_settings(name, blocks)]
+        if not re.fullmatch(r"[\w.*]+", name) or not _BLOCK.search(f"{name}."):
+            raise RefusedError(
+                f"The quantization_config names blocks by the pattern {name}, so they cannot run "
+                "apart. Verify them all."
+            )
+        return _new_names([name], blocks).values()
+
+    if isinstance(value, Mapping):
+        return {
+            k: _renumbered_settings(x, blocks) for key, x in value.items() for k in new_names(key)
+        }
+    return [new for each in value for new in new_names(each)] if isinstance(value, list) else value
+
+
+def _with_method(
+    whole: MethodCheckpoint, blocks: Sequence[int], config: Mapping[str, Any], folder: Path
+) -> MethodCheckpoint:
+    settings = _renumbered_settings(whole.entry.settings, blocks)
+    if "quant_method" in settings:
+        write_config(without_quantization(config) | {"quantization_config": settings}, folder)
+    else:
+        (folder / MODELOPT_FILE).write_text(json.dumps(settings), encoding="utf-8")
+    return MethodCheckpoint(folder, replace(whole.entry, settings=settings))
+
+
 def with_blocks(
     checkpoint: Checkpoint | FloatCheckpoint, blocks: Sequence[int], folder: Path
 ) -> Checkpoint | FloatCheckpoint:
@@ -142,12 +177,14 @@ def with_blocks(
     _check_runs_apart(loaded, blocks)
     config = _config_with(checkpoint.config, loaded, blocks)
     kept = _new_names(checkpoint.headers, blocks)
-    write_config({key: x for key, x in config.items() if key != "quantization_config"}, folder)
+    write_config(without_quantization(config), folder)
     _check_kinds(checkpoint.folder, loaded, blocks, folder)
     # Packed codes take a byte for each of a tensor's values, and nothing else takes less.
     check_room(sum(checkpoint.headers[name].size for name in kept), "these blocks need at least")
     digests = write_weights(_tensors(checkpoint.headers, blocks), folder)
     copy_companions(companions(checkpoint.folder), folder)
+    if isinstance(checkpoint, MethodCheckpoint):
+        return _with_method(checkpoint, blocks, config, folder)
     if isinstance(checkpoint, FloatCheckpoint):
         return FloatCheckpoint(folder)
     # The witnesses may be those of other blocks, so they are checked here and not copied.

@@ -90,7 +90,11 @@ def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> Eng
             name: WorkloadSummary(reached=each.reached, summary=str(each))
             for name, each in outcome.coverage.items()
         },
-        notes=[f"Engine: {outcome.engine}.", *outcome.notes()],
+        notes=[
+            f"Engine: {outcome.engine}.",
+            *(f"{name}: {text}" for name, text in outcome.readings().items()),
+            *outcome.notes(),
+        ],
         checkpoint=outcome.identity or None,
         adapters=[_adapter_digest(each.request.folder) for each in adapters],
     )

@@ -11,14 +11,16 @@ import torch
 
 from ..checkpoint.dtypes import DTYPES, SHORT_NAMES, check_device_has, dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
-from ..checkpoint.kv_cache import unevaluated_cache
+from ..checkpoint.kv_cache import FP8_NAMES, unevaluated_cache
+from ..checkpoint.method_checkpoint import MethodCheckpoint
 from ..checkpoint.reader import Checkpoint
-from ..checkpoint.schema import METHOD, AttentionLayer
+from ..checkpoint.schema import METHOD
 from ..checkpoint.tp_sizes import check_tp
 from ..engines.arguments import config_facts
 from ..engines.job import ConfigFacts, ConfigFile, Platform
 from ..engines.pool import Engines
 from ..errors import RefusedError
+from ..lockstep.references.reference import Reference
 from ..utils.secrets import hidden, remember, remember_file
 
 # The suite's names and vLLM's other names for the dtypes.
@@ -36,11 +38,10 @@ _FIXED = {
     "nnodes": (1, f"{_ONE_ENGINE}. Use distributed_executor_backend=ray"),
     "node_rank": (0, f"{_ONE_ENGINE}. Use distributed_executor_backend=ray"),
     "model": (None, "the checkpoint is the first argument"),
-    "quantization": (None, f"{_OTHER_VALUES}. Leave it out"),
     "hf_overrides": (None, f"{_OTHER_VALUES}. Put them into a copy of config.json"),
 }
-# These only say what an engine would do anyway.
-_HARMLESS = [("quantization", METHOD), ("hf_overrides", {})]
+# This only says what an engine would do anyway.
+_HARMLESS = "hf_overrides", {}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Flags:
     revision: str | None = None
     download_dir: str | None = None
     hf_config_path: str | None = None
+    quantization: str | None = None
     kv_cache_dtype: str = "auto"
     max_model_len: int | str | None = None
     enable_expert_parallel: bool = False
@@ -64,12 +66,24 @@ class Flags:
         as_vllm = (device == "cuda" or told) and "enforce_eager" not in told
         return {**({"enforce_eager": False} if as_vllm else {}), **self.given_args}
 
-    def check_kv_cache(self, attention: Collection[AttentionLayer], dtype: torch.dtype) -> None:
-        if unevaluated_cache(self.kv_cache_dtype, dtype_name(dtype), attention):
+    def check_kv_cache(self, reference: Reference) -> None:
+        if reference.kv_scales is None:
+            attention = [each.layer for each in reference.attention.values()]
+            dtype = dtype_name(reference.model.dtype)
+            differs = bool(unevaluated_cache(self.kv_cache_dtype, dtype, attention))
+        else:
+            differs = self.kv_cache_dtype not in ("auto", *FP8_NAMES)
+        if differs:
             raise RefusedError(
                 f"Cannot verify with kv_cache_dtype={self.kv_cache_dtype!r}: {_OTHER_VALUES}. "
                 "Leave it out."
             )
+
+    def check_quantization(self, checkpoint: Checkpoint | FloatCheckpoint) -> None:
+        """For another method, vLLM itself refuses a name that does not fit the checkpoint."""
+        given = self.quantization
+        if given not in (None, METHOD) and not isinstance(checkpoint, MethodCheckpoint):
+            raise RefusedError(f"Cannot use quantization={given!r}: {_OTHER_VALUES}. Leave it out.")
 
     def check_tp(self, checkpoint: Checkpoint | FloatCheckpoint) -> None:
         check_tp(checkpoint, self.tp, split_experts=not self.enable_expert_parallel)
@@ -137,7 +151,7 @@ def resolve_flags(
     given = {name.replace("-", "_"): value for name, value in engine_args.items()}
     merged = {**facts.simple_args, **given}
     for name, (needed, why) in _FIXED.items():
-        if merged.get(name, needed) != needed and (name, merged[name]) not in _HARMLESS:
+        if merged.get(name, needed) != needed and (name, merged[name]) != _HARMLESS:
             raise RefusedError(hidden(f"Cannot use {name}={merged[name]!r}: {why}."))
     size = merged.get("tensor_parallel_size", 1) if tp is None else tp
     stages = merged.get("pipeline_parallel_size", 1)

@@ -1,12 +1,13 @@
 """What lockstep found on one checkpoint, and what that covers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 
+from ..departures import DEPARTURES
 from ..lockstep.compare import find_sites
 from ..lockstep.findings import IN_OTHER_BATCH, RELATIVE, SUMS, Finding
 from ..lockstep.recordings.engine_run import EngineRun
@@ -167,6 +168,30 @@ class LockstepRun:
         counts = Counter(kind for _, kind in sites) | Counter(op for _, op in between)
         return Counter({kind: counts[kind] for kind in kinds if counts[kind]})
 
+    def readings(self) -> dict[str, str]:
+        """How the engine has read another method's layers, as lines for the verdict's start."""
+        rules: dict[str, set[str]] = defaultdict(set)
+        departures: dict[str, dict[str, float]] = defaultdict(dict)
+        for each in self.users_findings:
+            rules[each.rule].add(each.site)
+            for name, error in each.departures.items():
+                departures[name][each.site] = max(error, departures[name].get(each.site, 0.0))
+        found = "; ".join(f"{rule} ({len(sites)} sites)" for rule, sites in rules.items() if rule)
+        if found and any(len(run.ranks) > 1 for run in self.runs.values()):
+            found += ". Where ranks split an input, each finds the scales of its own columns"
+        lines = {"Dynamic scales": found} if found else {}
+        failed = {name for each in self.findings if each.is_departure for name in each.departures}
+        for name, errors in departures.items():
+            worst, row = max(errors, key=errors.__getitem__), DEPARTURES[name]
+            state = "" if name in failed else ", accepted"
+            lines[f"Departure {name}{state}"] = (
+                f"vLLM {row.what}. Found at {len(errors)} sites, with an error of up to "
+                f"{errors[worst]:.2%}, at {worst}."
+                + f" {row.avoid}, to avoid it."
+                * bool(row.avoid)
+            )
+        return lines
+
     def report(self, notes: Sequence[str] = ()) -> Report:
         """It holds neither the model nor the recordings."""
         ranks = (rank for run in self.runs.values() for rank in run.recordings)
@@ -176,8 +201,9 @@ class LockstepRun:
             "Engine": self.engine,
             **self.about_engine,
             "Reference": self.reference.description,
-            "Kernels": kernels or "those of vLLM, since no layer is quantized",
+            "Kernels": kernels or "those of vLLM",
             "Ops compared": ", ".join(f"{n} {kind}" for kind, n in self._op_counts().items()),
+            **self.readings(),
         }
         if self.problems:
             setting = {}

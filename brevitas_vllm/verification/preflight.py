@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.reader import Checkpoint
+from ..departures import DEPARTURES
 from ..engines.front_end import FrontEnd
 from ..errors import RefusedError
 
@@ -22,8 +23,9 @@ class Preflight:
 
 def accepted(names: Iterable[str] | str) -> set[str]:
     chosen = {names} if isinstance(names, str) else set(names)
-    if unknown := chosen - {CONFIG}:
-        raise RefusedError(f"There is nothing named {min(unknown)!r} to accept, only {CONFIG}.")
+    if unknown := chosen - {CONFIG, *DEPARTURES}:
+        known = ", ".join([CONFIG, *DEPARTURES])
+        raise RefusedError(f"There is nothing named {min(unknown)!r} to accept, only {known}.")
     return chosen
 
 

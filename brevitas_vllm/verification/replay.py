@@ -14,6 +14,7 @@ from ..errors import RefusedError
 from ..lockstep.failure_file import WHOLE_WORKLOAD, FailedOp, load_failure
 from ..lockstep.recordings.requests import Request
 from ..lockstep.workloads import TEXT
+from ..methods.departures import CHANGES
 from ..numerics.invariance import VARIABLE, wants_invariance
 from .verify import verify
 
@@ -84,7 +85,9 @@ def _workload_again(op: FailedOp, file: Path, checkpoint: str | None, **options:
     if (options["text"] is not None) != (options["workloads"] == [TEXT]):
         raise RefusedError(f"Give --text if and only if the failure in {file} was in your text.")
     # An edited checkpoint can have failed in lockstep only if its edits were accepted.
-    report = verify(checkpoint or beside, accept="config", **options)
+    # A departure in a layer saves no file, so it is not the failure that is asked about.
+    accept = "config", *CHANGES, *op.settings.get("accept", ())
+    report = verify(checkpoint or beside, accept=accept, **options)
     if report.problems or not (report.failed or report.compared):
         raise RefusedError(f"The workload cannot run again. {report.verdict}")
     return Replayed(op, not report.passed, [f"Now: {[*report.failures, report.verdict][0]}"])

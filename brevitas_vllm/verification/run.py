@@ -1,6 +1,6 @@
 """Runs the workloads on a checkpoint, and compares the engine's recordings with a reference."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,8 @@ import torch
 
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
+from ..checkpoint.kv_cache import FP8_NAMES
+from ..checkpoint.method_checkpoint import MethodCheckpoint
 from ..checkpoint.reader import Checkpoint
 from ..engines.front_end import check_front_end
 from ..engines.job import Job
@@ -22,11 +24,13 @@ from ..lockstep.recordings.requests import Request, random_requests
 from ..lockstep.recordings.sampling import RowSampling
 from ..lockstep.references.float_model import float_reference, only_layers_reached, with_float_head
 from ..lockstep.references.long_rope import with_long_rope
+from ..lockstep.references.method_model import method_reference
 from ..lockstep.references.reference import Reference, rebuilt_reference
 from ..lockstep.sites import SITE_KINDS, UNRECORDED_SITE_KINDS
 from ..lockstep.workloads import INVARIANT, LONGEST, WORKLOADS
 from ..lockstep.workloads.base import Coverage, EngineFacts
 from ..lockstep.workloads.limits import Reached
+from ..models.departures import open_departures
 from ..models.experts import expert_blocks
 from ..numerics.invariance import VARIABLE
 from ..numerics.specs import Scheme
@@ -43,16 +47,22 @@ def default_reference(
     checkpoint: Checkpoint | FloatCheckpoint,
     dtype: torch.dtype | None = None,
     whole: Checkpoint | FloatCheckpoint | None = None,
+    accept: Collection[str] = (),
+    kv_cache_dtype: str = "auto",
 ) -> Reference:
     """The reference that a checkpoint gives by itself, without a live model.
 
     `whole` is the one that it was cut from, whose witnesses have been checked.
     """
-    if isinstance(checkpoint, FloatCheckpoint):
-        return float_reference(checkpoint.load_model(dtype))
-    return rebuilt_reference(
-        checkpoint, dtype=dtype, whole=whole if isinstance(whole, Checkpoint) else None
-    )
+    if isinstance(checkpoint, MethodCheckpoint):
+        fp8_cache = kv_cache_dtype in FP8_NAMES
+        reference = method_reference(checkpoint, dtype, accept, fp8_cache=fp8_cache)
+    elif isinstance(checkpoint, FloatCheckpoint):
+        reference = float_reference(checkpoint.load_model(dtype))
+    else:
+        whole = whole if isinstance(whole, Checkpoint) else None
+        reference = rebuilt_reference(checkpoint, dtype=dtype, whole=whole)
+    return replace(reference, accepted=accept)
 
 
 def _why_only_in_lockstep(reference: Reference) -> str | None:
@@ -60,7 +70,8 @@ def _why_only_in_lockstep(reference: Reference) -> str | None:
     if any(expert_blocks(reference.model)):
         return "rounding can flip a token's experts"
     layers = reference.layers.values()
-    if reference.attention or any(each.scheme != Scheme(each.scheme.weight) for each in layers):
+    has_codes = reference.attention or reference.has_method_codes
+    if has_codes or any(each.scheme != Scheme(each.scheme.weight) for each in layers):
         return "the checkpoint quantizes or transforms activations"
     return None
 
@@ -87,9 +98,25 @@ class _Comparer:
         settings |= {"tp": setup.tp, "seed": setup.seed, "blocks": list(setup.blocks)}
         settings |= {"adapters": len(self.reference.adapters), "positions": facts.positions}
         settings["batch_invariant"] = facts.batch_invariant
+        settings["accept"] = sorted(self.reference.accepted)
         # The file has the user's block numbers, and the finding keeps those of the engine.
         saved = with_failure_file(renumbered(finding, setup.blocks), settings, setup.failures)
         return replace(saved, site=finding.site)
+
+    def _with_departure_named(
+        self, findings: list[Finding], compare: Callable[[Reference], list[Finding]]
+    ) -> list[Finding]:
+        """If the model's first failure is a departure of vLLM's, the reference now follows that."""
+        reference, first = self.reference, next((x for x in findings if not x.ok), None)
+        if first is None or first.is_departure:
+            return findings
+        for name in open_departures(reference.model, reference.accepted):
+            following = replace(reference, accepted={*reference.accepted, name})
+            others = compare(following)
+            if all(each.ok for each in others if each.place == first.place):
+                self.reference = following
+                return [*others, replace(first.as_departure(name, first.distance), failed_op=None)]
+        return findings
 
     def _compare(self, run: EngineRun, facts: EngineFacts, *, only_logits: bool = False) -> None:
         def track(work: Sequence[Any], what: str) -> Iterable[Any]:
@@ -98,14 +125,17 @@ class _Comparer:
                 yield item
 
         self.reference = with_long_rope(self.reference, facts.max_model_len)
-        findings = lockstep(self.reference, run, self._device, only_logits=only_logits, track=track)
+        compare = partial(
+            lockstep, run=run, device=self._device, only_logits=only_logits, track=track
+        )
+        findings = self._with_departure_named(compare(self.reference), compare)
         if run.workload == INVARIANT and not any(x.stage == "call" for x in findings):
             kinds = UNRECORDED_SITE_KINDS if only_logits else SITE_KINDS
             sites = find_sites(self.reference, run, self._device, kinds)
             found = [replace(x, unrecorded=only_logits) for x in compare_variants(sites, findings)]
             self.variants += found
             findings += found if facts.batch_invariant else []
-        first = next((each for each in findings if not each.ok), None)
+        first = next((x for x in findings if not (x.ok or x.is_departure)), None)
         self.findings += [self._with_file(x, facts) if x is first else x for x in findings]
 
     def _add_run(self, run: EngineRun, facts: EngineFacts) -> None:

@@ -17,10 +17,11 @@ from ..checkpoint.float_checkpoint import LARGE_MODEL
 from ..engines.job import Scale
 from ..lockstep.recordings.sampling import ROWS_PER_STEP, RowSampling
 from ..lockstep.references.reference import Reference
+from ..lockstep.sites.experts import experts_site
 from ..lockstep.workloads import WORKLOADS
 from ..lockstep.workloads.base import CPU_POSITIONS, Plan, Prompts, assumed_facts, long_length
 from ..models.attention import attention_modules
-from ..models.names import expands_latents, expert_of, in_tower, may_feed_attention
+from ..models.names import block_of, expands_latents, expert_of, in_tower, may_feed_attention
 from ..utils.temporary_disk import check_room
 
 # On a CPU, a recording of this many bytes takes minutes to make and to compare.
@@ -33,7 +34,10 @@ _GRAPH_BYTES_PER_COLUMN = 512 * 2 * 2
 
 
 def is_large(reference: Reference) -> bool:
-    return sum(each.numel() for each in reference.model.parameters()) > LARGE_MODEL
+    # The model holds no weights for another method's experts.
+    experts = (x.shape for x in reference.method_layers.values() if expert_of(x.name) is not None)
+    shapes = (each.shape for each in reference.model.parameters())
+    return sum(map(math.prod, (*shapes, *experts))) > LARGE_MODEL
 
 
 def row_sampling(reference: Reference, seed: int) -> RowSampling:
@@ -43,13 +47,15 @@ def row_sampling(reference: Reference, seed: int) -> RowSampling:
         in_head = layer.kind == "head" or "head." in name
         return in_head or in_tower(name) or layer.scheme.depends_on_batch
 
+    by_batch = [name for name, x in reference.method_layers.items() if x.depends_on_batch]
+    experts = (experts_site(block_of(name)) for name in by_batch if expert_of(name) is not None)
     modules = reference.model.named_modules()
     linear = {path for path, module in modules if isinstance(module, nn.Linear | Conv1D)}
     unrecorded = (path for path in linear - reference.modules.keys() if not in_tower(path))
     inside = tuple(f"{path}." for path in reference.modules)
     return RowSampling(
         seed,
-        frozenset(filter(is_whole, reference.layers)),
+        frozenset([*filter(is_whole, reference.layers), *by_batch, *experts]),
         frozenset(filter(may_feed_attention, reference.layers)),
         any(
             may_feed_attention(path) and not (expands_latents(path) or path.startswith(inside))

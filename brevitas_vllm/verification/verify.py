@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
+from ..checkpoint.method_checkpoint import MethodCheckpoint
 from ..checkpoint.opening import open_checkpoint
 from ..checkpoint.reader import Checkpoint
 from ..engines.pool import Engines
@@ -39,6 +40,10 @@ def _live_reference(model: Any, checkpoint: Checkpoint | FloatCheckpoint) -> Ref
         from ..exporting.live.reference import live_reference
 
         return live_reference(QuantModel(model), checkpoint)
+    if isinstance(checkpoint, MethodCheckpoint):
+        raise RefusedError(
+            f"The reference for {checkpoint.method} is its own library. Pass no reference."
+        )
     if not isinstance(model, PreTrainedModel) or any(
         type(module).__module__.startswith("brevitas.") for module in model.modules()
     ):
@@ -65,13 +70,14 @@ def _reference(
     checkpoint: Checkpoint | FloatCheckpoint,
     whole: Checkpoint | FloatCheckpoint,
     engines: Engines,
-    asked: torch.dtype | None,
+    flags: Flags,
+    accept: Collection[str],
 ) -> Reference:
+    asked = flags.dtype
     if model is None:
-        return default_reference(
-            checkpoint, served_dtype(checkpoint, engines.platform, asked), whole
-        )
-    reference = _live_reference(model, checkpoint)
+        dtype = served_dtype(checkpoint, engines.platform, asked)
+        return default_reference(checkpoint, dtype, whole, accept, flags.kv_cache_dtype)
+    reference = replace(_live_reference(model, checkpoint), accepted=accept)
     if asked not in (None, model.dtype):
         raise RefusedError(
             f"The reference is in {dtype_name(model.dtype)}, so it cannot judge an engine in "
@@ -115,12 +121,14 @@ def verify(
 ) -> Report:
     """Serve a checkpoint on vLLM, run workloads on it, and compare it op by op.
 
-    `path` is a folder or a name on Hugging Face, with a Brevitas checkpoint or a float one.
+    `path` is a folder or a name on Hugging Face, with a Brevitas checkpoint, a float one, or one
+    of another method such as compressed-tensors.
     `reference` is the live model. Without it, one is rebuilt from the checkpoint, which needs no
     Brevitas. `config` is a YAML file for `vllm serve`, which `engine_args` for `vllm.LLM` override,
     as do `tp` and `dtype`. `report` is a folder for the report's files and those of any failures.
     `lora` is one or more folders of peft's, with adapters that the requests are spread over.
     With `accept="config"`, a config or tokenizer that was edited after export does not fail.
+    `accept` also takes the names of vLLM's departures.
     `blocks` names the only blocks to load and compare, as in `"0,15,30-31"` or `[0, 15]`.
     `text` is a file or a data set with text to run too, and `text_field` its column or key.
     `positions` is the most tokens to put into one request or one step.
@@ -143,6 +151,11 @@ def verify(
         progress("Checking the files")
         checkpoint = open_checkpoint(path, flags.revision, flags.download_dir, flags.hf_config_path)
         flags.check_tp(checkpoint)
+        flags.check_quantization(checkpoint)
+        if adapters and isinstance(checkpoint, MethodCheckpoint):
+            raise RefusedError(
+                f"Adapters cannot be compared on {checkpoint.method}. Leave them out."
+            )
         served, chosen_blocks = checkpoint, list[int]()
         if blocks is not None:
             _check_fit_for_blocks(reference, adapters, flags)
@@ -151,9 +164,9 @@ def verify(
             served = with_blocks(checkpoint, chosen_blocks, Path(scratch))
         progress("Building the reference")
         oracle = with_adapters(
-            _reference(reference, served, checkpoint, engines, flags.dtype), adapters
+            _reference(reference, served, checkpoint, engines, flags, accept), adapters
         )
-        flags.check_kv_cache([x.layer for x in oracle.attention.values()], oracle.model.dtype)
+        flags.check_kv_cache(oracle)
         arguments = flags.engine_args(engines.platform.device)
         setup = Setup(served.folder, flags.tp, seed, names, arguments, failures=failures)
         setup = replace(

@@ -29,6 +29,7 @@ class Feature(StrEnum):
     REFERENCE_EXPERTS = "experts on the reference platform"
     REFERENCE_MLA = "MLA on the reference platform"
     REFERENCE_RECURRENT = "recurrent layers on the reference platform"
+    REFERENCE_METHODS = "other quantization methods on the reference platform"
     REFERENCE_LORA = "LoRA on the reference platform"
     REFERENCE_DRAFTS = "speculative decoding on the reference platform"
     # Nothing is refused for the following. docs/upgrades.md says what happens without each.

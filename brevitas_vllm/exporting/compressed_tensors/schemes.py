@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...checkpoint.schema import Layer
-from ...models.names import expert_of, in_tower
+from ...models.names import expert_of, fused_with, in_tower
 from ...numerics.specs import FloatFormat, WeightSpec
 from ...refusals import REFUSALS
 
@@ -15,16 +15,6 @@ _GROUP_SIZES = 128, 64, 32
 _FEWEST_BITS = 2
 # vLLM builds this layer of one output in float, so it gets Brevitas' weight already dequantized.
 _BUILT_IN_FLOAT = ".shared_expert_gate"
-# Sibling layers that vLLM's models fuse into one, from their `packed_modules_mapping`.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-    ("wk", "weights_proj"),
-)
 
 
 @dataclass(frozen=True)
@@ -109,10 +99,7 @@ def choose_args(layers: Iterable[Layer]) -> dict[str, WeightArgs]:
 
 def _fused_layer(name: str) -> str:
     """A key that is the same for all the layers that must have this one's scheme."""
-    if expert_of(name) is not None:
-        return "experts"
-    parent, _, own = name.rpartition(".")
-    return next((f"{parent}.{names[0]}" for names in _FUSED if own in names), name)
+    return fused_with(name) if expert_of(name) is None else "experts"
 
 
 def check_fused_layers(chosen: Mapping[str, WeightArgs], float_layers: Iterable[str]) -> None:

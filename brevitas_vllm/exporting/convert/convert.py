@@ -20,8 +20,10 @@ from ...checkpoint.writer import (
     write_extras,
     write_weights,
 )
+from ...departures import DEPARTURES
 from ...errors import RefusedError
 from ...models.configs import Config
+from ...models.departures import differences
 from ..checks import LayerChecker, check_tying, serving_caveats
 from ..tokenization import tokenizer_caveats
 from .brevitas_export import BrevitasExport, layer_name
@@ -130,6 +132,11 @@ def _caveats(
         )
     if all(layer.kind != "embedding" for layer in layers):
         yield "Assumed a float embedding; if not, pass --quantized-embedding."
+    for name in differences(source.model):
+        yield (
+            f"vLLM {DEPARTURES[name].what}, and Brevitas evaluated this model without that. To "
+            "have the two agree, quantize it with `brevitas-vllm quantize`."
+        )
     yield from tokenizer_caveats(copied)
     yield from serving_caveats(source.model_type, layers)
 

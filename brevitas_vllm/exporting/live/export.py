@@ -35,7 +35,7 @@ from ...numerics.bounds import summing_in_float32
 from ...numerics.samples import sample_input
 from ...refusals import REFUSALS
 from ...utils.memory import release_freed_memory, releasing_memory
-from ..checks import LayerChecker
+from ..checks import LayerChecker, check_prepared
 from ..tokenization import check_processor, ensure_same_tokens
 from .attention import attention_witnesses, export_attention
 from .checks import caveats, check_layers, check_model
@@ -64,6 +64,7 @@ def _witness(layer: Layer, quant_module: QuantModule, dtype: torch.dtype) -> dic
 
 def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
     model, modules = quant_model.model, quant_model.layers
+    check_prepared(model)
     checker = LayerChecker(model)
     layers: list[Layer] = []
     extras: dict[str, Tensor] = {}

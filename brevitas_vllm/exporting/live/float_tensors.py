@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...checkpoint.dtypes import dtype_name
 from ...models.configs import Config
+from ...models.departures import for_vllm
 from ...models.experts import Experts, fused_again, fused_layout
 from ...models.implied import with_implied_values
 from ...models.offloading import Offloaded
@@ -46,7 +47,7 @@ def stored_config(quant_model: QuantModel) -> Config:
         stored = translate(json.loads(config.to_json_string(use_diff=False)))
     # The checkpoint has no code of its own for the model.
     stored.pop("auto_map", None)
-    stored = with_implied_values(stored, config)
+    stored = for_vllm(with_implied_values(stored, config))
     return stored | {"dtype": dtype_name(model.dtype), "tie_word_embeddings": tied}
 
 

@@ -13,8 +13,10 @@ from ...checkpoint.reader import Checkpoint
 from ...checkpoint.rebuild import LayerRef, attention_path, rebuild_model
 from ...checkpoint.schema import DAMAGED, Layer, Operand
 from ...checkpoint.witness import check_witnesses
+from ...methods.departures import Neighbours
+from ...methods.layer import MethodLayer, is_mx
 from ...models.architectures import Architecture, architecture_of
-from ...models.names import block_of, in_block, in_tower
+from ...models.names import block_of, expert_of, in_block, in_tower
 from ...models.offloading import Offloaded
 from ...numerics.linear import Evaluation, Overrides, StoredLayer
 from .adapter import Adapter
@@ -23,7 +25,7 @@ from .attention import AttentionRef, stored_attention
 # Runs one whole layer of the reference on an input.
 Evaluate = Callable[[Tensor, Overrides | None], Evaluation]
 
-_KEPT_WEIGHT_BYTES = 1 << 29
+KEPT_WEIGHT_BYTES = 1 << 29
 # By the manifest's `origin`.
 _DESCRIPTIONS = {
     None: "rebuilt from the checkpoint, and checked against Brevitas' witnesses",
@@ -54,6 +56,13 @@ class Reference:
     attention: Mapping[str, AttentionRef] = field(default_factory=dict)
     # The LoRA adapters that requests are spread over, besides the model itself.
     adapters: Sequence[Adapter] = ()
+    # The layers that another method has quantized, experts included, by their names.
+    method_layers: Mapping[str, MethodLayer] = field(default_factory=dict)
+    neighbours: Mapping[str, Neighbours] = field(default_factory=dict)
+    # If that method's KV cache is in FP8, the scales that it has, by block and under `k` and `v`.
+    kv_scales: Mapping[int, Mapping[str, Tensor]] | None = None
+    # The departures of vLLM's that the user allows. The model follows those that are about it.
+    accepted: Collection[str] = ()
     # An offloaded tensor is read only once, so that all copies of the model share its memory.
     _values: dict[int, Tensor] = field(default_factory=dict, init=False)
 
@@ -64,6 +73,17 @@ class Reference:
     def quantized(self) -> bool:
         """Whether the engine serves it through a quantization method."""
         return self.stored is not None
+
+    @cached_property
+    def method_blocks(self) -> set[int]:
+        """Those whose experts are among the `method_layers`."""
+        return {block_of(name) for name in self.method_layers if expert_of(name) is not None}
+
+    @property
+    def has_method_codes(self) -> bool:
+        """Whether another method quantizes activations, or vLLM may do so for it."""
+        layers = self.method_layers.values()
+        return self.kv_scales is not None or any(x.inputs or is_mx(x.weights) for x in layers)
 
     @cached_property
     def _block_numbers(self) -> dict[int, int]:
@@ -125,7 +145,7 @@ def rebuilt_reference(
 
     # Each workload needs each weight, so a model that has room for them decodes them once.
     weights = sum(x.in_features * x.out_features for x in checkpoint.layers.values())
-    has_room = weights * served.itemsize <= _KEPT_WEIGHT_BYTES
+    has_room = weights * served.itemsize <= KEPT_WEIGHT_BYTES
     check_witnesses(checkpoint)
     model, modules = rebuild_model(checkpoint, read, way_out, served)
     attention = {

@@ -13,8 +13,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...checkpoint.rebuild import LayerRef
 from ...errors import WeightReadError
+from ...methods.activations import fake_fp8
 from ...models.architectures import head_of
 from ...models.attention import attention_modules
+from ...models.departures import follow, recorded_in
 from ...models.experts import Experts, as_sparse_block, expert_blocks, fused_layout, separate_router
 from ...models.names import block_of
 from ...models.offloading import copy_without_hooks
@@ -22,7 +24,7 @@ from ...models.preparation import replace_modules
 from ...refusals import REFUSALS
 from ...utils.patching import replaced_attributes
 from .attention import install_placeholders
-from .precise import PreciseMode
+from .precise import PreciseMode, outside_precise_mode
 from .reference import Reference
 
 # Given a layer's name and its input, the output that the model goes on with.
@@ -96,6 +98,22 @@ def _read_on_use(owner: nn.Module, read: Mapping[Tensor, Callable[[], Tensor]]) 
     owner.register_forward_hook(lambda *_: use(stand_ins.__getitem__))
 
 
+def _through_fp8_cache(
+    scales: Mapping[str, Tensor],
+    attend: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """A scale is for all heads or for each, and is 1 where the checkpoint has none."""
+    key, value = (
+        outside_precise_mode(fake_fp8)(x, scales.get(name, torch.ones(1)).view(-1, 1, 1))
+        for name, x in zip("kv", args, strict=False)
+    )
+    return attend(module, query, key, value, *args[2:], **kwargs)
+
+
 class ReferenceRunner:
     """The reference on the CPU, with a placeholder for each of the layers in `replaced`.
 
@@ -107,7 +125,7 @@ class ReferenceRunner:
     ) -> None:
         """With `precise`, it computes in that dtype and not in the one that is served."""
         self._reference, self._precise = reference, precise
-        model, vllm_modules = reference.model, reference.architecture.vllm_modules
+        model = reference.model
         self.served: torch.dtype = model.dtype
         self.dtype = precise or self.served
         refs = {path: ref for path, ref in reference.modules.items() if ref.name in replaced}
@@ -132,7 +150,7 @@ class ReferenceRunner:
             is_parameter = isinstance(tensor, nn.Parameter)
             memo[id(tensor)] = nn.Parameter(moved, False) if is_parameter else moved
         self.model: Any = copy_without_hooks(model, memo).eval()
-        replace_modules(self.model, lambda m: vllm_modules.get(type(m).__name__, lambda: None)())
+        follow(self.model, {*reference.accepted, *recorded_in(model)})
         replace_modules(self.model, as_sparse_block)
         for module in self.model.modules():
             _make_portable(module)
@@ -167,6 +185,8 @@ class ReferenceRunner:
 
     def _attend(self, function: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         block = self._attention_blocks.get(module)
+        if block is not None and (scales := self._reference.kv_scales) is not None:
+            function = partial(_through_fp8_cache, scales.get(block, {}), function)
         if block in self.attention:
             function = partial(self.attention[block], function)
         return function(module, *args, **kwargs)

@@ -15,6 +15,7 @@ from .embedding import EmbeddingSite
 from .experts import ExpertsSite
 from .linear import LinearSite
 from .logits import LogitsSite
+from .method_experts import MethodExpertsSite
 from .norm import NormSite
 from .router import RouterSite
 from .row_wise import RowWiseSite
@@ -32,6 +33,7 @@ SITE_KINDS: tuple[type[Site], ...] = (
     SoftmaxSite,
     RouterSite,
     ExpertsSite,
+    MethodExpertsSite,
     LogitsSite,
     SamplerSite,
     AdapterSite,

@@ -27,6 +27,7 @@ def experts_site(block: int) -> str:
 class ExpertsCall:
     output: Tensor  # this rank's part of the sum
     routed_scaling_factor: float  # what vLLM multiplies the sum by afterwards
+    experts: tuple[int, ...] = ()  # those of which this rank has a part, or all
 
 
 class ExpertsSite(Site):
@@ -38,7 +39,8 @@ class ExpertsSite(Site):
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
-        return (cls(block, run) for block in routing_blocks(reference.model))
+        blocks = routing_blocks(reference.model)
+        return (cls(block, run) for block in blocks if block not in reference.method_blocks)
 
     def _sum_over_ranks(self, rows: Tensor) -> Tensor:
         parts = [

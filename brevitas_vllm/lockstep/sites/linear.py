@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,8 +27,9 @@ from ..references.reference import Evaluate, Reference
 from ..references.runner import ReferenceRunner
 from .base import ExpectedAt, Site
 from .linear_adapters import compare_adapters
-from .linear_calls import compare_calls, join_outputs
+from .linear_calls import Comparison, compare_calls, join_outputs
 from .linear_failure import failed_layer
+from .method_calls import compare_method_calls
 from .router import rows_routed_to
 from .unrecorded import LayerWeight
 
@@ -46,6 +47,7 @@ class LinearSite(Site):
         super().__init__(layer.name, run, required=reference.is_quantized(layer.name))
         self._layer, self._reference, self._device = layer, reference, device
         self._weight = LayerWeight(layer, reference, device)
+        self._method = reference.method_layers.get(layer.name)
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
@@ -130,6 +132,10 @@ class LinearSite(Site):
         for rank, first in self.first_calls.items():
             yield (rank,), self.gather(rows, rank, lambda call: call.input), first.shard.columns
 
+    def checked(self, step: int) -> Tensor:
+        is_whole = self._method and self._method.depends_on_batch
+        return torch.arange(len(self.recorded_rows(step))) if is_whole else super().checked(step)
+
     def _comparisons(self) -> Iterator[dict[int, Tensor]]:
         """For each comparison, the indices of the rows that it takes from each of its steps."""
         if self._layer.scheme.depends_on_batch:
@@ -155,23 +161,37 @@ class LinearSite(Site):
             if ref.name == self.name and path in adapter.layers
         ]
 
+    def _as_finding(self, rows: Tensor, step: int, comparison: Comparison) -> Finding:
+        stage, measure, ranks, distance = comparison
+        finding = self.finding(stage, measure, rows, ranks, distance)
+        return finding if finding.token else replace(finding, step=step)
+
+    def _compare_rows(self, group: dict[int, Tensor], evaluate: Evaluate) -> Iterator[Finding]:
+        rows = torch.cat([self.recorded_rows(step)[index] for step, index in group.items()])
+        calls = {
+            rank: join_rows([take_rows(self.calls[s][rank], at) for s, at in group.items()])
+            for rank in self.calls[min(group)]
+        }
+        as_finding = partial(self._as_finding, rows, min(group))
+        if self._method:
+            steps = torch.cat([torch.full_like(at, step) for step, at in group.items()])
+            where = self._weight.bias, self._device, as_finding
+            yield from compare_method_calls(self._reference, self.name, calls, steps, *where)
+            return
+        yield from map(as_finding, compare_calls(self._layer, calls, evaluate, self._device))
+        if any(call.adapted is not None for call in calls.values()):
+            adapters = self._adapters(rows)
+            yield from map(as_finding, compare_adapters(calls, self._layer.out_features, adapters))
+
     def _compare_layer(self) -> Iterator[Finding]:
         evaluate = self._reference.evaluator(self.name, self._device)
         for group in self._comparisons():
-            rows = torch.cat([self.recorded_rows(step)[index] for step, index in group.items()])
-            calls = {
-                rank: join_rows([take_rows(self.calls[s][rank], at) for s, at in group.items()])
-                for rank in self.calls[min(group)]
-            }
-            comparisons = list(compare_calls(self._layer, calls, evaluate, self._device))
-            if any(call.adapted is not None for call in calls.values()):
-                out_features = self._layer.out_features
-                comparisons += compare_adapters(calls, out_features, self._adapters(rows))
-            for stage, measure, ranks, distance in comparisons:
-                finding = self.finding(stage, measure, rows, ranks, distance)
-                yield finding if finding.token else replace(finding, step=min(group))
-            if self.run.sampling and not self._layer.scheme.depends_on_batch:
-                bounds = (each.bound for _, measure, _, each in comparisons if measure == "rms")
+            yield from (findings := list(self._compare_rows(group, evaluate)))
+            # The sums are of the input as it was recorded, and of the weight as it is stored.
+            has_departed = any(each.departures for each in findings)
+            has_sums = not (self._method and self._method.inputs or has_departed)
+            if self.run.sampling and has_sums and not self._layer.scheme.depends_on_batch:
+                bounds = (each.distance.bound for each in findings if each.measure == "rms")
                 yield from self._compare_other_rows(group, evaluate, max(bounds, default=0.0))
 
     def _sums(self, step: int, rank: int) -> RowSums | None:
@@ -219,6 +239,8 @@ class LinearSite(Site):
     ) -> FailedOp | None:
         if finding.stage == "input" or not finding.token:
             return super().failed_op(finding, reference, expected_at)
+        if self._method:  # `replay` runs only our own kernels.
+            return None
         rows, calls = self.rows(finding.step), self.calls[finding.step]
         row = int(torch.searchsorted(self.recorded_rows(finding.step), finding.token.row))
         op = failed_layer(self._layer, calls, row, finding, reference)
@@ -266,7 +288,8 @@ class _UnlabelledLayerSite(LinearSite):
     def failed_op(
         self, finding: Finding, reference: Reference, expected_at: ExpectedAt
     ) -> FailedOp | None:
-        return failed_layer(self._layer, self.calls[finding.step], 0, finding, reference)
+        calls = self.calls[finding.step]
+        return None if self._method else failed_layer(self._layer, calls, 0, finding, reference)
 
 
 class TowerLayerSite(_UnlabelledLayerSite):

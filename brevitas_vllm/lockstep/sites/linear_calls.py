@@ -76,23 +76,35 @@ def _compare_input(
         yield "codes", "quantizers that are missing", (rank,), WRONG
 
 
-def _compare_output(
-    layer: Layer, calls: ByRank, expected: Evaluation, bound: OutputBound
-) -> Iterator[Comparison]:
+def summed_outputs(
+    calls: ByRank, bias: Tensor | None, dtype: torch.dtype
+) -> Iterator[tuple[tuple[int, ...], Tensor, Tensor]]:
+    """For ranks that share an input: which made an output, that output, and its `out_indices`."""
     first = next(iter(calls.values()))
-    dtype, wide = expected.output.dtype, precise_dtype(expected.output.dtype)
-    sums: dict[tuple[int, ...], Tensor] = {(r,): call.output.to(wide) for r, call in calls.items()}
+    sums: dict[tuple[int, ...], Tensor] = {(r,): call.output.to(dtype) for r, call in calls.items()}
     if not first.all_reduced:
         sums = {tuple(calls): reduce(add, sums.values())}
     for ranks, total in sums.items():
-        if first.bias_deferred and expected.bias is not None:
-            total = total + expected.bias.cpu()[first.out_indices]
-        for measure, distance in bound.compare(total, expected.output, first.out_indices).items():
+        if first.bias_deferred and bias is not None:
+            total = total + bias.cpu()[first.out_indices]
+        yield ranks, total, first.out_indices.long()
+
+
+def compare_outputs(
+    calls: ByRank,
+    expected: Tensor,
+    bias: Tensor | None,
+    bound: OutputBound,
+    in_features: int,
+    allowance: float,
+) -> Iterator[Comparison]:
+    """`allowance` is the slope that a sound kernel may have."""
+    dtype = next(iter(calls.values())).input.dtype
+    for ranks, total, indices in summed_outputs(calls, bias, precise_dtype(dtype)):
+        for measure, distance in bound.compare(total, expected, indices).items():
             yield "output", measure, ranks, distance
-        gain = slope_sums(total, expected.output.cpu().index_select(1, first.out_indices.long()))
-        if slope := compare_slope(
-            gain, dtype, layer.in_features, decoding_bias(layer.scheme, dtype)
-        ):
+        gain = slope_sums(total, expected.cpu().index_select(1, indices))
+        if slope := compare_slope(gain, dtype, in_features, allowance):
             yield "output", GAIN, ranks, slope
 
 
@@ -137,6 +149,9 @@ def compare_calls(
             yield from _compare_input(layer, rank, call, expected)
         # A rank may hold nothing but the padding of a small vocabulary.
         if len(first.out_indices):
-            yield from _compare_output(layer, sharing, expected, bound)
+            allowance = decoding_bias(layer.scheme, expected.output.dtype)
+            yield from compare_outputs(
+                sharing, expected.output, expected.bias, bound, layer.in_features, allowance
+            )
         if layer.scheme.output:
             yield from _compare_output_quantizer(sharing, expected)

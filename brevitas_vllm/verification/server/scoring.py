@@ -37,7 +37,8 @@ class ScaleFault:
 def has_thresholds(reference: Reference) -> bool:
     """Whether a last bit can flip an activation's code, or a token's choice of experts."""
     has_codes = any(layer.scheme.activations for layer in reference.layers.values())
-    return has_codes or bool(reference.attention) or any(expert_blocks(reference.model))
+    has_codes = has_codes or bool(reference.attention) or reference.has_method_codes
+    return has_codes or any(expert_blocks(reference.model))
 
 
 def _tiles(rows: Tensor) -> Sequence[Tensor]:
@@ -84,7 +85,8 @@ class Scorer:
     """Runs the whole reference on the CPU, on the tokens that the server saw."""
 
     def __init__(self, reference: Reference) -> None:
-        self._runner = ReferenceRunner(reference, reference.layers if reference.quantized else ())
+        replaced = reference.layers if reference.quantized else reference.method_layers
+        self._runner = ReferenceRunner(reference, replaced)
         # Every pass needs every weight, so each is decoded once and kept.
         self._evaluator = cache(lambda name: reference.evaluator(name, _CPU))
         self._operands = reference.operands

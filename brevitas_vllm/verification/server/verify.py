@@ -10,6 +10,7 @@ import torch
 
 from ...checkpoint.dtypes import dtype_name
 from ...checkpoint.float_checkpoint import FloatCheckpoint
+from ...checkpoint.method_checkpoint import MethodCheckpoint
 from ...checkpoint.opening import open_checkpoint
 from ...checkpoint.reader import Checkpoint
 from ...errors import EngineError, RefusedError
@@ -19,6 +20,8 @@ from ...lockstep.references.reference import Reference
 from ...lockstep.workloads import SERVER_WORKLOADS
 from ...lockstep.workloads.base import Prompts, UserText, assumed_facts
 from ...lockstep.workloads.server import Answer
+from ...methods.departures import open_to
+from ...models.departures import open_departures
 from ...numerics.invariance import wants_invariance
 from ...utils.progress import progress_on_stderr
 from ..flags import auto_dtype, check_positions, parse_dtype
@@ -56,15 +59,18 @@ def _chosen(workloads: Iterable[str] | None) -> list[str]:
 
 
 def _check_independent_of_batch(checkpoint: Checkpoint | FloatCheckpoint) -> None:
+    methods = checkpoint.method_layers.values() if isinstance(checkpoint, MethodCheckpoint) else ()
+    sides = [(layer.name, "input") for layer in methods if layer.depends_on_batch]
     attention = checkpoint.attention.values() if isinstance(checkpoint, Checkpoint) else ()
     operands = (layer for each in attention for layer in each.operands.values())
     for layer in (*checkpoint.layers.values(), *operands):
-        for side, spec in layer.scheme.activations.items():
-            if spec.depends_on_batch:
-                raise RefusedError(
-                    f"{layer.name}: its {side} has a dynamic per-tensor scale, which depends on "
-                    f"the server's batches, and the API does not show those. {_ONLY_LOCKSTEP}."
-                )
+        specs = layer.scheme.activations.items()
+        sides += [(layer.name, side) for side, spec in specs if spec.depends_on_batch]
+    if sides:
+        raise RefusedError(
+            f"{sides[0][0]}: its {sides[0][1]} has a dynamic per-tensor scale, which depends on "
+            f"the server's batches, and the API does not show those. {_ONLY_LOCKSTEP}."
+        )
 
 
 def _check_answers(answers: Sequence[Answer], vocab_size: int) -> None:
@@ -81,10 +87,21 @@ def _check_answers(answers: Sequence[Answer], vocab_size: int) -> None:
         )
 
 
+def _departures_left(reference: Reference) -> list[str]:
+    layers = reference.method_layers.items()
+    names = {x for name, layer in layers for x in open_to(layer, reference.neighbours[name])}
+    return sorted({*names, *open_departures(reference.model)} - {*reference.accepted})
+
+
 def _notes(reference: Reference, has_failed: bool) -> Iterator[str]:
     dtype = reference.model.dtype
     if caveat := reference.architecture.caveat:
         yield caveat
+    if names := _departures_left(reference):
+        yield (
+            f"This checkpoint is open to these departures: {', '.join(names)}. Only lockstep can "
+            "tell which the server makes. The reference follows those that --accept names."
+        )
     if has_thresholds(reference):
         yield (
             "A last bit can flip this model's activation codes or experts, so its spread is wide. "
@@ -195,7 +212,8 @@ def verify_url(
     server = ServerClient(url, model, DEFAULT_TIMEOUT if timeout is None else timeout)
     with closing(server), progress_on_stderr() as progress:
         progress("Building the reference")
-        reference = default_reference(checkpoint, asked or auto_dtype(checkpoint, _USUAL_DTYPES))
+        served = asked or auto_dtype(checkpoint, _USUAL_DTYPES)
+        reference = default_reference(checkpoint, served, accept=accept)
         user_text = read_user_text(text, text_field, checkpoint.folder, reference.model.config)
         words = spellings(checkpoint.folder, reference.model.config)
         verdict = check_server(

@@ -3,7 +3,16 @@
 The suite checks each contract, and finds the imported names in the source.
 """
 
-from . import attention, engines, kernels, lora, reference_platform, running, serving  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    engines,
+    kernels,
+    lora,
+    reference_methods,
+    reference_platform,
+    running,
+    serving,
+)
 from .declaring import CONTRACTS
 
 __all__ = ["CONTRACTS"]
