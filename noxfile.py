@@ -136,10 +136,18 @@ def sweep(session: nox.Session) -> None:
 
 
 @nox.session
+def checkpoints(session: nox.Session) -> None:
+    """Have other methods' own tools write the suite's checkpoints again. Takes their names."""
+    session.install(*GROUPS["checkpoints"])
+    session.install("--no-deps", "-e", ".")
+    session.run("python", "-m", "brevitas_vllm_fixtures.make_checkpoints", *session.posargs)
+
+
+@nox.session
 def fuzz(session: nox.Session) -> None:
     """Run the Hypothesis properties on 100,000 examples, from a new seed."""
     install(session, "conformance,serve")
-    tests = "-k", "test_loaders or test_properties", "--hypothesis-show-statistics"
+    tests = "-k", "loaders or test_properties", "--hypothesis-show-statistics"
     budget = "--examples=30000", f"--seed={random.randrange(1 << 32)}", "--numprocesses=2"
     session.run("brevitas-vllm", "conformance", *tests, *budget, *session.posargs)
 

@@ -9,6 +9,7 @@ import torch
 
 from brevitas_vllm.kernels.choice import kernels
 from brevitas_vllm.vllm_compat.contracts.engines import VOCABULARY_LORA
+from brevitas_vllm_fixtures.methods import FORMATS
 from brevitas_vllm_fixtures.model_types import LONG_CONFIGS, MODEL_TYPES, RECURRENT
 
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
@@ -39,6 +40,8 @@ KERNELS |= {kernel.name: (kernel.name,) for kernel in kernels() if kernel.name n
 
 # These two take the place of a table's name, for a float model and for a user's checkpoint.
 CONTROL, OWN = "control", "checkpoint"
+# In this table, a case has a checkpoint of another method in the place of an architecture.
+METHODS = "methods"
 # vLLM's mode for a CPU, which traces the whole model once.
 _COMPILE_ON_CPU = {"mode": 2, "backend": "inductor"}
 _SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 26}
@@ -142,7 +145,14 @@ def _kernel_case(name: str) -> Case:
     return Case(table, "mixtral" if name == "grouped" else "llama", "bf16", 1, kernels=name)
 
 
+def _method_cases(tp: int, **more: Any) -> list[Case]:
+    """AutoRound writes GPTQ and AWQ in float16."""
+    dtypes = {name: "fp16" if name in ("gptq", "awq") else "bf16" for name in FORMATS}
+    return [Case(METHODS, name, dtype, tp, **more) for name, dtype in dtypes.items()]
+
+
 _DEFAULT = [
+    *_method_cases(2),
     *(Case("schemes", *case) for case in product(("llama", "qwen2"), ("fp32", "bf16"), (1, 2))),
     Case("schemes", "phi3", "fp16", 2),
     Case("features", "llama", "bf16", 2),
@@ -242,7 +252,12 @@ _LORA = [
     Case("types", "deepseek_v2", "fp32", 2, lora="adapters"),
     Case("kernels", "mixtral", "bf16", 1, kernels="grouped", lora="adapters"),
 ]
-_FULL = *_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *_ATTENTION, *_LORA
+_METHODS = [
+    *_method_cases(1),
+    *_method_cases(2, expert_parallel=True),
+    *_method_cases(2, workloads=True),
+]
+_FULL = *_METHODS, *_PRODUCT, *_FLOAT16, *_TYPES, *_WORKLOADS, *_ATTENTION, *_LORA
 # Each case has one tier. Nothing else decides whether it runs, but for what a user selects.
 TIERS = dict.fromkeys(_FULL, "full") | dict.fromkeys(_DEFAULT, "default")
 

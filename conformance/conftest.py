@@ -9,7 +9,6 @@ import torch
 from brevitas_vllm.engines import LOCAL_ONLY
 from brevitas_vllm.errors import RefusedError
 from brevitas_vllm.lockstep.workloads import SEEDED_WORKLOADS
-from brevitas_vllm.models.architectures import architecture_of
 from brevitas_vllm.reports import pages
 from brevitas_vllm.utils.devices import usable_device
 from brevitas_vllm.utils.garbage import collect_less_often
@@ -19,9 +18,10 @@ from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES
 
 from . import expectations
-from .cases import CONTROL, HANDLERS, OWN, Case, case_of
+from .cases import CONTROL, HANDLERS, METHODS, OWN, Case, case_of
 from .controls import Controls
 from .fuzzing import BUDGET
+from .method_support import skip_without_methods
 from .results import Results
 from .selection import select
 
@@ -36,6 +36,7 @@ _DEVICES = {
     **dict.fromkeys(("vllm_mixed", "vllm_scaled"), ("cuda",)),
 }
 _TABLE_OF = {"test_control": CONTROL, "test_declared_difference": CONTROL, "test_checkpoint": OWN}
+_TABLE_OF["test_method"] = METHODS
 _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_handler": lambda case: case.table == "schemes",
     "test_attention": lambda case: case.table == "schemes",
@@ -43,11 +44,8 @@ _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_kv_cache": lambda case: case.table == "attention",
     "test_kernels": lambda case: bool(case.kernels),
     "test_adapters": lambda case: bool(case.lora),
-    # The declared differences are too small to show in 16 bits.
-    "test_declared_difference": lambda case: (
-        bool(architecture_of(case.architecture).vllm_modules)
-        and (case.dtype, case.tp) == ("fp32", 2)
-    ),
+    # The departure in its GELU is too small to show in 16 bits.
+    "test_declared_difference": lambda x: (x.architecture, x.dtype, x.tp) == ("bloom", "fp32", 2),
 }
 
 
@@ -163,6 +161,8 @@ def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
         platform = engines.platform
         if DTYPES[case.dtype] not in platform.dtypes:
             pytest.skip(f"{platform.name} has no {case.dtype}; --dtype moves a case to another")
+        if case.table == METHODS:
+            skip_without_methods(platform)
         if case.kernels and platform.device not in _DEVICES.get(case.kernels, platform.device):
             pytest.skip(f"{platform.name} cannot run the kernels {case.kernels}")
         if case.lora and case.dtype == "fp32" and platform.device == "cuda":

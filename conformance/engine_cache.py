@@ -5,7 +5,7 @@ import shutil
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
@@ -29,6 +29,7 @@ from brevitas_vllm.lockstep.references.float_model import float_reference
 from brevitas_vllm.lockstep.references.reference import Reference
 from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SEEDED_WORKLOADS, SHORT
 from brevitas_vllm.models.architectures import Layout
+from brevitas_vllm.models.departures import differences
 from brevitas_vllm.models.implied import implied_values
 from brevitas_vllm.verification.describe import describe
 from brevitas_vllm.verification.diagnosis import failures_folder
@@ -39,10 +40,11 @@ from brevitas_vllm.verification.run import default_reference, run_checkpoint, ru
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.adapters import save_adapters
 from brevitas_vllm_fixtures.case_models import CaseModel, build
+from brevitas_vllm_fixtures.methods import CHECKPOINTS, FORMATS
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
 
-from .cases import HANDLERS, KERNELS, Case
+from .cases import HANDLERS, KERNELS, METHODS, Case
 from .results import Results
 
 
@@ -124,7 +126,8 @@ class EngineCache(ExitStack):
     def _lockstep(
         self, case: Case, folder: Path, reference: Reference, run: Any = run_lockstep
     ) -> LockstepRun:
-        environment = {} if case.folder else dict(MODEL_TYPES[case.architecture].environment)
+        is_stored = case.folder or case.table == METHODS
+        environment = {} if is_stored else dict(MODEL_TYPES[case.architecture].environment)
         engines, on_cpu = self.engines, self.engines.platform.device == "cpu"
         if case.kernels:
             environment[VARIABLE] = ",".join(KERNELS[case.kernels])
@@ -183,8 +186,19 @@ class EngineCache(ExitStack):
         shape, folder = case.shape(self.engines.platform.device), self._empty_folder("float")
         model = tiny_model(case.architecture, DTYPES[case.dtype], seed=seed, **shape)
         name_of = save_float_model(model, folder, MODEL_TYPES[case.architecture].saves_itself)
-        reference = float_reference(model, name_of)
+        # `prepare` gives a quantized case the departures of its type, so its control has them too.
+        reference = replace(float_reference(model, name_of), accepted=differences(model))
         outcome = self._lockstep(case, folder, reference)
+        self._results.new_engines[str(case)] = describe(outcome, {})
+        return outcome
+
+    def method(self, case: Case) -> LockstepRun:
+        """A checkpoint that another method's own tool has written."""
+        checkpoint = open_checkpoint(CHECKPOINTS / case.architecture)
+        accept = {*FORMATS[case.architecture].departures, *self._option.accept}
+        outcome = self._lockstep(
+            case, checkpoint.folder, default_reference(checkpoint, accept=accept)
+        )
         self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome
 
@@ -196,8 +210,10 @@ class EngineCache(ExitStack):
         dtypes = (DTYPES[name] for name in (case.dtype, *self._option.dtype))
         platform = self.engines.platform
         dtype = next((each for each in dtypes if each in platform.dtypes), None)
-        reference = default_reference(checkpoint, served_dtype(checkpoint, platform, dtype))
-        run = partial(run_checkpoint, checkpoint=checkpoint, accept=self._option.accept)
+        accept, cache = self._option.accept, dict(self._option.engine_arg).get("kv_cache_dtype")
+        dtype = served_dtype(checkpoint, platform, dtype)
+        reference = default_reference(checkpoint, dtype, None, accept, cache or "auto")
+        run = partial(run_checkpoint, checkpoint=checkpoint, accept=accept)
         outcome = self._lockstep(case, case.folder, reference, run)
         self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome

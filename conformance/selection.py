@@ -11,7 +11,7 @@ from brevitas_vllm.checkpoint.tp_sizes import check_tp, tp_sizes
 from brevitas_vllm.errors import RefusedError
 from brevitas_vllm_fixtures.models import DTYPES
 
-from .cases import OWN, Case, cases_for
+from .cases import METHODS, OWN, Case, cases_for
 
 # Every tiny model fits these TP sizes. For each larger size, the table names a model that fits.
 _SMALL = 1, 2
@@ -22,8 +22,8 @@ def _moved(case: Case, dtypes: Sequence[str], sizes: Sequence[int]) -> Iterator[
     """Rather than lose a case, run it in a dtype and at a size that the user has."""
     dtype = case.dtype if case.dtype in dtypes or not dtypes else dtypes[0]
     tp = case.tp if case.tp in sizes or not sizes else max(set(sizes) & set(_SMALL))
-    # A kernel case or a recipe is tied to its dtype, so it cannot move to another.
-    if dtype == case.dtype or not (case.kernels or case.table == "recipes"):
+    # A kernel case, a recipe or a stored checkpoint is tied to its dtype.
+    if dtype == case.dtype or not (case.kernels or case.table in ("recipes", METHODS)):
         yield replace(case, dtype=dtype, tp=tp, expert_parallel=case.expert_parallel and tp > 1)
 
 
@@ -61,7 +61,8 @@ def select(option: Any) -> list[Case]:
         raise RefusedError("--tp must also list 1 or 2: most of the suite's models fit no other.")
     cases = [new for case in cases_for(full=option.full) for new in _moved(case, dtypes, sizes)]
     cases += [case for tp in sizes for case in _at_size(tp, dtypes)]
-    cases += [case.control for case in cases if not (case.kernels or case.compiled)]
+    has_control = (x for x in cases if not (x.kernels or x.compiled or x.table == METHODS))
+    cases += [case.control for case in has_control]
     split_experts = not dict(option.engine_arg).get("enable_expert_parallel")
     cases += _own(option.checkpoint, sizes, split_experts)
     return [replace(c, seed=seed) for c in dict.fromkeys(cases) for seed in range(option.seeds)]

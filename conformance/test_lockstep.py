@@ -60,15 +60,14 @@ def test_control(request, engine_cache, case):
 
 
 def test_declared_difference(request, engine_cache, case):
-    """The architecture table says that vLLM computes a module differently. That must stay true."""
+    """The table of departures says that vLLM has another GELU for BLOOM. That must stay true."""
     outcome = engine_cache.control(case)
     check_findings(request.node, outcome.findings, {LOGITS})
 
     # With transformers' own module, the same recording must fail, and only just after that module.
-    model, architecture = outcome.reference.model, outcome.reference.architecture
-    unchanged = replace(outcome.reference, architecture=replace(architecture, vllm_modules={}))
+    unchanged = replace(outcome.reference, accepted=())
     findings = lockstep(unchanged, outcome.runs[SHORT], torch.device("cpu"))
-    modules = (n for n, m in model.named_modules() if type(m).__name__ in architecture.vllm_modules)
+    modules = (n for n, m in unchanged.model.named_modules() if type(m).__name__ == "BloomGelu")
     failures = {(f.site.rpartition(".")[0], f.stage) for f in findings if not f.ok}
     assert failures == {(name.rpartition(".")[0], "input") for name in modules} != set()
 

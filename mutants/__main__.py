@@ -108,7 +108,8 @@ def _run_suite(mutant: Mutant) -> Verdict:
     # An engine whose ranks wait for each other is given up well before the suite's default.
     results, output = _run_planted(mutant, "conformance", "-k", tests, "--engine-timeout=240")
     top_n = results.pop(f"test_top_n[{mutant.case}]", None)
-    if not (top_n or mutant.case.endswith("_workloads")) or all(
+    has_no_top_n = mutant.case.endswith("_workloads") or mutant.case.startswith("methods-")
+    if not (top_n or has_no_top_n) or all(
         result.outcome == "skipped" for result in results.values()
     ):
         sys.exit(f"No test of {mutant.case} ran:\n{output}")

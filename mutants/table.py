@@ -8,6 +8,7 @@ from .attention import ATTENTION_MUTANTS
 from .limits import LIMIT_MUTANTS
 from .lora import LORA_MUTANTS
 from .mechanisms import MECHANISM_MUTANTS
+from .methods import METHOD_MUTANTS
 from .mutant import Mutant, followed_by
 from .regimes import REGIME_MUTANTS
 
@@ -287,4 +288,5 @@ MUTANTS: dict[str, Mutant] = {
     **MECHANISM_MUTANTS,
     **REGIME_MUTANTS,
     **LIMIT_MUTANTS,
+    **METHOD_MUTANTS,
 }

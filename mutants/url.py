@@ -34,6 +34,7 @@ from .mutant import Mutant
 from .table import MUTANTS
 
 _BY_KIND = {"Quantized attention": "quantized attention", "LoRA": "an adapter"}
+_BY_KIND["Other method"] = "a checkpoint of another method"
 _BY_NAME = {
     **dict.fromkeys(
         (

@@ -92,13 +92,13 @@ def classify(failure: Failure | None, control: Callable[[], Failure | None]) -> 
         return Outcome.REFUSED, failure.cause
     if failure.kind == "our exception":
         return Outcome.CRASHED, failure.cause
+    # Whoever is at fault, a user would get other values than Brevitas evaluated.
+    if failure.kind == "findings":
+        return Outcome.WRONG, failure.cause
     in_float = control()
     # Our own refusal of the float model shows nothing about vLLM or the platform.
     if in_float is None or in_float.kind == "refusal":
-        return Outcome.WRONG if failure.kind == "findings" else Outcome.CRASHED, failure.cause
+        return Outcome.CRASHED, failure.cause
     if in_float.kind == "our exception":
         return Outcome.CRASHED, f"In the float control: {in_float.cause}"
-    # A control that did not run to its end cannot show that the float model's values differ too.
-    if failure.kind == "findings" != in_float.kind:
-        return Outcome.WRONG, failure.cause
     return Outcome.FAILS_IN_FLOAT, in_float.cause

@@ -13,7 +13,7 @@ _MEANINGS = {
     Outcome.NOT_BUILT: "transformers cannot build, run or reload the tiny model.",
     Outcome.CRASHED: "An exception in `brevitas_vllm`, in either run, or any exception that the "
     "float control does not excuse.",
-    Outcome.WRONG: "A comparison fails, and the float control does not excuse it.",
+    Outcome.WRONG: "A comparison fails, whether or not it would in float too.",
 }
 _PAGE = """\
 <!-- `nox -s sweep` generates this page from sweep/results.json. Its text is in sweep/page.py. -->
@@ -58,9 +58,9 @@ kept in a temporary folder, whose path is printed.
 3. vLLM serves the checkpoint, and the `short` workload of [`verify`](verify.md) compares it with
    the live model. W4A16 runs at TP 1, and W8A8 at TP 2 where the model can be split. A model that
    also takes images or sound is compared on text alone.
-4. After a failure, the float control runs: the same model as `save_pretrained` writes it, at the
-   same TP size. It excuses the failure only if it fails too, and neither by an exception in
-   `brevitas_vllm` nor by a refusal. Only a failed comparison excuses a failed comparison.
+4. After an exception, the float control runs: the same model as `save_pretrained` writes it, at the
+   same TP size. It excuses the exception only if it fails too, and neither by an exception in
+   `brevitas_vllm` nor by a refusal. Nothing excuses a failed comparison.
 
 ## Results
 

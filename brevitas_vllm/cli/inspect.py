@@ -80,9 +80,9 @@ def _departure_lines(name: str, errors: Mapping[str, float]) -> Iterator[str]:
     yield f"  {name}: vLLM {row.what}."
     if errors:
         worst = max(errors, key=errors.__getitem__)
-        yield f"    {len(errors)} layers, with an error of up to about {errors[worst]:.1%}, in {worst}."
+        yield f"    {len(errors)} layers. The largest error is about {errors[worst]:.1%}: {worst}."
     if row.avoid:
-        yield f"    {row.avoid}, to avoid it."
+        yield f"    To avoid it, {row.avoid}."
 
 
 def _method_lines(summary: Mapping[str, Any]) -> Iterator[str]:

@@ -27,7 +27,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "checkpoint",
         metavar="DIR",
-        help="a checkpoint of Brevitas, of another method or in float: a folder, or a name on Hugging Face",
+        help="of Brevitas, of another method or in float: a folder, or a name on Hugging Face",
     )
     parser.add_argument("--tp", type=int, metavar="N", help="tensor-parallel size")
     parser.add_argument(

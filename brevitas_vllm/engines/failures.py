@@ -30,6 +30,9 @@ _LOG_LINES = 30
 # vLLM raises these as built-in exceptions, with its reasons.
 _NO_BACKEND = re.compile(
     r"No (valid (attention|MLA prefill)|Unquantized MoE) backend .*"
+    r"|No \w+ MoE backend supports the deployment configuration.*"
+    r"|Failed to find a kernel that can implement .*"
+    r"|Quantization scheme is not supported for the current GPU.*"
     r"|ChunkGatedDeltaRuleFunction does not support float32.*"
 )
 

@@ -1,7 +1,7 @@
 """compressed-tensors. Several other methods store the same tensors under other names."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
@@ -37,12 +37,10 @@ def decompress(state: Mapping[str, Tensor], scheme: Any, device: torch.device) -
         rows, pairs = state["weight_packed"].shape
         codes = unpack_fp4_from_uint8(state["weight_packed"], rows, 2 * pairs, torch.float32)
         scales = state["weight_scale"], None, args, torch.float32, state["weight_global_scale"]
-        weight: Tensor = dequantize(codes, *scales)
-        return weight
+        return cast(Tensor, dequantize(codes, *scales))
     stored_as = scheme.format or infer_module_format(nn.Linear, scheme)
     compressor = BaseCompressor.get_value_from_registry(getattr(stored_as, "value", stored_as))
-    weight = compressor.decompress(state, scheme)["weight"].float()
-    return weight
+    return cast(Tensor, compressor.decompress(state, scheme)["weight"].float())
 
 
 def _shape(name: str, scheme: Any, tensors: StoredTensors) -> tuple[int, int]:

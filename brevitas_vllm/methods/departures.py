@@ -13,6 +13,8 @@ from ..models.names import expert_of, fused_with
 from .layer import Args, MethodLayer, is_fp8, is_mx, is_nvfp4
 
 _FP8, _FP8_MAX = torch.float8_e4m3fn, 448
+# The RMS error of rounding to a format, as a share of the values. That of int8 depends on them.
+_FP4_ERROR, _FP8_ERROR, _INT8_ERROR = 0.106, 0.0265, 0.01
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,7 @@ def neighbours_of(layers: Iterable[MethodLayer]) -> dict[str, Neighbours]:
 
 
 def _rounding_error(args: Args) -> float:
-    """The RMS error of rounding values of all sizes to this format, as a share of the values."""
-    mantissa_bits = {8: 3, 4: 1}.get(args.num_bits, 3) if args.type == "float" else 4
-    return 0.21 / 2**mantissa_bits
+    return _FP4_ERROR if args.num_bits == 4 else _FP8_ERROR if is_fp8(args) else _INT8_ERROR
 
 
 def _to_fp8(values: Tensor, scale: Tensor) -> Tensor:

@@ -39,7 +39,8 @@ def _layer(name: str, config: Mapping[str, Any], tensors: StoredTensors) -> Meth
 
         layer = QuantLinear(bits, size, columns, rows, bias=False, g_idx="g_idx" in own).float()
         layer.load_state_dict({key: tensors.read(full) for key, full in own.items()})
-        with _KeepsWeight() as kept:
+        kept = _KeepsWeight()
+        with kept:
             layer(torch.zeros(1, columns))
         return kept.weight.to(device)
 

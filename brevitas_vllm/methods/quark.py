@@ -1,7 +1,7 @@
 """AMD Quark's FP8, int8 and MXFP4.
 
 Quark's own package cannot be installed beside ours, and compiles C++ when it is imported. So
-compressed-tensors decodes these tensors, and a test holds that to what Quark's layers have computed.
+compressed-tensors decodes these tensors, and a test compares that with outputs of Quark's layers.
 """
 
 from collections.abc import Mapping

@@ -87,8 +87,8 @@ class Expert(nn.Module):
         self.was_calibrated = self.was_calibrated or any(
             module.training and hasattr(module, "collect_stats_steps") for module in self.modules()
         )
-        gate = [self.gate_proj(x)] if self.layout.has_gate else []
-        output: Tensor = self.down_proj(self.activate(*gate, self.up_proj(x)))
+        inner = [self.gate_proj(x), self.up_proj(x)] if self.layout.has_gate else [self.up_proj(x)]
+        output: Tensor = self.down_proj(self.activate(*inner))
         return output
 
 

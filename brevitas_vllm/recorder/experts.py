@@ -12,6 +12,7 @@ from ..models.names import block_of
 from ..vllm_compat.contracts.engines import OUTPUT_IS_REDUCED
 from ..vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
+from .router import unpadded
 
 
 def _returns_partial_sums(runner: Any) -> bool:
@@ -36,8 +37,8 @@ def attach(recorder: RankRecorder) -> None:
     def forward_modular(runner: Any, forward: Callable[..., Any], **kwargs: Any) -> Any:
         output = forward(**kwargs)
         # Some kernels return their output before they have weighted and added it up.
-        if isinstance(output, Tensor) and output.shape == kwargs["x"].shape:
-            observe(partial(report, runner), output)
+        if isinstance(output, Tensor) and output.shape[:-1] == kwargs["x"].shape[:-1]:
+            observe(partial(report, runner), unpadded(output, runner))
         return output
 
     for module in recorder.model.modules():

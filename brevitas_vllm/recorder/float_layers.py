@@ -1,4 +1,4 @@
-"""Records the linear layers, the head and the embedding of a float checkpoint.
+"""Records the linear layers, the head and the embedding, unless Brevitas has quantized the model.
 
 It sees each module only from outside, so it works for any class that a back end puts there.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -25,6 +26,7 @@ from .float_names import LoadedRows, find_float_layers
 from .linear import absorbed_layers, call_once, defers_bias
 from .quantized import is_traceable
 from .tap import Tap
+from .vllm_methods import keep_input_unquantized, kernel_of
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -126,11 +128,17 @@ def attach(recorder: RankRecorder) -> None:
     def find_names(layers: Sequence[FloatLayer]) -> None:
         others = [each for each in layers if each.layer.kind != "head"]
         layers_of.update(find_float_layers(model, list(layers_of), others))
+        owners = {rows.name: module for module, own in layers_of.items() for rows in own}
+        runners = (module for module in model.modules() if isinstance(module, MoERunner))
+        owners |= {each.layer_name: each.routed_experts for each in runners}
+        kernels = {name: kernel_of(module) for name, module in owners.items()}
+        recorder.recording.kernels.update({name: x for name, x in kernels.items() if x})
 
     for module in model.modules():
         if is_embedding(module):
             watch_embedding(module, partial(report, module))
         elif isinstance(module, LinearBase | nn.Linear):
+            keep_input_unquantized(module)
             _watch_linear(module, partial(report, module), absorbed=module in absorbed)
         else:
             continue

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..engines.job import FloatLayer
-from ..utils.patching import replaced_attributes
 from ..vllm_utils.row_order_probe import row_numbers, row_order_probe, rows_loaded
 
 _logger = logging.getLogger("vllm.brevitas")
@@ -58,10 +57,12 @@ def _catch_probes(module: Any, arrivals: list[tuple[Any, Tensor]], undo: ExitSta
     # The real weight may be tied to another module's, or have been repacked for a kernel.
     catcher = nn.Parameter(torch.empty(0), requires_grad=False)
     vars(catcher).update(output_dim=0, weight_loader=weight_loader)
-    # Another method's layer may have its codes under another name, or in a plain attribute.
-    parameters, own = module._parameters, vars(module)
-    undo.enter_context(replaced_attributes(module, _parameters=parameters | {"weight": catcher}))
-    undo.callback(own.update, {"weight": own.pop("weight")} if "weight" in own else {})
+    # Another method's layer may have its codes under another name.
+    if hasattr(module, "weight"):
+        undo.callback(setattr, module, "weight", module.weight)
+    else:
+        undo.callback(delattr, module, "weight")
+    module.weight = catcher
 
 
 class _KeepingValues(TorchDispatchMode):

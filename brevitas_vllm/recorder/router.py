@@ -16,6 +16,11 @@ from ..vllm_utils.observing import observe
 from .base import RankRecorder, wrap_method
 
 
+def unpadded(x: Tensor, runner: Any) -> Tensor:
+    """For some kernels, such as Marlin's for MXFP4, vLLM pads the experts' hidden size."""
+    return x[:, : runner.moe_config.hidden_dim_unpadded]
+
+
 def _watch(runner: Any, recorder: RankRecorder) -> None:
     logits: list[Tensor] = []
 
@@ -31,7 +36,7 @@ def _watch(runner: Any, recorder: RankRecorder) -> None:
         return select(*args, **kwargs)
 
     def forward_modular(forward: Callable[..., Tensor], **kwargs: Any) -> Tensor:
-        observe(report, kwargs["x"], kwargs["topk_ids"], kwargs["topk_weights"])
+        observe(report, unpadded(kwargs["x"], runner), kwargs["topk_ids"], kwargs["topk_weights"])
         return forward(**kwargs)
 
     wrap_method(runner.router, "select_experts", select_experts)

@@ -8,7 +8,9 @@ from vllm.platforms.interface import PlatformEnum
 
 from ..utils.patching import set_attributes
 from ..vllm_compat import Feature, require
+from ..vllm_compat.contracts.reference_methods import METHODS_RELEASES
 from ..vllm_compat.contracts.reference_platform import UNSUPPORTED_ON_CPU
+from ..vllm_compat.versions import is_among
 from .gaps import lacks
 
 if TYPE_CHECKING:
@@ -17,6 +19,11 @@ if TYPE_CHECKING:
 
 def _all_but_speculation(unsupported: Any, config: Any) -> list[str]:
     return [each for each in unsupported(config) if each != "speculative decoding"]
+
+
+def has_other_method(config: Any) -> bool:
+    """Whether one of vLLM's own quantization methods serves the model."""
+    return bool(config.model_config and config.model_config.quantization not in (None, "brevitas"))
 
 
 class ReferencePlatform(CpuPlatform):
@@ -67,6 +74,10 @@ class ReferencePlatform(CpuPlatform):
         # vLLM is still being imported when it loads this module.
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        if has_other_method(vllm_config) and not is_among(METHODS_RELEASES):
+            raise lacks(
+                [f"kernels for other quantization methods, unless vLLM is {METHODS_RELEASES}"]
+            )
         parallel, compilation = vllm_config.parallel_config, vllm_config.compilation_config
         if parallel.worker_cls == "auto":
             set_attributes(parallel, worker_cls=f"{__package__}.worker.ReferenceWorker")

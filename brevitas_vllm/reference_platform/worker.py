@@ -16,6 +16,7 @@ from ..vllm_compat.contracts.reference_platform import DISCARDABLE, DUMMY_RUN, I
 from . import DEFAULT_CACHE_BYTES, recurrent, runner_ops
 from .gaps import lacks, naming_missing_kernels
 from .invariance import BatchInvariantMode
+from .platform import has_other_method
 
 # If vLLM has broken one of these modules, only the models that need it are refused.
 _PARTS = {
@@ -36,7 +37,7 @@ class ReferenceWorker(CPUWorker):
         for feature, module in _PARTS.items():
             if not obstacle(feature):
                 import_module(f".{module}", __package__).install()
-        if vllm_config.model_config.quantization not in (None, "brevitas"):
+        if has_other_method(vllm_config):
             with needs(Feature.REFERENCE_METHODS):
                 from .methods import experts, linear
 

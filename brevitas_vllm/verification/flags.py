@@ -41,7 +41,7 @@ _FIXED = {
     "hf_overrides": (None, f"{_OTHER_VALUES}. Put them into a copy of config.json"),
 }
 # This only says what an engine would do anyway.
-_HARMLESS = "hf_overrides", {}
+_HARMLESS: tuple[str, object] = "hf_overrides", {}
 
 
 @dataclass(frozen=True)

@@ -185,9 +185,9 @@ class LockstepRun:
             worst, row = max(errors, key=errors.__getitem__), DEPARTURES[name]
             state = "" if name in failed else ", accepted"
             lines[f"Departure {name}{state}"] = (
-                f"vLLM {row.what}. Found at {len(errors)} sites, with an error of up to "
+                f"vLLM {row.what}. Sites: {len(errors)}, with an error of up to "
                 f"{errors[worst]:.2%}, at {worst}."
-                + f" {row.avoid}, to avoid it."
+                + f" To avoid it, {row.avoid}."
                 * bool(row.avoid)
             )
         return lines
@@ -201,7 +201,7 @@ class LockstepRun:
             "Engine": self.engine,
             **self.about_engine,
             "Reference": self.reference.description,
-            "Kernels": kernels or "those of vLLM",
+            "Kernels": kernels or "those of vLLM, since no layer is quantized",
             "Ops compared": ", ".join(f"{n} {kind}" for kind, n in self._op_counts().items()),
             **self.readings(),
         }

@@ -21,6 +21,7 @@ class Feature(StrEnum):
     DRAFTS = "speculative decoding"
     ENGINES = "verify, replay, evaluate and the suite"
     RECORDING_EXPERTS = "verifying experts"
+    RECORDING_METHODS = "verifying other quantization methods"
     RECORDING_MLA = "verifying MLA"
     RECORDING_LORA = "verifying adapters"
     SCORING = "evaluate"

@@ -49,12 +49,10 @@ def test_shrinking_keeps_what_makes_a_type_special():
         ("refusal", "not run", Outcome.REFUSED, "quantized"),
         ("our exception", "not run", Outcome.CRASHED, "quantized"),
         ("other exception", None, Outcome.CRASHED, "quantized"),
-        ("findings", None, Outcome.WRONG, "quantized"),
-        ("findings", "refusal", Outcome.WRONG, "quantized"),
-        ("findings", "other exception", Outcome.WRONG, "quantized"),
-        ("findings", "findings", Outcome.FAILS_IN_FLOAT, "float"),
+        ("findings", "not run", Outcome.WRONG, "quantized"),
+        ("other exception", "refusal", Outcome.CRASHED, "quantized"),
         ("other exception", "other exception", Outcome.FAILS_IN_FLOAT, "float"),
-        ("findings", "our exception", Outcome.CRASHED, "In the float control: float"),
+        ("other exception", "our exception", Outcome.CRASHED, "In the float control: float"),
     ],
 )
 def test_only_a_float_failure_that_is_not_ours_is_an_excuse(quantized, control, outcome, cause):

@@ -92,9 +92,9 @@ def test_a_quantized_reference_is_refused_for_a_float_checkpoint(source, model):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
-        ({"compression_config": {"quant_method": "compressed-tensors"}}, "with compressed-tensors"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantized with fp8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
+        ({"compression_config": {"quant_method": "torchao"}}, "quantized with torchao"),
+        ({"text_config": {"quantization_config": {"quant_method": "inc"}}}, "quantized with inc"),
         ({"quantization_config": {"bits": 4}}, "a method that config.json does not name"),
         ({"model_type": "of_its_own"}, "transformers has no model type 'of_its_own'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a decoder-only language"),

@@ -46,7 +46,7 @@ class MethodLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         evaluate = outside_precise_mode(_evaluator(self._layer, self.bias, x.device))
         output: Tensor = evaluate(x.flatten(0, -2), None).output
-        return output.unflatten(0, x.shape[:-1])
+        return output.view(*x.shape[:-1], -1)
 
 
 def _place(name: str) -> tuple[int, int | None, str]:

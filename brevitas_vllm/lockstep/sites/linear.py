@@ -189,7 +189,7 @@ class LinearSite(Site):
             yield from (findings := list(self._compare_rows(group, evaluate)))
             # The sums are of the input as it was recorded, and of the weight as it is stored.
             has_departed = any(each.departures for each in findings)
-            has_sums = not (self._method and self._method.inputs or has_departed)
+            has_sums = not ((self._method and self._method.inputs) or has_departed)
             if self.run.sampling and has_sums and not self._layer.scheme.depends_on_batch:
                 bounds = (each.distance.bound for each in findings if each.measure == "rms")
                 yield from self._compare_other_rows(group, evaluate, max(bounds, default=0.0))

@@ -177,7 +177,9 @@ class MethodExpertsSite(ExpertsSite):
             allowance += scale_bias(
                 sum(map(tensor_wide_scales, self._layers(0).values())), self._dtype
             )
-            directions = {GAIN: (torch.arange(len(rows)), None)}
+            directions: dict[str, tuple[Tensor, Tensor | None]] = {
+                GAIN: (torch.arange(len(rows)), None)
+            }
             for expert in routed.expert.unique().tolist():
                 own = routed.expert == expert
                 directions[f"slope along expert {expert}"] = routed.token[own], terms[own]

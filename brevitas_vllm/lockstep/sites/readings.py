@@ -31,7 +31,7 @@ Compare = Callable[[Reading], list[Finding]]
 
 
 def _closest(error_of: ErrorOf, departures: Collection[str], rules: Sequence[Rule]) -> Reading:
-    """Each departure draws an expert's inner codes anew, so only all of them together come close."""
+    """Each departure changes an expert's inner codes, so only all of them together come close."""
     sizes = range(len(departures) + 1)
     subsets = [frozenset(each) for size in sizes for each in combinations(departures, size)]
     closest = (

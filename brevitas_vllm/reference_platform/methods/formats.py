@@ -20,15 +20,15 @@ def unpacked(words: Tensor, bits: int, dim: int = -1) -> Tensor:
 
 
 def packed(codes: Tensor, bits: int, dim: int = -1) -> Tensor:
-    fields = codes.movedim(dim, -1).unflatten(-1, (-1, 32 // bits))
-    words = (fields << torch.arange(0, 32, bits, dtype=torch.int32)).sum(-1, dtype=torch.int32)
-    return words.movedim(-1, dim)
+    fields = torch.unflatten(codes.movedim(dim, -1), -1, (-1, 32 // bits))
+    shifted = fields.bitwise_left_shift(torch.arange(0, 32, bits, dtype=torch.int32))
+    return shifted.sum(-1, dtype=torch.int32).movedim(-1, dim)
 
 
 def times_groups(codes: Tensor, scale: Tensor, zero_point: Tensor | int = 0) -> Tensor:
     """`scale` has a column for each group of the codes' columns."""
     offset = zero_point[..., None] if isinstance(zero_point, Tensor) else zero_point
-    groups = codes.float().unflatten(-1, (scale.shape[-1], -1))
+    groups = torch.unflatten(codes.float(), -1, (scale.shape[-1], -1))
     return ((groups - offset) * scale.float()[..., None]).flatten(-2)
 
 
@@ -50,7 +50,7 @@ def to_fp8(x: Tensor, scale: Tensor) -> Tensor:
 
 
 def fp8_by_groups(x: Tensor, size: int) -> Tensor:
-    groups = pad(x.float(), (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+    groups = torch.unflatten(pad(x.float(), (0, -x.shape[1] % size)), 1, (-1, size))
     scale = (groups.abs().amax(2, keepdim=True) / _FP8_MAX).clamp_min(_SMALLEST_FP8_SCALE)
     return (to_fp8(groups, scale).float() * scale).flatten(1)[:, : x.shape[1]]
 
@@ -76,7 +76,7 @@ def _nearest_fp4(x: Tensor) -> Tensor:
 
 def fake_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
     """As in vLLM's kernels, the global scale multiplies the values before they are rounded."""
-    groups = x.float().unflatten(-1, (-1, 16))
+    groups = torch.unflatten(x.float(), -1, (-1, 16))
     largest = groups.abs().amax(-1, keepdim=True)
     scale = (largest / 6 * global_scale).clamp_max(_FP8_MAX).to(_FP8).float() / global_scale
     return (_nearest_fp4(groups / scale).nan_to_num() * scale).flatten(-2)
@@ -84,7 +84,7 @@ def fake_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
 
 def fake_mxfp4(x: Tensor) -> Tensor:
     """A group's largest value is rounded to FP4's precision before its exponent is taken."""
-    groups = x.float().unflatten(-1, (-1, 32))
+    groups = torch.unflatten(x.float(), -1, (-1, 32))
     mantissa, exponent = groups.abs().amax(-1, keepdim=True).frexp()
     scale = (exponent - 3 + (mantissa >= 0.875)).clamp_min(-126).float().exp2()
     return (_nearest_fp4(groups / scale) * scale).flatten(-2)

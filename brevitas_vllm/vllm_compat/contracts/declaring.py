@@ -18,8 +18,10 @@ class Table:
     """The contracts of one feature. The classes in `contract.py` say what each kind promises."""
 
     feature: Feature
+    releases: str = ""  # those that have the feature, unless all do
 
     def _add(self, kind: type[Contract], *arguments: str, **more: str) -> Contract:
+        more.setdefault("releases", self.releases)
         CONTRACTS.append(contract := kind(self.feature, *arguments, **more))
         return contract
 

@@ -9,7 +9,10 @@ _EMULATED = "w13 w2 w13_scale w2_scale w13_qzeros w2_qzeros"
 _SUPPORTED = "quant_scheme current_device no_act_and_mul activation parallel_config"
 _TO_BFLOAT16 = "It decodes the weights to bfloat16, whatever the model's dtype."
 
-_methods = Table(Feature.REFERENCE_METHODS)
+# Earlier ones have other classes for their linear kernels.
+METHODS_RELEASES = ">=0.36"
+
+_methods = Table(Feature.REFERENCE_METHODS, METHODS_RELEASES)
 STATIC_FP8_QUANT = _methods.mention(
     "vllm._custom_ops:static_scaled_fp8_quant",
     why="The wheel has no such operator for a CPU, and the loaders requantize with it.",
@@ -43,6 +46,10 @@ EMULATE_AWQ = _methods.replacement(
     f"{_WNA16}:_process_weights_emulation_awq", _EMULATED, why=_TO_BFLOAT16
 )
 _methods.call(f"{_KERNELS}:register_linear_kernel", "kernel_class platform kernel_type")
+_methods.attribute(f"{_KERNELS}.fp8.block_base:Fp8BlockLinearKernel")
+_methods.call(
+    f"{_METHODS}.utils.w8a8_utils:prepare_int8_scaled_mm_weights", "layer config param_names"
+)
 for _theirs, _ours, _own in (
     ("MPLinearKernel", "MixedPrecision", "apply_weights process_weights_after_loading"),
     ("Int8LinearKernel", "Int8", "apply_weights process_weights_after_loading"),

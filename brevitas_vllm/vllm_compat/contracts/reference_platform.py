@@ -171,7 +171,9 @@ PREFILL_ALIGNMENT = _recurrent.attribute(
     f"{_MAMBA}.get_prefill_checkpoint_alignment", why=_ALIGNMENT, releases="==0.34.*"
 )
 CACHE_SPEC = _recurrent.attribute(
-    f"{_MAMBA}.get_kv_cache_spec", why="In vLLM 0.34, a subclass puts an alignment into it."
+    f"{_MAMBA}.get_kv_cache_spec",
+    why="In vLLM 0.34, a subclass puts an alignment into it.",
+    releases="==0.34.*",
 )
 _recurrent.attributes(
     _MAMBA2,
