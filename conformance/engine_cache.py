@@ -19,7 +19,7 @@ from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.writer import add_generation_keys, write_weights
 from brevitas_vllm.engines.pool import Engines
-from brevitas_vllm.errors import NoBackendError
+from brevitas_vllm.errors import NoBackendError, RefusedError
 from brevitas_vllm.exporting.live.float_tensors import float_tensors, stored_config
 from brevitas_vllm.exporting.live.quant_model import QuantModel, is_enabled
 from brevitas_vllm.exporting.live.reference import live_reference
@@ -31,6 +31,7 @@ from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SEEDED_WORKLOADS
 from brevitas_vllm.models.architectures import Layout
 from brevitas_vllm.models.departures import differences
 from brevitas_vllm.models.implied import implied_values
+from brevitas_vllm.refusals import REFUSALS
 from brevitas_vllm.verification.describe import describe
 from brevitas_vllm.verification.diagnosis import failures_folder
 from brevitas_vllm.verification.flags import served_dtype
@@ -102,6 +103,7 @@ class EngineCache(ExitStack):
         )
         # With -k, a case runs only the workloads whose tests were chosen.
         self.chosen_workloads: dict[Case, list[str]] = {}
+        self._kv_cache_dtype = dict(option.engine_arg).get("kv_cache_dtype", "auto")
         self._numbers, self._failures = count(), failures_folder(option.report)
         self.exported = lru_cache(1)(self._export)
         self._attempted = lru_cache(1)(self._attempt)
@@ -196,9 +198,13 @@ class EngineCache(ExitStack):
         """A checkpoint that another method's own tool has written."""
         checkpoint = open_checkpoint(CHECKPOINTS / case.architecture)
         accept = {*FORMATS[case.architecture].departures, *self._option.accept}
-        outcome = self._lockstep(
-            case, checkpoint.folder, default_reference(checkpoint, accept=accept)
-        )
+        reference = default_reference(checkpoint, None, None, accept, self._kv_cache_dtype)
+        try:
+            outcome = self._lockstep(case, checkpoint.folder, reference)
+        except RefusedError as error:
+            if REFUSALS["fp8-attention"].way_out not in str(error):
+                raise
+            raise pytest.skip.Exception(str(error)) from None
         self._results.new_engines[str(case)] = describe(outcome, {})
         return outcome
 
@@ -210,9 +216,8 @@ class EngineCache(ExitStack):
         dtypes = (DTYPES[name] for name in (case.dtype, *self._option.dtype))
         platform = self.engines.platform
         dtype = next((each for each in dtypes if each in platform.dtypes), None)
-        accept, cache = self._option.accept, dict(self._option.engine_arg).get("kv_cache_dtype")
-        dtype = served_dtype(checkpoint, platform, dtype)
-        reference = default_reference(checkpoint, dtype, None, accept, cache or "auto")
+        accept, dtype = self._option.accept, served_dtype(checkpoint, platform, dtype)
+        reference = default_reference(checkpoint, dtype, None, accept, self._kv_cache_dtype)
         run = partial(run_checkpoint, checkpoint=checkpoint, accept=accept)
         outcome = self._lockstep(case, case.folder, reference, run)
         self._results.new_engines[str(case)] = describe(outcome, {})

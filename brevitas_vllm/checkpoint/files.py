@@ -147,6 +147,13 @@ def read_headers(files: Iterable[Path], way_out: str = DAMAGED) -> dict[str, Ten
     return headers
 
 
+def write_sparse(file: Path, header: bytes, data_size: int) -> None:
+    """A safetensors file whose values are all zero, and take no room on the disk."""
+    with file.open("wb") as sparse:
+        sparse.write(len(header).to_bytes(8, "little") + header)
+        sparse.truncate(sparse.tell() + data_size)
+
+
 def read_metadata(file: Path) -> dict[str, str]:
     with safe_open(file, "numpy") as opened:
         return opened.metadata() or {}

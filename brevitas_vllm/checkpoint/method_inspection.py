@@ -3,13 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from transformers import AutoConfig
-
 from ..methods.departures import neighbours_of, open_to
-from ..models.building import weightless_model
 from ..models.departures import open_departures
 from .method_checkpoint import MethodCheckpoint
-from .quantization_config import without_quantization
 
 
 def _departures(checkpoint: MethodCheckpoint) -> dict[str, Any]:
@@ -18,8 +14,7 @@ def _departures(checkpoint: MethodCheckpoint) -> dict[str, Any]:
     for name, layer in layers.items():
         for departure, error in open_to(layer, neighbours[name]).items():
             errors[departure][name] = round(error, 6)
-    config = AutoConfig.for_model(**without_quantization(checkpoint.config))
-    model = weightless_model(config, dtype=checkpoint.dtype)
+    model = checkpoint.weightless_model()
     return {**errors, **{name: {} for name in open_departures(model)}}
 
 

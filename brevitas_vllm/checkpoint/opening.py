@@ -25,9 +25,11 @@ _FILES += ["*.py", "*tokenizer/*", "*processor/*"]
 
 def _download(name: str, **options: Any) -> Path:
     # A method without a reference is refused before its weights are fetched.
-    quantization_entry(name, fetch(name, ["config.json"], options))
+    entry = quantization_entry(name, fetch(name, ["config.json"], options))
     folder = fetch(name, _FILES, options)
-    return folder if any(folder.glob(VISIBLE)) else fetch(name, [OLDER_WEIGHTS], options)
+    # Older tools for GPTQ put the scheme into the file's name.
+    others = "*.safetensors" if entry else OLDER_WEIGHTS
+    return folder if any(folder.glob(VISIBLE)) else fetch(name, [others], options)
 
 
 def _config_folder(name: str, options: Mapping[str, Any]) -> Path:

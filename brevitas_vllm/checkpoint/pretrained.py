@@ -17,7 +17,7 @@ from ..errors import RefusedError
 from ..models.architectures import architecture_of
 from ..models.building import auto_class, use_default_implementations
 from ..models.configs import Config
-from ..models.names import block_of
+from ..models.names import block_of, names_mtp
 from ..models.offloading import Offloaded, share_tied_weights
 from ..models.preparation import prepare
 from ..utils.patching import replaced_attributes
@@ -51,7 +51,7 @@ class PretrainedModel:
             raise RefusedError("it is no folder. Name the one that has config.json.")
 
     @contextmanager
-    def _loading(self) -> Iterator[Any]:
+    def loading(self) -> Iterator[Any]:
         """Yields the model's config."""
         try:
             self._check_files()
@@ -77,19 +77,19 @@ class PretrainedModel:
 
     def processor(self) -> Any:
         """The tokenizer, with what prepares images if the model takes any. None without either."""
-        with self._loading():
+        with self.loading():
             return load_processor(self.name, **self._options)
 
     def stored_config(self) -> Config:
         """As a checkpoint's config.json would describe this model."""
-        with self._loading() as config:
+        with self.loading() as config:
             values = json.loads(config.to_json_string(use_diff=False))
             values.pop("auto_map", None)
             return architecture_of(config.model_type).stored.translate(values)
 
     @cached_property
     def companions(self) -> dict[str, Path]:
-        with self._loading():
+        with self.loading():
             return companions(self.name, self.revision)
 
     def load(
@@ -103,7 +103,7 @@ class PretrainedModel:
         on_disk = {"device_map": {"": "disk"}, "offload_folder": offload_to} if offload_to else {}
         # accelerate would warn the user of the offloading that is asked for here.
         quiet = replaced_attributes(logging.getLogger("accelerate.big_modeling"), disabled=True)
-        with self._loading() as config, quiet:
+        with self.loading() as config, quiet:
             model, info = auto_class(config).from_pretrained(
                 self.name,
                 config=config,
@@ -135,7 +135,7 @@ def _is_for_mtp(name: str, config: Any) -> bool:
     if not (count := next(filter(None, counts), 0)):
         return False
     follows = ".layers." in f".{name}" and 0 <= block_of(name) - text.num_hidden_layers < count
-    return follows or any(part.startswith("mtp") for part in name.split("."))
+    return follows or names_mtp(name)
 
 
 def _problems(model: Any, info: dict[str, Any], unused: Iterable[str]) -> Iterator[str]:

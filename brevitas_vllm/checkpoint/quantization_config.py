@@ -31,7 +31,12 @@ def quantization_entry(name: str, folder: Path) -> QuantizationEntry | None:
         settings = has_file and read_json(inside(folder, MODELOPT_FILE))
         return QuantizationEntry("modelopt", settings) if settings else None
     method = entry.get("quant_method") if isinstance(entry, Mapping) else None
-    if (known := str(method).lower()) not in (METHOD, *METHODS):
+    if isinstance(entry, Mapping) and not method and "modelopt" in str(entry.get("producer")):
+        method = "modelopt"
+    if (known := str(method).lower().replace("compressed_", "compressed-")) not in (
+        METHOD,
+        *METHODS,
+    ):
         unnamed = "a method that config.json does not name"
         raise REFUSALS["other-method"].error(
             name, method=method or unnamed, known=", ".join(METHODS)

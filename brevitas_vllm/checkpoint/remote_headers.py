@@ -16,7 +16,7 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_url, parse_safetensors_
 from huggingface_hub.errors import SafetensorsParsingError
 
 from ..errors import RefusedError
-from .files import INDEX, QUANTIZERS, weight_files
+from .files import INDEX, QUANTIZERS, weight_files, write_sparse
 from .headers import INCOMPLETE, CheckpointHeaders
 from .hub import fetch, is_hub_name
 from .quantization_config import MODELOPT_FILE, quantization_entry
@@ -65,9 +65,7 @@ def _copy_headers(model: str, revision: str | None, folder: Path) -> None:
     extras = [EXTRAS] * (entry.method == METHOD)
     for name in (*(file.name for file in weight_files(folder)), *extras):
         header, size = _header_and_size(model, snapshot, name)
-        with (folder / name).open("wb") as sparse:
-            sparse.write(len(header).to_bytes(8, "little") + header)
-            sparse.truncate(size)
+        write_sparse(folder / name, header, size - 8 - len(header))
 
 
 def _open(name: str, folder: Path) -> "CheckpointHeaders | MethodCheckpoint":

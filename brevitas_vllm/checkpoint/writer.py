@@ -1,6 +1,7 @@
 """Writes a checkpoint's files, the weights a shard at a time."""
 
 import json
+import math
 import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .digests import DIGESTS, HAS_DIGESTS, Digests, tensor_digest
-from .files import INDEX, SINGLE_FILE, read_json, write_record
+from .files import INDEX, SINGLE_FILE, VISIBLE, read_headers, read_json, write_record, write_sparse
 from .schema import EXTRAS
 
 # A shard stays in memory until it is written.
@@ -19,6 +20,7 @@ SHARD_BYTES = 1 << 29
 # Tensors of these sizes are moved off the heap. glibc already maps larger ones separately, and
 # smaller ones would need too many mappings.
 _ON_THE_HEAP = range(1 << 16, 1 << 25)
+_SAFETENSORS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 def write_config(config: Mapping[str, Any], folder: Path) -> None:
@@ -88,6 +90,22 @@ def write_weights(
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
     return digests
+
+
+def add_zeros(shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, folder: Path) -> None:
+    """Adds tensors of zeros to the folder's weights, in a sparse file that takes no room."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _SAFETENSORS[dtype], "shape": shape, "data_offsets": [start, end]}
+    if not header:
+        return
+    text = json.dumps(header).encode()
+    write_sparse(folder / "zeros.safetensors", text + b" " * (-len(text) % 8), end)
+    if (single := folder / SINGLE_FILE).exists():  # A loader would then not read the index.
+        single.rename(folder / "weights.safetensors")
+    files = {name: x.file.name for name, x in read_headers(folder.glob(VISIBLE)).items()}
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}), encoding="utf-8")
 
 
 def write_extras(

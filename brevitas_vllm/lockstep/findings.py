@@ -18,7 +18,6 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 RELATIVE, GAIN, SCALE = "relative", "slope of a gain", "slope along the scale"
 SUMS, IN_OTHER_BATCH = "sums of all rows", "change of a row in another batch"
-DEPARTURE = "the departure "
 # A gain moves the error of each of these measures by its own size.
 _SHOW_A_GAIN = RELATIVE, "rms", GAIN
 
@@ -71,16 +70,22 @@ class Finding:
     # departures that it has made, and its rule for a dynamic scale.
     departures: Mapping[str, float] = field(default_factory=dict)
     rule: str = ""
+    is_departure: bool = False  # whether it is the failure for one that was not accepted
 
     def as_departure(self, name: str, distance: Distance) -> "Finding":
         """The failure for a departure at this place, which the user has not accepted."""
         remarks = f"vLLM {DEPARTURES[name].what}", f"Pass --accept {name} to allow that"
-        own = {"departures": {name: distance.error}, "token": None, "by_position": None}
-        return replace(self, measure=DEPARTURE + name, distance=distance, remarks=remarks, **own)  # type: ignore[arg-type]
-
-    @property
-    def is_departure(self) -> bool:
-        return self.measure.startswith(DEPARTURE)
+        return replace(
+            self,
+            measure=f"the departure {name}",
+            distance=distance,
+            token=None,
+            by_position=None,
+            remarks=remarks,
+            failed_op=None,
+            departures={name: distance.error},
+            is_departure=True,
+        )
 
     @property
     def ok(self) -> bool:

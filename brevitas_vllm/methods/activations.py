@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..numerics.bounds import QUANTIZER_ERROR
-from .layer import Args, MethodLayer, is_fp8, is_mx, is_nvfp4
+from .layer import FP8_MAX, Args, MethodLayer, is_fp8, is_mx, is_nvfp4
 
-_FP8_MAX, _FP4_MAX = 448, 6
+_FP4_MAX = 6
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def _library() -> Any:
 
 
 def _floored(largest: Tensor) -> Tensor:
-    return (largest / _FP8_MAX).clamp_min(1 / (_FP8_MAX * 512))
+    return (largest / FP8_MAX).clamp_min(1 / (FP8_MAX * 512))
 
 
 def _up_to_power_of_two(scale: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ RULES = (
     Rule(
         "the largest value / 448, rounded up to a power of two",
         lambda args: is_fp8(args) and args.strategy == "group",
-        lambda largest: _up_to_power_of_two(largest / _FP8_MAX),
+        lambda largest: _up_to_power_of_two(largest / FP8_MAX),
     ),
     # vLLM makes the blocks of FP8 experts smaller if TP would cut through them.
     *(Rule(f"in groups of {n}, {_FLOORED}", _is_fp8_group, _floored, n) for n in (64, 32)),
@@ -85,8 +85,9 @@ RULES = (
 )
 
 
-def rules_for(args: Args | None) -> list[Rule]:
-    return [rule for rule in RULES if args and args.dynamic and rule.applies(args)]
+def rules_for(args: Args | None, *, in_split_experts: bool = False) -> list[Rule]:
+    rules = (rule for rule in RULES if in_split_experts or not rule.group_size)
+    return [rule for rule in rules if args and args.dynamic and rule.applies(args)]
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class InputQuantizer:
         if global_scale is not None:
             # The library replaces a scale of 0, and kernels give its group the codes 0.
             largest = torch.maximum(-low, high) / _FP4_MAX * global_scale
-            is_zero = largest.clamp_max(_FP8_MAX).to(torch.float8_e4m3fn).float() == 0
+            is_zero = largest.clamp_max(FP8_MAX).to(torch.float8_e4m3fn).float() == 0
             scale = scale.masked_fill(is_zero, 2.0**-100)
         return scale, None if args.symmetric else zero_point
 
@@ -135,7 +136,7 @@ class InputQuantizer:
         if (args := self.layers[0].inputs) is None:
             return x, spread
         width = x.shape[1]
-        size = self.rule.group_size or args.group_size or -(-width // self.ranks)
+        size = self.rule.group_size or max(args.group_size or 0, 0) or -(-width // self.ranks)
         x, spread = (pad(each, (0, -width % size)).unflatten(1, (-1, size)) for each in (x, spread))
         spread = spread + QUANTIZER_ERROR * x.abs()
         scales = [each.input_scale for each in self.layers]

@@ -1,13 +1,12 @@
 """AWQ, in AutoAWQ's `gemm` layout."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import torch
 from compressed_tensors.entrypoints.convert import AutoAWQConverter
-from torch import Tensor
 
-from .compressed import decompress
+from .compressed import decompress_converted
 from .layer import MethodLayer, Quantization, StoredTensors, owners, unsupported
 
 
@@ -18,11 +17,7 @@ def _layer(name: str, has_zero_point: bool, tensors: StoredTensors) -> MethodLay
     columns, (groups, rows) = tensors.shape(own[0])[0], tensors.shape(f"{name}.scales")
     converter = AutoAWQConverter(4, columns // groups, has_zero_point, ignore=())
     (scheme,) = converter.update_config(None).config_groups.values()
-
-    def decode(device: torch.device) -> Tensor:
-        converted = converter.process({each: tensors.read(each) for each in own})
-        return decompress({k.rpartition(".")[2]: v for k, v in converted.items()}, scheme, device)
-
+    decode = partial(decompress_converted, converter, own, tensors, scheme)
     return MethodLayer(name, (rows, columns), own, scheme.weights, decode)
 
 

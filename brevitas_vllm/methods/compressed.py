@@ -1,6 +1,6 @@
 """compressed-tensors. Several other methods store the same tensors under other names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import torch
@@ -43,11 +43,19 @@ def decompress(state: Mapping[str, Tensor], scheme: Any, device: torch.device) -
     return cast(Tensor, compressor.decompress(state, scheme)["weight"].float())
 
 
+def decompress_converted(
+    converter: Any, names: Iterable[str], tensors: StoredTensors, scheme: Any, device: torch.device
+) -> Tensor:
+    """For a layer's tensors in a format that the library has a converter for."""
+    converted = converter.process({name: tensors.read(name) for name in names})
+    return decompress({k.rpartition(".")[2]: v for k, v in converted.items()}, scheme, device)
+
+
 def _shape(name: str, scheme: Any, tensors: StoredTensors) -> tuple[int, int]:
     """From the headers alone, where `weight_shape` would have to be read."""
     is_packed = f"{name}.weight_packed" in tensors.names()
     rows, columns = tensors.shape(f"{name}.weight" + "_packed" * is_packed)
-    if size := scheme.weights.group_size:
+    if (size := scheme.weights.group_size or 0) > 0:
         return rows, size * tensors.shape(f"{name}.weight_scale")[1]
     return rows, columns * 32 // scheme.weights.num_bits if is_packed else columns
 
@@ -102,9 +110,12 @@ def _check(name: str, scheme: Any) -> None:
 
 
 def read(config: Mapping[str, Any], tensors: StoredTensors) -> Quantization:
-    for key in "transform_config", "sparsity_config":
-        if config.get(key):
-            raise unsupported("config.json", f"a {key}")
+    if config.get("transform_config"):
+        raise unsupported("config.json", "a transform_config")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise unsupported("config.json", "weights in a sparse format")
+    if ordered := owners(tensors, "weight_g_idx"):
+        raise unsupported(ordered[0], "groups in the order of its activations")
     known = QuantizationConfig.model_fields.keys() & config.keys()
     parsed = QuantizationConfig.model_validate(
         {"config_groups": {}} | {k: config[k] for k in known}

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..models.names import expert_of, fused_with
-from .layer import Args, MethodLayer, is_fp8, is_mx, is_nvfp4
+from .layer import FP8_MAX, Args, MethodLayer, is_fp8, is_mx, is_nvfp4
 
-_FP8, _FP8_MAX = torch.float8_e4m3fn, 448
+_FP8 = torch.float8_e4m3fn
 # The RMS error of rounding to a format, as a share of the values. That of int8 depends on them.
 _FP4_ERROR, _FP8_ERROR, _INT8_ERROR = 0.106, 0.0265, 0.01
 
@@ -54,7 +54,7 @@ def _rounding_error(args: Args) -> float:
 
 def _to_fp8(values: Tensor, scale: Tensor) -> Tensor:
     """vLLM multiplies by the reciprocal, and that decides a tie."""
-    return (values * scale.reciprocal()).clamp(-_FP8_MAX, _FP8_MAX).to(_FP8).float() * scale
+    return (values * scale.reciprocal()).clamp(-FP8_MAX, FP8_MAX).to(_FP8).float() * scale
 
 
 def _fp8_requantized(layer: MethodLayer, neighbours: Neighbours) -> Change | None:
@@ -87,7 +87,7 @@ def _ue8m0_requantized(layer: MethodLayer, _: Neighbours) -> Change | None:
         padded = pad(layer.dequantize(device), (0, -columns % width, 0, -rows % height))
         blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
         largest = blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-4)
-        scale = (largest / _FP8_MAX).log2().ceil().exp2()
+        scale = (largest / FP8_MAX).log2().ceil().exp2()
         return _to_fp8(blocks, scale).view(padded.shape)[:rows, :columns]
 
     return Change(replace(layer, dequantize=dequantize), _rounding_error(layer.weights))
@@ -97,6 +97,7 @@ def _nvfp4_shared_scale(layer: MethodLayer, neighbours: Neighbours) -> Change | 
     if not (is_nvfp4(layer.weights) and layer.weight_scale):
         return None
     is_expert = expert_of(layer.name) is not None
+    # The gate is the first part of an expert's fused layer.
     gates = [x for x in neighbours.fused if is_expert and x.name == fused_with(x.name)]
     scales = (each.weight_scale for each in gates or neighbours.fused if each.weight_scale)
     if (gain := layer.kept_scale(scales) / layer.weight_scale) == 1:

@@ -33,7 +33,7 @@ def _layer(name: str, config: Mapping[str, Any], tensors: StoredTensors) -> Meth
         weight: Tensor = Fp8Dequantize(None).convert(state)["weight"]  # type: ignore[arg-type,assignment]
         return weight[:rows, :columns].float()
 
-    own = [f"{name}.weight", scale, *[f"{name}.input_scale"] * is_static]
+    own = [f"{name}.weight", scale]
     if block:
         weights = _fp8(strategy="block", block_structure=list(block))
         inputs = _fp8(strategy="group", group_size=block[1], dynamic=True)
@@ -41,8 +41,14 @@ def _layer(name: str, config: Mapping[str, Any], tensors: StoredTensors) -> Meth
             name, shape, own, weights, decode, inputs, block_scales=lambda: tensors.read(scale)
         )
     inputs = _fp8(strategy="tensor", dynamic=not is_static)
-    scales = [float(tensors.read(each)) for each in own[1:]]
-    return MethodLayer(name, shape, own, _fp8(strategy="tensor"), decode, inputs, *scales)  # type: ignore[arg-type]
+    # Mistral has its own name for the input's scale.
+    is_mistral = f"{name}.activation_scale" in tensors.names()
+    input_scale = f"{name}.activation_scale" if is_mistral else f"{name}.input_scale"
+    return MethodLayer(
+        *(name, shape, own + [input_scale] * is_static, _fp8(strategy="tensor"), decode, inputs),
+        weight_scale=float(tensors.read(scale)),
+        input_scale=float(tensors.read(input_scale)) if is_static else None,
+    )
 
 
 def read(config: Mapping[str, Any], tensors: StoredTensors) -> Quantization:

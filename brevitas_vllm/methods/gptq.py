@@ -51,4 +51,6 @@ def _layer(name: str, config: Mapping[str, Any], tensors: StoredTensors) -> Meth
 def read(config: Mapping[str, Any], tensors: StoredTensors) -> Quantization:
     if (layout := config.get("checkpoint_format", "gptq")) != "gptq":
         raise unsupported("config.json", f"the checkpoint_format {layout}")
+    if config.get("desc_act") and config["group_size"] != -1:
+        raise unsupported("config.json", "groups in the order of the activations (desc_act)")
     return Quantization([_layer(name, config, tensors) for name in owners(tensors, "qweight")])

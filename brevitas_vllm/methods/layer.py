@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import RefusedError
 from ..refusals import REFUSALS
 
+FP8_MAX = 448
 Args = Any  # compressed-tensors' `QuantizationArgs`
 
 

@@ -1,14 +1,13 @@
 """NVIDIA ModelOpt's FP8 and NVFP4, alone or mixed."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import torch
 from compressed_tensors.entrypoints.convert import ModelOptNvfp4Converter
 from compressed_tensors.quantization import preset_name_to_scheme
-from torch import Tensor
 
-from .compressed import decompress, layer_of
+from .compressed import decompress_converted, layer_of
 from .layer import MethodLayer, Quantization, StoredTensors, owners, unsupported
 
 # By ModelOpt's `quant_algo`, compressed-tensors' name for the same scheme.
@@ -19,12 +18,8 @@ _NVFP4_TENSORS = "weight", "weight_scale", "weight_scale_2", "input_scale"
 def _nvfp4_layer(name: str, scheme: Any, tensors: StoredTensors) -> MethodLayer:
     own = [x for key in _NVFP4_TENSORS if (x := f"{name}.{key}") in tensors.names()]
     rows, pairs = tensors.shape(f"{name}.weight")
-
-    def decode(device: torch.device) -> Tensor:
-        converter = ModelOptNvfp4Converter(targets=[name])
-        converted = converter.process({each: tensors.read(each) for each in own})
-        return decompress({k.rpartition(".")[2]: v for k, v in converted.items()}, scheme, device)
-
+    converter = ModelOptNvfp4Converter(targets=[name])
+    decode = partial(decompress_converted, converter, own, tensors, scheme)
     inputs = scheme.input_activations
     return MethodLayer(
         *(name, (rows, 2 * pairs), own, scheme.weights, decode, inputs),

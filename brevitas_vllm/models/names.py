@@ -69,6 +69,11 @@ def in_tower(name: str) -> bool:
     return bool(_TOWER.search(f".{name}."))
 
 
+def names_mtp(name: str) -> bool:
+    """Whether it says that it is for multi-token prediction, which only speculation uses."""
+    return any(part.startswith("mtp") for part in name.split("."))
+
+
 def in_block(name: str) -> bool:
     return bool(re.search(r"\.\d+\.", f".{name}."))
 

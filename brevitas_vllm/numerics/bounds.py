@@ -32,9 +32,9 @@ _FALSE_ALARM = 1e-9
 # A quantizer in float32 may divide or multiply by a reciprocal, for its scale and for each value.
 # This is how far, as a share of a value, all that can move it before it is rounded to a code.
 QUANTIZER_ERROR = 8 * 2.0**-24
-# Another method's kernel may round a weight's scale, its zero-point's term and the product, and an
-# input's scale and product.
-_METHOD_ROUNDINGS = 5
+# Another method's kernel may round a weight's scale and product, and also its zero-point's term or
+# else the quantized input.
+_METHOD_ROUNDINGS = 3
 # Each flipped code has its full error, and columns of a weight that are alike add theirs up.
 _FLIP_FACTOR = 1.5
 # A bound needs several copies of the weight, so a large one is done in tiles.
@@ -274,6 +274,17 @@ def experts_spread(
     return (linear(inputs, weight.square()) + 2 * share * output.square()).sqrt()
 
 
+def compare_all_rows(errors: Tensor, bounds: Tensor) -> Distance:
+    """For rows' errors under `experts_spread`. One row may use all of its bound, and many cannot.
+
+    The spread takes each rounding at twice its largest, which is five times its RMS. So a sixth
+    of the codes that can flip do, and rows use about a quarter of their bounds, but for scatter.
+    """
+    shares = (errors / bounds.clamp_min(torch.finfo(bounds.dtype).tiny)).nan_to_num(torch.inf)
+    bound = min(1.0, math.sqrt(1 / 6) / _FLIP_FACTOR + 1 / math.sqrt(len(shares)) / 2)
+    return Distance(float(shares.square().mean().sqrt()), bound)
+
+
 def scale_bias(scales: int, dtype: torch.dtype) -> float:
     """The slope that a kernel may have for rounding this many scales, each of a whole operand."""
     return math.sqrt(scales) * unit_roundoff(dtype)
@@ -290,6 +301,11 @@ def flip_bias(bound: float) -> float:
 def mean_square_error(actual: Tensor, expected: Tensor) -> float:
     """Of the rows' relative errors."""
     return float(relative_error(actual, expected).square().mean().nan_to_num(torch.inf))
+
+
+def is_only_rounding(mean_square: float, dtype: torch.dtype) -> bool:
+    """Whether such an error is no larger than that of rounding the output."""
+    return mean_square <= unit_roundoff(dtype) ** 2
 
 
 def adapter_bound(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.attention.attention import Attention
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -26,7 +27,7 @@ from .float_names import LoadedRows, find_float_layers
 from .linear import absorbed_layers, call_once, defers_bias
 from .quantized import is_traceable
 from .tap import Tap
-from .vllm_methods import keep_input_unquantized, kernel_of
+from .vllm_methods import check_attention, keep_input_unquantized, kernel_of
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -135,6 +136,8 @@ def attach(recorder: RankRecorder) -> None:
         recorder.recording.kernels.update({name: x for name, x in kernels.items() if x})
 
     for module in model.modules():
+        if isinstance(module, Attention):
+            check_attention(module)
         if is_embedding(module):
             watch_embedding(module, partial(report, module))
         elif isinstance(module, LinearBase | nn.Linear):

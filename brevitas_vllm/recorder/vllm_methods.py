@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..refusals import REFUSALS
 from ..vllm_compat.contracts.engines import INPUT_QUANT_KEY, UNQUANTIZED_INPUT
 
 
@@ -9,6 +10,12 @@ def keep_input_unquantized(layer: Any) -> None:
     """The op before a layer may quantize for it, and would then leave no input to record."""
     if getattr(layer, INPUT_QUANT_KEY.name, None) is not None:
         setattr(layer, UNQUANTIZED_INPUT.name, True)
+
+
+def check_attention(layer: Any) -> None:
+    if layer.query_quant is not None and layer.impl.supports_quant_query_input:
+        backend = layer.attn_backend.get_name()
+        raise REFUSALS["fp8-attention"].error(layer.layer_name, backend=backend)
 
 
 def kernel_of(module: Any) -> str | None:

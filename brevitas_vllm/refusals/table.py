@@ -415,6 +415,13 @@ _ENGINE = {
         "Give a checkpoint without that",
         ("verify",),
     ),
+    "fp8-attention": Refusal(
+        "Such a checkpoint's FP8 KV cache, on a back end that also computes attention in FP8",
+        "{backend} rounds the queries and the probabilities to FP8, and the checkpoint's library "
+        "does not",
+        "To verify all the rest, pass the model's dtype as kv_cache_dtype",
+        ("verify",),
+    ),
     "not-prepared": Refusal(
         "A model that vLLM [computes otherwise](methods.md#departures), without `prepare`",
         "vLLM {what}, so it would not serve what Brevitas evaluated",

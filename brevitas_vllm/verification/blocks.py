@@ -140,12 +140,14 @@ def _renumbered_settings(value: Any, blocks: Sequence[int]) -> Any:
     def new_names(name: Any) -> Iterable[Any]:
         if not (isinstance(name, str) and _NAMES_A_BLOCK.search(name)):
             return [_renumbered_settings(name, blocks)]
-        if not re.fullmatch(r"[\w.*]+", name) or not _BLOCK.search(f"{name}."):
+        # ModelOpt leaves out a whole block with a name such as model.layers.10*.
+        plain = re.sub(r"(?<=\d)\*$", ".*", name)
+        if not re.fullmatch(r"[\w.*]+", plain) or not _BLOCK.search(f"{plain}."):
             raise RefusedError(
                 f"The quantization_config names blocks by the pattern {name}, so they cannot run "
                 "apart. Verify them all."
             )
-        return _new_names([name], blocks).values()
+        return _new_names([plain], blocks).values()
 
     if isinstance(value, Mapping):
         return {

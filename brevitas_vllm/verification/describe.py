@@ -92,7 +92,7 @@ def describe(outcome: LockstepRun, handlers: Mapping[str, Iterable[str]]) -> Eng
         },
         notes=[
             f"Engine: {outcome.engine}.",
-            *(f"{name}: {text}" for name, text in outcome.readings().items()),
+            *(f"{name}: {text}" for name, text in outcome.variant_lines().items()),
             *outcome.notes(),
         ],
         checkpoint=outcome.identity or None,

@@ -11,7 +11,7 @@ import torch
 
 from ..checkpoint.dtypes import DTYPES, SHORT_NAMES, check_device_has, dtype_name
 from ..checkpoint.float_checkpoint import FloatCheckpoint
-from ..checkpoint.kv_cache import FP8_NAMES, unevaluated_cache
+from ..checkpoint.kv_cache import unevaluated_cache
 from ..checkpoint.method_checkpoint import MethodCheckpoint
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.schema import METHOD
@@ -67,13 +67,9 @@ class Flags:
         return {**({"enforce_eager": False} if as_vllm else {}), **self.given_args}
 
     def check_kv_cache(self, reference: Reference) -> None:
-        if reference.kv_scales is None:
-            attention = [each.layer for each in reference.attention.values()]
-            dtype = dtype_name(reference.model.dtype)
-            differs = bool(unevaluated_cache(self.kv_cache_dtype, dtype, attention))
-        else:
-            differs = self.kv_cache_dtype not in ("auto", *FP8_NAMES)
-        if differs:
+        attention = [each.layer for each in reference.attention.values()]
+        dtype = dtype_name(reference.model.dtype)
+        if reference.kv_scales is None and unevaluated_cache(self.kv_cache_dtype, dtype, attention):
             raise RefusedError(
                 f"Cannot verify with kv_cache_dtype={self.kv_cache_dtype!r}: {_OTHER_VALUES}. "
                 "Leave it out."

@@ -168,8 +168,8 @@ class LockstepRun:
         counts = Counter(kind for _, kind in sites) | Counter(op for _, op in between)
         return Counter({kind: counts[kind] for kind in kinds if counts[kind]})
 
-    def readings(self) -> dict[str, str]:
-        """How the engine has read another method's layers, as lines for the verdict's start."""
+    def variant_lines(self) -> dict[str, str]:
+        """The engine's rules for scales and its departures, as lines for the verdict's start."""
         rules: dict[str, set[str]] = defaultdict(set)
         departures: dict[str, dict[str, float]] = defaultdict(dict)
         for each in self.users_findings:
@@ -203,7 +203,7 @@ class LockstepRun:
             "Reference": self.reference.description,
             "Kernels": kernels or "those of vLLM, since no layer is quantized",
             "Ops compared": ", ".join(f"{n} {kind}" for kind, n in self._op_counts().items()),
-            **self.readings(),
+            **self.variant_lines(),
         }
         if self.problems:
             setting = {}

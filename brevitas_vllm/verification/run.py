@@ -55,7 +55,9 @@ def default_reference(
     `whole` is the one that it was cut from, whose witnesses have been checked.
     """
     if isinstance(checkpoint, MethodCheckpoint):
-        fp8_cache = kv_cache_dtype in FP8_NAMES
+        fp8_cache = (
+            checkpoint.fp8_cache if kv_cache_dtype == "auto" else kv_cache_dtype in FP8_NAMES
+        )
         reference = method_reference(checkpoint, dtype, accept, fp8_cache=fp8_cache)
     elif isinstance(checkpoint, FloatCheckpoint):
         reference = float_reference(checkpoint.load_model(dtype))
@@ -115,7 +117,7 @@ class _Comparer:
             others = compare(following)
             if all(each.ok for each in others if each.place == first.place):
                 self.reference = following
-                return [*others, replace(first.as_departure(name, first.distance), failed_op=None)]
+                return [*others, first.as_departure(name, first.distance)]
         return findings
 
     def _compare(self, run: EngineRun, facts: EngineFacts, *, only_logits: bool = False) -> None:

@@ -11,6 +11,7 @@ from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.methods import METHODS
 from brevitas_vllm.methods.activations import quantizer_of
+from brevitas_vllm.verification.run import default_reference
 from brevitas_vllm.verification.server.verify import verify_url
 from brevitas_vllm_fixtures.methods import CHECKPOINTS, FORMATS, WITNESS
 from tests.support.damage import config_of, tensors_of
@@ -28,6 +29,17 @@ def copy_of(tmp_path):
 def test_the_suite_has_a_checkpoint_of_each_method():
     assert {folder.name for folder in CHECKPOINTS.iterdir()} == FORMATS.keys()
     assert {open_checkpoint(CHECKPOINTS / name).method for name in FORMATS} == METHODS.keys()
+
+
+ALIKE = [x for x, row in FORMATS.items() if (row.architecture, row.is_wide) == ("qwen3_moe", False)]
+
+
+@pytest.mark.parametrize("name", ALIKE)
+def test_each_format_decodes_to_the_model_that_the_tools_were_given(name):
+    expected = open_checkpoint(CHECKPOINTS / "quark_fp8_channel").method_layers
+    for key, layer in open_checkpoint(CHECKPOINTS / name).method_layers.items():
+        weight, error = expected[key].dequantize(CPU), 0.05 if layer.weights.num_bits == 8 else 0.15
+        assert (layer.dequantize(CPU) - weight).norm() < error * weight.norm(), key
 
 
 @pytest.mark.parametrize("name", [name for name, row in FORMATS.items() if row.tool == "Quark"])
@@ -72,6 +84,7 @@ def test_fp8_blocks_may_be_cut_short(copy_of):
         ("modelopt_fp8", {"quant_algo": "W4A8_AWQ"}, "ModelOpt's W4A8_AWQ"),
         ("awq", {"version": "gemv"}, "in the layout gemv"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, "checkpoint_format gptq_v2"),
+        ("gptq", {"desc_act": True}, "(desc_act)"),
         ("quark_fp8", {"export": {}}, "has no 'weight_format'"),
     ],
 )
@@ -79,7 +92,9 @@ def test_what_has_no_reference_is_refused_by_name(copy_of, capsys, name, change,
     with config_of(folder := copy_of(name)) as config:
         config["quantization_config"] |= change
     assert main(["inspect", str(folder)]) == 2
-    assert message in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert message in error
+    assert not ("no reference" in error and "damaged" in error)
 
 
 @pytest.mark.parametrize(
@@ -113,24 +128,77 @@ def test_inspect_shows_schemes_and_departures(capsys):
 
 
 @pytest.mark.usefixtures("verify_on_shared_engines")
-def test_some_blocks_can_be_verified_alone():
-    report = verify(CHECKPOINTS / "ct_w8a8", workloads="short", blocks=1, engine_args=SMALL_CACHE)
+def test_some_blocks_can_be_verified_alone(copy_of):
+    with config_of(folder := copy_of("modelopt_nvfp4")) as config:
+        config["quantization_config"]["ignore"].append("model.layers.2*")
+    report = verify(folder, workloads="short", blocks=1, engine_args=SMALL_CACHE)
     assert report.passed
     assert "the experts of block 1" in {each.site for each in report.findings}
 
 
 @pytest.mark.usefixtures("verify_on_shared_engines")
-def test_kv_scales_are_used_if_the_user_asks_for_an_fp8_cache(copy_of):
+@pytest.mark.parametrize(
+    ("declared", "cache", "described"),
+    [
+        (False, "fp8", "and keys and values in FP8"),
+        (True, "bfloat16", "and without the checkpoint's FP8 KV cache"),
+    ],
+)
+def test_the_reference_has_the_kv_cache_that_the_user_asks_for(copy_of, declared, cache, described):
     with config_of(folder := copy_of("ct_fp8_channel_kv")) as config:
-        settings = config["quantization_config"]
-        arguments = SMALL_CACHE | {"kv_cache_dtype": "bfloat16"}
-        with pytest.raises(RefusedError, match="Cannot verify with kv_cache_dtype='bfloat16'"):
-            verify(folder, workloads="short", engine_args=arguments)
-        del settings["kv_cache_scheme"]
-    arguments = SMALL_CACHE | {"kv_cache_dtype": "fp8", "quantization": "compressed-tensors"}
+        if not declared:
+            del config["quantization_config"]["kv_cache_scheme"]
+    arguments = SMALL_CACHE | {"kv_cache_dtype": cache, "quantization": "compressed-tensors"}
     report = verify(folder, workloads="short", engine_args=arguments)
     assert report.passed
-    assert report.setting["Reference"].endswith("keys and values in FP8")
+    assert report.setting["Reference"].endswith(described)
+
+
+@pytest.mark.usefixtures("verify_on_shared_engines")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"kv_cache_dtype": "fp8_e5m2"}, "Cannot verify with kv_cache_dtype='fp8_e5m2'"),
+        (
+            {"worker_extension_cls": "tests.support.method_kernels.AttendsInFp8"},
+            "CUSTOM rounds the queries and the probabilities to FP8",
+        ),
+    ],
+)
+def test_attention_that_has_no_reference_is_refused(arguments, message):
+    with pytest.raises(RefusedError, match=message):
+        verify(CHECKPOINTS / "ct_fp8_channel_kv", engine_args=SMALL_CACHE | arguments)
+
+
+def test_blocks_for_speculation_do_not_take_the_place_of_the_model_s(copy_of):
+    with tensors_of((folder := copy_of("fp8_block")) / "model.safetensors") as tensors:
+        experts = {name: x.clone() for name, x in tensors.items() if ".experts." in name}
+        tensors |= {name.replace("model.", "mtp.", 1): x for name, x in experts.items()}
+    model = default_reference(open_checkpoint(folder)).model
+    assert model.model.layers[1].mlp.experts[0].up_proj.name.startswith("model.")
+
+
+def test_stacked_codes_are_not_taken_for_float_weights(copy_of):
+    with tensors_of((folder := copy_of("fp8_block")) / "model.safetensors") as tensors:
+        tensors["model.layers.1.mlp.experts.down_proj"] = tensors[f"{K_PROJ}.weight"][None].clone()
+    with pytest.raises(RefusedError, match=r"experts\.down_proj: it has a tensor that is no part"):
+        open_checkpoint(folder)
+
+
+def test_what_older_tools_and_other_publishers_write_gives_the_same_layers(copy_of):
+    def layers(folder):
+        found = open_checkpoint(folder).method_layers.items()
+        return {name: (x.shape, x.scheme, x.input_scale) for name, x in found}
+
+    with config_of(older := copy_of("ct_w8a8")) as config:
+        settings = config["compression_config"] = config.pop("quantization_config")
+        settings |= {"quant_method": "compressed_tensors", "sparsity_config": {"format": "dense"}}
+        settings["config_groups"]["group_0"]["weights"]["group_size"] = -1
+    with tensors_of((mistral := copy_of("fp8_static")) / "model.safetensors") as tensors:
+        tensors[f"{K_PROJ}.activation_scale"] = tensors.pop(f"{K_PROJ}.input_scale")
+        tensors["model.vision_tower.q_proj.input_max"] = torch.ones(())
+    assert layers(older) == layers(CHECKPOINTS / "ct_w8a8")
+    assert layers(mistral) == layers(CHECKPOINTS / "fp8_static")
 
 
 @pytest.mark.full

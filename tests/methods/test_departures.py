@@ -50,9 +50,9 @@ def test_each_departure_can_be_followed():
 
 def test_requantized_fp8_is_found_where_and_as_large_as_inspect_says(capsys):
     report, expected = verified(FP8), inspected(FP8, capsys)["fp8-requantized"]
-    # Scales that are almost equal change less than rounding does.
-    large = {layer: error for layer, error in expected.items() if error > 0.005}
-    assert departed(report) == {"fp8-requantized": pytest.approx(large, rel=0.3)}
+    ((name, found),) = departed(report).items()
+    assert name == "fp8-requantized"
+    assert found == pytest.approx(expected, rel=0.3)
     assert "Pass --accept fp8-requantized" in report.failures[0]
     assert "To avoid it, quantize with a scale for each channel" in str(report)
     assert "ReferenceFp8 (11 layers), ReferenceFp8Experts (1 layers)" in str(report)

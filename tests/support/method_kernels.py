@@ -73,3 +73,9 @@ class PadsItsExperts(Recorder):
 class RequantizedAndWrong(Planted):
     def brevitas_plant(self, block):
         block.mlp.down_proj.weight_scale.data *= torch.tensor(1.02)
+
+
+class AttendsInFp8(Planted):
+    def brevitas_plant(self, block):
+        layer = block.self_attn.attn
+        layer.query_quant, layer.impl.supports_quant_query_input = torch.nn.Identity(), True

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ...checkpoint.method_checkpoint import MethodCheckpoint
+from ...checkpoint.pretrained import DAMAGED_MODEL
+from ...errors import RefusedError
 from ...methods import METHODS
 from ...methods.activations import quantizer_of
 from ...methods.departures import Neighbours, followed, neighbours_of
 from ...methods.layer import MethodLayer, unsupported
 from ...models.experts import as_separate_experts, expert_blocks
 from ...models.names import EXPERTS_FROM_W123, block_of, expert_of, in_tower, rename
-from ...models.offloading import Offloaded
 from ...models.preparation import replace_modules
 from ...numerics.linear import Evaluation, Overrides
 from .float_model import float_reference
@@ -38,10 +39,9 @@ def _evaluator(layer: MethodLayer, bias: Tensor | None, device: torch.device) ->
 class MethodLinear(nn.Module):
     """One layer of an expert. It holds no weight, and has the library decode one for each call."""
 
-    def __init__(self, name: str, as_accepted: MethodLayer, bias: Tensor | None) -> None:
+    def __init__(self, as_accepted: MethodLayer, bias: Tensor | None) -> None:
         super().__init__()
-        self.name, self._layer = name, as_accepted
-        self.bias = None if bias is None else bias.detach().clone()
+        self.name, self._layer, self.bias = as_accepted.name, as_accepted, bias
 
     def forward(self, x: Tensor) -> Tensor:
         evaluate = outside_precise_mode(_evaluator(self._layer, self.bias, x.device))
@@ -54,15 +54,16 @@ def _place(name: str) -> tuple[int, int | None, str]:
     return block_of(name), expert_of(name), str(rename(name, EXPERTS_FROM_W123)).rpartition(".")[2]
 
 
-def _quantize_experts(model: Any, layers: Mapping[str, MethodLayer]) -> None:
+def _quantize_experts(
+    model: Any, layers: Mapping[str, MethodLayer], checkpoint: MethodCheckpoint
+) -> None:
     own = {_place(x): layer for x, layer in layers.items() if not in_tower(x)}
-    blocks, offloaded = {block for block, expert, _ in own if expert is not None}, Offloaded(model)
+    blocks = {block for block, expert, _ in own if expert is not None}
     chosen = [block for path, block in expert_blocks(model) if block_of(f"{path}.") in blocks]
     modules = {*chosen, *(block.experts for block in chosen)}
 
     def separate(module: nn.Module) -> nn.Module | None:
-        is_fused = module in modules and as_separate_experts(module) is not None
-        return as_separate_experts(offloaded.resident(module)) if is_fused else None
+        return as_separate_experts(module) if module in modules else None
 
     for path, module in list(replace_modules(model, separate).named_modules()):
         if (
@@ -72,7 +73,10 @@ def _quantize_experts(model: Any, layers: Mapping[str, MethodLayer]) -> None:
         ):
             if (layer := own.get(_place(path))) is None:
                 raise unsupported(path, "float weights among quantized experts")
-            model.set_submodule(path, MethodLinear(layer.name, layer, module.bias))
+            bias = checkpoint.bias_of(layer.name)
+            if (module.weight.shape, module.bias is None) != (layer.shape, bias is None):
+                raise RefusedError(f"{layer.name} does not fit config.json. {DAMAGED_MODEL}")
+            model.set_submodule(path, MethodLinear(layer, bias))
 
 
 def _kept_decoded(layers: Mapping[str, MethodLayer]) -> Mapping[str, MethodLayer]:
@@ -87,13 +91,13 @@ def method_reference(
     dtype: torch.dtype | None = None,
     accept: Collection[str] = (),
     *,
-    fp8_cache: bool = False,
+    fp8_cache: bool,
 ) -> Reference:
-    """With `fp8_cache`, the KV cache is in FP8 even if the checkpoint does not ask for that."""
+    """`fp8_cache` says how the engine keeps its KV cache, which its flags may choose."""
     model, layers = checkpoint.load_model(dtype), _kept_decoded(checkpoint.method_layers)
     neighbours: Mapping[str, Neighbours] = neighbours_of(layers.values())
     as_accepted = {name: followed(x, neighbours[name], accept) for name, x in layers.items()}
-    _quantize_experts(model, as_accepted)
+    _quantize_experts(model, as_accepted, checkpoint)
     floats = float_reference(model)
     paths = {ref.name: path for path, ref in floats.modules.items()}
 
@@ -104,13 +108,13 @@ def method_reference(
         bias = None if bias is None else floats.values_of(f"{name}.bias", bias)
         return _evaluator(as_accepted[name], bias, device)
 
-    has_cache = fp8_cache or checkpoint.fp8_cache
-    if has_cache and getattr(model.config.get_text_config(), "kv_lora_rank", None):
+    if fp8_cache and getattr(model.config.get_text_config(), "kv_lora_rank", None):
         raise unsupported(str(checkpoint.folder), "an FP8 KV cache in MLA")
     description = (
         f"transformers' {type(model).__name__}, with the {checkpoint.method} weights as decoded by "
         + METHODS[checkpoint.method].oracle
-        + ", and keys and values in FP8" * has_cache
+        + ", and keys and values in FP8" * fp8_cache
+        + ", and without the checkpoint's FP8 KV cache" * (checkpoint.fp8_cache > fp8_cache)
     )
     return replace(
         floats,
@@ -118,5 +122,5 @@ def method_reference(
         evaluator=evaluator,
         method_layers=layers,
         neighbours=neighbours,
-        kv_scales=checkpoint.kv_scales() if has_cache else None,
+        kv_scales=checkpoint.kv_scales() if fp8_cache else None,
     )

@@ -37,6 +37,7 @@ class Site(ABC):
     # Whether the reference's own layer gives way to a placeholder, which `attach` then serves.
     replaces_layer = False
     has_token_rows = True  # whether each of its rows is one of the step's tokens
+    depends_on_batch = False  # If so, a comparison needs all of a step's rows.
 
     def __init__(self, name: str, run: EngineRun, *, required: bool) -> None:
         """A required site fails if the engine did not record it. Any other is just left out."""
@@ -140,7 +141,7 @@ class Site(ABC):
     def checked(self, step: int) -> Tensor:
         """The indices of the rows of a step's calls that a costly comparison checks."""
         count, sampling = len(self.recorded_rows(step)), self.run.sampling
-        is_whole = sampling and step not in self.samples
+        is_whole = sampling and step not in self.samples and not self.depends_on_batch
         return sampling.rows(step, count) if sampling and is_whole else torch.arange(count)
 
     def attach(self, reference: ReferencePass) -> None:  # noqa: B027

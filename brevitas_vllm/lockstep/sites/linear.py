@@ -44,10 +44,13 @@ class LinearSite(Site):
     def __init__(
         self, layer: Layer, reference: Reference, run: EngineRun, device: torch.device
     ) -> None:
-        super().__init__(layer.name, run, required=reference.is_quantized(layer.name))
+        self._method = method = reference.method_layers.get(layer.name)
+        # As part of the next op, a layer would lack its input's quantizer.
+        required = reference.is_quantized(layer.name) or bool(method and method.inputs)
+        super().__init__(layer.name, run, required=required)
+        self.depends_on_batch = bool(method and method.depends_on_batch)
         self._layer, self._reference, self._device = layer, reference, device
         self._weight = LayerWeight(layer, reference, device)
-        self._method = reference.method_layers.get(layer.name)
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
@@ -131,10 +134,6 @@ class LinearSite(Site):
     def actual(self, rows: Tensor, part: str) -> Iterator[Actual]:
         for rank, first in self.first_calls.items():
             yield (rank,), self.gather(rows, rank, lambda call: call.input), first.shard.columns
-
-    def checked(self, step: int) -> Tensor:
-        is_whole = self._method and self._method.depends_on_batch
-        return torch.arange(len(self.recorded_rows(step))) if is_whole else super().checked(step)
 
     def _comparisons(self) -> Iterator[dict[int, Tensor]]:
         """For each comparison, the indices of the rows that it takes from each of its steps."""
@@ -315,6 +314,11 @@ class AbsorbedLayerSite(_UnlabelledLayerSite):
 
     def _in_lockstep(self, reference: ReferencePass, x: Tensor) -> Tensor:
         """The engine has no output for decoded tokens, so the layer is a part of attention too."""
+        if self._method and self._method.inputs and not reference.is_precise:
+            # vLLM quantizes this input in prefill and not in decode. The bound of attention is
+            # measured between the reference's two passes, and so allows for either.
+            evaluate = self._reference.evaluator(self.name, self._device)
+            return evaluate(x.to(self._device), None).output.cpu()
         return self._weight(x, reference.dtype)
 
     def compare(self, model: ReferenceRunner) -> Iterator[Finding]:

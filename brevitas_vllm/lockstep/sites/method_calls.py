@@ -21,7 +21,7 @@ from .linear_calls import (
     ranks_sharing_an_input,
     summed_outputs,
 )
-from .readings import Reading, compare_readings
+from .method_variants import Variant, compare_closest
 
 
 def tensor_wide_scales(layer: MethodLayer) -> int:
@@ -37,7 +37,7 @@ def compare_method_calls(
     bias: Tensor | None,
     device: torch.device,
     as_finding: Callable[[Comparison], Finding],
-) -> Iterator[Finding]:
+) -> list[Finding]:
     """`steps` has the step of each of the calls' rows."""
     stored, neighbours = reference.method_layers[name], reference.neighbours[name]
     groups = ranks_sharing_an_input(calls)
@@ -52,23 +52,23 @@ def compare_method_calls(
         return layer, layer.dequantize(device)
 
     @cache
-    def evaluate(reading: Reading, group: int) -> tuple[Tensor, Tensor, Tensor]:
-        layer, weight = operands(reading.departures)
+    def evaluate(variant: Variant, group: int) -> tuple[Tensor, Tensor, Tensor]:
+        layer, weight = operands(variant.departures)
         x = join_inputs(groups[group])[0].to(device, torch.float32)
-        values, flips = quantizer_of(layer, steps, reading.rule, len(groups[group]))(x)
+        values, flips = quantizer_of(layer, steps, variant.rule, len(groups[group]))(x)
         return values, flips, linear(values, weight, added).cpu()
 
-    def error_of(reading: Reading) -> float:
+    def error_of(variant: Variant) -> float:
         return sum(
-            mean_square_error(total, evaluate(reading, at)[2][:, indices])
+            mean_square_error(total, evaluate(variant, at)[2][:, indices])
             for at, own in enumerate(groups)
             for _, total, indices in summed_outputs(own, bias, torch.float32)
         ) / len(calls if next(iter(calls.values())).all_reduced else groups)
 
-    def comparisons(reading: Reading) -> Iterator[Comparison]:
-        layer, weight = operands(reading.departures)
+    def comparisons(variant: Variant) -> Iterator[Comparison]:
+        layer, weight = operands(variant.departures)
         for at, own in enumerate(groups):
-            values, flips, output = evaluate(reading, at)
+            values, flips, output = evaluate(variant, at)
             reduced = next(iter(own.values())).all_reduced
             bound = method_bound(
                 values.to(dtype), flips, weight.to(dtype), bias, len(own), all_reduced=reduced
@@ -78,11 +78,11 @@ def compare_method_calls(
 
     departures = open_to(stored, neighbours)
     rules = rules_for(stored.inputs or followed(stored, neighbours, departures).inputs)
-    return compare_readings(
+    return compare_closest(
         error_of,
-        lambda reading: list(map(as_finding, comparisons(reading))),
+        lambda variant: list(map(as_finding, comparisons(variant))),
         departures,
         rules,
         reference.accepted,
-        is_tight=True,
+        dtype,
     )

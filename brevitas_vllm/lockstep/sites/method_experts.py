@@ -4,9 +4,10 @@ The engine quantizes what the gate and up projections gave it, which it has roun
 So the bound follows those roundings, and allows for each code that they could flip.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +20,7 @@ from ...methods.departures import Neighbours, followed, neighbours_of, open_to
 from ...methods.layer import MethodLayer
 from ...numerics.bounds import (
     closest,
+    compare_all_rows,
     experts_spread,
     flip_bias,
     mean_square_error,
@@ -35,11 +37,12 @@ from ..references.runner import ReferenceRunner, routing_blocks
 from .base import Site
 from .experts import ExpertsSite
 from .method_calls import tensor_wide_scales
-from .readings import Reading, compare_readings
+from .method_variants import Variant, compare_closest
 from .router import router_site
 
 # Steps are compared together up to this many values, since decoding the weights is the main cost.
 _VALUES_PER_COMPARISON = 1 << 22
+_ALL_ROWS = "rms share of the rows' bounds"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class _Routed:
     expert: Tensor
     weight: Tensor
     step: Tensor
+    neighbours: Mapping[str, Neighbours]
 
 
 class MethodExpertsSite(ExpertsSite):
@@ -61,6 +65,7 @@ class MethodExpertsSite(ExpertsSite):
         self._reference, self._experts, self._device = reference, experts, device
         # As part of the next op, they would have no bound that allows for their codes.
         self.required = any(layer.inputs for layer in self._layers(0).values())
+        self.depends_on_batch = self._layers(0)["down_proj"].depends_on_batch
         self._dtype: torch.dtype = reference.model.dtype
 
     @classmethod
@@ -85,28 +90,30 @@ class MethodExpertsSite(ExpertsSite):
         stored = self._reference.method_layers
         return {role: stored[x.name] for role, x in modules if role.endswith("_proj")}
 
-    @cached_property
-    def _neighbours(self) -> dict[str, Neighbours]:
-        """Under expert parallelism, a rank shares scales only among its own experts."""
-        found: dict[str, Neighbours] = {}
-        for held in {call.experts for call in self.first_calls.values()}:
-            found |= neighbours_of(x for at in held for x in self._layers(at).values())
-        return {**self._reference.neighbours, **found}
+    def _neighbourhoods(self) -> Iterator[Mapping[str, Neighbours]]:
+        """Under expert parallelism, most back ends share scales only among a rank's own experts."""
+        if len(parts := {call.experts for call in self.first_calls.values()}) > 1:
+            own = (neighbours_of(x for at in p for x in self._layers(at).values()) for p in parts)
+            yield ChainMap(*own, dict(self._reference.neighbours))
+        yield self._reference.neighbours
+
+    def _ranks_of(self, expert: int) -> int:
+        return sum(expert in call.experts for call in self.first_calls.values()) or 1
 
     def _project(
-        self, role: str, x: Tensor, spread: Tensor | None, routed: _Routed, reading: Reading
+        self, role: str, x: Tensor, spread: Tensor | None, routed: _Routed, variant: Variant
     ) -> tuple[Tensor, Tensor]:
         """Each row through its expert's layer: the output, and how far the engine's may be."""
         experts, index = routed.expert.unique(return_inverse=True)
         stored = [self._layers(expert)[role] for expert in experts.tolist()]
-        layers = [followed(x, self._neighbours[x.name], reading.departures) for x in stored]
+        layers = [followed(x, routed.neighbours[x.name], variant.departures) for x in stored]
         batch, ranks = routed.step, 1
         if role == "down_proj":
             holders = {at: rank for rank, call in self.first_calls.items() for at in call.experts}
             holder = torch.tensor([holders.get(expert, 0) for expert in experts.tolist()])[index]
             batch = batch * (max(self.first_calls) + 1) + holder
-            ranks = sum(int(experts[0]) in call.experts for call in self.first_calls.values()) or 1
-        values, flips = InputQuantizer(layers, index, batch, reading.rule, ranks)(x, spread)
+            ranks = self._ranks_of(int(experts[0]))
+        values, flips = InputQuantizer(layers, index, batch, variant.rule, ranks)(x, spread)
         output = x.new_empty(2, len(x), layers[0].shape[0])
         for at, (expert, layer) in enumerate(zip(experts.tolist(), layers, strict=True)):
             own, weight = index == at, layer.dequantize(self._device)
@@ -116,7 +123,7 @@ class MethodExpertsSite(ExpertsSite):
             output[1, own] = experts_spread(values[own], flips[own], weight, result, self._dtype)
         return output[0], output[1]
 
-    def _terms(self, routed: _Routed, reading: Reading) -> tuple[Tensor, Tensor]:
+    def _terms(self, routed: _Routed, variant: Variant) -> tuple[Tensor, Tensor]:
         """Each choice's weighted term of the sum, and how far the engine's may be from it."""
         first, weight = self._experts[0], routed.weight[:, None].to(self._device)
         x = routed.x[routed.token].to(self._device)
@@ -124,7 +131,7 @@ class MethodExpertsSite(ExpertsSite):
             x, weight = (x * weight).to(self._dtype), torch.ones_like(weight)
         roles = [role for role in self._layers(0) if role != "down_proj"]
         inner, spreads = zip(
-            *(self._project(role, x.float(), None, routed, reading) for role in roles), strict=True
+            *(self._project(role, x.float(), None, routed, variant) for role in roles), strict=True
         )
         hidden = first.activate(*inner)
         # The activation and the product may each be rounded.
@@ -135,10 +142,12 @@ class MethodExpertsSite(ExpertsSite):
                 for sign in (-1, 1)
             )
             spread += torch.maximum(*((each - hidden).abs() for each in moved))
-        output, spread = self._project("down_proj", hidden, spread, routed, reading)
+        output, spread = self._project("down_proj", hidden, spread, routed, variant)
         return (output * weight).cpu(), (spread * weight).cpu()
 
-    def _routed(self, steps: Sequence[int]) -> tuple[Tensor, _Routed]:
+    def _routed(
+        self, steps: Sequence[int], neighbours: Mapping[str, Neighbours]
+    ) -> tuple[Tensor, _Routed]:
         router, rank = self.run.calls(router_site(self._block)), min(self.first_calls)
         rows = {step: self.recorded_rows(step)[self.checked(step)] for step in steps}
         index = {step: torch.searchsorted(self.rows(step), own) for step, own in rows.items()}
@@ -151,14 +160,20 @@ class MethodExpertsSite(ExpertsSite):
             torch.arange(len(x)).repeat_interleave(ids.shape[1]),
         )
         step = self.run.step_of[joined][token]
-        return joined, _Routed(x, token, ids.flatten().long(), weights.flatten().float(), step)
+        return joined, _Routed(
+            x, token, ids.flatten().long(), weights.flatten().float(), step, neighbours
+        )
 
-    def checked(self, step: int) -> Tensor:
-        is_whole = self._layers(0)["down_proj"].depends_on_batch
-        return torch.arange(len(self.recorded_rows(step))) if is_whole else super().checked(step)
+    def _compare_steps(self, steps: Sequence[int]) -> list[Finding]:
+        def error(findings: Sequence[Finding]) -> float:
+            return next((x.distance.share for x in findings if x.measure == _ALL_ROWS), 0.0)
 
-    def _compare_steps(self, steps: Sequence[int]) -> Iterator[Finding]:
-        rows, routed = self._routed(steps)
+        return min((self._compare_with(steps, x) for x in self._neighbourhoods()), key=error)
+
+    def _compare_with(
+        self, steps: Sequence[int], neighbours: Mapping[str, Neighbours]
+    ) -> list[Finding]:
+        rows, routed = self._routed(steps, neighbours)
         actual, ranks = self._sum_over_ranks(rows).float(), tuple(self.first_calls)
         terms_of = cache(partial(self._terms, routed))
         used = [x for at in routed.expert.unique().tolist() for x in self._layers(at).values()]
@@ -166,13 +181,18 @@ class MethodExpertsSite(ExpertsSite):
         def summed(terms: Tensor) -> Tensor:
             return torch.zeros_like(actual).index_add_(0, routed.token, terms)
 
-        def compare(reading: Reading) -> list[Finding]:
-            terms, spread = terms_of(reading)
+        def compare(variant: Variant) -> list[Finding]:
+            terms, spread = terms_of(variant)
             expected = summed(terms)
             size = expected.norm(dim=1).clamp_min(torch.finfo(torch.float32).tiny)
             bound = summed(spread.square()).sum(1).sqrt() / size
-            distance = closest(relative_error(actual, expected), bound.double())
-            findings = [self.finding("output", RELATIVE, rows, ranks, distance)]
+            errors = relative_error(actual, expected)
+            findings = [
+                self.finding("output", RELATIVE, rows, ranks, closest(errors, bound.double())),
+                self.finding_of_no_token(
+                    "output", _ALL_ROWS, steps[0], ranks, compare_all_rows(errors, bound)
+                ),
+            ]
             allowance = flip_bias(float(bound.median()))
             allowance += scale_bias(
                 sum(map(tensor_wide_scales, self._layers(0).values())), self._dtype
@@ -189,13 +209,13 @@ class MethodExpertsSite(ExpertsSite):
                     findings.append(self.finding("output", measure, rows[tokens], ranks, slope))
             return findings
 
-        return compare_readings(
-            lambda reading: mean_square_error(actual, summed(terms_of(reading)[0])),
+        return compare_closest(
+            lambda variant: mean_square_error(actual, summed(terms_of(variant)[0])),
             compare,
-            {name: None for layer in used for name in open_to(layer, self._neighbours[layer.name])},
-            rules_for(used[0].inputs),
+            {name: None for layer in used for name in open_to(layer, neighbours[layer.name])},
+            rules_for(used[0].inputs, in_split_experts=self._ranks_of(0) > 1),
             self._reference.accepted,
-            is_tight=False,
+            self._dtype,
         )
 
     def compare(self, model: ReferenceRunner) -> Iterator[Finding]:

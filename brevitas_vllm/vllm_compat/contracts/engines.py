@@ -118,6 +118,7 @@ INPUT_QUANT_KEY = _methods.mention(
 UNQUANTIZED_INPUT = _methods.mention(
     f"{_FUSED_QUANTIZER}:requires_unquantized_input", releases=">=0.36"
 )
+_methods.attribute("vllm.v1.attention.backend:AttentionImpl.supports_quant_query_input")
 _methods.attribute(f"{MOE}.fused_moe_method_base:FusedMoEMethodBase.moe_kernel")
 _methods.attribute(f"{MOE}.modular_kernel:FusedMoEKernel.fused_experts")
 _methods.mention(f"{LAYERS}.quantization.compressed_tensors.compressed_tensors:scheme")
