@@ -106,6 +106,17 @@ def test_the_served_perplexity_agrees_with_the_recorded_one(outcome):
     )
 
 
+@pytest.mark.full
+def test_another_method_s_checkpoint_is_in_the_same_table(evaluate, work):
+    assert main(["convert", str(work / "w4a16"), "--to=compressed-tensors", f"-o{work}/ct"]) == 0
+    found = evaluate("w4a16", "ct", "--original=float", "--text=text.txt", "--layers=1")
+    ours, converted = found.report.checkpoints
+    assert found.status == 0
+    assert converted.perplexity.value == pytest.approx(ours.perplexity.value, rel=1e-5)
+    assert converted.quality.kl.value == pytest.approx(ours.quality.kl.value, rel=1e-3)
+    assert "The layers of ct are not ranked" in found.printed
+
+
 def test_other_weights_than_brevitas_evaluated_fail(evaluate, work, tmp_path):
     """The fault is a head that is 5% too large."""
     model = AutoModelForCausalLM.from_pretrained(work / "float")
