@@ -360,11 +360,12 @@ def compare_all_reduce(actual: Tensor, partials: Sequence[Tensor]) -> Distance:
 def router_bound(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """How far a router's logits may be from exact, for each token as [tokens, 1].
 
-    vLLM holds the weight in the model's dtype, even where transformers keeps it in float32.
+    vLLM holds the weight in the model's dtype, even where transformers keeps it in float32. It
+    may also round a softmax's scores before it chooses, which is like moving a logit by u.
     """
     sums = _RMS_FACTOR * output_bound(x.float(), weight.float(), None, Scheme()).typical
     exact, held = (linear(_exact(x), _exact(w)) for w in (weight, weight.to(dtype)))
-    return (sums + unit_roundoff(dtype) * held.abs() + (held - exact).abs()).amax(1, True)
+    return (sums + unit_roundoff(dtype) * (held.abs() + 1) + (held - exact).abs()).amax(1, True)
 
 
 def compare_routing_weights(

@@ -7,7 +7,7 @@ import pytest
 
 from brevitas_vllm import RefusedError
 from brevitas_vllm_conformance import expectations
-from brevitas_vllm_conformance.cases import cases_for
+from brevitas_vllm_conformance.cases import METHODS, cases_for
 from brevitas_vllm_conformance.selection import select
 from tests.support import ROOT
 
@@ -42,9 +42,8 @@ def selected(**options):
 def test_one_device_in_one_dtype_still_gets_every_type():
     cases = selected(dtype=["fp16"], tp=[1])
     assert {(case.dtype, case.tp) for case in cases} == {("fp16", 1)}
-    assert {case.architecture for case in cases} == {
-        case.architecture for case in cases_for(full=False)
-    }
+    kept = (x for x in cases_for(full=False) if x.table != METHODS or x.dtype == "fp16")
+    assert {case.architecture for case in cases} == {case.architecture for case in kept}
 
 
 def test_each_size_that_is_asked_for_runs():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +47,12 @@ def inspected(folder, capsys):
 
 def test_each_departure_can_be_followed():
     assert [*CHANGES, *EDITS] == list(DEPARTURES)
+
+
+def test_the_manual_has_each_departure():
+    page = (Path(__file__).parents[2] / "docs/methods.md").read_text().replace("`", "")
+    for name, row in DEPARTURES.items():
+        assert " ".join(f"| {name} | {row.what} | {row.avoid} |".split()) in page
 
 
 def test_requantized_fp8_is_found_where_and_as_large_as_inspect_says(capsys):

@@ -155,14 +155,9 @@ def test_a_type_in_no_table_takes_the_general_path(engines, tmp_path):
     assert verified(engines, tmp_path)
 
 
-@pytest.mark.full(but=["qwen2_vl-None", "bloom-GELU"])
-@pytest.mark.parametrize(
-    ("architecture", "note"),
-    [("hunyuan_v1_moe", None), ("deepseek_v2", None), ("qwen2_vl", None), ("bloom", "GELU")],
-)
-def test_quantize_prepares_the_model_and_verify_needs_no_live_one(
-    engines, tmp_path, architecture, note
-):
+@pytest.mark.full(but=["qwen2_vl", "bloom"])
+@pytest.mark.parametrize("architecture", ["hunyuan_v1_moe", "deepseek_v2", "qwen2_vl", "bloom"])
+def test_quantize_prepares_the_model_and_verify_needs_no_live_one(engines, tmp_path, architecture):
     model = tiny_model(architecture, torch.bfloat16)
     for part in filter(None, (model, tiny_processor(model))):
         part.save_pretrained(tmp_path / "float")
@@ -171,7 +166,7 @@ def test_quantize_prepares_the_model_and_verify_needs_no_live_one(
     assert Checkpoint(out).layers.keys() == set(linear_names(prepare(model)))
     report = verified(engines, out)
     assert report, str(report)
-    assert re.findall("Note: .*?(GELU|$)", str(report), re.MULTILINE) == [note] * bool(note)
+    assert "Note: " not in str(report)
 
 
 def test_a_recipe_quantizes_and_calibrates_experts(source, tmp_path):

@@ -4,7 +4,7 @@ import torch
 from gfloat import formats
 from torch.nn.functional import linear
 
-from brevitas_vllm.numerics.bounds import bound_from, compare_relative, output_bound
+from brevitas_vllm.numerics.bounds import bound_from, compare_relative, output_bound, router_bound
 from brevitas_vllm.numerics.packing import code_table, pack, to_patterns
 from brevitas_vllm.numerics.specs import FloatFormat, IntFormat, Scheme, WeightSpec
 
@@ -66,3 +66,12 @@ def test_a_value_that_is_not_finite_never_passes(operands, value):
     assert [distance.ok for distance in distances.values()] == [False, False]
     # Nor may it widen the measured bound, when the reference has it too.
     assert not compare_relative(actual, expected, bound_from(actual, expected)).ok
+
+
+def test_a_router_s_bound_covers_logits_whose_rounded_scores_tie():
+    """vLLM's grouped routing chooses among scores in the model's dtype."""
+    logits = torch.tensor([[0.1727, 0.0978, -0.0126, 0.1339, 0.1742, 0.1716]])
+    scores = logits.bfloat16().softmax(1)[0]
+    assert scores[0] == scores[4]
+    bound = float(router_bound(logits, torch.eye(6), torch.bfloat16))
+    assert logits[0, 4] - logits[0, 0] < 2 * bound < 0.01
