@@ -38,7 +38,8 @@ _ALWAYS_HIDDEN = (
 )
 # A value shorter than the first would match by chance. Up to the second, it must be a whole word.
 _SHORTEST, _LONGEST_WORD = 4, 7
-_NO_SECRETS = "true", "false", "none", "null", HIDDEN, HIDDEN[1:-1]
+# A repeated command has the mask as a value, which is read with or without its brackets.
+_NO_SECRETS = "true", "false", "none", "null", HIDDEN, HIDDEN[:-1], HIDDEN[1:-1]
 
 _remembered: set[str] = set()
 

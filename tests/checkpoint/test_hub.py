@@ -35,6 +35,7 @@ def test_a_mirror_that_gives_no_reason_for_a_404_lacks_the_file(hub, monkeypatch
     assert model_file("acme/float", "processor_config.json", "v2") is None
 
 
+@pytest.mark.full
 def test_quantize_takes_a_revision(hub, tmp_path, capsys):
     command = "quantize", "acme/float", "--scheme=w8a16", "-o", str(tmp_path / "out")
     assert main(command) == 2

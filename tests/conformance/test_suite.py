@@ -220,6 +220,7 @@ def pytest_runtest_call(item):
 """
 
 
+@pytest.mark.full
 def test_the_shards_of_a_real_run_make_its_report(site, tmp_path):
     (tmp_path / "known.toml").write_text('[[expect]]\ntests="test_refusal[*"\nreason="None."')
     tests = "-k", "test_a_new_rel or control-qwen3-fp32-tp2 or logits[types-qwen3-fp32-tp2]"

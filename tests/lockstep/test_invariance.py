@@ -75,7 +75,7 @@ def test_under_the_variable_a_kernel_that_depends_on_its_batch_fails(
         ("types", "gpt_oss", "bf16", 2),
     ],
 )
-@pytest.mark.full(but=["types-mi*"])
+@pytest.mark.full(but=["types-mixtral*"])
 def test_the_reference_platform_is_invariant(engines, tmp_path, table, architecture, dtype, tp):
     export(build(table, architecture, dtype, **LONG_CONFIGS.get(architecture, {})).model, tmp_path)
     check_invariant(report_of(engines, tmp_path, tp=tp))

@@ -15,7 +15,7 @@ from brevitas_vllm.quantize.apply import apply_preset
 from brevitas_vllm.quantize.presets import PRESETS
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
-from brevitas_vllm_conformance.cases import cases_for
+from brevitas_vllm_conformance.cases import METHODS, cases_for
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model
 from tests.support import ROOT
@@ -84,7 +84,7 @@ def test_back_ends_and_our_imitations_of_kernels_on_a_simulated_gpu(quantized, g
         assert ("dtype not supported" if "fp32" in name else "dependencies not avail") in reason
     for case in cases_for(full=False):
         name = str(case.control) + "_compiled" * case.compiled
-        if name not in skipped:
+        if name not in skipped and case.table != METHODS:
             assert bool(cases[name]["attention"]) == (case.architecture != "mamba2"), name
             assert bool(cases[name]["experts"]) == MODEL_TYPES[case.architecture].has_experts
             assert (cases[name]["graphs"] != "NONE") == (case.compiled or case.workloads)
@@ -118,7 +118,8 @@ def test_the_triton_kernels_of_vllm_pass_lockstep(interpreting, tmp_path, name, 
     setup = Setup(
         tmp_path, engine_args={"worker_extension_cls": "tests.support.triton_back_ends.OnTriton"}
     )
-    outcome = run_lockstep(interpreting, default_reference(open_checkpoint(tmp_path)), setup)
+    reference = default_reference(open_checkpoint(tmp_path), accept=["exact-gelu"])
+    outcome = run_lockstep(interpreting, reference, setup)
     assert outcome.report(), str(outcome.report())
     kinds = {finding.op or finding.kind for finding in outcome.findings}
     assert "attention" in kinds

@@ -105,3 +105,9 @@ def test_the_command_that_repeats_a_test_has_none():
         '--engine-arg=extra={"api_key": "[hidden]"}',
         "--node=ssh ssh://[hidden]@host python",
     ]
+
+
+@pytest.mark.parametrize("value", ["[hidden]", '"[hidden]"'])
+def test_the_mask_in_a_repeated_command_is_no_secret(value):
+    remember_command([f"--engine-arg=hf_token={value}"])
+    assert hidden("a [hidden] b") == "a [hidden] b"

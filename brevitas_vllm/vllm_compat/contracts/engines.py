@@ -106,7 +106,7 @@ _experts.call(
 _experts.mention(f"{_RUNNER}.reduce_commutative")
 _experts.attributes(_RUNNER, "routed_experts router layer_name routed_scaling_factor moe_config")
 _experts.attributes(f"{MOE}.config:FusedMoEConfig", "is_sequence_parallel hidden_dim_unpadded")
-_experts.attributes(f"{MOE}.routed_experts:RoutedExperts", "global_num_experts expert_map_manager")
+_experts.attributes(f"{MOE}.routed_experts:RoutedExperts", "global_num_experts")
 
 _methods = Table(Feature.RECORDING_METHODS)
 _FUSED_QUANTIZER = f"{LAYERS}.fusion.quant_activation"
@@ -119,7 +119,6 @@ UNQUANTIZED_INPUT = _methods.mention(
     f"{_FUSED_QUANTIZER}:requires_unquantized_input", releases=">=0.36"
 )
 _methods.attribute("vllm.v1.attention.backend:AttentionImpl.supports_quant_query_input")
-_methods.attribute(f"{MOE}.fused_moe_method_base:FusedMoEMethodBase.moe_kernel")
 _methods.attribute(f"{MOE}.modular_kernel:FusedMoEKernel.fused_experts")
 _methods.mention(f"{LAYERS}.quantization.compressed_tensors.compressed_tensors:scheme")
 

@@ -215,7 +215,7 @@ def outcome(case, folder):
 
 def main(gpu, *options):
     from brevitas_vllm.engines.engine_server import find_platform
-    from brevitas_vllm_conformance.cases import Case, cases_for
+    from brevitas_vllm_conformance.cases import METHODS, Case, cases_for
     from brevitas_vllm_conformance.engine_cache import save_float_model
     from brevitas_vllm_fixtures.models import DTYPES, tiny_model
 
@@ -226,7 +226,8 @@ def main(gpu, *options):
         from tests.support.simulated.vllm_kernels import chosen_kernels
 
         registry._run_in_subprocess = lambda fn: fn()
-        cases = cases_for(full="--full" in options)
+        # Another method's checkpoint has no float model to build.
+        cases = (x for x in cases_for(full="--full" in options) if x.table != METHODS)
         found, folders = {}, {}
         for case in dict.fromkeys(replace(c, table="control", kernels=None) for c in cases):
             if (folder := folders.get(case.model)) is None:
