@@ -7,7 +7,7 @@ from .mutant import Mutant, followed_by
 _PARAMETERS = "vllm/model_executor/parameter.py"
 _METHODS = "vllm/model_executor/layers/quantization"
 _EXPERTS = "vllm/model_executor/layers/fused_moe/routed_experts.py"
-_AT_EXPERTS = r"the experts of block \d, .*: output, (relative|slope)"
+_AT_EXPERTS = r"the experts of block \d, .*: output, (relative|rms share|slope)"
 
 
 def _fault(checkpoint: str, file: str, old: str, new: str, at: str = _AT_EXPERTS) -> Mutant:
