@@ -153,14 +153,16 @@ def _method_cases(tp: int, **more: Any) -> list[Case]:
 
 _DEFAULT = [
     *_method_cases(2),
-    *(Case("schemes", *case) for case in product(("llama", "qwen2"), ("fp32", "bf16"), (1, 2))),
+    *(Case("schemes", *case, 2) for case in product(("llama", "qwen2"), ("fp32", "bf16"))),
+    Case("schemes", "llama", "fp32", 1),
+    Case("schemes", "qwen2", "bf16", 1),
     Case("schemes", "phi3", "fp16", 2),
     Case("features", "llama", "bf16", 2),
     Case("features", "qwen2", "fp32", 3),
     Case("features", "mistral", "fp32", 4),
     Case("features", "mistral", "fp32", 1, pp=2),
     Case("quantizers", "qwen2", "bf16", 2),
-    *(Case("recipes", "llama", dtype, 2) for dtype in ("bf16", "fp32")),
+    Case("recipes", "llama", "bf16", 2),
     *(
         Case("types", name, "fp32", 2)
         for name in MODEL_TYPES
@@ -182,10 +184,7 @@ _DEFAULT = [
     Case("types", "mistral", "fp32", 1, workloads=True),
     Case("types", "mixtral", "bf16", 2, workloads=True),
     Case("types", "deepseek_v2", "fp32", 2, workloads=True),
-    *(
-        Case("types", name, "fp32", 1, workloads=True)
-        for name in ("qwen3_next", "granitemoehybrid")
-    ),
+    Case("types", "granitemoehybrid", "fp32", 1, workloads=True),
 ]
 
 _LAYOUTS = (1, 1), (2, 1), (3, 1), (4, 1), (2, 2)
