@@ -269,6 +269,7 @@ def test_without_numba_the_portable_kernel_serves():
     """)
 
 
+@pytest.mark.full
 def test_a_second_process_compiles_nothing(tmp_path):
     script = """
         import torch

@@ -57,6 +57,7 @@ def test_a_per_tensor_scale_is_refused_where_the_padding_is_not_marked(engines, 
         in_graphs(engines, per_tensor[1], VLLM_MOE_SKIP_PADDING="0")
 
 
+@pytest.mark.full
 def test_blocks_share_their_compiled_graphs(engines, tmp_path):
     export(quantized_model("mistral", torch.float32, [SCHEMES["w8a16"]] * 4), tmp_path / "ours")
     tiny_model("mistral", torch.float32, 4).save_pretrained(tmp_path / "float")
@@ -81,6 +82,7 @@ def test_offloading_is_refused(engines, exported, option):
         serve(engines, exported, **{option: 1})
 
 
+@pytest.mark.full
 def test_shared_experts_with_a_collective_stay_on_the_main_stream(engines, tmp_path):
     rows = [SCHEMES["w8a8"], SCHEMES["w8a16"]]
     export(quantized_model("qwen2_moe", torch.bfloat16, rows), tmp_path)

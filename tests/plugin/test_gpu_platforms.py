@@ -69,7 +69,7 @@ def quantized(tmp_path_factory):
 
 
 @pytest.mark.parametrize("gpu", EXPECTED)
-@pytest.mark.full(but=["H100", "MI300X"])
+@pytest.mark.full(but=["H100"])
 def test_back_ends_and_our_imitations_of_kernels_on_a_simulated_gpu(quantized, gpu):
     command = [sys.executable, "-m", "tests.support.simulated.gpus", gpu, *quantized]
     printed = subprocess.check_output(command, cwd=ROOT, text=True)
@@ -101,7 +101,7 @@ def interpreting():
         yield engines
 
 
-@pytest.mark.full(but=["mixtral-torch.float16", "bloom-torch.float32"])
+@pytest.mark.full(but=["mixtral-torch.float16"])
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
