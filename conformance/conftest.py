@@ -35,8 +35,12 @@ _DEVICES = {
     **dict.fromkeys(("triton", "grouped", "triton_attention"), ("cpu", "cuda")),
     **dict.fromkeys(("vllm_mixed", "vllm_scaled"), ("cuda",)),
 }
-_TABLE_OF = {"test_control": CONTROL, "test_declared_difference": CONTROL, "test_checkpoint": OWN}
-_TABLE_OF["test_method"] = METHODS
+_TABLE_OF = {
+    "test_control": CONTROL,
+    "test_declared_difference": CONTROL,
+    "test_checkpoint": OWN,
+    "test_method": METHODS,
+}
 _ONLY_FOR: dict[str, Callable[[Case], bool]] = {
     "test_handler": lambda case: case.table == "schemes",
     "test_attention": lambda case: case.table == "schemes",
