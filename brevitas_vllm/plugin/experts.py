@@ -211,9 +211,8 @@ class BrevitasExpertsMethod(BrevitasMethod, FusedMoEMethodBase):
         grouped = group_experts(experts, count, top_k, shards, gather, *kind)
         if self._agree_to_group(grouped is not None) and grouped:
             layer.brevitas = grouped
-            matmuls = grouped.gate_up, grouped.down
-            for matmul, layers in zip(matmuls, next(iter(experts.values())), strict=True):
-                self._log_kernels("experts", layers[0].layer.scheme, matmul.kernel_names)
+            for matmul in grouped.matmuls:
+                self._log_kernels("experts", matmul.scheme, matmul.kernel_names)
             return
         if self._vllm_config.compilation_config.cudagraph_mode not in (None, CUDAGraphMode.NONE):
             raise REFUSALS["experts-in-cuda-graph"].error(layer.layer_name)

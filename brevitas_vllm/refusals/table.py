@@ -164,8 +164,8 @@ _EXPERTS = {
     "experts-in-cuda-graph": Refusal(
         "Under CUDA graphs, experts that must run one at a time",
         "these experts must run one at a time, which a CUDA graph cannot capture",
-        "Pass -cc.cudagraph_mode=NONE; or give them all one scheme, with no transform, branch "
-        "or dynamic per-tensor scale",
+        "Pass -cc.cudagraph_mode=NONE; or give them all one scheme, with quantized weights and "
+        "with no branch, float32 scale or dynamic per-tensor scale",
         _LOAD,
     ),
 }

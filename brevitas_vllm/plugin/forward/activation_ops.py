@@ -95,8 +95,8 @@ def input_needs_other_ranks(scheme: Scheme, shard: Shard) -> bool:
     return is_cut or needs_whole_row(scheme.transforms, shard)
 
 
-def input_ops(logical: LogicalLayer, shard: Shard, gather: Gather) -> list[ActivationOp]:
-    """The ops from vLLM's input to the kernel's. At most one of them runs a collective."""
+def transform_ops(logical: LogicalLayer, shard: Shard, gather: Gather) -> list[ActivationOp]:
+    """The ops from vLLM's input to the quantizer's."""
     scheme = logical.layer.scheme
     gathered = needs_whole_row(scheme.transforms, shard)
     ops: list[ActivationOp] = [AllGatherOp(gather)] if gathered else []
@@ -107,7 +107,14 @@ def input_ops(logical: LogicalLayer, shard: Shard, gather: Gather) -> list[Activ
             tensor = tensor[shard.resized(sizes[index]).columns].clone()
         columns = sizes[index] if gathered else shard.resized(sizes[index]).size
         ops.append(TransformOp(spec, tensor, columns, shard.resized(sizes[index + 1])))
-    if scheme.input:
-        last = shard.resized(sizes[-1])
+    return ops
+
+
+def input_ops(logical: LogicalLayer, shard: Shard, gather: Gather) -> list[ActivationOp]:
+    """The ops from vLLM's input to the kernel's. At most one of them runs a collective."""
+    ops = transform_ops(logical, shard, gather)
+    if logical.layer.scheme.input:
+        last = shard.resized(logical.layer.padded_in_features)
+        gathered = needs_whole_row(logical.layer.scheme.transforms, shard)
         ops.append(QuantizeOp(logical, "input", last, gather, gathered=gathered))
     return ops

@@ -18,7 +18,7 @@ from ...vllm_utils.tracing import LinearCall, OnCall, OutputQuantization
 from .activation_ops import TransformOp, local_features
 from .expert_adapters import ExpertAdapters
 from .fused_linear import FusedLinear, KernelGroup
-from .grouped_experts import GroupedLinear
+from .grouped_linear import ExpertMultipliers, GroupedLinear
 from .logical_layer import OutputSlice
 from .output_quantizers import OutputQuantizers
 
@@ -73,6 +73,14 @@ def _trace_grouped_experts(grouped: GroupedLinear, on_call: OnCall) -> dict[str,
     """Reports the one grouped call as a call of each expert that had tokens."""
     operands = _watch_operands(grouped.kernel)
     dynamic = grouped.quantizer and grouped.quantizer.spec.dynamic
+    transformed: list[Tensor] = []
+
+    def keep_transformed(op: Any, _: object, result: Tensor) -> None:
+        observe(transformed.append, local_features(result, op.result_shard))
+
+    for op in grouped.ops:
+        if isinstance(op, TransformOp | ExpertMultipliers):
+            op.register_forward_hook(keep_transformed)
 
     def codes_of(whole: Quantized, rows: Tensor) -> Quantized:
         own = whole.of_tokens(rows)
@@ -86,19 +94,22 @@ def _trace_grouped_experts(grouped: GroupedLinear, on_call: OnCall) -> dict[str,
         quantized = operands.pop()
         for expert, slices in enumerate(grouped.output_slices):
             pairs = (expert_of_pair == expert).nonzero()[:, 0]
-            # The input and its codes each have a row for each token, or for each pair.
+            # The input, its transforms and its codes each have a row for each token or each pair.
+            own_x, *stages = (v[pairs * len(v) // len(output)] for v in (x, *transformed))
             codes = quantized and codes_of(quantized, pairs * len(quantized.codes) // len(output))
             for each in slices if len(pairs) else ():
                 call = LinearCall(
-                    x[pairs * len(x) // len(output)],
+                    own_x,
                     grouped.shard,
-                    _columns(output[pairs], each),
+                    _columns(output[pairs], each, slices[0].outputs.start),
                     each.out_indices,
-                    quantized=codes,
+                    tuple(stages),
+                    codes,
                     kernels=grouped.kernel_names,
                     first_column=each.outputs.start,
                 )
                 on_call(each.name, call)
+        transformed.clear()
 
     grouped.register_forward_hook(
         lambda _, args, output: observe(report, args[0], args[1].expert_of_pair, output)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from brevitas_vllm.kernels.experts import multiply_pairs
 from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.gpu.experts import combine, expert_map, route, silu_and_mul
 from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
@@ -34,17 +35,20 @@ def linear(name, rows, columns):
 
 
 def block(name, experts=1):
-    """An MLP behind a rotation, which may be a block of experts."""
+    """An MLP behind a rotation. In a block of experts, each also has its own multipliers."""
     rotate = TritonHadamard(Rotation(32), torch.ones(1, 1, dtype=torch.bfloat16))
     up, down = linear(name, experts * 2 * INNER, HIDDEN), linear(name, experts * HIDDEN, INNER)
     local_ids = expert_map(range(experts), experts, torch.device("cuda"))
+    first, second = (torch.rand(experts + 1, width).bfloat16() + 0.5 for width in (HIDDEN, INNER))
 
     def forward(x):
         if experts == 1:
             return down(silu_and_mul(up(rotate(x))))
         weights, ids = x[:, :experts].float().softmax(1).topk(TOP_K)
         routing, _ = route(ids, local_ids, experts)
-        return combine(down(silu_and_mul(up(rotate(x), routing)), routing), weights, routing)
+        hidden = silu_and_mul(up(multiply_pairs(rotate(x), first, routing), routing))
+        output = down(multiply_pairs(rotate(hidden), second, routing), routing)
+        return combine(output, weights, routing)
 
     return forward
 
@@ -68,6 +72,19 @@ def test_each_replay_of_a_block_gives_the_bits_of_an_eager_call(name, experts, t
         graph.replay()
         assert output.abs().amax(1).min() > 0
         assert torch.equal(output, forward(x))
+
+
+def test_a_replay_multiplies_each_pair_by_the_factors_of_its_new_expert():
+    local_ids = expert_map(range(EXPERTS), EXPERTS, torch.device("cuda"))
+    x, factors = torch.randn(40, HIDDEN).bfloat16(), torch.rand(EXPERTS + 1, HIDDEN).bfloat16()
+    ids = torch.zeros(len(x), TOP_K, dtype=torch.int32)
+    graph, output = captured(
+        lambda x: multiply_pairs(x, factors, route(ids, local_ids, EXPERTS)[0]), x
+    )
+    for _ in range(5):
+        ids.random_(EXPERTS)
+        graph.replay()
+        assert torch.equal(output, x.repeat_interleave(TOP_K, 0) * factors[ids.flatten()])
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w8a8"])

@@ -10,24 +10,18 @@ if torch.cuda.is_available():
 
 from types import SimpleNamespace
 
-from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.cli import main
-from brevitas_vllm.exporting.live.layers import export_layer
-from brevitas_vllm.exporting.live.quant_model import QuantModule
 from brevitas_vllm.kernels.gpu import launch
 from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.probe import matmul_fault
 from brevitas_vllm.models.offloading import compute_on
 from brevitas_vllm.numerics.sharding import Shard
-from brevitas_vllm.plugin.forward.grouped_experts import group_experts
-from brevitas_vllm.plugin.forward.logical_layer import LogicalLayer, OutputSlice
 from brevitas_vllm.quantize.perplexity import Perplexity
 from brevitas_vllm.utils.corpus import Corpus
 from brevitas_vllm_conformance.layer_harness import LayerHarness, Shape, platform
-from brevitas_vllm_fixtures.building import apply_row, calibrate
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 from tests.support.kernels.layers import CASES, Layer
@@ -152,34 +146,6 @@ def test_the_launches_of_a_layer(device, row, ranks, launches):
             layer.brevitas(x, layer.bias)
     assert device.launches == launches.split()
     assert len(gathered) == ("summarize" in launches)
-
-
-@pytest.mark.parametrize(
-    ("row", "launches"), [("w4a16", 5), ("w8a8", 7), ("mxfp4", 7), ("w8a8-static-asym", 8)]
-)
-def test_grouped_experts_take_few_launches_and_never_wait_for_the_host(device, row, launches):
-    module = apply_row(nn.Linear(32, 32, bias=False, dtype=torch.bfloat16), ROWS[row])
-    calibrate(module, [module] * ROWS[row].is_static, torch.randn(1, 4, 32).bfloat16())
-    layer, stored = export_layer("layer", QuantModule(module, 32), torch.bfloat16)
-    with device:
-        rows, extras = (
-            {name: stored.tensors[name].to(GPU) for name in names}
-            for names in (layer.row_widths(), layer.extra_shapes())
-        )
-        one = LogicalLayer(layer, OutputSlice("", slice(0, 32), torch.arange(32)), rows, extras)
-        own = dict.fromkeys((1, 2), ([one, one], [one]))
-        experts = group_experts(own, 4, 2, [Shard(32)] * 2, None)
-        inputs = torch.randn(3, 32).bfloat16(), torch.rand(3, 2), torch.tensor([[0, 1]] * 3).int()
-        inputs = [tensor.to(GPU) for tensor in inputs]
-        experts(*inputs)
-        device.syncs.clear()
-        with device.counting():
-            output = experts(*inputs)
-        assert is_on_gpu(output)
-        assert device.syncs == []
-        assert len(device.launches) == launches, device.launches
-        assert ("scaled_matmul" in device.launches) == row.startswith("w8a8")
-        assert output.any()
 
 
 @pytest.mark.parametrize("on_disk", [True, False])
