@@ -1,4 +1,4 @@
-"""Paged causal attention in plain torch, a request at a time."""
+"""Paged causal attention in plain torch, a request at a time, or in one loop while decoding."""
 
 from dataclasses import fields
 from types import SimpleNamespace
@@ -16,6 +16,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from ..kernels.cpu.floats import DecodeBatch, can_attend, decode_attention
 from ..numerics.invariance import wants_invariance
 from ..vllm_compat.contracts.attention import CACHE_SCALES
 from .gaps import lacks
@@ -71,6 +72,15 @@ class ReferenceBackend(AttentionBackend):
         return True
 
 
+def _decode_batch(metadata: CommonAttentionMetadata) -> DecodeBatch | None:
+    """None unless the loop may serve the step. It sums in another order than a prompt's step."""
+    starts = metadata.query_start_loc.tolist()
+    if starts != list(range(len(starts))) or metadata.mm_req_doc_ranges or wants_invariance():
+        return None
+    lengths = metadata.seq_lens[: len(starts) - 1]
+    return DecodeBatch.of(metadata.slot_mapping, lengths, metadata.block_table_tensor)
+
+
 class MetadataBuilder(AttentionMetadataBuilder[Any]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """The base class implements this but marks it abstract, so it must be overridden."""
@@ -84,7 +94,8 @@ class MetadataBuilder(AttentionMetadataBuilder[Any]):
     ) -> Any:
         """vLLM's chunked attention adds an attribute, for which the common class has no slot."""
         names = (each.name for each in fields(common_attn_metadata))
-        return SimpleNamespace(**{name: getattr(common_attn_metadata, name) for name in names})
+        own = {name: getattr(common_attn_metadata, name) for name in names}
+        return SimpleNamespace(**own, decode_batch=_decode_batch(common_attn_metadata))
 
 
 class ReferenceAttention(AttentionImpl[Any]):
@@ -111,11 +122,13 @@ class ReferenceAttention(AttentionImpl[Any]):
         if missing := [feature for feature, asked in asked_for.items() if asked]:
             raise lacks(missing)
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype, self._fp8 = kv_cache_dtype, _FP8_CACHES.get(kv_cache_dtype)
         self._slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
         self._window, self._soft_cap, self._sinks = sliding_window, logits_soft_cap, sinks
         # vLLM gives such a layer the cache of its target, which has written this step's keys.
         self._shares_cache = kv_sharing_target_layer_name is not None
+        self._is_plain = alibi_slopes is None and sinks is None and not logits_soft_cap
 
     def _entries(self, layer: Any, key: Tensor, value: Tensor) -> Tensor:
         """What the cache holds for these keys and values."""
@@ -175,19 +188,24 @@ class ReferenceAttention(AttentionImpl[Any]):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: CommonAttentionMetadata | None,
+        attn_metadata: Any,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
         if attn_metadata is None:  # a profiling run
             return output.zero_()
+        batch = attn_metadata.decode_batch if self._is_plain else None
+        if batch and can_attend(query, kv_cache, batch):
+            new = None if self._shares_cache else (key, value)
+            decode_attention(query, new, kv_cache, batch, self.scale, self._window, output)
+            return output
         # The cache is [blocks, heads, tokens in a block, key then value].
         block_size = kv_cache.shape[2]
         if not self._shares_cache:
             rows = (attn_metadata.slot_mapping >= 0).nonzero().flatten()
-            slots, new = attn_metadata.slot_mapping[rows], self._entries(layer, key, value)
-            kv_cache[slots // block_size, :, slots % block_size] = new[rows].to(kv_cache.dtype)
+            slots, entries = attn_metadata.slot_mapping[rows], self._entries(layer, key, value)
+            kv_cache[slots // block_size, :, slots % block_size] = entries[rows].to(kv_cache.dtype)
 
         images = attn_metadata.mm_req_doc_ranges or {}
         starts = attn_metadata.query_start_loc.tolist()

@@ -13,7 +13,7 @@ from ..numerics.invariance import wants_invariance
 from ..utils.patching import set_attributes
 from ..vllm_compat import Feature, needs, obstacle, require
 from ..vllm_compat.contracts.reference_platform import DISCARDABLE, DUMMY_RUN, INVARIANT_OPERATORS
-from . import DEFAULT_CACHE_BYTES, recurrent, runner_ops
+from . import DEFAULT_CACHE_BYTES, float_layers, recurrent, runner_ops
 from .gaps import lacks, naming_missing_kernels
 from .invariance import BatchInvariantMode
 from .platform import has_other_method
@@ -34,6 +34,7 @@ class ReferenceWorker(CPUWorker):
         # vLLM's CPU worker would need a NUMA node for each replica under data parallelism.
         set_attributes(vllm_config.parallel_config, assigned_physical_gpu_ids=None)
         runner_ops.install()
+        float_layers.install()
         for feature, module in _PARTS.items():
             if not obstacle(feature):
                 import_module(f".{module}", __package__).install()

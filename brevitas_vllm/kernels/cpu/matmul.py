@@ -14,10 +14,8 @@ from ..base import Kernel, decodes_in_float32, values_of
 from ..byte_codes import offset_of
 from . import panels
 from .panels import DTYPES, FEW_TOKENS, address, loops, step, to_panels
-from .threads import run
+from .threads import run, threads_for
 
-# Below this many products, waking the other threads takes longer than the work.
-_PARALLEL_PRODUCTS = 1 << 17
 # From this many tokens on, it pays to decode a tile of weights once, for torch's float32 matmul.
 _MANY_TOKENS = 64
 _TILE_WEIGHTS = 1 << 21
@@ -89,8 +87,7 @@ class _Panels(Kernel):
         return *self._fields, *map(address, self._buffers.values())
 
     def _threads(self, tokens: int) -> int:
-        is_large = tokens * self._rows * self._columns >= _PARALLEL_PRODUCTS
-        return torch.get_num_threads() if is_large else 1
+        return threads_for(tokens * self._rows * self._columns)
 
     def _multiply(
         self,

@@ -26,6 +26,10 @@ FEW_TOKENS = 2
 AMX_ROWS = 16
 # The float64 numbers that an integer loop keeps for each token.
 TERMS = 4
+# The loops over rows of bfloat16 take this many columns in one pass.
+ROW_STEP = 32
+# The attention loop keeps its queries and sums on the stack, in room for heads of this size.
+LARGEST_HEAD = 512
 
 
 def step(bits: int) -> int:
@@ -109,3 +113,43 @@ class QuantizeArgs(NamedTuple):
     zero_point: int
     codes: int
     values: int
+
+
+class FloatLinearArgs(NamedTuple):
+    """Sizes, and addresses of contiguous tensors. `x` is float32, and the others are bfloat16."""
+
+    tokens: int
+    rows: int
+    columns: int
+    x: int
+    weight: int
+    bias: int
+    out: int
+
+
+class AttentionArgs(NamedTuple):
+    """Sizes, strides in elements, and addresses. The tensors of values are bfloat16."""
+
+    requests: int
+    heads: int
+    kv_heads: int
+    size: int
+    window: int  # 0 for none.
+    scale: int  # The bits of a float64.
+    query: int
+    query_stride: int
+    key: int  # 0 if the cache already has this step's keys and values.
+    key_stride: int
+    value: int
+    value_stride: int
+    out: int
+    cache: int
+    blocks: int
+    block_size: int
+    block_stride: int
+    head_stride: int
+    slot_stride: int
+    slots: int  # int64 [requests]
+    lengths: int  # int32 [requests]
+    table: int  # int32 [requests, table_width]
+    table_width: int

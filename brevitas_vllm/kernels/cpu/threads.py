@@ -14,6 +14,8 @@ import torch
 
 # The bytes that come before a record's own fields; see `run`.
 HEADER = 32
+# Below this many products, waking the other threads takes longer than the work.
+_PARALLEL_PRODUCTS = 1 << 17
 _pool_owner: int | None = None
 
 
@@ -49,6 +51,10 @@ def _claim_pool() -> bool:
     global _pool_owner
     _pool_owner = _pool_owner or os.getpid()
     return _pool_owner == os.getpid()
+
+
+def threads_for(products: int) -> int:
+    return torch.get_num_threads() if products >= _PARALLEL_PRODUCTS else 1
 
 
 def run(loop: Loop, fields: Iterable[int], threads: int = 1) -> None:

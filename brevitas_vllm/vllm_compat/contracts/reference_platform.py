@@ -47,6 +47,11 @@ INVARIANT_OPERATORS = _platform.replacement(
     "",
     why="It would replace torch's own operators with Triton kernels, which need a GPU.",
 )
+FLOAT_MATMUL = _platform.replacement(
+    f"{LAYERS}.utils:default_unquantized_gemm",
+    "layer x weight bias",
+    why="torch's own matmul in bfloat16 reads a head at half the speed of the memory, or less.",
+)
 DISCARDABLE = _platform.call(
     f"{_WORKER}._discardable_parameters",
     "self model",

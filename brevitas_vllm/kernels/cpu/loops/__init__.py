@@ -1,6 +1,8 @@
 """The CPU kernels' loops, which numba compiles for this machine. Importing this imports numba."""
 
 from .decode import decode_loop, tile_loop
+from .decode_attention import decode_attention_loop
+from .float_linear import float_linear_loop
 from .matmul import matmul_loop
 from .quantize import quantize_loop
 from .target import HAS_BFLOAT16_DOT, HAS_HALF_CONVERSION, INTEGER_DOT, LANES
@@ -10,7 +12,9 @@ __all__ = [
     "HAS_HALF_CONVERSION",
     "INTEGER_DOT",
     "LANES",
+    "decode_attention_loop",
     "decode_loop",
+    "float_linear_loop",
     "matmul_loop",
     "quantize_loop",
     "tile_loop",
