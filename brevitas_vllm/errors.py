@@ -4,6 +4,11 @@
 class RefusedError(ValueError):
     """Something cannot be served exactly. The message has the place, cause and way out."""
 
+    def __init__(self, message: str, key: str | None = None) -> None:
+        """`key` names its row in the table of refusals, if it has one."""
+        super().__init__(message)
+        self.key = key
+
 
 class WeightReadError(RefusedError, AttributeError):
     """This is an AttributeError too, so that a model can still ask with `hasattr`."""

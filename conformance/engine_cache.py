@@ -31,7 +31,6 @@ from brevitas_vllm.lockstep.workloads import DEFAULT_WORKLOADS, SEEDED_WORKLOADS
 from brevitas_vllm.models.architectures import Layout
 from brevitas_vllm.models.departures import differences
 from brevitas_vllm.models.implied import implied_values
-from brevitas_vllm.refusals import REFUSALS
 from brevitas_vllm.verification.describe import describe
 from brevitas_vllm.verification.diagnosis import failures_folder
 from brevitas_vllm.verification.flags import served_dtype
@@ -202,7 +201,7 @@ class EngineCache(ExitStack):
         try:
             outcome = self._lockstep(case, checkpoint.folder, reference)
         except RefusedError as error:
-            if REFUSALS["fp8-attention"].way_out not in str(error):
+            if error.key != "fp8-attention":
                 raise
             raise pytest.skip.Exception(str(error)) from None
         self._results.new_engines[str(case)] = describe(outcome, {})

@@ -45,5 +45,6 @@ def test_refusal(name, tmp_path):
     model = example.change(model) or model
     with pytest.raises(RefusedError, match=example.message) as refused:
         export(model, tmp_path / "out")
+    assert refused.value.key == example.refusal
     assert REFUSALS[example.refusal].way_out in str(refused.value)
     assert list(tmp_path.iterdir()) == []

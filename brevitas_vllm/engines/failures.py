@@ -44,10 +44,11 @@ class EngineFailure:
     # A worker's exception is the cause. The server's only says that a worker has failed, so the
     # end of the log goes with it.
     needs_log: bool = False
+    refusal_key: str | None = None
 
     def error(self, log: str, problem: str = "failed") -> Exception:
         if self.refused:
-            return RefusedError(hidden(self.message))
+            return RefusedError(hidden(self.message), self.refusal_key)
         if lack := _NO_BACKEND.search(hidden(self.message)):
             return NoBackendError(f"vLLM cannot run this model here: {lack[0]}")
         lines = [f"The engine {problem}:", *self.message.splitlines()]
@@ -84,7 +85,7 @@ def _is_of_a_full_temporary_disk(error: BaseException) -> bool:
 def failure_of(error: BaseException, *, needs_log: bool = False) -> EngineFailure:
     errors = list(_with_causes(error))
     if refusal := next((each for each in errors if isinstance(each, RefusedError)), None):
-        return EngineFailure(str(refusal), refused=True)
+        return EngineFailure(str(refusal), refused=True, refusal_key=refusal.key)
     if full := next(filter(_is_of_a_full_temporary_disk, errors), None):
         return EngineFailure(str(no_room(_describe(full))), refused=True)
     return EngineFailure("\n".join(map(_describe, errors)), needs_log=needs_log)

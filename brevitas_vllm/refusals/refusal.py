@@ -18,9 +18,10 @@ class Refusal:
     when: tuple[When, ...]
     # `check_layer` applies this rule. A row without one is raised by the code that meets the case.
     applies: Callable[[LayerFacts], object] | None = None
+    key: str | None = None  # `REFUSALS` fills this in
 
     def message(self, where: str, **details: object) -> str:
         return f"{where}: {self.cause.format(**details)}. {self.way_out}."
 
     def error(self, where: str, **details: object) -> RefusedError:
-        return RefusedError(self.message(where, **details))
+        return RefusedError(self.message(where, **details), self.key)

@@ -3,6 +3,8 @@
 Damaged files are not in it: it lists the sound models that cannot be served exactly.
 """
 
+from dataclasses import replace
+
 from ..numerics.specs import Scheme
 from .attention import ATTENTION
 from .compressed_tensors import COMPRESSED_TENSORS
@@ -319,6 +321,15 @@ _CONVERSIONS = {
         "Quantize it again without --quantize-weight-zero-point",
         _CONVERT,
     ),
+    "converted-departure": Refusal(
+        "A model that vLLM [computes otherwise](methods.md#departures), which Brevitas evaluated "
+        "without `prepare`",
+        "vLLM {what}, and Brevitas evaluated this model without that, so vLLM would serve other "
+        "values",
+        "Quantize it with `brevitas-vllm quantize`, or call `brevitas_vllm.prepare` on the model "
+        "before you quantize it",
+        _CONVERT,
+    ),
     "converted-baichuan": Refusal(
         "Baichuan",
         "only a Baichuan model's code says whether it normalizes its head",
@@ -443,9 +454,10 @@ _ENGINE = {
     ),
 }
 
-REFUSALS: dict[str, Refusal] = (
+_ROWS: dict[str, Refusal] = (
     _QUANTIZERS | ATTENTION | _EXPERTS | _MODELS | _CONVERSIONS | _ENGINE | FEATURES | LORA
 ) | COMPRESSED_TENSORS
+REFUSALS = {key: replace(row, key=key) for key, row in _ROWS.items()}
 
 
 def check_layer(layer: LayerFacts) -> None:

@@ -156,18 +156,20 @@ def test_the_reference_has_the_kv_cache_that_the_user_asks_for(copy_of, declared
 
 @pytest.mark.usefixtures("verify_on_shared_engines")
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "message", "key"),
     [
-        ({"kv_cache_dtype": "fp8_e5m2"}, "Cannot verify with kv_cache_dtype='fp8_e5m2'"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "Cannot verify with kv_cache_dtype='fp8_e5m2'", None),
         (
             {"worker_extension_cls": "tests.support.method_kernels.AttendsInFp8"},
             "CUSTOM rounds the queries and the probabilities to FP8",
+            "fp8-attention",
         ),
     ],
 )
-def test_attention_that_has_no_reference_is_refused(arguments, message):
-    with pytest.raises(RefusedError, match=message):
+def test_attention_that_has_no_reference_is_refused(arguments, message, key):
+    with pytest.raises(RefusedError, match=message) as refused:
         verify(CHECKPOINTS / "ct_fp8_channel_kv", engine_args=SMALL_CACHE | arguments)
+    assert refused.value.key == key
 
 
 def test_blocks_for_speculation_do_not_take_the_place_of_the_model_s(copy_of):

@@ -14,6 +14,7 @@ from brevitas_vllm.departures import DEPARTURES
 from brevitas_vllm.methods.departures import CHANGES
 from brevitas_vllm.models.departures import EDITS, FOLLOWED, differences
 from brevitas_vllm.quantize.apply import apply_preset
+from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 from brevitas_vllm_fixtures.methods import CHECKPOINTS
 from sweep.tiny import tiny_config
 from sweep.weights import seeded_model
@@ -172,3 +173,31 @@ def test_a_prepared_model_that_was_saved_and_loaded_is_prepared_to_the_same(mode
     loaded = prepare(AutoModelForCausalLM.from_pretrained(tmp_path))
     assert differences(loaded) == []
     assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+
+
+def converted(model, folder):
+    source = brevitas_export(apply_preset(model, "w8a16"), folder / "export")
+    return main(["convert", str(source), "-o", str(folder / "out")])
+
+
+@pytest.mark.full(but=["apertus"])
+@pytest.mark.parametrize("model_type", TYPES)
+def test_convert_refuses_such_a_model_without_prepare(model_type, tmp_path, capsys):
+    assert converted(seeded_model(tiny_config(model_type)), tmp_path) == 2
+    assert f"{model_type}: vLLM {DEPARTURES[TYPES[model_type]].what}" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.full(but=["cohere2"])
+@pytest.mark.parametrize("model_type", TYPES)
+def test_convert_takes_such_a_model_after_prepare(model_type, tmp_path):
+    original = seeded_model(tiny_config(model_type))
+    window = getattr(original.config, "sliding_window", None)
+    assert converted(prepare(original), tmp_path) == 0
+    with config_of(tmp_path / "out") as config:
+        assert (config.get("sliding_window"), config[FOLLOWED]) == (window, [TYPES[model_type]])
+
+
+@pytest.mark.full
+def test_convert_takes_apertus_in_bfloat16_where_vllm_computes_the_same(tmp_path):
+    assert converted(seeded_model(tiny_config("apertus")).bfloat16(), tmp_path) == 0

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from ...checkpoint.dtypes import dtype_name
 from ...checkpoint.files import QUANTIZERS, weight_files
 from ...checkpoint.reader import Checkpoint
-from ...checkpoint.rebuild import check_fit
+from ...checkpoint.rebuild import check_fit, empty_model
 from ...checkpoint.schema import Layer, make_manifest
 from ...checkpoint.writer import (
     SHARD_BYTES,
@@ -23,7 +23,8 @@ from ...checkpoint.writer import (
 from ...departures import DEPARTURES
 from ...errors import RefusedError
 from ...models.configs import Config
-from ...models.departures import differences
+from ...models.departures import for_vllm, open_departures
+from ...refusals import REFUSALS
 from ..checks import LayerChecker, check_tying, serving_caveats
 from ..tokenization import tokenizer_caveats
 from .brevitas_export import BrevitasExport, layer_name
@@ -121,6 +122,15 @@ def _configured(config: Config, dtype: torch.dtype, tied: bool) -> Config:
     return config | {"dtype": dtype_name(dtype), "tie_word_embeddings": tied}
 
 
+def _check_departures(source: BrevitasExport, scratch: Path, evaluated: torch.dtype) -> None:
+    """One departure depends on the parameters' dtype, so this takes the one that Brevitas had."""
+    model = empty_model(scratch, source.architecture, evaluated).to(evaluated)
+    if names := open_departures(model):
+        raise REFUSALS["converted-departure"].error(
+            source.model_type, what=DEPARTURES[names[0]].what
+        )
+
+
 def _caveats(
     source: BrevitasExport, layers: list[Layer], copied: Collection[str], dtypes: Dtypes
 ) -> Iterator[str]:
@@ -132,11 +142,6 @@ def _caveats(
         )
     if all(layer.kind != "embedding" for layer in layers):
         yield "Assumed a float embedding; if not, pass --quantized-embedding."
-    for name in differences(source.model):
-        yield (
-            f"vLLM {DEPARTURES[name].what}, and Brevitas evaluated this model without that. To "
-            "have the two agree, quantize it with `brevitas-vllm quantize`."
-        )
     yield from tokenizer_caveats(copied)
     yield from serving_caveats(source.model_type, layers)
 
@@ -151,6 +156,7 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
     export = BrevitasExport(source, target)
     copied = checked_companions(source, export.config)
     dtypes, lines = choose_dtypes(export, options.dtype)
+    _check_departures(export, target, dtypes.evaluated)
     context, checker = ConvertContext(options, dtypes), LayerChecker(export.model)
     layers: list[Layer] = []
     extras: dict[str, Tensor] = {}
@@ -171,7 +177,7 @@ def convert(source: Path, target: Path, options: ConvertOptions) -> list[str]:
     write_extras(extras, target, write_weights(weights(), target, shard_bytes))
     manifest = make_manifest(layers, dtype_name(dtypes.served), export.model_type)
     quantization = manifest.model_copy(update={"origin": "converted"}).to_json()
-    config = _configured(export.config, dtypes.served, export.is_tied)
+    config = _configured(for_vllm(export.config), dtypes.served, export.is_tied)
     write_config(config | {"quantization_config": quantization}, target)
     add_companions(copied, source, target)
     add_generation_keys(export.model.config, export.architecture.generation_keys, target)
