@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
-from brevitas_vllm.numerics.bounds import method_bound
+from brevitas_vllm.numerics.method_bounds import method_bound
 
 from .fuzzing import Values, fuzzed
 from .layer_harness import Shape, platform

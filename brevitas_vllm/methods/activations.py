@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..numerics.bounds import QUANTIZER_ERROR
+from ..numerics.method_bounds import QUANTIZER_ERROR
 from .layer import FP8_MAX, Args, MethodLayer, is_fp8, is_mx, is_nvfp4
 
 _FP4_MAX = 6

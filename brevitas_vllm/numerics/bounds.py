@@ -1,4 +1,7 @@
-"""How far a sound engine may be from Brevitas. Every tolerance in the project comes from here."""
+"""How far a sound engine may be from Brevitas.
+
+Every tolerance in the project comes from here, or for other methods from method_bounds.py.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +20,7 @@ from .widening import matmul_dtype
 
 # The RMS bound takes each rounding at its largest, and adds their squares. Where one product
 # dominates an output, its four roundings can add up linearly instead, which is at most twice that.
-_RMS_FACTOR = 2.0
+RMS_FACTOR = 2.0
 # A measured bound is this many times the reference's own error. The errors of two sound attention
 # routines have been seen to differ by a factor of about 3, and this allows twice that.
 _MEASURED_FACTOR = 6.0
@@ -29,14 +32,6 @@ _FUNCTION_ROUNDINGS = 4
 SAME_IN_FLOAT64 = 2.0**-30
 # The probability that the test of a sampler's draws fails a sound one.
 _FALSE_ALARM = 1e-9
-# A quantizer in float32 may divide or multiply by a reciprocal, for its scale and for each value.
-# This is how far, as a share of a value, all that can move it before it is rounded to a code.
-QUANTIZER_ERROR = 8 * 2.0**-24
-# Another method's kernel may round a weight's scale and product, and also its zero-point's term or
-# else the quantized input.
-_METHOD_ROUNDINGS = 3
-# Each flipped code has its full error, and columns of a weight that are alike add theirs up.
-_FLIP_FACTOR = 1.5
 # A bound needs several copies of the weight, so a large one is done in tiles.
 _WEIGHTS_PER_TILE, _LARGE_WEIGHT = 1 << 21, 1 << 18
 _VALUES_PER_TILE = 1 << 17
@@ -140,7 +135,7 @@ class OutputBound:
         expected = expected.detach().to(self.typical)[:, outputs]
         error = (actual.detach().to(self.typical) - expected).abs_()
         size = _row_norm(expected).clamp_min(torch.finfo(torch.float32).tiny)
-        rms_bound = _RMS_FACTOR * _row_norm(self.typical[:, outputs])
+        rms_bound = RMS_FACTOR * _row_norm(self.typical[:, outputs])
         return {
             "worst case": closest(error, self.worst_case[:, outputs]),
             "rms": closest(_row_norm(error) / size, rms_bound / size),
@@ -151,7 +146,7 @@ def _split(matrix: Tensor, ranks: int) -> list[Tensor]:
     return [matrix[:, shard.columns] for shard in Shard(matrix.shape[1], 0, ranks).of_all_ranks()]
 
 
-def _by_tiles(x: Tensor, weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+def by_tiles(x: Tensor, weight: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """`x @ change(weight).T` in the dtype of `x`, with no copy of the whole weight."""
     tiles = weight.detach().split(_WEIGHTS_PER_TILE // weight.shape[1] + 1)
     return torch.cat([x @ change(tile.to(x)).T for tile in tiles], dim=1)
@@ -185,7 +180,7 @@ def output_bound(
     x = x.detach().to(matmul_dtype(x)) if is_narrow else _exact(x)
 
     def times(rows: Tensor, matrix: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-        return _by_tiles(rows, matrix, change).to("cpu", dtype)
+        return by_tiles(rows, matrix, change).to("cpu", dtype)
 
     def size(values: Tensor) -> Tensor:
         """Below the smallest normal number, a rounding error stops shrinking with the value."""
@@ -224,6 +219,14 @@ def output_bound(
     return OutputBound(worst_case.mul_(1 + u), variance.sqrt_())
 
 
+def cancellation_bound(products: Tensor) -> Tensor:
+    """What may remain of each product and its negative, in a float32 sum with one other term.
+
+    A matrix unit may truncate, which is two roundings, at each product and at each addition.
+    """
+    return 8 * unit_roundoff(torch.float32) * _exact(products).abs()
+
+
 def layer_bound(
     call: Evaluation, scheme: Scheme, ranks: int = 1, *, all_reduced: bool = False
 ) -> OutputBound:
@@ -244,68 +247,6 @@ def layer_bound(
     gain = _exact(branch.up).abs().T
     variance = main.typical.square() + up.typical.square() + down.typical.square() @ gain.square()
     return OutputBound(main.worst_case + up.worst_case + down.worst_case @ gain, variance.sqrt())
-
-
-def method_bound(
-    x: Tensor, flips: Tensor, weight: Tensor, bias: Tensor | None, ranks: int, *, all_reduced: bool
-) -> OutputBound:
-    """For another method's layer. An engine's input codes may decode to `flips` more or less."""
-    own = output_bound(
-        x, weight, bias, Scheme(), ranks, all_reduced=all_reduced, roundings=_METHOD_ROUNDINGS
-    )
-    # Without a flip, this is still a few roundings of float32, which the bound has already.
-    flips = flips * (flips > 4 * QUANTIZER_ERROR * x.abs())
-    if not flips.any():
-        return own
-    worst_case = _by_tiles(flips, weight, torch.abs).to(own.worst_case)
-    squares = _by_tiles(flips.square(), weight, torch.square).to(own.typical)
-    typical = own.typical.hypot(squares.sqrt() * (_FLIP_FACTOR / _RMS_FACTOR))
-    return OutputBound(own.worst_case + worst_case * (1 + 8 * unit_roundoff(x.dtype)), typical)
-
-
-def experts_spread(
-    x: Tensor, flips: Tensor, weight: Tensor, output: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """The RMS bound of each output of one layer inside a fused kernel. All are in float32."""
-    u, u_sum = unit_roundoff(dtype), unit_roundoff(torch.float32)
-    share = _RMS_FACTOR**2 * (u**2 + x.shape[1] * u_sum**2 / 3)
-    # Decoding rounds each operand. The output rounds too, as may a scale that all its terms share.
-    inputs = (_FLIP_FACTOR * flips).square() + 2 * share * x.square()
-    return (linear(inputs, weight.square()) + 2 * share * output.square()).sqrt()
-
-
-def compare_all_rows(errors: Tensor, bounds: Tensor) -> Distance:
-    """For rows' errors under `experts_spread`. One row may use all of its bound, and many cannot.
-
-    The spread takes each rounding at twice its largest, which is five times its RMS. So a sixth
-    of the codes that can flip do, and rows use about a quarter of their bounds, but for scatter.
-    """
-    shares = (errors / bounds.clamp_min(torch.finfo(bounds.dtype).tiny)).nan_to_num(torch.inf)
-    bound = min(1.0, math.sqrt(1 / 6) / _FLIP_FACTOR + 1 / math.sqrt(len(shares)) / 2)
-    return Distance(float(shares.square().mean().sqrt()), bound)
-
-
-def scale_bias(scales: int, dtype: torch.dtype) -> float:
-    """The slope that a kernel may have for rounding this many scales, each of a whole operand."""
-    return math.sqrt(scales) * unit_roundoff(dtype)
-
-
-def flip_bias(bound: float) -> float:
-    """A flip reverses a code's rounding error, which gives a slope of half its error's square.
-
-    At most about half of the codes that a row's relative `bound` allows for do flip.
-    """
-    return (bound / _FLIP_FACTOR) ** 2 / 4
-
-
-def mean_square_error(actual: Tensor, expected: Tensor) -> float:
-    """Of the rows' relative errors."""
-    return float(relative_error(actual, expected).square().mean().nan_to_num(torch.inf))
-
-
-def is_only_rounding(mean_square: float, dtype: torch.dtype) -> bool:
-    """Whether such an error is no larger than that of rounding the output."""
-    return mean_square <= unit_roundoff(dtype) ** 2
 
 
 def adapter_bound(
@@ -363,7 +304,7 @@ def router_bound(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     vLLM holds the weight in the model's dtype, even where transformers keeps it in float32. It
     may also round a softmax's scores before it chooses, which is like moving a logit by u.
     """
-    sums = _RMS_FACTOR * output_bound(x.float(), weight.float(), None, Scheme()).typical
+    sums = RMS_FACTOR * output_bound(x.float(), weight.float(), None, Scheme()).typical
     exact, held = (linear(_exact(x), _exact(w)) for w in (weight, weight.to(dtype)))
     return (sums + unit_roundoff(dtype) * (held.abs() + 1) + (held - exact).abs()).amax(1, True)
 
@@ -392,7 +333,7 @@ def transform_bound(spec: Transform, dtype: torch.dtype) -> float:
     variance = (
         roundings * unit_roundoff(dtype) ** 2 + spec.order * unit_roundoff(torch.float32) ** 2
     )
-    return _RMS_FACTOR * math.sqrt(2 * variance)
+    return RMS_FACTOR * math.sqrt(2 * variance)
 
 
 def relative_error(actual: Tensor, precise: Tensor, columns: slice = slice(None)) -> Tensor:
@@ -419,7 +360,7 @@ def op_bound(roundings: int, dtype: torch.dtype, terms: int, positions: Tensor |
     variance = (
         roundings * unit_roundoff(dtype) ** 2 + in_float32 * unit_roundoff(torch.float32) ** 2
     )
-    return _RMS_FACTOR * variance.sqrt()
+    return RMS_FACTOR * variance.sqrt()
 
 
 def measured_bound(own: float, dtype: torch.dtype) -> float:
@@ -441,7 +382,7 @@ def attention_bound(measured: float, keys: Tensor) -> Tensor:
     A back end may add up the keys' weights and their values one by one, as in decode. The reference
     adds them in blocks, which rounds far less. So this has the RMS bound of both float32 sums too.
     """
-    sums = _RMS_FACTOR * unit_roundoff(torch.float32) * (2 * keys.double() / 3).sqrt()
+    sums = RMS_FACTOR * unit_roundoff(torch.float32) * (2 * keys.double() / 3).sqrt()
     return sums.hypot(sums.new_tensor(measured))
 
 

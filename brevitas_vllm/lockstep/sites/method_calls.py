@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from ...methods.activations import quantizer_of, rules_for
 from ...methods.departures import followed, open_to
 from ...methods.layer import MethodLayer
-from ...numerics.bounds import mean_square_error, method_bound, scale_bias
+from ...numerics.method_bounds import mean_square_error, method_bound, scale_bias
 from ..findings import Finding
 from ..references.reference import Reference
 from .linear_calls import (

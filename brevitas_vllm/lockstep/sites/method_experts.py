@@ -20,13 +20,15 @@ from ...methods.departures import Neighbours, followed, neighbours_of, open_to
 from ...methods.layer import MethodLayer
 from ...numerics.bounds import (
     closest,
+    relative_error,
+    unit_roundoff,
+)
+from ...numerics.method_bounds import (
     compare_all_rows,
     experts_spread,
     flip_bias,
     mean_square_error,
-    relative_error,
     scale_bias,
-    unit_roundoff,
 )
 from ...numerics.slopes import compare_slope, slope_sums
 from ..findings import GAIN, RELATIVE, Finding

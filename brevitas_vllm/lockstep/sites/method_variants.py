@@ -12,7 +12,8 @@ from itertools import combinations
 import torch
 
 from ...methods.activations import LIBRARY, Rule
-from ...numerics.bounds import Distance, is_only_rounding
+from ...numerics.bounds import Distance
+from ...numerics.method_bounds import is_only_rounding
 from ..findings import Finding
 
 # With this departure, there is no scale that a rule could be about.
