@@ -14,7 +14,7 @@ from ..checkpoint.float_checkpoint import FloatCheckpoint
 from ..checkpoint.kv_cache import unevaluated_cache
 from ..checkpoint.provenance import Losses
 from ..checkpoint.reader import Checkpoint
-from ..engines.job import Job, Platform
+from ..engines.job import Job, Platform, Scale
 from ..engines.pool import Engines
 from ..errors import EngineError, RefusedError
 from ..quantize.windows import summarized
@@ -29,6 +29,8 @@ from .tasks import run_tasks
 
 # Tasks get this many positions if the model has them, unless the user sets max_model_len.
 _TASK_POSITIONS = 4096
+# vLLM's profile of the memory leaves out a prompt's log-probabilities, for which the rest is kept.
+_TASK_MEMORY_SHARE = 0.8
 # Decode is timed on a request that needs this many.
 _FEWEST_POSITIONS = 64
 _WEIGHT_FILES = "model.safetensors", "model-*.safetensors", "*.safetensors", "pytorch_model*.bin"
@@ -171,6 +173,8 @@ def run_evaluation(
             {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"},
             flags.config,
             only_logits=True,
+            # A task has many prompts at once, so on an accelerator vLLM sizes the cache.
+            scale=Scale(_TASK_POSITIONS, _TASK_MEMORY_SHARE) if tasks else None,
             script=partial(_measure, steps),
         )
         measured: _Measured = engines.run(job).script_result

@@ -20,7 +20,8 @@ from brevitas_vllm.checkpoint.provenance import PROVENANCE, Losses, read_provena
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.engines import pool
-from brevitas_vllm.errors import EngineError
+from brevitas_vllm.engines.arguments import engine_arguments
+from brevitas_vllm.errors import EngineError, RefusedError
 from brevitas_vllm.evaluation import page, statistics, table
 from brevitas_vllm.evaluation.ranking import estimate_kl, why_not_ranked
 from brevitas_vllm.evaluation.schema import EvaluationReport
@@ -271,6 +272,23 @@ def test_a_task_from_a_local_file_runs_on_both_models(evaluate, source, tmp_path
     found = evaluate("w8a8", f"--tasks={task}", "--layers=0")
     assert [model.tasks["mine acc"].value for model in found.report.models] == [0.75, 0.75]
     assert re.search(r"mine acc\n.* 0\.750 ±", found.printed)
+
+
+@pytest.mark.full
+def test_on_a_simulated_gpu_vllm_sizes_the_cache_for_tasks(evaluate, engines, monkeypatch):
+    from vllm.platforms import current_platform
+
+    sizes = []
+
+    def only_sizing(job):
+        with replaced_attributes(current_platform, device_type="cuda"):
+            arguments = engine_arguments(job)
+        sizes.append(("kv_cache_memory_bytes" in arguments, arguments["gpu_memory_utilization"]))
+        raise RefusedError("No engine is started.")
+
+    monkeypatch.setattr(engines, "run", only_sizing)
+    evaluate("w8a8", "--tasks=any")
+    assert sizes == [(False, 0.8)]
 
 
 @pytest.mark.full
