@@ -4,15 +4,17 @@ A CUDA graph runs on a fixed number of rows, and those after the last token hold
 """
 
 from torch import Tensor
-from vllm import envs
-from vllm.config import CUDAGraphMode
-from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from ...refusals import REFUSALS
 
 
 def padding_mask(rows: int, layer_name: str) -> Tensor | None:
     """vLLM's mask is a static buffer on the device, so it also holds in each replay of a graph."""
+    # Imported here, so that the benchmarks can run a block of experts on a machine without vLLM.
+    from vllm import envs
+    from vllm.config import CUDAGraphMode
+    from vllm.forward_context import get_forward_context, is_forward_context_available
+
     # The head and a vision tower run outside the model's forward pass, where nothing is padded.
     if not is_forward_context_available():
         return None
