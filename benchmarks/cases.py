@@ -1,5 +1,7 @@
 """What is timed, and how fast it should be."""
 
+from dataclasses import dataclass, field, replace
+
 import torch
 
 from brevitas_vllm.kernels.byte_codes import E4M3
@@ -8,6 +10,7 @@ from brevitas_vllm.numerics.specs import (
     ActivationSpec,
     FloatFormat,
     IntFormat,
+    Rotation,
     ScaleRule,
     Scheme,
     WeightSpec,
@@ -35,8 +38,18 @@ SCHEMES = {
         ActivationSpec(_E2M1, "group", 32, _MX_RULE, log2_guard=_GUARD),
     ),
 }
+# The other presets are only in the table of kernels.
+FORMATS = SCHEMES | {
+    "w8a16": Scheme(WeightSpec(IntFormat(8), "channel")),
+    "mxfp8": Scheme(
+        WeightSpec(E4M3, "group", 32),
+        ActivationSpec(E4M3, "group", 32, replace(_MX_RULE, divisor=256.0), log2_guard=_GUARD),
+    ),
+}
 # Llama 8B's layers, as outputs and inputs.
 SHAPES = {"o": (4096, 4096), "qkv": (6144, 4096), "up": (14336, 4096), "down": (4096, 14336)}
+# Every kernel that is on offer is timed on this shape.
+TABLE_SHAPE = "o"
 # SmolLM2-135M's layers, where a call costs as much as its arithmetic. They are timed at one token.
 SMALL_SHAPES = {
     "small_qkv": (960, 576),
@@ -60,9 +73,56 @@ TARGETS = {
         "mxfp4": (2, 2, 0.8),
     },
 }[DEVICE.type]
-DECODE_TARGETS = {"w8a8": 2, "fp8": 1.2, "w4a16": 2.5, "mxfp4": 1.2} if DEVICE.type == "cpu" else {}
+REQUESTS = 1, 16
+# The kinds of case that time llama.cpp begin with this.
+LLAMA_CPP = "llama_cpp"
+# For one request on one thread in SmolLM2's shape, the target speed over llama.cpp's fastest format.
+PEER_TARGETS = {("decode", "w8a8"): 0.8, ("decode", "w4a16"): 1}
+PEER_TARGETS |= {("prefill", scheme): 1 for scheme in ("w8a8", "w4a16")}
 # A one-token case also meets its target if it reaches this share of the memory bandwidth.
 ENOUGH_BANDWIDTH = 0.8
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    spec: ActivationSpec
+    # Brevitas builds the same quantizer from this preset, with the `changes`.
+    preset: str
+    with_values: bool  # whether what follows it needs the values as well as the codes
+    changes: dict[str, str] = field(default_factory=dict)
+    columns: int = 4096
+    rows_per_token: int = 1
+
+
+_STATIC = {"input_scale_type": "static", "input_quant_granularity": "per_tensor"}
+QUANTIZERS = {
+    "w8a8": Quantizer(SCHEMES["w8a8"].input, "w8a8", False),
+    "fp8": Quantizer(SCHEMES["fp8"].input, "fp8", DEVICE.type == "cpu"),
+    "mxfp4": Quantizer(SCHEMES["mxfp4"].input, "mxfp4", True),
+    # The keys of Llama 8B under the preset `fp8-kv`.
+    "fp8_keys": Quantizer(
+        ActivationSpec(E4M3, "tensor", log2_guard=_GUARD), "fp8", True, _STATIC, 128, 8
+    ),
+}
+# Each rotation with the columns of its input, which are Llama 8B's.
+ROTATIONS = {
+    "by_32": (Rotation(32), 4096),
+    "by_4096": (Rotation(4096), 4096),
+    "by_14336": (Rotation(14336, 28), 14336),
+}
+# Llama 8B's query heads, KV heads and head size.
+ATTENTION_HEADS = 32, 8, 128
+# For each request, its new tokens and its length.
+ATTENTION_BATCHES = {
+    "decode_1": [(1, 1024)],
+    "decode_16": [(1, 1024)] * 16,
+    "prefill": [(TOKENS[-1], TOKENS[-1])],
+}
+EXPERT_SCHEMES = SCHEMES | {"mxfp4_rotated": replace(SCHEMES["mxfp4"], transforms=(Rotation(32),))}
+# The experts, how many of them a token gets, and their outer and inner width. The models are
+# granite-3.1-1b-a400m and Qwen3-30B-A3B.
+EXPERT_SHAPES = {"granite": (32, 8, 1024, 512)}
+EXPERT_SHAPES |= {} if DEVICE.type == "cpu" else {"qwen3": (128, 8, 2048, 768)}
 
 
 def random_weight(spec: WeightSpec, rows: int, columns: int) -> PackedWeight:

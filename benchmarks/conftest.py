@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import sleep
@@ -12,9 +13,9 @@ import torch
 
 from brevitas_vllm.numerics.bounds import sum_in_float32
 
-from . import history, machine
-from .cases import ENOUGH_BANDWIDTH
-from .history import Run, Timing
+from . import changes, history, layers, machine, tables
+from .checks import WrongError
+from .history import Failure, Run, Subject, Timing
 from .options import OPTIONS
 
 # A case that seems slower is timed again: a busy moment can look the same, and it takes more rounds
@@ -42,13 +43,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     hardware, option, before = machine.hardware(), config.option, None
-    if option.compare or option.against:
-        try:
-            before = history.baseline(hardware, option.history, option.against)
-        except history.HistoryError as error:
-            raise pytest.UsageError(str(error)) from None
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    config.stash[_SESSION] = _Session(Run(hardware, machine.versions(), now), before)
+    run = Run(hardware, machine.versions(), now)
+    try:
+        if option.compare or option.against:
+            before = history.baseline(hardware, option.history, option.against)
+        if option.record:
+            history.add_to(option.record, run)
+    except history.HistoryError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.stash[_SESSION] = _Session(run, before)
+    if option.kernels:
+        option.markexpr = "kernels"
     # Hide pytest-benchmark's table. We print our own, which compares each case with the float
     # layer.
     option.benchmark_quiet = True
@@ -56,6 +62,23 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _case(item: pytest.Item) -> str:
     return item.name.removeprefix("test_")
+
+
+def _subject(item: pytest.Function, kernel: str | None, chosen: bool | None) -> Subject:
+    """A test's parameters `scheme`, `shape` and `tokens` have fields of their own."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    settings = {key: value for key, value in given.items() if isinstance(value, str | int)}
+    own = {key: settings.pop(key, None) for key in ("scheme", "shape", "tokens")}
+    settings.pop("kernel", None)
+    kind = item.originalname.removeprefix("test_")
+    return Subject(kind, **own, settings=settings, kernel=kernel, chosen=chosen)
+
+
+def _record(item: pytest.Item, result: Timing | Failure) -> None:
+    run = item.config.stash[_SESSION].run
+    run.record(_case(item), result)
+    if file := item.config.option.record:
+        history.add_to(file, run)
 
 
 def pytest_deselected(items: list[pytest.Item]) -> None:
@@ -89,7 +112,6 @@ def timed(benchmark, request, before):
 
     `work` is the bytes that one call reads and the multiply-adds that it does.
     """
-    session, case = request.config.stash[_SESSION], _case(request.node)
 
     def time(
         call: Callable[[], object],
@@ -97,10 +119,14 @@ def timed(benchmark, request, before):
         *,
         work: tuple[int, int] | None = None,
         calls: int = 1,
+        kernel: str | None = None,
+        chosen: bool | None = None,
         **described,
     ) -> None:
+        subject = _subject(request.node, kernel, chosen)
+
         def timing(own: list[float], floats: list[float]) -> Timing:
-            return Timing(_rounded(own, calls), _rounded(floats, calls), **described)
+            return Timing(subject, _rounded(own, calls), _rounded(floats, calls), **described)
 
         rounds = int(_SECONDS_PER_CASE / (machine.seconds(float_call) + machine.seconds(call)))
         rounds = min(max(rounds, _FEWEST_ROUNDS if described["ours"] else 2), _MOST_ROUNDS)
@@ -111,8 +137,10 @@ def timed(benchmark, request, before):
         if not benchmark.stats:  # under --benchmark-disable
             return
         result = timing(benchmark.stats.stats.data, floats)
-        for pause in _SECONDS_BEFORE_RETRIES:
-            if before and result.ours and history.slowdown(before, result) > history.LARGE:
+        # Only a case that can fail the run is worth a pause.
+        pauses = _SECONDS_BEFORE_RETRIES[: None if result.ours or chosen else int(bool(kernel))]
+        for pause in pauses:
+            if before and changes.slowdown(before, result) > changes.LARGE:
                 sleep(pause)
                 pairs = [
                     (machine.seconds(float_call), machine.seconds(call))
@@ -126,50 +154,108 @@ def timed(benchmark, request, before):
                 for n, most in zip(work, limits, strict=True)
             ]
             result = replace(result, bandwidth_share=shares[0], compute_share=shares[1])
-        session.run.timings[case] = result
+        _record(request.node, result)
 
     return time
+
+
+@pytest.fixture
+def timed_elsewhere(request):
+    """A function that records a peer which has timed itself, as another program does."""
+
+    def record(seconds: list[float], float_seconds: list[float], *, float_dtype: str) -> None:
+        both = _rounded(seconds, 1), _rounded(float_seconds, 1)
+        _record(request.node, Timing(_subject(request.node, None, None), *both, float_dtype, False))
+
+    return record
+
+
+@pytest.fixture
+def beside_float(timed, before):
+    """Like `timed`, for calls that a CUDA graph can capture.
+
+    `float_call` gives the counterpart for a key of `machine.FLOATS`, and `fastest` the best key.
+    """
+
+    def time(call, float_call, *, fastest=None, calls=machine.CALLS, **described):
+        # Keep the baseline's float dtype. Where bf16 and fp32 nearly tie, a switch between them
+        # would look like a change in our kernel's speed.
+        name = before.float_dtype if before else fastest or machine.fastest_float(float_call)
+        both = (machine.finished(each, calls) for each in (call, float_call(name)))
+        timed(*both, calls=calls, float_dtype=name, **described)
+
+    return time
+
+
+@pytest.fixture
+def kernel_row(request, beside_float, shape, tokens):
+    """Checks and times a linear layer, which `prepare` builds for an input.
+
+    A kernel that is wrong or cannot run is recorded as such. It fails the run if it `must_work`.
+    """
+
+    def row(prepare, *, kernel, chosen, must_work, **described):
+        x = layers.random_input(shape, tokens)
+        try:
+            checked = prepare(x)
+            machine.finished(checked.call)  # An engine needs to capture it in a CUDA graph too.
+        except Exception as error:
+            subject, is_wrong = (
+                _subject(request.node, kernel, chosen),
+                isinstance(error, WrongError),
+            )
+            verdict = ("wrong", error.share) if is_wrong else ("cannot run", None)
+            _record(request.node, failure := Failure(subject, *verdict, str(error) or repr(error)))
+            if must_work:
+                raise
+            pytest.skip(f"{failure.verdict}: {failure.reason}")
+        beside_float(
+            checked.call,
+            partial(layers.float_call, shape, x),
+            fastest=layers.fastest_float(shape, tokens),
+            work=(checked.size, x.numel() * layers.ALL_SHAPES[shape][0]),
+            kernel=kernel,
+            chosen=chosen,
+            error_share=checked.error_share,
+            departure=checked.departure,
+            **described,
+        )
+
+    return row
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
     state, option = session.config.stash[_SESSION], session.config.option
     if state.baseline and not option.collectonly:
-        found = history.regressions(state.baseline, state.run, state.deselected)
-        compared = state.baseline.timings.keys() & state.run.timings.keys()
-        verdict = "No regression." if compared else "Nothing was compared: no case is in both runs."
-        state.lines += [f"REGRESSION: {line}" for line in found] or [verdict]
-        if (found or not compared) and session.exitstatus == pytest.ExitCode.OK:
+        found = list(changes.changes(state.baseline, state.run, state.deselected))
+        state.lines += map(str, found)
+        regressed = any(change.is_regression for change in found)
+        compared = state.baseline.timings.keys() & state.run.results.keys()
+        if not regressed:
+            nothing = "Nothing was compared: no case is in both runs."
+            state.lines.append("No regression." if compared else nothing)
+        if (regressed or not compared) and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
     # Do not save a partial or failed run: as the baseline, it would hide its missing or slow cases
     # from later comparisons.
-    partial = state.deselected or not all(Path(given).is_dir() for given in session.config.args)
-    if option.save and (partial or session.exitstatus != pytest.ExitCode.OK):
+    is_part = state.deselected or not all(Path(given).is_dir() for given in session.config.args)
+    if option.save and (is_part or session.exitstatus != pytest.ExitCode.OK):
         state.lines.append("Not saved, since the run is partial or has failed.")
     elif option.save and state.run.timings:
         state.lines.append(f"Saved {state.run.save(option.history)}")
 
 
-def _row(case: str, timing: Timing, timings: dict[str, Timing]) -> str:
-    shares = {"bandwidth": timing.bandwidth_share or 0, "float peak": timing.compute_share or 0}
-    limit = max(shares, key=shares.__getitem__)
-    cells = (
-        f"{case:42}{median(timing.seconds) * 1e3:10.3f} ms{timing.speed:7.2f}x {timing.float_dtype}"
-    )
-    cells += f"{shares[limit]:6.0%} of {limit:10}" if shares[limit] else " " * 20
-    if case.startswith("invariant") and (usual := timings.get(case.replace("invariant", "kernel"))):
-        return f"{cells}  {usual.speed / timing.speed:.2f} times as long as by default"
-    if timing.target is None:
-        return cells
-    met = timing.speed >= timing.target or (
-        case.endswith("-1]") and shares["bandwidth"] >= ENOUGH_BANDWIDTH
-    )
-    return f"{cells}  target {timing.target:g}: {'met' if met else 'MISSED'}"
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     state = config.stash[_SESSION]
-    terminalreporter.section(f"median time, and speed over float, on {state.run.hardware}")
-    timings = state.run.timings
-    for line in (*(_row(*item, timings) for item in timings.items()), *state.lines):
-        terminalreporter.line(line)
+    speeds = [] if config.option.kernels else list(tables.speeds(state.run))
+    sections = {
+        f"median time, and speed over float, on {state.run.hardware}": speeds,
+        f"kernels on {state.run.hardware}": list(tables.kernels(state.run)),
+        "history": state.lines,
+    }
+    for title, lines in sections.items():
+        if lines:
+            terminalreporter.section(title)
+        for line in lines:
+            terminalreporter.line(line)

@@ -1,14 +1,14 @@
-"""Saved runs, and what counts as a regression against one."""
+"""What a run records, and the folder of saved runs."""
 
 import json
-import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import NormalDist, median
+from statistics import median
+from typing import Any, Literal
 
-FORMAT_VERSION = 1
-# A regression is both this much slower, relative to float, and this unlikely to be chance.
-LARGE, SIGNIFICANT = 1.17, 0.05
+from . import format_1
+
+FORMAT_VERSION = 2
 
 
 class HistoryError(ValueError):
@@ -16,16 +16,38 @@ class HistoryError(ValueError):
 
 
 @dataclass(frozen=True)
+class Subject:
+    """What a case times. A field that does not apply, or that was not recorded, is None."""
+
+    kind: str
+    scheme: str | None = None
+    shape: str | None = None
+    tokens: int | None = None
+    # The case's other parameters, such as an engine's requests and threads.
+    settings: dict[str, str | int] = field(default_factory=dict)
+    kernel: str | None = None
+    chosen: bool | None = None  # whether an engine would use this kernel here
+
+    def is_rival_of(self, other: "Subject") -> bool:
+        """Whether both are kernels for the same work, of which an engine chooses one."""
+        both = {(x.scheme, x.shape, x.tokens) for x in (self, other)}
+        return len(both) == 1 and None not in (self.chosen, other.chosen)
+
+
+@dataclass(frozen=True)
 class Timing:
     """Seconds for one call in each round, and for the float call just before it."""
 
+    subject: Subject
     seconds: list[float]
     float_seconds: list[float]
     float_dtype: str
-    ours: bool  # whether the kernel is ours; only those count as regressions
+    ours: bool
     target: float | None = None
     bandwidth_share: float | None = None
     compute_share: float | None = None
+    error_share: float | None = None  # of the bound
+    departure: str | None = None  # that the reference had to follow, for another method's kernel
 
     @property
     def speeds(self) -> list[float]:
@@ -42,35 +64,74 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """A kernel that was not timed."""
+
+    subject: Subject
+    verdict: Literal["wrong", "cannot run"]
+    error_share: float | None = None
+    # It is printed but not saved, since an error's text may have paths and host names.
+    reason: str = field(default="", compare=False)
+
+
+def _section(results: dict[str, Any]) -> str:
+    """A line for each case, so that the file can be read."""
+    saved = {case: asdict(result) for case, result in results.items()}
+    for fields in saved.values():
+        fields.pop("reason", None)
+    lines = (f"\n {json.dumps(case)}: {json.dumps(fields)}" for case, fields in saved.items())
+    return "{" + ",".join(lines) + "\n}"
+
+
+@dataclass(frozen=True)
 class Run:
     hardware: str
     versions: dict[str, str | None]
     date: str
     timings: dict[str, Timing] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+
+    @property
+    def results(self) -> dict[str, Timing | Failure]:
+        return {**self.timings, **self.failures}
+
+    def record(self, case: str, result: Timing | Failure) -> None:
+        """Replaces any earlier result of this case."""
+        self.timings.pop(case, None)
+        self.failures.pop(case, None)
+        if isinstance(result, Timing):
+            self.timings[case] = result
+        else:
+            self.failures[case] = result
+
+    def to_json(self) -> str:
+        head = {"format_version": FORMAT_VERSION}
+        head |= {key: getattr(self, key) for key in ("hardware", "versions", "date")}
+        sections = f'"timings": {_section(self.timings)}, "failures": {_section(self.failures)}'
+        return f"{json.dumps(head).removesuffix('}')}, {sections}}}\n"
 
     def save(self, folder: Path) -> Path:
         """Writes the run to a new file, and fails rather than overwrite an earlier one."""
         name = "_".join(f"{package}-{version}" for package, version in self.versions.items())
         file = folder / self.hardware / f"{name}_{self.date.replace(':', '')}.json"
         file.parent.mkdir(parents=True, exist_ok=True)
-        head = {"format_version": FORMAT_VERSION, **asdict(self), "timings": None}
-        # A line for each case, so that the file can be read.
-        lines = (
-            f" {json.dumps(case)}: {json.dumps(asdict(t))}" for case, t in self.timings.items()
-        )
         with file.open("x", encoding="utf-8") as stream:
-            stream.write(
-                json.dumps(head).removesuffix("null}") + "{\n" + ",\n".join(lines) + "\n}}\n"
-            )
+            stream.write(self.to_json())
         return file
 
 
 def load(file: Path) -> Run:
     try:
         saved = json.loads(file.read_bytes())
-        if (found := saved.pop("format_version")) != FORMAT_VERSION:
-            raise ValueError(f"its format_version is {found!r}, and not {FORMAT_VERSION}")
-        return Run(**saved | {"timings": {c: Timing(**t) for c, t in saved["timings"].items()}})
+        if (found := saved.pop("format_version")) not in (1, FORMAT_VERSION):
+            raise ValueError(f"its format_version is {found!r}, and not 1 or {FORMAT_VERSION}")
+        saved = format_1.migrated(saved) if found == 1 else saved
+        for key, kind in ("timings", Timing), ("failures", Failure):
+            saved[key] = {
+                case: kind(**fields | {"subject": Subject(**fields["subject"])})
+                for case, fields in saved[key].items()
+            }
+        return Run(**saved)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise HistoryError(f"Cannot read {file} as a saved run: {error}") from None
 
@@ -92,31 +153,13 @@ def baseline(hardware: str, folder: Path, file: Path | None = None) -> Run:
     return runs[-1]
 
 
-def _chance(before: list[float], after: list[float]) -> float:
-    """The Mann-Whitney p-value: the chance that noise puts `after` this far below `before`."""
-    pairs = len(before) * len(after)
-    lower = sum((b > a) + (b == a) / 2 for b in before for a in after)
-    deviation = math.sqrt(pairs * (len(before) + len(after) + 1) / 12)
-    return NormalDist(pairs / 2, deviation).cdf(pairs - lower + 0.5)
-
-
-def slowdown(before: Timing, after: Timing) -> float:
-    return min(before.speed / after.speed, before.best_speed / after.best_speed)
-
-
-def has_regressed(before: Timing, after: Timing) -> bool:
-    significant = _chance(before.speeds, after.speeds) < SIGNIFICANT
-    return after.ours and slowdown(before, after) > LARGE and significant
-
-
-def regressions(before: Run, after: Run, deselected: set[str]) -> list[str]:
-    found = []
-    for case, old in before.timings.items():
-        if (new := after.timings.get(case)) is None:
-            found += [] if case in deselected else [f"{case} has gone missing"]
-        elif has_regressed(old, new):
-            speeds = f"{old.speed:.2f} then, {new.speed:.2f} now"
-            found.append(
-                f"{case} takes {slowdown(old, new):.2f} times as long; speed over float: {speeds}"
-            )
-    return found
+def add_to(file: Path, run: Run) -> None:
+    """Adds the run's results to those in the file, which is whole even if the process is killed."""
+    whole = load(file) if file.exists() else Run(run.hardware, run.versions, run.date)
+    if (whole.hardware, whole.versions) != (run.hardware, run.versions):
+        raise HistoryError(f"{file} is from other hardware or versions. Name another file.")
+    for case, result in run.results.items():
+        whole.record(case, result)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    (unfinished := file.with_suffix(".unfinished")).write_text(whole.to_json(), encoding="utf-8")
+    unfinished.replace(file)

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import cycle
 from pathlib import Path
@@ -16,7 +16,7 @@ from .cases import DEVICE, DTYPE
 
 # Timed calls cycle through this many bytes of weights, which is several times the cache that one
 # server core, or a GPU, can fill.
-_ROTATED_BYTES = 1 << 28
+ROTATED_BYTES = 1 << 28
 # A launch takes longer than a small kernel, so a GPU replays this many calls as a CUDA graph.
 CALLS = 16 if DEVICE.type == "cuda" else 1
 FLOATS = {"bf16": DTYPE} if DEVICE.type != "cpu" else {"bf16": DTYPE, "fp32": torch.float32}
@@ -49,17 +49,21 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def finished(call: Callable[[], object]) -> Callable[[], object]:
-    """A function that makes `CALLS` calls, and returns when the device has done them."""
+def finished(call: Callable[[], object], calls: int = CALLS) -> Callable[[], object]:
+    """A function that makes this many calls, and returns when the device has done them."""
+
+    def repeated() -> None:
+        for _ in range(calls):
+            call()
+
     if DEVICE.type == "cpu":
-        return call
+        return repeated
     if DEVICE.type != "cuda":
-        return lambda: (call(), torch.accelerator.synchronize())
+        return lambda: (repeated(), torch.accelerator.synchronize())
     call()  # compile first, because a CUDA graph cannot capture compilation
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for _ in range(CALLS):
-            call()
+        repeated()
     # The default argument keeps the weights alive, because the graph has only their addresses.
     return lambda _=call: (graph.replay(), torch.cuda.synchronize())
 
@@ -68,16 +72,25 @@ def size_of(layer: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))
 
 
+def in_turn(copies: Sequence[nn.Module]) -> Callable[..., Tensor]:
+    cycled = cycle(copies)
+    return lambda *arguments: next(cycled)(*arguments)
+
+
 def out_of_cache(build: Callable[[], nn.Module]) -> tuple[Callable[..., Tensor], int]:
     """Calls copies of a layer in turn, so that each reads from memory. Also gives one's bytes."""
     size = size_of(first := build())
-    copies = cycle([first, *(build() for _ in range(_ROTATED_BYTES // size))])
-    return (lambda *arguments: next(copies)(*arguments)), size
+    return in_turn([first, *(build() for _ in range(ROTATED_BYTES // size))]), size
 
 
 def best_seconds(call: Callable[[], object], rounds: int = 3) -> float:
     timed = finished(call)
     return min(seconds(timed) for _ in range(rounds)) / CALLS
+
+
+def fastest_float(call_in: Callable[[str], Callable[[], object]]) -> str:
+    """The key of `FLOATS` for which `call_in` gives the fastest call."""
+    return min(FLOATS, key=lambda name: best_seconds(call_in(name), 2))
 
 
 @cache

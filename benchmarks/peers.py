@@ -1,8 +1,11 @@
 """torch's and vLLM's quantized matmuls, behind our interface, to be timed beside our kernels."""
 
 import os
+import sys
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from importlib import import_module
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from brevitas_vllm.kernels.base import Kernel, values_of
 from brevitas_vllm.kernels.byte_codes import E4M3, multiplies_bytes
+from brevitas_vllm.kernels.choice import ENTRY_POINTS
 from brevitas_vllm.numerics.packing import unpack
 from brevitas_vllm.numerics.specs import IntFormat
 from brevitas_vllm.utils.patching import replaced_attributes
@@ -111,23 +115,22 @@ def prepare_vllm() -> None:
     import_module("vllm.model_executor")
 
 
-def vllm_peers(weight, input_spec) -> list[type[Kernel]]:
-    if weight.packed.is_cpu or not find_spec("vllm"):
-        return []
-    from brevitas_vllm.plugin.kernels import VllmMixed, VllmScaled
-
-    prepare_vllm()
-    families = VllmMixed, VllmScaled
-    return [kind for family in families for kind in family.variants(weight, input_spec, None)]
+@cache
+def prepare_any_vllm() -> bool:
+    """Whether there is a vLLM. Only once it is ready do its kernels appear among the plugin's."""
+    if found := bool(find_spec("vllm")):
+        prepare_vllm()
+    return found
 
 
-def is_from_vllm(kernel: type[Kernel]) -> bool:
-    return kernel.name.startswith("vllm_")
+@cache
+def is_registered(kernel: type[Kernel]) -> bool:
+    return any(entry.load() is kernel for entry in entry_points(group=ENTRY_POINTS))
 
 
-def building(kernel: type[Kernel]) -> AbstractContextManager[object]:
+def outside_an_engine() -> AbstractContextManager[object]:
     """vLLM's parameters ask for their rank, also where no engine has made a process group."""
-    if not is_from_vllm(kernel):
+    if "vllm.model_executor" not in sys.modules:
         return nullcontext()
     from vllm.distributed import parallel_state
 

@@ -1,52 +1,108 @@
 """Draws latency across releases, beside the saved runs of each hardware."""
 
-import re
 import sys
 from collections import defaultdict
+from itertools import zip_longest
 from pathlib import Path
 from statistics import median
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FormatStrFormatter
 
-from .history import Run, runs_on
+from .cases import SMALL_SHAPES
+from .history import Run, Subject, Timing, runs_on
+
+# The kinds of case that come first, with their titles. Any other kind follows under its own name.
+_TITLES = {
+    "kernel": "Linear layers, the sum over four shapes",
+    "experts": "A block of experts",
+    "quantizer": "Activation quantizers",
+    "rotation": "Rotations",
+    "attention": "Attention with a quantized softmax",
+    "decode": "Engine, decode",
+    "prefill": "Engine, prefill",
+}
+_NOT_DRAWN = "invariant", "load"
+_COLUMNS, _MOST_RUNS = 4, 12
+# A line has the milliseconds of the case and of its float counterpart, by the number of the run.
+Line = dict[int, list[float]]
 
 
-def _panels(runs: list[Run]) -> dict[str, dict[str, dict[int, float]]]:
-    """Milliseconds by panel, then line, then run. A layer's are the sum over the shapes."""
-    panels = defaultdict(lambda: defaultdict(lambda: defaultdict(float)))
-    for at, run in enumerate(runs):
-        for case, timing in run.timings.items():
-            kind, scheme, *rest = re.split(r"[\[\]-]", case)[:-1]
-            if timing.ours and kind != "load" and (timing.target or kind != "kernel"):
-                panel = f"Layers, tokens: {rest[-1]}" if rest else f"Engine, {kind}"
-                panel = "Small layers, 1 token" if "-small_" in case else panel
-                panels[panel][scheme][at] += median(timing.seconds) * 1e3
-                if scheme == next(iter(panels[panel])):
-                    panels[panel]["float"][at] += median(timing.float_seconds) * 1e3
-    return panels
+def _is_drawn(timing: Timing) -> bool:
+    """A linear layer is drawn on the kernel that has a target."""
+    kind = timing.subject.kind
+    return timing.ours and kind not in _NOT_DRAWN and (kind != "kernel" or bool(timing.target))
+
+
+def _panel(subject: Subject) -> str:
+    shape = subject.shape
+    if subject.kind == "kernel":
+        shape = "small" if shape in SMALL_SHAPES else "large"
+    settings = {"tokens": subject.tokens} | subject.settings
+    words = shape, *(f"{key}: {value}" for key, value in settings.items() if value is not None)
+    return ", ".join(filter(None, words))
+
+
+def _sections(runs: list[Run]) -> dict[str, dict[str, dict[str, Line]]]:
+    """Lines by kind, panel and scheme. A panel that the latest run lacks is left out."""
+    panels = defaultdict(lambda: defaultdict(lambda: defaultdict(lambda: [0.0, 0.0])))
+    for number, run in enumerate(runs, 1):
+        for timing in filter(_is_drawn, run.timings.values()):
+            subject = timing.subject
+            point = panels[subject.kind, _panel(subject)][subject.scheme or subject.kind][number]
+            for side, seconds in enumerate((timing.seconds, timing.float_seconds)):
+                point[side] += median(seconds) * 1e3
+    sections = {kind: {} for kind in _TITLES}
+    for (kind, title), lines in panels.items():
+        if any(len(runs) in line for line in lines.values()):
+            sections.setdefault(kind, {})[title] = lines
+    return {kind: own for kind, own in sections.items() if own}
+
+
+def _draw(axes, title: str, lines: dict[str, Line], colours: dict[str, str], runs: int) -> None:
+    for scheme, line in lines.items():
+        own, floats = zip(*line.values(), strict=True)
+        axes.plot(list(line), own, marker="o", markersize=4, color=colours[scheme])
+        axes.plot(list(line), floats, "_:", color=colours[scheme], linewidth=1, markersize=10)
+    axes.set_title(title, fontsize=9)
+    axes.set(xlim=(0.5, runs + 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]), xticks=range(1, runs + 1))
+    axes.yaxis.set_major_formatter(FormatStrFormatter("%g ms"))
+    axes.tick_params(labelsize=8)
 
 
 def plot(runs: list[Run], file: Path) -> None:
-    panels = _panels(runs)
-    figure = Figure(figsize=(3 * len(panels) + 1, 4), layout="constrained")
-    labels = [
-        f"{r.versions['brevitas-vllm']}\nvLLM {r.versions['vllm']}\n{r.date[:10]}" for r in runs
-    ]
-    for axes, (title, lines) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
-        for name in sorted(lines, key=lambda name: (name == "float", name)):
-            style = {"color": "black", "linestyle": "--"} if name == "float" else {}
-            axes.plot(*zip(*lines[name].items(), strict=True), marker="o", label=name, **style)
-        axes.set(title=title, xlim=(-0.5, len(runs) - 0.5), ylim=(0, 1.1 * axes.get_ylim()[1]))
-        axes.set_xticks(range(len(runs)), labels, fontsize=7)
-        axes.yaxis.set_major_formatter(FormatStrFormatter("%g ms"))
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(f"Median latency on {runs[0].hardware}")
+    runs = runs[-_MOST_RUNS:]
+    sections = _sections(runs)
+    rows = [-(-len(panels) // _COLUMNS) for panels in sections.values()]
+    heights = [0.5 + 0.17 * len(runs), *(0.35 + 1.7 * count for count in rows)]
+    figure = Figure(figsize=(13, sum(heights)), layout="constrained")
+    key, *parts = figure.subfigures(len(heights), height_ratios=heights)
+    key.suptitle(f"Median latency on {runs[0].hardware}", fontweight="bold")
+    legend = (
+        f"Run {number}: {run.versions['brevitas-vllm']} with vLLM {run.versions['vllm']}, "
+        f"{run.date[:10]}"
+        for number, run in enumerate(runs, 1)
+    )
+    key.text(0.5, 0.1, "\n".join(legend), ha="center", fontsize=9)
+    for part, count, (kind, panels) in zip(parts, rows, sections.items(), strict=True):
+        schemes = dict.fromkeys(scheme for lines in panels.values() for scheme in lines)
+        colours = {scheme: f"C{at}" for at, scheme in enumerate(schemes)}
+        part.suptitle(_TITLES.get(kind, kind), x=0.01, ha="left", fontweight="bold")
+        *grid, margin = part.subplots(count, _COLUMNS + 1, squeeze=False).T
+        cells = [axes for row in zip(*grid, strict=True) for axes in row]
+        for axes, panel in zip_longest([*cells, *margin], panels.items()):
+            if panel:
+                _draw(axes, *panel, colours, len(runs))
+            else:
+                axes.set_axis_off()
+        handles = [Line2D([], [], marker="o", color=c, label=x) for x, c in colours.items()]
+        handles.append(Line2D([], [], marker="_", linestyle=":", color="grey", label="its float"))
+        margin[0].legend(handles=handles, loc="upper left", fontsize=8, frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
-        figure.savefig(file, metadata=dict.fromkeys(("Date", "Creator", "Type", "Format")))
+        metadata = dict.fromkeys(("Date", "Creator", "Type", "Format"))
+        figure.savefig(file, metadata=metadata if file.suffix == ".svg" else None)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,15 @@
 """Finds the fastest tiles for this GPU. Several processes compile them, and then one times them."""
 
+import json
 import math
 import multiprocessing
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, replace
-from itertools import product
+from itertools import compress, product
+from multiprocessing.pool import Pool
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
@@ -17,7 +22,7 @@ from brevitas_vllm.kernels.gpu.tiles import Tile, gpu_of, tiles_of
 
 from . import machine
 from .cases import DEVICE, DTYPE, SHAPES
-from .test_linear import checked_call
+from .layers import checked_layer
 
 # The scheme on which each table of tiles is tuned.
 _SUBJECTS = {
@@ -60,14 +65,15 @@ def _call(table: str, at: int, tile: Tile, shape: str, tokens: int) -> Any:
     name, kernel = _SUBJECTS[table]
     tiles_of(gpu_of(DEVICE))[table][at] = tile
     x = torch.randn(tokens, SHAPES[shape][1], device=DEVICE).to(DTYPE)
-    return checked_call(name, shape, kernel, x)[0]
+    return checked_layer(name, shape, kernel, x).call
 
 
 @torch.no_grad()
 def _works(table: str, at: int, tile: Tile) -> bool:
-    """This also puts the binary into Triton's cache on disk."""
+    """This also puts the binaries into Triton's cache on disk."""
     try:
-        _call(table, at, tile, "o", _CLASSES[at][0][0])
+        for tokens in _CLASSES[at][0]:
+            _call(table, at, tile, "o", tokens)
     except (TritonError, RuntimeError, AssertionError) as error:  # mostly: too large
         print(f"Leaving out {tile}: {error}")
         return False
@@ -75,27 +81,34 @@ def _works(table: str, at: int, tile: Tile) -> bool:
 
 
 @torch.no_grad()
-def tune(processes: int) -> tuple[dict[str, list[tuple[int, ...]]], list[Any]]:
-    """The best tiles by table and size class, and every tile's seconds."""
-    in_use = tiles_of(gpu_of(DEVICE))
-    before = {(table, at): tile for table in _SUBJECTS for at, tile in enumerate(in_use[table])}
-    jobs = [(*key, t) for key, own in before.items() for t in dict.fromkeys(candidates(*key, own))]
-    with multiprocessing.get_context("spawn").Pool(processes) as pool:
-        works = pool.starmap(_works, jobs, chunksize=2)
-    times: dict[tuple[str, int], dict[Tile, list[float]]] = {key: {} for key in before}
-    for (table, at), shape in product(before, SHAPES):
-        tiles = [
-            job[2] for job, ok in zip(jobs, works, strict=True) if ok and job[:2] == (table, at)
-        ]
-        for tokens in _CLASSES[at][0]:
-            call = _call(table, at, tiles[0], shape, tokens)
-            for tile, count in product(
-                tiles, {*_PROGRAMS_PER_SM, before[table, at].programs_per_sm}
-            ):
-                in_use[table][at] = tried = replace(tile, programs_per_sm=count)
-                times[table, at].setdefault(tried, []).append(machine.best_seconds(call))
-    best: dict[str, list[tuple[int, ...]]] = {}
-    for (table, at), own in times.items():
-        best.setdefault(table, []).append(astuple(fastest(own, before[table, at])))
-    print(*(f"{table}: {tiles}" for table, tiles in best.items()), sep="\n")
-    return best, [(*key, astuple(t), own[t]) for key, own in times.items() for t in own]
+def _times(table: str, at: int, current: Tile, pool: Pool) -> dict[Tile, list[float]]:
+    """The seconds of each tile that works, on each shape and batch of this size class."""
+    every = list(dict.fromkeys(candidates(table, at, current)))
+    works = pool.starmap(_works, [(table, at, tile) for tile in every], chunksize=1)
+    tiles, times = list(compress(every, works)), defaultdict(list)
+    for shape, tokens in product(SHAPES, _CLASSES[at][0]):
+        call = _call(table, at, tiles[0], shape, tokens)
+        for tile, count in product(tiles, {*_PROGRAMS_PER_SM, current.programs_per_sm}):
+            tiles_of(gpu_of(DEVICE))[table][at] = tried = replace(tile, programs_per_sm=count)
+            times[tried].append(machine.best_seconds(call))
+    return times
+
+
+def tune(table: str, file: Path, pool: Pool, *, resume: bool) -> None:
+    """Adds each size class to the file as soon as it is done, with every tile's seconds."""
+    found = json.loads(file.read_bytes()) if file.exists() else []
+    found = [each for each in found if resume or each["table"] != table]
+    done = [each["size_class"] for each in found if each["table"] == table]
+    for at, current in enumerate(list(tiles_of(gpu_of(DEVICE))[table])):
+        if at not in done:
+            times = _times(table, at, current, pool)
+            best, every = fastest(times, current), [(astuple(x), own) for x, own in times.items()]
+            found.append({"table": table, "size_class": at, "best": astuple(best), "times": every})
+            file.write_text(json.dumps(found) + "\n", encoding="utf-8")
+            print(f"{table}, size class {at}: {best}", flush=True)
+
+
+if __name__ == "__main__":
+    table, file, processes, *flags = sys.argv[1:]
+    with multiprocessing.get_context("spawn").Pool(int(processes)) as pool:
+        tune(table, Path(file), pool, resume="--resume" in flags)

@@ -2,32 +2,36 @@
 
 import json
 import random
-import subprocess
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import conftest, history, machine
-from benchmarks.history import HistoryError, Run, Timing
+from benchmarks import conftest, history, machine, tables
+from benchmarks.changes import changes, is_slower
+from benchmarks.history import Failure, HistoryError, Run, Subject, Timing
 from benchmarks.options import HISTORY
 from benchmarks.plot import plot
-from benchmarks.tuning import candidates, fastest
-from brevitas_vllm.kernels.gpu.tiles import Tile
-from tests.support import ROOT
+from tests.benchmarks.running import ENGINES, pytest_without
+from tests.support import FROZEN, ROOT
 
 CASE = "kernel[w8a8-o-cpu_w8a8-1]"
+SUBJECT = Subject("kernel", "w8a8", "o", 1, kernel="cpu_w8a8", chosen=True)
+FROZEN_RUN = FROZEN / "2-benchmarks/run.json"
 VERSIONS = {"brevitas-vllm": "0.1.0", "vllm": "0.35.0", "torch": "2.14.0", "triton": None}
 
 
-def timing(slower=1.0, load=1.0, noise=0.05, rounds=9, seed=0):
+def timing(slower=1.0, load=1.0, noise=0.05, rounds=9, seed=0, **subject):
     draw = random.Random(seed)
     own, floats = (
         [load * s * draw.uniform(1, 1 + noise) for _ in range(rounds)] for s in (slower, 3)
     )
-    return Timing(own, floats, "bf16", ours=True, target=2.5)
+    return Timing(replace(SUBJECT, **subject), own, floats, "bf16", ours=True, target=2.5)
+
+
+def lines(before, after, deselected=()):
+    return list(map(str, changes(before, after, deselected)))
 
 
 def run(hardware="zen", date="2026-01-01T00:00:00Z", **timings):
@@ -47,19 +51,87 @@ def run(hardware="zen", date="2026-01-01T00:00:00Z", **timings):
     ids=str,
 )
 def test_a_regression_is_large_and_significant(change, regressed):
-    assert bool(history.regressions(run(rounds=5), run(seed=1, **change), set())) == regressed
+    assert bool(lines(run(rounds=5), run(seed=1, **change))) == regressed
 
 
 def test_one_disturbed_round_in_the_baseline_hides_nothing():
     before = replace(timing(rounds=5), seconds=[1, 1, 1, 1, 2.2])
-    assert history.has_regressed(before, timing(slower=1.3, rounds=15))
+    assert is_slower(before, timing(slower=1.3, rounds=15))
 
 
 def test_a_missing_case_is_a_regression_unless_it_was_deselected():
     nothing = replace(run(), timings={})
-    assert history.regressions(run(), nothing, set()) == [f"{CASE} has gone missing"]
-    assert history.regressions(run(), nothing, {CASE}) == []
-    assert history.regressions(nothing, run(), set()) == []
+    assert lines(run(), nothing) == [f"REGRESSION: {CASE} has gone missing"]
+    assert lines(run(), nothing, {CASE}) == []
+    assert lines(nothing, run()) == []
+
+
+def test_a_kernel_that_has_become_wrong_has_gone():
+    after = replace(run(), timings={}, failures={CASE: Failure(SUBJECT, "wrong", 7.0)})
+    assert lines(run(), after) == [f"REGRESSION: {CASE} has gone; its verdict is now: wrong"]
+    assert lines(after, after) == lines(after, run()) == []
+
+
+@pytest.mark.parametrize(("chosen", "start"), [(True, "REGRESSION"), (False, "Note")])
+def test_anothers_slower_kernel_is_shown_and_fails_if_it_is_chosen(chosen, start):
+    before, after = (
+        replace(run(), timings={CASE: replace(timing(slower, chosen=chosen), ours=False)})
+        for slower in (1, 2)
+    )
+    (line,) = lines(before, after)
+    assert line.startswith(f"{start}: {CASE} takes 2.00 times as long")
+
+
+def test_a_kernel_that_is_no_longer_chosen_is_shown_with_its_successor():
+    timings = {
+        "another batch": timing(kernel="cpu_decode", tokens=16),
+        CASE: timing(chosen=False),
+        "its rival": timing(kind="other", kernel="Marlin"),
+    }
+    after, start = replace(run(), timings=timings), f"REGRESSION: {CASE} no longer chooses cpu_w8a8"
+    assert lines(run(), after) == [f"{start}, but Marlin"]
+    # The cases of experts and the like have no kernel in their names.
+    assert lines(run(), run(kernel="portable")) == [f"{start}, but portable"]
+    assert lines(run(chosen=False), run()) == lines(run(chosen=None), after) == []
+
+
+def test_the_table_has_a_row_for_each_kernel_of_a_format():
+    slow = replace(timing(5, kernel="slow"), error_share=0.25, bandwidth_share=0.4)
+    fast = replace(timing(kernel="fast", chosen=False), departure="float-activations")
+    failed = replace(SUBJECT, chosen=False)
+    failures = {
+        "a": Failure(replace(failed, kernel="off"), "wrong", 12.0, "its rms error"),
+        "b": Failure(replace(failed, kernel="absent"), "cannot run", None, "it needs\nsm_100"),
+    }
+    timings = {"c": slow, "d": fast, "e": timing(shape="up"), "f": timing(chosen=None)}
+    _, *rows, _ = (" ".join(x.split()) for x in tables.kernels(Run("", {}, "", timings, failures)))
+    assert rows[0].startswith("w8a8 1 fast ")
+    assert rows[0].endswith("with float-activations")
+    assert rows[1].startswith("w8a8 1 * slow 0.25 ")
+    assert rows[1].endswith("40% of bandwidth")
+    assert rows[2:] == [
+        "w8a8 1 off 12.00 WRONG its rms error",
+        "w8a8 1 absent CANNOT RUN it needs sm_100",
+    ]
+
+
+def test_the_cost_of_batch_invariance_is_given_against_the_same_layer():
+    timings = {"a": timing(3, tokens=16), CASE: timing(), "b": timing(2, kind="invariant")}
+    timings["b"] = replace(timings["b"], subject=replace(timings["b"].subject, chosen=None))
+    *_, line = tables.speeds(replace(run(), timings=timings))
+    assert line.endswith("2.00 times as long as by default")
+
+
+def test_a_record_grows_by_each_result_and_keeps_no_reason(tmp_path):
+    file, failure = tmp_path / "new/run.json", Failure(SUBJECT, "cannot run", None, "in /home/me")
+    history.add_to(file, replace(run(), timings={CASE: timing(), "kept": timing()}))
+    history.add_to(file, replace(run(), timings={}, failures={CASE: failure}))
+    assert history.load(file) == replace(
+        run(), timings={"kept": timing()}, failures={CASE: failure}
+    )
+    assert "home" not in file.read_text()
+    with pytest.raises(HistoryError, match="from other hardware or versions"):
+        history.add_to(file, run("h100"))
 
 
 def test_the_baseline_is_the_latest_run_on_the_same_hardware(tmp_path):
@@ -76,7 +148,7 @@ def test_the_baseline_is_the_latest_run_on_the_same_hardware(tmp_path):
         latest.save(tmp_path)
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"format_version": 2}', '{"format_version": 1}'])
+@pytest.mark.parametrize("text", ["", "[]", *(f'{{"format_version": {n}}}' for n in (1, 2, 3))])
 def test_a_file_that_is_no_run_is_named(tmp_path, text):
     (tmp_path / "run.json").write_text(text)
     with pytest.raises(HistoryError, match=r"run\.json as a saved run"):
@@ -95,16 +167,49 @@ def test_the_committed_history_opens_and_is_drawn(tmp_path):
         assert all(word in words for word in ("w8a8", "mxfp4", "float", "Engine, decode"))
 
 
+def test_a_run_of_format_1_loads_whole_and_compares(tmp_path):
+    saved = {file: json.loads(file.read_bytes()) for file in HISTORY.glob("*/*.json")}
+    old = {file: own for file, own in saved.items() if own["format_version"] == 1}
+    assert len(old) == 3
+    for file, own in old.items():
+        before = history.load(file)
+        kept = json.loads(before.to_json())
+        assert all(kept[key] == own[key] for key in ("hardware", "versions", "date"))
+        assert all(t.items() <= kept["timings"][case].items() for case, t in own["timings"].items())
+        assert history.load(before.save(tmp_path)) == before
+        assert before.timings[CASE].subject == SUBJECT
+        assert before.timings["kernel[w8a8-o-cpu_decode-16]"].subject.chosen is False
+        assert before.timings["decode[fp8]"].subject == Subject("decode", "fp8")
+        after = replace(before, timings=before.timings | {CASE: timing(100, chosen=False)})
+        del after.timings["decode[fp8]"]
+        found = {(change.case, change.kind) for change in changes(before, after, ())}
+        assert found == {(CASE, "slower"), (CASE, "no longer chosen"), ("decode[fp8]", "gone")}
+
+
+def test_the_frozen_run_loads_whole_and_each_of_its_kinds_is_drawn(tmp_path):
+    frozen = history.load(FROZEN_RUN)
+    assert json.loads(frozen.to_json()) == json.loads(FROZEN_RUN.read_bytes())
+    assert {each.verdict for each in frozen.failures.values()} == {"wrong", "cannot run"}
+    engine = timing(kind="decode", shape="tiny", tokens=None, settings={"requests": 16})
+    frozen.record("decode[tiny]", engine)
+    plot([run(), frozen], tmp_path / "plot.svg")
+    words = "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+    kinds = "experts", "quantizers", "Rotations", "Attention", "tiny, requests: 16"
+    assert [word for word in (*kinds, "by_32", "granite, tokens: 1") if word not in words] == []
+
+
 def test_compare_fails_on_a_missing_case(tmp_path):
     replace(run(machine.hardware()), timings={"kernel[gone]": timing()}).save(tmp_path)
-    options = "--compare", "--save", f"--history={tmp_path}", "-k", "kernel and w4a16-o and not 6]"
-    # As on a machine that has only torch.
-    absent = "brevitas", "vllm", "transformers", "pydantic", "safetensors", "matplotlib"
-    code = (
-        f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main())"
+    options = (
+        "--compare",
+        "--save",
+        f"--history={tmp_path}",
+        "-k",
+        "test_kernel and w4a16-o and not 6]",
     )
-    command = [sys.executable, "-c", code, "benchmarks", "-p", "no:cacheprovider", *options]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # As on a machine that has only torch.
+    absent = *ENGINES, "brevitas", "pydantic", "safetensors", "matplotlib"
+    done = pytest_without(absent, "benchmarks", *options)
     assert "1 passed" in done.stdout, done.stdout
     assert "REGRESSION: kernel[gone] has gone missing" in done.stdout
     assert done.returncode == 1
@@ -128,10 +233,3 @@ def test_only_a_whole_run_that_passed_is_saved(tmp_path, slower, deselected, sta
     config = SimpleNamespace(stash={conftest._SESSION: state}, option=option, args=[ROOT])
     conftest.pytest_sessionfinish(SimpleNamespace(config=config, exitstatus=status))
     assert history.runs_on("zen", tmp_path) == ([state.run] if saved else [])
-
-
-def test_tuning_keeps_the_tile_in_use_unless_another_is_clearly_faster():
-    current, other, third = list(candidates("decode", 0, Tile(16, 64, 256, 4, 4, 1)))[:3]
-    assert fastest({current: [1, 100], other: [0.99, 99]}, current) == current
-    assert fastest({current: [1, 100], other: [0.5, 110], third: [1, 80]}, current) == other
-    assert fastest({other: [5, 500]}, current) == other
