@@ -21,6 +21,7 @@ _FEATURES = {
     "reference_platform/speculation": Feature.REFERENCE_DRAFTS,
     "reference_platform/experts": Feature.REFERENCE_EXPERTS,
     "reference_platform/latent_attention": Feature.REFERENCE_MLA,
+    "reference_platform/loops": Feature.CPU_LOOPS,
     "reference_platform/lora": Feature.REFERENCE_LORA,
     "reference_platform/methods/": Feature.REFERENCE_METHODS,
     "reference_platform/": Feature.REFERENCE_PLATFORM,

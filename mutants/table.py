@@ -225,7 +225,7 @@ MUTANTS: dict[str, Mutant] = {
         MX,
         _OPS,
         *followed_by(
-            "quantized = self.kernel(x, self.scale, self.zero_point, is_padding)",
+            "quantized = self.kernel(x, scale, zero_point, is_padding)",
             "if self.scale is not None and self.zero_point is None and x.dtype != torch.float32:",
             "    from dataclasses import replace",
             "    from ...numerics.activations import to_codes",
@@ -270,9 +270,9 @@ MUTANTS: dict[str, Mutant] = {
     "routing_weights_in_float16": Mutant(
         "Experts",
         DEEPSEEK,
-        "plugin/experts.py",
-        "weights[tokens, slots, None]",
-        "weights[tokens, slots, None].half()",
+        "plugin/forward/grouped_experts.py",
+        "topk_weights, routing)",
+        "topk_weights.half(), routing)",
         at=r"the experts of block \d, .*: output",
     ),
     "export_drops_a_rounding": Mutant(

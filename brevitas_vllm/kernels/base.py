@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..numerics.invariance import wants_invariance
 from ..numerics.specs import ActivationSpec, IntFormat, Rotation, WeightSpec
 from ..numerics.tensors import PackedWeight, Quantized
+from ..utils.lean_module import LeanModule
 
 # Tiles and kernels are chosen by the number of tokens. These are the size classes' upper ends; the
 # last class also covers any larger batch.
@@ -19,7 +20,7 @@ def size_class(tokens: int) -> int:
     return sum(tokens > most for most in SIZE_CLASSES[:-1])
 
 
-class Kernel(nn.Module, ABC):
+class Kernel(LeanModule, ABC):
     """Multiplies by one weight matrix, of which it keeps one packed copy in its own layout."""
 
     name: ClassVar[str]
@@ -81,7 +82,8 @@ class GroupedKernel(Kernel):
     ) -> Tensor:
         """With a `routing`, `x` has a row for each token or for each pair.
 
-        The output then has a row for each pair. Those of other ranks' experts hold anything.
+        It takes no bias then, and the output has a row for each pair. Those of other ranks'
+        experts hold anything.
         """
 
 

@@ -196,14 +196,15 @@ class BrevitasMethod(QuantizeMethodBase):
         self, layer: Any, module: str, output_size: int, x: Tensor, *rest: Tensor | None
     ) -> Tensor:
         """Call the layer's attribute `module`, with the leading dimensions of `x` flattened."""
-        tokens = x.reshape(-1, x.shape[-1])
+        is_flat = x.ndim == 2
+        tokens = x if is_flat else x.reshape(-1, x.shape[-1])
         output: Tensor
         if torch.compiler.is_compiling():
             key = encode_layer_name(self._key)
             output = _opaque(tokens, list(rest), key, module, output_size, self._dtype)
         else:
-            output = getattr(layer, module)(tokens, *rest)
-        return output.view(*x.shape[:-1], output_size)
+            output = layer._modules[module](tokens, *rest)
+        return output if is_flat else output.view(*x.shape[:-1], output_size)
 
 
 def served_layers(model: nn.Module) -> Iterator[Any]:

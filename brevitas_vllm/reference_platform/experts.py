@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear, silu
+from torch.nn.functional import gelu, silu
 from vllm.config import get_current_vllm_config
 from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
+from ..kernels.cpu.floats import float_linear
 from ..vllm_compat.contracts.reference_platform import CHECK_MOE_CONFIG, TOPK_SIGMOID, TOPK_SOFTMAX
 from ..vllm_compat.operators import implement
 from .gaps import lacks
@@ -66,9 +67,9 @@ class ReferenceExperts(UnquantizedFusedMoEMethod):
 
     def _expert(self, layer: Any, index: int, x: Tensor) -> Tensor:
         biases = (layer.w13_bias[index], layer.w2_bias[index]) if self.moe.has_bias else (None,) * 2
-        hidden = linear(x, layer.w13_weight[index], biases[0])
+        hidden = float_linear(x, layer.w13_weight[index], biases[0])
         activated = ACTIVATIONS[layer.activation.value](layer, hidden)
-        return linear(activated, layer.w2_weight[index], biases[1])
+        return float_linear(activated, layer.w2_weight[index], biases[1])
 
     def apply(  # type: ignore[override]
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any

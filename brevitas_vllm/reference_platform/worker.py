@@ -13,16 +13,18 @@ from ..numerics.invariance import wants_invariance
 from ..utils.patching import set_attributes
 from ..vllm_compat import Feature, needs, obstacle, require
 from ..vllm_compat.contracts.reference_platform import DISCARDABLE, DUMMY_RUN, INVARIANT_OPERATORS
-from . import DEFAULT_CACHE_BYTES, float_layers, recurrent, runner_ops
+from . import DEFAULT_CACHE_BYTES, recurrent, runner_ops
 from .gaps import lacks, naming_missing_kernels
 from .invariance import BatchInvariantMode
 from .platform import has_other_method
 
-# If vLLM has broken one of these modules, only the models that need it are refused.
+# If vLLM has broken one of these modules, only the models that need it are refused. No model
+# needs the loops.
 _PARTS = {
     Feature.REFERENCE_EXPERTS: "experts",
     Feature.REFERENCE_MLA: "latent_attention",
     Feature.REFERENCE_RECURRENT: "recurrent",
+    Feature.CPU_LOOPS: "loops",
 }
 
 
@@ -34,7 +36,6 @@ class ReferenceWorker(CPUWorker):
         # vLLM's CPU worker would need a NUMA node for each replica under data parallelism.
         set_attributes(vllm_config.parallel_config, assigned_physical_gpu_ids=None)
         runner_ops.install()
-        float_layers.install()
         for feature, module in _PARTS.items():
             if not obstacle(feature):
                 import_module(f".{module}", __package__).install()
@@ -45,6 +46,8 @@ class ReferenceWorker(CPUWorker):
             linear.install()
             experts.install()
         super().__init__(vllm_config, *args, **kwargs)
+        if not obstacle(Feature.CPU_LOOPS):
+            import_module(".loops", __package__).put_norms_first()
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM wraps some small functions in torch.compile whatever the mode, so turn that off.
             torch.compiler.set_stance("force_eager")

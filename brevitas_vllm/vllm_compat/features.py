@@ -37,6 +37,7 @@ class Feature(StrEnum):
     FP8_CACHE = "the FP8 KV cache of quantized attention"
     VLLM_KERNELS = "using vLLM's own kernels"
     QUICK_STARTS = "quick starts of engines on a CPU"
+    CPU_LOOPS = "faster norms and float layers on the reference platform"
     BATCH_ORDER = "recording a batch that a GPU's model runner has sorted"
     REPLAYING_OPS = "replaying a norm or a rotary embedding"
     SAVING_CHECK = "the refusal to save packed weights"

@@ -1,15 +1,17 @@
-"""Loops for what is not quantized, in bfloat16: linear layers, and attention while decoding.
+"""Loops for what is not quantized, in bfloat16: linear layers, norms, and decoding's attention.
 
 The reference platform uses them where torch's own operators would take most of a step.
 """
 
 import struct
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ...numerics.invariance import wants_invariance
 from .panels import LARGEST_HEAD, ROW_STEP, address, loops
 from .threads import run, threads_for
 
@@ -17,10 +19,19 @@ from .threads import run, threads_for
 # instructions for that, and otherwise in float32.
 _MOST_TOKENS_BESIDE_BFLOAT16, _MOST_TOKENS = 4, 32
 _TILE_WEIGHTS = 1 << 20
+# torch's operators have too much overhead for a norm only up to this size. Above it, they use all
+# threads, and the suite checks vLLM's own norm.
+_MOST_NORM_VALUES = 1 << 15
 
 
 def _is_bfloat16(*tensors: Tensor) -> bool:
     return all(x.dtype is torch.bfloat16 and x.is_cpu for x in tensors)
+
+
+@cache
+def _bits(number: float) -> int:
+    """A loop's record holds only integers."""
+    return int.from_bytes(struct.pack("<d", number), "little", signed=True)
 
 
 def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -44,6 +55,9 @@ def _by_loop(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def float_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch's `linear`, with sums in float32. It reads the weight where it lies."""
+    # The compiler cannot follow a loop's addresses, and the choice below depends on the batch.
+    if torch.compiler.is_compiling() or wants_invariance():
+        return linear(x, weight, bias)
     columns = x.shape[-1]
     fits = weight.shape[1:] == (columns,) and weight.is_contiguous() and x.numel()
     if not (fits and _is_bfloat16(x, weight, weight if bias is None else bias)):
@@ -51,10 +65,38 @@ def float_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     tokens, is_native = x.reshape(-1, columns), loops().HAS_BFLOAT16_DOT
     most = _MOST_TOKENS_BESIDE_BFLOAT16 if is_native else _MOST_TOKENS
     if len(tokens) <= most and columns % ROW_STEP == 0:
-        multiply = _by_loop
+        out = _by_loop(tokens, weight, bias)
     else:
-        multiply = linear if is_native else _by_tiles
-    return multiply(tokens, weight, bias).view(*x.shape[:-1], -1)
+        out = linear(tokens, weight, bias) if is_native else _by_tiles(tokens, weight, bias)
+    return out.view(*x.shape[:-1], -1)
+
+
+def can_normalize(x: Tensor, weight: Tensor | None) -> bool:
+    columns = x.shape[-1]
+    if weight is None or weight.shape != (columns,) or columns % ROW_STEP:
+        return False
+    return 0 < x.numel() <= _MOST_NORM_VALUES and _is_bfloat16(x, weight)
+
+
+def rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x` plus a residual of the same shape and dtype, and that sum."""
+    x, weight, columns = x.contiguous(), weight.contiguous(), x.shape[-1]
+    out, total = torch.empty_like(x), x
+    if residual is not None:
+        residual, total = residual.contiguous(), torch.empty_like(x)
+    inputs = x.data_ptr(), address(residual), weight.data_ptr()
+    fields = (
+        x.numel() // columns,
+        columns,
+        _bits(epsilon),
+        *inputs,
+        out.data_ptr(),
+        total.data_ptr(),
+    )
+    run(loops().rms_norm_loop(), fields)
+    return out, total
 
 
 class DecodeBatch(NamedTuple):
@@ -110,15 +152,18 @@ def decode_attention(
     (requests, width), (_, heads, size) = batch.block_table.shape, query.shape
     blocks, kv_heads, block_size, _ = cache.shape
     query = _by_token(query, (requests, heads, size))
-    if heads % kv_heads or out.shape != query.shape or not (out.is_contiguous() and _is_bfloat16(out)):
+    if (
+        heads % kv_heads
+        or out.shape != query.shape
+        or not (out.is_contiguous() and _is_bfloat16(out))
+    ):
         raise ValueError(f"Attention of {heads} heads on {kv_heads} cannot fill {out.shape}")
     written = 0, 0, 0, 0
     if new:
         key, value = (_by_token(x, (requests, kv_heads, size)) for x in new)
         written = key.data_ptr(), key.stride(0), value.data_ptr(), value.stride(0)
     fields = (
-        *(requests, heads, kv_heads, size, window or 0),
-        *struct.unpack("q", struct.pack("d", scale)),
+        *(requests, heads, kv_heads, size, window or 0, _bits(scale)),
         *(query.data_ptr(), query.stride(0), *written, out.data_ptr()),
         *(cache.data_ptr(), blocks, block_size, *cache.stride()[:3]),
         *(batch.slots.data_ptr(), batch.lengths.data_ptr(), batch.block_table.data_ptr(), width),

@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.util import find_spec
+from threading import local
 
 import torch
 from torch import Tensor
@@ -10,15 +11,16 @@ from torch.nn.functional import linear, pad
 from ...numerics.packing import code_table
 from ...numerics.specs import ActivationSpec, Element, IntFormat
 from ...numerics.tensors import PackedWeight, Quantized
-from ..base import Kernel, decodes_in_float32, values_of
+from ..base import GroupedKernel, Routing, decodes_in_float32, values_of
 from ..byte_codes import offset_of
-from . import panels
-from .panels import DTYPES, FEW_TOKENS, address, loops, step, to_panels
+from .experts import multiply_experts
+from .panels import DTYPES, FEW_TOKENS, address, loops, span_room, step, to_panels
 from .threads import run, threads_for
 
 # From this many tokens on, it pays to decode a tile of weights once, for torch's float32 matmul.
 _MANY_TOKENS = 64
 _TILE_WEIGHTS = 1 << 21
+_SMALL_SCRATCH_BYTES = 1 << 17
 # An int32 holds the sum of this many products, since 255 * 128 * 2**16 < 2**31.
 _LONGEST_INTEGER_SUM = 1 << 16
 
@@ -39,7 +41,7 @@ def _fits(weight: PackedWeight) -> bool:
     )
 
 
-class _Panels(Kernel):
+class _Panels(GroupedKernel):
     """Stores the weight as panels (see panels.py), and runs a compiled loop over them."""
 
     def _lay_out(self, weight: PackedWeight, packed: Tensor, word: torch.dtype, *own: int) -> None:
@@ -102,10 +104,8 @@ class _Panels(Kernel):
         dtype = torch.float32 if self._dtype is torch.float16 else self._dtype
         x = _as(x, dtype)
         bias = bias if bias is None else _as(bias.expand(self._rows), dtype)
-        spans = -(-self._columns // (panels.SPAN_WORDS * panels.COLUMNS_PER_WORD[dot]))
-        room = (tokens + 1) * (spans * panels.SPAN_BYTES + 8 * panels.TERMS)
-        room += panels.AMX_ROWS * panels.SPAN_BYTES
-        copy, out = x.new_empty(room // dtype.itemsize), x.new_empty((tokens, self._rows))
+        room = span_room(dot, tokens, self._columns)
+        copy, out = _scratch(room), x.new_empty(tokens, self._rows)
         inputs = tokens, dtype is torch.float32, x.data_ptr(), copy.data_ptr(), address(bias)
         parameters = 0, 0, 0, 0
         if scale is not None:
@@ -117,6 +117,22 @@ class _Panels(Kernel):
         if tokens:
             run(loops().matmul_loop(dot), fields, self._threads(tokens))
         return out if dtype is self._dtype else out.to(self._dtype)
+
+
+class _SmallScratch(local):
+    """Each thread keeps this for a few tokens, since allocating would be a tenth of their call."""
+
+    def __init__(self) -> None:
+        self.tensor = torch.empty(_SMALL_SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
+
+
+_small_scratch = _SmallScratch()
+
+
+def _scratch(size: int) -> Tensor:
+    if size <= _SMALL_SCRATCH_BYTES:
+        return _small_scratch.tensor
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -191,9 +207,14 @@ class CpuDecode(_Panels):
             out[:, top : top + rows] = linear(x, tile[:, :rows].T, own)
         return out
 
-    def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor | Quantized, bias: Tensor | None, routing: Routing | None = None
+    ) -> Tensor:
         values = values_of(x)
         tokens = self._count_tokens(values)
+        if routing:
+            fields, dots = self._weight_fields(), (self._dot_for_few, self._dot)
+            return multiply_experts(fields, dots, routing, values, is_padded=self.batch_invariant)
         if self.batch_invariant:
             # The loops sum in another order for a few tokens, and for the last of an odd number.
             padded = pad(values, (0, 0, 0, max(tokens % 2, FEW_TOKENS + 2 - tokens)))
@@ -231,7 +252,9 @@ class CpuW8A8(_Panels):
             and _fits(weight)
         )
 
-    def forward(self, x: Tensor | Quantized, bias: Tensor | None) -> Tensor:
+    def forward(
+        self, x: Tensor | Quantized, bias: Tensor | None, routing: Routing | None = None
+    ) -> Tensor:
         assert isinstance(x, Quantized)
         tokens, scale, zero_point = self._count_tokens(x.codes), x.scale, x.zero_point
         if scale.numel() not in (1, tokens):
@@ -239,4 +262,7 @@ class CpuW8A8(_Panels):
         if zero_point is not None:
             # Brevitas subtracts a float32 zero-point from 16-bit codes, and torch rounds it first.
             zero_point = zero_point.to(self._dtype).expand_as(scale)
+        if routing:
+            fields, dots = self._weight_fields(), (self._dot, self._dot)
+            return multiply_experts(fields, dots, routing, x.codes, scale, zero_point)
         return self._multiply(self._dot, tokens, x.codes, bias, scale, zero_point)

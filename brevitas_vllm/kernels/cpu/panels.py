@@ -37,6 +37,12 @@ def step(bits: int) -> int:
     return max(8, 32 // math.gcd(bits, 32))
 
 
+def span_room(dot: str, tokens: int, columns: int) -> int:
+    """The bytes that a matmul loop needs at `MatmulArgs.spans`."""
+    spans = -(-columns // (SPAN_WORDS * COLUMNS_PER_WORD[dot]))
+    return (tokens + 1) * (spans * SPAN_BYTES + 8 * TERMS) + AMX_ROWS * SPAN_BYTES
+
+
 @cache
 def loops() -> ModuleType:
     # Imported lazily, because the portable kernel must run where numba is missing.
@@ -125,6 +131,19 @@ class FloatLinearArgs(NamedTuple):
     weight: int
     bias: int
     out: int
+
+
+class NormArgs(NamedTuple):
+    """Sizes, and addresses of contiguous bfloat16 tensors."""
+
+    rows: int
+    columns: int
+    eps: int  # The bits of a float64.
+    x: int
+    residual: int
+    weight: int
+    out: int
+    sum: int  # Of `x` and the residual, if there is one.
 
 
 class AttentionArgs(NamedTuple):

@@ -1,7 +1,7 @@
 """What a rank does to a layer's input before the matmul: gather it, transform it, quantize it."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...kernels.choice import choose_quantizer, choose_rotation
 from ...numerics.activations import Gather
@@ -9,11 +9,12 @@ from ...numerics.sharding import Shard
 from ...numerics.specs import Rotation, Scheme, Transform, widths
 from ...numerics.tensors import Quantized
 from ...numerics.transforms import needs_whole_row
+from ...utils.lean_module import LeanModule
 from .logical_layer import LogicalLayer
 from .padding import padding_mask
 
 
-class ActivationOp(nn.Module):
+class ActivationOp(LeanModule):
     def __init__(self, spec: object, **tensors: Tensor | None) -> None:
         super().__init__()
         self._identity = type(self), spec
@@ -79,7 +80,8 @@ class QuantizeOp(ActivationOp):
 
     def forward(self, x: Tensor) -> Quantized:
         is_padding = padding_mask(len(x), self._name) if self.kernel.spec.depends_on_batch else None
-        quantized = self.kernel(x, self.scale, self.zero_point, is_padding)
+        scale, zero_point = self._buffers["scale"], self._buffers["zero_point"]
+        quantized = self.kernel(x, scale, zero_point, is_padding)
         return quantized.take(self._result_shard) if self._result_shard else quantized
 
 

@@ -13,6 +13,7 @@ from ...numerics.invariance import served_linear
 from ...numerics.linear import packed_weight
 from ...numerics.sharding import Shard
 from ...numerics.tensors import Quantized
+from ...utils.lean_module import LeanModule
 from ..kernels import times_folder
 from .activation_ops import ActivationOp, QuantizeOp, input_ops, local_features
 from .logical_layer import LogicalLayer
@@ -33,11 +34,11 @@ class FloatWeight(nn.Module):
         return served_linear(values_of(x), self.values, bias)
 
 
-class KernelGroup(nn.Module):
+class KernelGroup(LeanModule):
     """Adjacent logical layers that are alike enough for one kernel call to serve them all."""
 
     added_bias: Tensor | None
-    low_rank_down: Tensor | None
+    low_rank_down: Tensor
     low_rank_up: Tensor
 
     def __init__(
@@ -48,7 +49,8 @@ class KernelGroup(nn.Module):
         self.scheme, self.shard = first.layer.scheme, shard.resized(first.layer.padded_in_features)
         self.output_slices = [logical.output_slice for logical in layers]
         self.outputs = slice(first.output_slice.outputs.start, layers[-1].output_slice.outputs.stop)
-        self.ops = nn.ModuleList(ops)
+        # A plain list is quicker to loop over, and the ModuleList makes them submodules.
+        self.ops, self._registered = list(ops), nn.ModuleList(ops)
         tensors = {key: torch.cat([x.tensors[key] for x in layers]) for key in first.tensors}
         tensors |= first.sharded_extras(self.shard, tensors)
         if spec := self.scheme.weight:
@@ -80,9 +82,10 @@ class KernelGroup(nn.Module):
             x = operand if isinstance(operand, Tensor) else x
         # From here on, `x` is the input after all transforms but before the quantizer.
         x = local_features(x, self.shard)
-        bias = self.added_bias if bias is None else bias[self.outputs]
-        output: Tensor = self.kernel(operand if isinstance(operand, Quantized) else x, bias)
-        if self.low_rank_down is not None:
+        bias = self._buffers["added_bias"] if bias is None else bias[self.outputs]
+        kernel: Any = self._modules["kernel"]
+        output: Tensor = kernel(operand if isinstance(operand, Quantized) else x, bias)
+        if self.scheme.low_rank:
             output = output + served_linear(served_linear(x, self.low_rank_down), self.low_rank_up)
         return output
 
@@ -94,7 +97,7 @@ def _can_share_a_kernel(a: LogicalLayer, b: LogicalLayer) -> bool:
     return (a.layer.scheme, a.layer.bias) == (b.layer.scheme, b.layer.bias) and not unstackable
 
 
-class FusedLinear(nn.Module):
+class FusedLinear(LeanModule):
     def __init__(self, layers: Sequence[LogicalLayer], shard: Shard, gather: Gather) -> None:
         super().__init__()
         self.shard = shard
@@ -111,12 +114,12 @@ class FusedLinear(nn.Module):
                 groups[-1][0].append(logical)
             else:
                 groups.append(([logical], ops))
-        # A plain list is quicker to loop over, and the ModuleList makes them submodules.
         self.groups = [KernelGroup(group, ops, shard) for group, ops in groups]
         self._registered = nn.ModuleList(self.groups)
 
     def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         """From [tokens, this rank's input features] to [tokens, this rank's outputs]."""
         results: dict[nn.Module, Any] = {}
-        outputs: list[Tensor] = [group(x, results, bias) for group in self.groups]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        if len(self.groups) == 1:
+            return self.groups[0](x, results, bias)  # type: ignore[no-any-return]
+        return torch.cat([group(x, results, bias) for group in self.groups], dim=1)

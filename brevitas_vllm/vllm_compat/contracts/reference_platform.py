@@ -47,11 +47,6 @@ INVARIANT_OPERATORS = _platform.replacement(
     "",
     why="It would replace torch's own operators with Triton kernels, which need a GPU.",
 )
-FLOAT_MATMUL = _platform.replacement(
-    f"{LAYERS}.utils:default_unquantized_gemm",
-    "layer x weight bias",
-    why="torch's own matmul in bfloat16 reads a head at half the speed of the memory, or less.",
-)
 DISCARDABLE = _platform.call(
     f"{_WORKER}._discardable_parameters",
     "self model",
@@ -102,6 +97,22 @@ _platform.attributes("vllm.config:KernelConfig", "enable_jit_warmup")
 _platform.attributes(
     "vllm.config:CompilationConfig", "mode cudagraph_capture_sizes ir_enable_torch_wrap"
 )
+
+_loops = Table(Feature.CPU_LOOPS)
+FLOAT_MATMUL = _loops.replacement(
+    f"{LAYERS}.utils:default_unquantized_gemm",
+    "layer x weight bias",
+    why="torch's own matmul in bfloat16 is slow for a few tokens, or on AVX2 for any number.",
+)
+_loops.call("vllm.ir.op:IrOp.register_impl", "self provider supports_args=")
+_loops.call("vllm.ir.op:IrOp.set_default", "self priority")
+_loops.call("vllm.ir.op:IrOp.get_priority", "self")
+for _name, _inputs in ("rms_norm", "x"), ("fused_add_rms_norm", "x x_residual"):
+    _loops.replacement(
+        f"vllm.ir.ops:{_name}._fake_fn",
+        f"{_inputs} weight epsilon variance_size",
+        why="vLLM refuses a provider whose signature differs, and only this has the op's own.",
+    )
 
 _experts = Table(Feature.REFERENCE_EXPERTS)
 _ROUTING = "topk_weights topk_ids token_expert_indices gating_output renormalize"

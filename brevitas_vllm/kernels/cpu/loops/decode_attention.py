@@ -68,18 +68,20 @@ def _attend(job: AttentionArgs, request: int, kv_head: int, first: int, heads: i
         pointer(queries, np.float32)[i], pointer(totals, np.float32)[i] = query * scale, 0
     for head in range(heads):
         pointer(terms, np.float32)[2 * head], pointer(terms, np.float32)[2 * head + 1] = -np.inf, 0
-    length = np.int64(pointer(job.lengths, np.int32)[request])
+    length = int(pointer(job.lengths, np.int32)[request])
     table, pitch = job.table + 4 * request * job.table_width, 2 * job.slot_stride
     start = max(length - job.window, 0) if job.window else 0
     while start < length:
         index, offset = start // job.block_size, start % job.block_size
-        block = np.int64(pointer(table, np.int32)[index]) if index < job.table_width else -1
+        block = int(pointer(table, np.int32)[index]) if index < job.table_width else -1
         if not 0 <= block < job.blocks:
             break
         keys = min(_KEYS, job.block_size - offset, length - start)
         entries = _entry(job, block, kv_head, offset)
         for key in range(keys):
-            store_dots((scores + 4 * key, 4 * _KEYS, entries + key * pitch, queries, heads, job.size))
+            store_dots(
+                (scores + 4 * key, 4 * _KEYS, entries + key * pitch, queries, heads, job.size)
+            )
         for head in range(heads):
             weights, own = scores + 4 * head * _KEYS, totals + 4 * head * job.size
             _to_weights(weights, keys, terms + 8 * head, own, job.size)

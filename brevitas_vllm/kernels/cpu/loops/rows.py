@@ -46,7 +46,7 @@ def store_dots(typing: Any, fields: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, arguments: Any) -> None:
         out, pitch, row, x, vectors, columns = cgutils.unpack_tuple(b, arguments[0])
         for count in v.cases(b, vectors, range(1, BLOCK + 1)):
-            # One or two vectors alternate between two sums each, to hide the latency of an addition.
+            # One or two vectors alternate between two sums each, to hide an addition's latency.
             chains = range(1 + (count <= 2))
             slots = [
                 [cgutils.alloca_once_value(b, _FLOATS(None)) for _ in chains] for _ in range(count)
