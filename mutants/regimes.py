@@ -135,11 +135,11 @@ REGIME_MUTANTS: dict[str, Mutant] = {
     "expert_takes_256_tokens": _in(
         "crowded",
         MIXTRAL,
-        "plugin/experts.py",
+        "plugin/forward/grouped_experts.py",
         *followed_by(
-            "output = self._output(own, tokens, expert).float()",
-            "tokens, weights, output = tokens[:256], weights[:256], output[:256]",
-            indent=16,
+            "output = _multiply(self.matmuls[-1:], hidden, routing, static)",
+            "place = (routing.expert_of_pair[:, None] == routing.expert_of_pair).tril().sum(1)",
+            "topk_weights = topk_weights * (place <= 256).view_as(topk_weights)",
         ),
         "the experts of block 0, .*: output",
     ),

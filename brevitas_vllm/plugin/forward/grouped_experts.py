@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ...kernels.base import Routing
 from ...kernels.choice import is_sound
-from ...kernels.gpu.experts import combine, expert_map, route, silu_and_mul
+from ...kernels.experts import steps_for
+from ...kernels.gpu.experts import expert_map
 from ...kernels.probe import experts_fault
 from ...numerics.activations import Gather
 from ...numerics.expert_activations import ExpertActivation
@@ -47,8 +48,9 @@ class GroupedExperts(nn.Module):
         super().__init__()
         # A plain list is quicker to loop over, and the ModuleList makes them submodules.
         self.matmuls, self._registered = list(matmuls), nn.ModuleList(matmuls)
+        self._steps = steps_for(local_ids.device)
         # Only the usual activation has a program. The others take a launch for each of their steps.
-        self.activation = silu_and_mul if activation == _SWIGLU else activation
+        self.activation = self._steps.silu_and_mul if activation == _SWIGLU else activation
         self.weights_inputs = weights_inputs
         self.adapters = nn.ModuleDict()  # With LoRA on, it gets `gate_up` and `down`.
         self.register_buffer("local_ids", local_ids, persistent=False)
@@ -66,8 +68,8 @@ class GroupedExperts(nn.Module):
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         if not len(x):
             return torch.empty_like(x)
-        experts = len(self.matmuls[0].output_slices)
-        routing, values = route(topk_ids, self.local_ids, experts, self.static_values)
+        steps, experts = self._steps, len(self.matmuls[0].output_slices)
+        routing, values = steps.route(topk_ids, self.local_ids, experts, self.static_values)
         if self.weights_inputs:
             x = (x[:, None] * topk_weights[..., None].to(x.dtype)).flatten(0, 1)
             topk_weights = torch.ones_like(topk_weights)
@@ -75,7 +77,7 @@ class GroupedExperts(nn.Module):
         hidden = _multiply(self.matmuls[:-1], x, routing, static)
         hidden = self.activation(self._adapted("gate_up", x, hidden, *rows))
         output = _multiply(self.matmuls[-1:], hidden, routing, static)
-        return combine(self._adapted("down", hidden, output, *rows), topk_weights, routing)
+        return steps.combine(self._adapted("down", hidden, output, *rows), topk_weights, routing)
 
 
 def group_experts(
@@ -101,7 +103,8 @@ def group_experts(
     local_ids = expert_map(list(experts), num_experts, sample.device)
     table = torch.stack(static) if static else None
     case = len(experts), len(static), widths, sample.dtype, sample.device
-    probe = partial(experts_fault, local_ids, len(experts), table, widths, sample.dtype)
-    if not is_sound("triton_experts", case, f"{len(experts)} experts", probe):
+    steps = steps_for(sample.device)
+    probe = partial(experts_fault, steps, local_ids, len(experts), table, widths, sample.dtype)
+    if not is_sound(steps.name, case, f"{len(experts)} experts", probe):
         return None
     return GroupedExperts(matmuls, local_ids, table, activation, weights_inputs)

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from brevitas_vllm.kernels import probe
 from brevitas_vllm.kernels.base import Grouping, values_of
+from brevitas_vllm.kernels.experts import TRITON_STEPS
 from brevitas_vllm.kernels.gpu import tiles
 from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.gpu.experts import expert_map, route
@@ -167,9 +168,10 @@ def test_each_expert_takes_its_own_pairs(name, counts, top_k):
 
 
 @pytest.mark.parametrize(("own", "experts"), [(range(4), 4), (range(112, 128), 128)])
-def test_the_probe_of_experts_reaches_those_of_any_rank(monkeypatch, own, experts):
-    monkeypatch.setattr(probe, "combine", lambda x, *_: 0 * x[::2])
-    fault = experts_fault(expert_map(own, experts, DEVICE), len(own), None, (8, 8), torch.bfloat16)
+def test_the_probe_of_experts_reaches_those_of_any_rank(own, experts):
+    steps = replace(TRITON_STEPS, combine=lambda x, *_: 0 * x[::2])
+    local_ids = expert_map(own, experts, DEVICE)
+    fault = experts_fault(steps, local_ids, len(own), None, (8, 8), torch.bfloat16)
     assert "weighted sum" in fault
 
 
@@ -187,7 +189,7 @@ def test_the_probe_of_a_quantizer_reads_what_a_matmul_does(field, dtype):
 @sixteen_bits
 def test_the_programs_around_the_experts_pass_their_probe(dtype):
     local_ids, table = expert_map([1, 2, 5], 8, DEVICE), torch.rand(2, 4).to(dtype)
-    assert experts_fault(local_ids, 3, table, (1100, 40), dtype) is None
+    assert experts_fault(TRITON_STEPS, local_ids, 3, table, (1100, 40), dtype) is None
 
 
 @pytest.mark.parametrize(
