@@ -26,6 +26,7 @@ from .attention import (
     sample_batch,
 )
 from .base import GroupedKernel, Grouping, Kernel, KernelFamily, RotationKernel
+from .budget import fault_within_budget
 from .cpu.matmul import CpuDecode, CpuW8A8
 from .cpu.quantizer import CpuQuantizer
 from .gpu.attention import TritonAttention
@@ -33,11 +34,12 @@ from .gpu.decode import TritonDecode
 from .gpu.hadamard import TritonHadamard
 from .gpu.quantizer import TritonQuantizer
 from .gpu.scaled import TritonScaled
+from .gpu.storage_sizes import fault_with_either
 from .portable import Portable, PortableRotation
 from .probe import TOKENS_FOR_VLLM, matmul_fault, quantizer_fault, rotation_fault
 from .quantizers import PortableQuantizer, QuantizerKernel
 from .synthetic import traits
-from .timing import BySizeClass, describe, fastest, times_of
+from .timing import BySizeClass, describe, fastest, key_of, times_of
 
 VARIABLE = "BREVITAS_VLLM_KERNELS"
 ENTRY_POINTS = "brevitas_vllm.kernels"
@@ -96,7 +98,7 @@ def _refuse_if_forced(name: str, what: str, fault: str | None) -> None:
 
 def is_sound(name: str, case: Hashable, what: str, probe: Callable[[], str | None]) -> bool:
     """Whether the kernel passes its probe. Raises if the user forced a kernel that fails."""
-    if fault := _fault(name, case, what, probe, logging.WARNING):
+    if fault := _fault(name, case, what, partial(fault_with_either, probe), logging.WARNING):
         _refuse_if_forced(name, what, fault)
     return not fault
 
@@ -113,6 +115,7 @@ class _Matmul:
     weight: PackedWeight
     input_spec: ActivationSpec | None
     grouping: Grouping | None
+    times_folder: Path | None
 
     def __str__(self) -> str:
         shape = f"{len(self.weight.packed)} x {self.weight.shard.size}"
@@ -125,6 +128,14 @@ class _Matmul:
         form = weight.spec, weight.shard, len(weight.packed), weight.scale.dtype
         use = self.input_spec, self.grouping, wants_invariance()
         return form, weight.packed.device, traits(weight), use
+
+    def _variant_fault(self, variant: type[Kernel]) -> str | None:
+        arguments = self.weight, self.input_spec, self.grouping
+        probe = partial(matmul_fault, variant, *arguments, TOKENS_FOR_VLLM)
+        if variant.name in forced_names():
+            return probe()
+        key = key_of([variant], *arguments)
+        return fault_within_budget(variant.__name__, key, self.times_folder, probe)
 
     def passing(self, kind: type[Kernel]) -> list[type[Kernel]]:
         """The kernel, or those of a family, that can serve this and that pass the probe."""
@@ -140,7 +151,7 @@ class _Matmul:
                 f"{kind.name} ({variant.__name__})",
                 self.case,
                 what,
-                partial(matmul_fault, variant, *arguments, TOKENS_FOR_VLLM),
+                partial(self._variant_fault, variant),
                 logging.INFO,
             )
             for variant in kind.variants(*arguments)
@@ -168,11 +179,12 @@ class _Matmul:
                 break
         return found
 
-    def kernel(self, times_folder: Path | None) -> Kernel | BySizeClass | None:
+    def kernel(self) -> Kernel | BySizeClass | None:
         kinds = tuple(self.candidates())[: 1 if wants_invariance() else None]
         if len(kinds) > 1:
             if (key := (kinds, self.case)) not in _fastest:
-                times = times_of(kinds, self.weight, self.input_spec, self.grouping, times_folder)
+                arguments = self.weight, self.input_spec, self.grouping
+                times = times_of(kinds, *arguments, self.times_folder)
                 _fastest[key] = fastest(times)
                 _logger.info("For %s: %s", self, describe(times, _fastest[key]))
             kinds = _fastest[key]
@@ -184,7 +196,7 @@ class _Matmul:
 def choose_kernel(
     weight: PackedWeight, input_spec: ActivationSpec | None, times_folder: Path | None = None
 ) -> Kernel | BySizeClass:
-    return _Matmul(weight, input_spec, None).kernel(times_folder) or Portable(weight, input_spec)
+    return _Matmul(weight, input_spec, None, times_folder).kernel() or Portable(weight, input_spec)
 
 
 def choose_grouped_kernel(
@@ -194,7 +206,7 @@ def choose_grouped_kernel(
     times_folder: Path | None = None,
 ) -> Kernel | BySizeClass | None:
     """A kernel that runs all experts in one call, or None if they should run one at a time."""
-    return _Matmul(weight, input_spec, grouping).kernel(times_folder)
+    return _Matmul(weight, input_spec, grouping, times_folder).kernel()
 
 
 def choose_quantizer(

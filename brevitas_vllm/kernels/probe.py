@@ -15,7 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..numerics.bounds import bound_from, compare_relative, output_bound, transform_bound
+from ..numerics.bounds import (
+    bound_from,
+    cancellation_bound,
+    closest,
+    compare_relative,
+    output_bound,
+    transform_bound,
+)
 from ..numerics.invariance import wants_invariance
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec, Rotation, Scheme
@@ -23,7 +30,7 @@ from ..numerics.tensors import PackedWeight, Quantized, count_differences, misma
 from . import synthetic
 from .base import SIZE_CLASSES, Grouping, Kernel, RotationKernel, values_of
 from .byte_codes import ByteCodes, byte_codes
-from .gpu.experts import combine, route, silu_and_mul
+from .experts import ExpertSteps
 from .portable import PortableRotation
 from .quantizers import PortableQuantizer, QuantizerKernel
 
@@ -36,6 +43,8 @@ _TALLEST = 1 << 14
 _COMPARED = 70
 # For batch invariance, these tokens run in smaller batches, and then at the end of a large one.
 _INVARIANT_TOKENS, _LARGE_BATCH = 70, 300
+# A float32 sum holds a 16-bit weight exactly beside this many times another. A 16-bit sum does not.
+_OUTLIER = 256
 
 
 def _spread(first: int, last: int, count: int) -> Tensor:
@@ -47,6 +56,14 @@ def _height(like: PackedWeight, experts: int, whole: bool) -> int:
     """Ours are compiled only for what divides the height, so a lower weight stands for it."""
     height = len(like.packed) // experts
     return height if whole else min(height, -(-_TALLEST // experts // 256) * 256 + height % 256)
+
+
+def _outlier(spec: ActivationSpec | None) -> int:
+    """The largest power of two up to `_OUTLIER` that is a code with either sign, or else 0."""
+    if spec is None:
+        return _OUTLIER
+    largest = int(min(_OUTLIER, spec.element.max_value, -spec.element.min_value))
+    return 1 << largest.bit_length() >> 1
 
 
 def _counts(tokens: Sequence[int], grouping: Grouping | None) -> Sequence[int]:
@@ -97,6 +114,9 @@ class _MatmulProbe:
         pairs, height = tokens * self._top_k, self._rows_of_expert.shape[1]
         # The first expert and the last share the pairs, and any others get none.
         expert_of_pair = (torch.arange(pairs, device="cpu") % 3 == 0) * (self._experts - 1)
+        # On a CPU, an expert with one or two pairs takes a path of its own.
+        if tokens <= 3:
+            expert_of_pair[3 * min(tokens, 2) :] = 0
         if self._grouping:
             routing = synthetic.routing_of(expert_of_pair, self._experts, self._samples.device)
             actual = self._tested(x, None, routing)
@@ -141,6 +161,26 @@ class _MatmulProbe:
                 )
         return None
 
+    def outlier_fault(self, like: Tensor | Quantized, tokens: int, size: int) -> str | None:
+        """Every bound assumes sums in float32, and ordinary inputs cannot show that they are not.
+
+        Here two outliers cancel, so the output has the bound of the one small input between them.
+        A kernel that rounds a partial sum to 16 bits loses that input.
+        """
+        columns, weight = _spread(1, self._block.shard.size - 2, tokens), self._weights[0]
+        x = synthetic.between_outliers(columns, like, size)
+        for actual, own, rows in self._outputs(x, tokens, None):
+            if not (tied := rows < synthetic.TIED_ROWS).any():
+                continue
+            hot = synthetic.one_hot(columns[own], weight.new_empty(len(own), weight.shape[1]))
+            scheme = Scheme(self._block.spec, self._spec)
+            allowed = output_bound(values_of(hot), weight, None, scheme).worst_case
+            allowed += cancellation_bound(size * weight[:, 0])
+            error = (actual[:, tied].double() - weight[:, columns[own]].T[:, rows[tied]]).abs()
+            if not (distance := closest(error, allowed[:, rows[tied]])).ok:
+                return f"inputs with outliers show that it sums in 16 bits: its error is {distance}"
+        return None
+
 
 def batch_dependence(
     kind: type[Kernel], weight: PackedWeight, spec: ActivationSpec | None, grouping: Grouping | None
@@ -178,18 +218,23 @@ def matmul_fault(
     counts: Sequence[int] = TOKENS,
 ) -> str | None:
     """What the kernel gets wrong on a weight of this format, shape and device, if anything."""
-    # vLLM also chooses a template by the height.
-    whole = counts == TOKENS_FOR_VLLM and not grouping
-    height = _height(like, grouping.experts if grouping else 1, whole)
+    # vLLM chooses a template by the height too, and on ROCm Triton a binary by the weight's size.
+    is_vllms = counts == TOKENS_FOR_VLLM
+    height = _height(like, grouping.experts if grouping else 1, whole=is_vllms)
     probe = _MatmulProbe(kernel, like, input_spec, grouping, height)
     bias = torch.linspace(-1, 1, synthetic.ROWS, device="cpu").to(like.scale)
     # A kernel that multiplies codes never forms a weight, and float32 leaves a rounding no room.
     forms_weights = not kernel.takes_codes and like.scale.itemsize == 2
+    # vLLM's kernels get the input's values, so for them an outlier need not be a code.
+    outlier = _outlier(None if is_vllms else input_spec) if like.shard.size > 2 else 0
     for tokens in _counts(counts, grouping):
         x = probe.input(tokens)
         fault = None if grouping else probe.bound_fault(x, bias)
         fault = fault or probe.bound_fault(x, None)
-        if fault := fault or (probe.one_hot_fault(x, tokens) if forms_weights else None):
+        if forms_weights:
+            fault = fault or probe.one_hot_fault(x, tokens)
+            fault = fault or (probe.outlier_fault(x, tokens, outlier) if outlier else None)
+        if fault:
             return f"with {tokens} tokens, {fault}"
     del probe  # It holds a weight of the layer's size.
     return batch_dependence(kernel, like, input_spec, grouping) if wants_invariance() else None
@@ -282,13 +327,14 @@ def rotation_fault(
 
 @torch.no_grad()
 def experts_fault(
+    steps: ExpertSteps,
     local_ids: Tensor,
     experts: int,
     table: Tensor | None,
     widths: Sequence[int],
     dtype: torch.dtype,
 ) -> str | None:
-    """For the programs around the matmuls. `widths` are the inputs of gate and up, and of down."""
+    """For the steps around the matmuls. `widths` are the inputs of gate and up, and of down."""
     device, hidden, intermediate = local_ids.device, *widths
     x = synthetic.input_rows(2 * intermediate, dtype, device)
     outputs = synthetic.input_rows(hidden, dtype, device)
@@ -298,7 +344,7 @@ def experts_fault(
     )
     choices = torch.stack([own[-1], own[0], others[-1], own[-1], others[0]])
     ids = choices[torch.arange(len(outputs), device=device) % len(choices)].view(-1, 2)
-    routing, gathered = route(ids, local_ids, experts, table)
+    routing, gathered = steps.route(ids, local_ids, experts, table)
     local = local_ids[ids.flatten() + 1]
     slots = routing.sorted_pairs[: int(routing.used_slots)]
     filled = (slots < len(local)).nonzero()[:, 0]
@@ -316,8 +362,8 @@ def experts_fault(
     gate, up = x.cpu().double().chunk(2, dim=1)
     weighted = (outputs.cpu().double() * shares[:, None]).view(-1, 2, hidden).sum(1)
     results = {
-        "activation": (silu_and_mul(x), silu(gate) * up),
-        "weighted sum": (combine(outputs, weights, routing), weighted),
+        "activation": (steps.silu_and_mul(x), silu(gate) * up),
+        "weighted sum": (steps.combine(outputs, weights, routing), weighted),
     }
     for name, (actual, precise) in results.items():
         usable = precise.to(dtype).isfinite().all(1)

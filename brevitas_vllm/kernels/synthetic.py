@@ -13,10 +13,13 @@ from ..numerics.specs import ActivationSpec
 from ..numerics.tensors import PackedWeight, Quantized
 from .base import Routing
 from .byte_codes import byte_codes, byte_dtype
-from .gpu.experts import expert_map, route
+from .experts import steps_for
+from .gpu.experts import expert_map
 
 # A prime, so that repeating these rows does not line up with any kernel's tiles.
 ROWS = 23
+# This many of them have the same weight in their first and their last column.
+TIED_ROWS = 6
 
 
 def traits(weight: PackedWeight) -> tuple[bool, ...]:
@@ -39,6 +42,8 @@ def weight_like(like: PackedWeight) -> PackedWeight:
         choice = torch.randint(len(valid), (ROWS, columns), generator=random)
         choice[0], choice[1], choice[2] = -1, 0, -(torch.arange(columns) % 2)
         noise = torch.rand(2, ROWS, like.scale.shape[1], generator=random, dtype=torch.float32)
+        choice[:TIED_ROWS, -1] = choice[:TIED_ROWS, 0]
+        noise[:, :TIED_ROWS, -1] = noise[:, :TIED_ROWS, 0]
         row_group = None if like.row_group is None else torch.arange(ROWS).to(like.row_group)
     scale = (1 + 3 * noise[0]) / max(spec.element.max_value, 1) / 32
     scale = scale.log2().round().exp2() if mx_scales else scale
@@ -93,5 +98,17 @@ def one_hot(columns: Tensor, like: Tensor | Quantized) -> Tensor | Quantized:
     return replace(like, codes=hot, scale=torch.ones_like(like.scale), zero_point=zero_point)
 
 
+def between_outliers(columns: Tensor, like: Tensor | Quantized, size: int) -> Tensor | Quantized:
+    """`one_hot`, with `size` in the first column and `-size` in the last.
+
+    Their products cancel in the first `TIED_ROWS` rows of a weight.
+    """
+    x = one_hot(columns, like)
+    codes = x.codes if isinstance(x, Quantized) else x
+    codes[:, 0], codes[:, -1] = size, -size
+    return x
+
+
 def routing_of(expert_of_pair: Tensor, experts: int, device: torch.device) -> Routing:
-    return route(expert_of_pair.to(device), expert_map(range(experts), experts, device), experts)[0]
+    local_ids = expert_map(range(experts), experts, device)
+    return steps_for(device).route(expert_of_pair.to(device), local_ids, experts)[0]

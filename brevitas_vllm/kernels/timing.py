@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from .base import SIZE_CLASSES, Grouping, Kernel, Routing, size_class
 
 # For each kernel, its seconds in each size class.
 Times = Mapping[type[Kernel], Sequence[float]]
+Json = TypeVar("Json")
 _PAIRS_PER_EXPERT = 1, 32, 128
 _PACKAGES = "brevitas-vllm", "torch", "triton", "vllm"
 
@@ -44,12 +45,37 @@ class BySizeClass(nn.Module):
         return output
 
 
+@cache
+def _capture_stream(device: torch.device) -> Any:
+    """There is only one, since vLLM keeps a workspace of Marlin's for each stream."""
+    streams: Any = torch.cuda
+    return streams.Stream(device)
+
+
+def _captured(call: Callable[[], object], device: torch.device) -> Any:
+    """`torch.cuda.graph` would also collect garbage and empty the allocator's cache each time."""
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        # Neither compiling nor making a workspace may happen during the capture.
+        call()
+        stream.synchronize()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            call()
+        finally:
+            graph.capture_end()
+    return graph
+
+
 def seconds(call: Callable[[], object], device: torch.device) -> float:
     if device.type == "cuda":
         from triton.testing import do_bench
 
-        # This clears the L2 cache before each call, which also hides the time of the launch.
-        return float(do_bench(call, warmup=2, rep=10, return_mode="median")) / 1000
+        # Serving replays graphs, in which the Python around a kernel costs nothing. `do_bench`
+        # clears the L2 cache before each replay, as a model's other layers would.
+        replay = _captured(call, device).replay
+        return float(do_bench(replay, warmup=2, rep=10, return_mode="median")) / 1000
     from torch.utils.benchmark import Timer
 
     timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
@@ -92,19 +118,34 @@ def _saved_times(kinds: Sequence[type[Kernel]], file: Path | None) -> list[list[
     return None
 
 
-def _of_the_first_rank(key: str, own: list[list[float]]) -> list[list[float]]:
-    """The times of whichever rank of the engine had these first.
+def of_the_first_rank(key: str, own: Json) -> Json:
+    """The value of whichever rank of the engine had one for this key first.
 
-    They go through the process group's store, in one atomic step that waits for no other rank. A
+    It goes through the process group's store, in one atomic step that waits for no other rank. A
     collective would not do, since stages and experts differ in their layers, and a reload may fail.
     """
     if not torch.distributed.is_initialized():
         return own
     world: Any = torch.distributed.group.WORLD
-    first: list[list[float]] = json.loads(
+    first: Json = json.loads(
         world.get_group_store().compare_set(f"brevitas/{key}", "", json.dumps(own))
     )
     return first
+
+
+def key_of(
+    kinds: Sequence[type[Kernel]],
+    weight: PackedWeight,
+    spec: ActivationSpec | None,
+    grouping: Grouping | None,
+) -> str:
+    """It is the same on every rank and in every engine, for these kernels and such a matmul."""
+    device, names = weight.packed.device, [kind.__name__ for kind in kinds]
+    hardware = getattr(torch.get_device_module(device), "get_device_name", str)(device)
+    versions = [installed(name) for name in _PACKAGES]
+    shape = len(weight.packed), weight.shard.size
+    case = hardware, versions, names, weight.spec, shape, weight.scale.dtype, spec, grouping
+    return hashlib.sha256(repr(case).encode()).hexdigest()[:32]
 
 
 def times_of(
@@ -117,20 +158,16 @@ def times_of(
     """All ranks get the same times. They are kept in `folder`, so that later engines do too."""
 
     def measured(kind: type[Kernel]) -> list[float]:
-        with suppress(torch.OutOfMemoryError):
+        # A kernel loses if it runs out of memory, or if a graph cannot capture it.
+        with suppress(RuntimeError):
             return _measure(kind, weight, spec, grouping)
         return [math.inf] * len(SIZE_CLASSES)
 
-    device, names = weight.packed.device, [kind.__name__ for kind in kinds]
-    hardware = getattr(torch.get_device_module(device), "get_device_name", str)(device)
-    versions = [installed(name) for name in _PACKAGES]
-    shape = len(weight.packed), weight.shard.size
-    case = hardware, versions, names, weight.spec, shape, weight.scale.dtype, spec, grouping
-    key = hashlib.sha256(repr(case).encode()).hexdigest()[:32]
+    key, names = key_of(kinds, weight, spec, grouping), [kind.__name__ for kind in kinds]
     file = folder / f"{key}.json" if folder else None
     saved = _saved_times(kinds, file)
-    times = _of_the_first_rank(key, saved or [measured(kind) for kind in kinds])
-    # After a lack of memory nothing is kept, since the next engine may have more to spare.
+    times = of_the_first_rank(key, saved or [measured(kind) for kind in kinds])
+    # After a failure nothing is kept, since the next engine may have more memory to spare.
     if file and times != saved and all(math.isfinite(own[0]) for own in times):
         with suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)

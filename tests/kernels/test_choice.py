@@ -1,31 +1,38 @@
 """A kernel serves only once it has been seen to be right, and the user has the last word."""
 
 import re
+from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import linear
 
 from brevitas_vllm import Kernel, RefusedError, export
-from brevitas_vllm.kernels import choice, timing
-from brevitas_vllm.kernels.base import KernelFamily, values_of
+from brevitas_vllm.kernels import budget, choice, timing
+from brevitas_vllm.kernels.base import Grouping, KernelFamily, values_of
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
 from brevitas_vllm.kernels.portable import PortableRotation
 from brevitas_vllm.kernels.probe import (
+    TOKENS,
+    TOKENS_FOR_VLLM,
     batch_dependence,
     matmul_fault,
     quantizer_fault,
     rotation_fault,
 )
 from brevitas_vllm.kernels.quantizers import PortableQuantizer
+from brevitas_vllm.numerics.bounds import output_bound
 from brevitas_vllm.numerics.sharding import Shard
-from brevitas_vllm.numerics.specs import Rotation
+from brevitas_vllm.numerics.specs import Rotation, Scheme
 from brevitas_vllm.quantize.presets import PRESETS
 from brevitas_vllm_fixtures.building import LayerQuantization, quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.comparing import failures
-from tests.support.kernels.imitations import fast_accumulation, machete_weights
+from tests.support.kernels.imitations import fast_accumulation, machete_weights, stream_k
 from tests.support.kernels.layers import A8, CASES, INT4, Layer
 
 
@@ -172,6 +179,54 @@ def test_our_imitation_of_fast_fp8_sums_passes_the_probe_only_if_promoted(promot
     assert (fault is None) == passes, fault
 
 
+def _stream_k(slices):
+    class Humming(Sound):
+        def forward(self, x, bias):
+            output = stream_k(values_of(x), self.weight.dequantize(), slices)
+            return output if bias is None else output + bias
+
+    return Humming
+
+
+def _share_of_the_bound_with_outliers(kernel, layer):
+    """As `verify` compares a layer, on inputs with one channel far above the others."""
+    x = torch.randn(256, layer.weight.shape[1], generator=torch.Generator().manual_seed(0))
+    x[:, 5] *= 1000
+    x, scheme = x.to(layer.dtype), Scheme(layer.case.weight)
+    actual, expected = kernel(layer.packed, None)(x, None), linear(x, layer.weight)
+    distances = output_bound(x, layer.weight, None, scheme).compare(actual, expected)
+    return max(distance.share for distance in distances.values())
+
+
+@pytest.mark.parametrize("slices", [1, 2, 32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["w4a16-ragged", "w8a16"])
+def test_our_imitation_of_humming_passes_the_probe_only_if_verify_would(name, dtype, slices):
+    torch.manual_seed(0)
+    layer, kernel = Layer((), replace(CASES[name], shard=Shard(1024)), dtype), _stream_k(slices)
+    fault = matmul_fault(kernel, layer.packed, None)
+    assert (fault is None) == (slices == 1), fault
+    # The probe is the stricter one: a sum of two slices has just room in the bound.
+    assert (_share_of_the_bound_with_outliers(kernel, layer) <= 1) == (slices <= 2)
+
+
+@pytest.mark.parametrize(("name", "counts"), [("w4a8", TOKENS), ("mxfp4", TOKENS_FOR_VLLM)])
+def test_sums_in_16_bits_fail_the_probe_with_quantized_inputs_too(name, counts):
+    case = replace(CASES[name], shard=Shard(256), fractional=False)
+    weight = Layer((), case, torch.bfloat16).packed
+    assert "sums in 16 bits" in matmul_fault(_stream_k(2), weight, case.input, None, counts)
+
+
+def test_vllm_s_kernels_for_experts_are_probed_on_a_stack_of_the_real_size():
+    class Measured(Sound):
+        def __init__(self, weight, input_spec):
+            raise ValueError(f"{len(weight.packed)} rows")
+
+    weight = Layer((), CASES["w4a16-per-tensor"], torch.bfloat16, 2 * 10240).packed
+    with pytest.raises(ValueError, match="20480 rows"):
+        matmul_fault(Measured, weight, None, Grouping(2, 2), TOKENS_FOR_VLLM)
+
+
 class GoodForFew(Sound):
     name, keeps_layout = "few", True
 
@@ -210,10 +265,68 @@ def test_kernels_that_pass_are_timed_once(monkeypatch, tmp_path, repacked, chose
         layer.check(layer.random_input(tokens))
 
 
-def test_a_kernel_that_runs_out_of_memory_loses_but_is_timed_again(tmp_path):
+def test_a_kernel_that_compiles_for_each_shape_is_probed_only_within_a_budget(
+    monkeypatch, tmp_path
+):
+    class Compiling(Family):
+        @staticmethod
+        def variants(weight, input_spec, grouping):
+            return [type("Humming", (Sound,), {"name": Family.name})]
+
+    def rows_probed_in_an_engine(seconds_for_each, folder, forced=""):
+        probed, clock = [], count(step=seconds_for_each)
+        monkeypatch.setenv(choice.VARIABLE, forced)
+        monkeypatch.setattr(choice, "_faults", {})
+        monkeypatch.setattr(budget, "_spent", defaultdict(float))
+        monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+        monkeypatch.setattr(choice, "matmul_fault", lambda _, x, *__: probed.append(len(x.packed)))
+        for rows in 8, 16, 24, 32:
+            weight = Layer((), CASES["w8a16"], torch.float32, rows).packed
+            kernel = choice.choose_kernel(weight, None, folder)
+            assert kernel.name == (Family.name if rows in probed else "portable")
+        return probed
+
+    monkeypatch.setattr(choice, "kernels", lambda: (Compiling, choice.Portable))
+    assert rows_probed_in_an_engine(40, tmp_path) == [8, 16]
+    # The next engine finds the binaries compiled, and must still choose the same kernels.
+    assert rows_probed_in_an_engine(1, tmp_path) == [8, 16]
+    assert rows_probed_in_an_engine(1, None) == [8, 16, 24, 32]
+    assert rows_probed_in_an_engine(40, tmp_path, Family.name) == [8, 16, 24, 32]
+
+
+def test_on_a_simulated_gpu_the_time_is_that_of_a_graph_s_replay(monkeypatch):
+    """A call costs the host 100 microseconds, and the device 5. A replay costs only the latter."""
+    events, costs = [], []
+
+    def call():
+        events.append("call")
+        costs.append(0.105)
+
+    def do_bench(timed, **_):
+        costs.clear()
+        timed()
+        return sum(costs)
+
+    graph = SimpleNamespace(
+        capture_begin=lambda **_: events.append("begin"),
+        capture_end=lambda: events.append("end"),
+        replay=lambda: costs.append(0.005),
+    )
+    stream = SimpleNamespace(wait_stream=lambda _: None, synchronize=lambda: None)
+    monkeypatch.setattr("triton.testing.do_bench", do_bench)
+    monkeypatch.setattr(timing, "_capture_stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    assert timing.seconds(call, torch.device("cuda", 0)) == pytest.approx(5e-6)
+    assert events == ["call", "begin", "call", "end"]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError("not while capturing")])
+def test_a_kernel_that_cannot_be_timed_loses_but_is_timed_again(tmp_path, error):
     class Greedy(Sound):
         def forward(self, x, bias):
-            raise torch.OutOfMemoryError
+            raise error
 
     weight = Layer((), CASES["w8a8"], torch.float32).packed
     assert set(timing.fastest(timing.times_of([Greedy, Sound], weight, A8, None, tmp_path))) == {

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .storage_sizes import all_alike
+
 
 def runs_on(device: torch.device) -> bool:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
@@ -20,7 +22,7 @@ def launch(program: str, grid: tuple[int, ...], arguments: Mapping[str, Any]) ->
     from . import programs
 
     if all(grid):
-        getattr(programs, program)[grid](**arguments)
+        getattr(programs, program)[grid](**all_alike(arguments))
 
 
 def aligned(tensor: Tensor) -> Tensor:

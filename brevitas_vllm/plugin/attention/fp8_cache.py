@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
+from ...kernels.gpu import storage_sizes
 from ...numerics.activations import quantize
 from ...numerics.attention import attend, latest_keys
 from ...numerics.bounds import bound_from, relative_error
@@ -66,10 +67,10 @@ def _cache_spec(layer: Any) -> Any:
     return layer.attn_backend.customize_spec(plain)
 
 
-def _empty_cache(layer: Any, spec: Any, device: torch.device) -> Tensor:
+def _empty_cache(layer: Any, spec: Any, device: torch.device, storage_bytes: int) -> Tensor:
     """It has the shape and the strides that an engine gives this back end.
 
-    As in an engine, the first block belongs to no request.
+    As in an engine, the first block belongs to no request. `storage_bytes` is a minimum.
     """
     from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
     from vllm.v1.kv_cache_interface import (
@@ -80,7 +81,8 @@ def _empty_cache(layer: Any, spec: Any, device: torch.device) -> Tensor:
     blocks = 1 + math.ceil(_TOKENS / spec.block_size)
     layout = get_supported_kv_cache_layouts([layer.attn_backend])[0]
     _, *strides = compute_layout_strides(spec, blocks, 1, layout)
-    memory = torch.zeros(blocks * spec.page_size_bytes, dtype=torch.uint8, device=device)
+    size = blocks * spec.page_size_bytes
+    memory = torch.empty(max(size, storage_bytes), dtype=torch.uint8, device=device)[:size].zero_()
     return memory.as_strided(compute_layer_kv_cache_shape_bytes(spec, blocks), strides)
 
 
@@ -131,8 +133,9 @@ def _missing(expected: Tensor, held: Tensor) -> int:
     return int((needed - found).clamp_min(0).sum())
 
 
-def cache_fault(layer: Any, quantizers: AttentionQuantizers, vllm_config: Any) -> str | None:
-    """`layer` is an `Attention` with an FP8 cache, built only for this."""
+def _fault_in_storage(
+    layer: Any, quantizers: AttentionQuantizers, vllm_config: Any, storage_bytes: int
+) -> str | None:
     dtype, device = quantizers.placement.dtype, quantizers.placement.device
     generator, tokens, size = torch.Generator().manual_seed(0), _TOKENS, layer.head_size
 
@@ -144,7 +147,7 @@ def cache_fault(layer: Any, quantizers: AttentionQuantizers, vllm_config: Any) -
     samples = [_sample(each, noise(layer.num_kv_heads)) for each in cached]
     key, value = (each.dequantize().view(tokens, -1, size) for each in samples)
     query = noise(layer.num_heads) / (key.float().std() * size**0.5)
-    cache = _empty_cache(layer, spec := _cache_spec(layer), device)
+    cache = _empty_cache(layer, spec := _cache_spec(layer), device, storage_bytes)
     set_cache_scales(layer, quantizers)
     output = torch.cat(list(_outputs(layer, vllm_config, spec, cache, query, key, value)))
 
@@ -167,3 +170,13 @@ def cache_fault(layer: Any, quantizers: AttentionQuantizers, vllm_config: Any) -
     if not error <= bound_from(rounded.to(dtype), precise):
         return f"its output is {error:.2%} off, as when it rounds queries or probabilities to FP8"
     return None
+
+
+def cache_fault(layer: Any, quantizers: AttentionQuantizers, vllm_config: Any) -> str | None:
+    """`layer` is an `Attention` with an FP8 cache, built only for this.
+
+    The cache's size is not yet known, and on ROCm a large one gets other binaries from Triton.
+    """
+    sizes = (0, storage_sizes.LARGE_BYTES) if storage_sizes.matter() else (0,)
+    faults = (_fault_in_storage(layer, quantizers, vllm_config, size) for size in sizes)
+    return next(filter(None, faults), None)

@@ -13,6 +13,9 @@ from ...numerics.tensors import PackedWeight, Quantized
 from ...utils.patching import replaced_attributes
 
 MARLIN = "MarlinLinearKernel"
+# vLLM's variables while a kernel is built. Only in its batch-invariant mode does Humming keep each
+# sum in one block. Otherwise it adds partial sums in 16 bits, and fails the probe.
+_VARIABLES = {"HummingLinearKernel": {"VLLM_BATCH_INVARIANT": True}}
 
 
 def fits_marlin(weight: PackedWeight) -> bool:
@@ -67,6 +70,7 @@ class MixedPrecision(Kernel):
     implementation: ClassVar[Any]
 
     def __init__(self, weight: PackedWeight, input_spec: ActivationSpec | None) -> None:
+        from vllm import envs
         from vllm.model_executor.parameter import GroupQuantScaleParameter, PackedvLLMParameter
 
         super().__init__(weight, input_spec)
@@ -88,7 +92,8 @@ class MixedPrecision(Kernel):
             layer.zero_point = words(pack(weight.zero_point.T.int(), bits), 0)
         self.weight_type = config.weight_type
         self._kernel = self.implementation(config, "codes", "scale", "zero_point")
-        self._kernel.process_weights_after_loading(layer)
+        with replaced_attributes(envs, **_VARIABLES.get(self.implementation.__name__, {})):
+            self._kernel.process_weights_after_loading(layer)
 
     @classmethod
     def supports(cls, weight: PackedWeight, input_spec: ActivationSpec | None) -> bool:

@@ -19,6 +19,12 @@ def fast_accumulation(x, weight, promote_every=None):
     return (total + partial)[..., 0]
 
 
+def stream_k(x, weight, slices):
+    """Humming's blocks each sum a slice of the inputs in float32, and add to the 16-bit output."""
+    pairs = zip(x.float().chunk(slices, 1), weight.float().chunk(slices, 1), strict=True)
+    return sum((own @ columns.T).to(x.dtype) for own, columns in pairs)
+
+
 def machete_weights(codes, scale, offset):
     """One fused multiply-add. The `offset` is minus the scale times the zero-point, rounded."""
     return (codes.double() * scale.double() + offset.double()).to(scale.dtype)
