@@ -102,6 +102,13 @@ COMPRESSED_TENSORS = {
         f"{_PLUGIN}, or quantize per channel",
         _CONVERT,
     ),
+    "ct-expert-inputs": Refusal(
+        "Experts whose number of inputs is no multiple of 32",
+        "it has {in_features} inputs. Most of vLLM's kernels for experts take only whole groups of "
+        "32, 64 or 128, even for a scale per channel",
+        _PLUGIN,
+        _CONVERT,
+    ),
     "ct-minifloat-groups": Refusal(
         "Minifloat weights in groups, such as MXFP4 and MXFP8",
         "its weights are {spec}. Of such formats vLLM takes only a few, and for MXFP4 and MXFP8 it "

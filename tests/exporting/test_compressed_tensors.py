@@ -28,6 +28,7 @@ from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
 from brevitas_vllm_fixtures.schemes import EMBEDDINGS, FEATURES, SCHEMES
 from tests.support import ROOT
 from tests.support.scripts import with_attention
+from tests.support.simulated.gpus import GPUS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Besides any embedding and head")
 
@@ -163,12 +164,17 @@ def sorted_values(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors]).sort().values
 
 
+def load_in_vllm_alone(gpu, *arguments):
+    command = [sys.executable, "-m", "tests.support.stock_vllm", gpu, *arguments]
+    subprocess.run(command, cwd=ROOT, check=True)
+
+
 @pytest.mark.full
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("converted", BATCHES, indirect=True)
 @torch.no_grad()
-def test_vllm_alone_loads_brevitas_weights(converted):
-    command = [sys.executable, "-m", "tests.support.stock_vllm", "A100", *converted]
-    subprocess.run(command, cwd=ROOT, check=True)
+def test_vllm_alone_loads_brevitas_weights(converted, gpu):
+    load_in_vllm_alone(gpu, *converted)
     for folder, (case, model) in converted.items():
         layers = torch.load(folder.parent / "vllm.pt")
         loaded = {name: weight for name, (_, weight) in layers.items() if weight is not None}
@@ -181,7 +187,7 @@ def test_vllm_alone_loads_brevitas_weights(converted):
         if case.architecture in ("llama", "qwen2"):
             for name, weight in loaded.items():
                 assert torch.equal(weight, brevitas_weight(model, name)), (folder, name)
-        if case.rows == {"": W4A16}:
+        if case.rows == {"": W4A16} and gpu == "A100":
             assert {kernel for kernel, _ in layers.values()} <= {"MarlinLinearKernel", "MARLIN"}
 
 
@@ -204,6 +210,8 @@ def test_what_is_written_and_printed(checkpoint, tmp_path, capsys):
     assert convert(checkpoint, tmp_path / "out") == 0
     printed = capsys.readouterr().out
     assert "4 layers of uint4 per 128: written as int4 in groups of 64 with zero-points" in printed
+    assert re.search("Proved: .* weight .*\nNot proved: what an engine computes", printed)
+    assert re.search("Machete, which rounds weights .*\n.* Humming adds partial sums", printed)
     names = {file.name for file in (tmp_path / "out").iterdir()}
     assert names == {file.name for file in checkpoint.iterdir()} - {"brevitas"}
     for name in names - {"config.json", "model.safetensors", WRITTEN}:
@@ -227,6 +235,31 @@ def test_a_caveat_is_printed(rows, dtype, caveat, tmp_path, capsys):
     export(one_block(rows, dtype=dtype), tmp_path / "in")
     assert convert(tmp_path / "in", tmp_path / "out") == 0
     assert caveat in capsys.readouterr().out
+
+
+@pytest.mark.full
+def test_on_a_simulated_h100_the_kernels_are_those_that_are_printed(tmp_path, capsys):
+    def kernels(*options):
+        load_in_vllm_alone("H100", tmp_path / "out", *options)
+        return {kernel for kernel, _ in torch.load(tmp_path / "vllm.pt").values()}
+
+    shape = {"hidden_size": 384, "intermediate_size": 128, "num_key_value_heads": 4}
+    export(one_block({"": W4A16}, "mixtral", **shape), tmp_path / "in")
+    assert convert(tmp_path / "in", tmp_path / "out") == 0
+    advised = re.findall(r"(--\w+-backend) (\w+)", capsys.readouterr().out)
+    assert kernels() == {"MacheteLinearKernel", "HUMMING"}
+    assert kernels(*map("=".join, advised)) == {"MarlinLinearKernel", "MARLIN"}
+
+
+@pytest.mark.full(but=["96-32"])
+@pytest.mark.parametrize(("width", "group_size"), [(96, 32), (512, 64)])
+def test_experts_with_a_scale_per_channel_are_written_in_groups(width, group_size, tmp_path):
+    shape = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 4}
+    export(one_block({"": W8A16}, "mixtral", **shape), tmp_path / "in")
+    assert convert(tmp_path / "in", tmp_path / "out") == 0
+    tensors = load_file(tmp_path / "out/model.safetensors")
+    groups = {(".experts." in n, x.shape[1]) for n, x in tensors.items() if n.endswith("_scale")}
+    assert groups == {(True, width // group_size), (False, 1)}
 
 
 @torch.no_grad()
@@ -279,6 +312,10 @@ REFUSED = {
     "zero-point-rows": (lambda: one_block({"up": W4A16}, intermediate_size=36), "its 36 outputs"),
     "group-dimension": (_o_proj(FEATURES["groups-dim0"]), "run along the outputs"),
     "group-size": (lambda: one_block({"down": W4A16}, intermediate_size=240), "240 inputs in"),
+    "expert-inputs": (
+        lambda: one_block({"experts": W8A16}, "mixtral", intermediate_size=48),
+        "down_proj: it has 48 inputs",
+    ),
     "minifloat-groups": (_o_proj(_MXFP4), "e2m1 per 32"),
     "minifloat": (_o_proj(weights(quant_format="float_fnuz_e4m3")), "up to 240"),
     "fp8-experts": (lambda: one_block({"experts": FP8}, "mixtral"), "only with quantized inputs"),

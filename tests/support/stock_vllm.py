@@ -1,8 +1,9 @@
-"""`python -m tests.support.stock_vllm GPU DIR...`: loads each model in vLLM without the plugin.
+"""`python -m tests.support.stock_vllm GPU DIR... [OPTION...]`: loads models without the plugin.
 
-vLLM's CUDA platform is told which device it has, so it chooses its schemes and kernels as there,
-and its own loaders fill them on the CPU. No kernel runs. Beside each folder goes `vllm.pt`, with
-each quantized layer's kernel and, for a linear layer, the weight that was loaded.
+vLLM's platform is told which device it has, so it chooses its schemes and kernels as there, and its
+own loaders fill them on the CPU. No kernel runs. Beside each folder goes `vllm.pt`, with each
+quantized layer's kernel and, for a linear layer, the weight that was loaded. Each OPTION is
+`--name=text`, for an engine argument.
 """
 
 import os
@@ -27,13 +28,13 @@ def loaded_weight(layer):
     return layer.scheme.apply_weights(layer, torch.empty(0, dtype=layer.params_dtype), None)
 
 
-def load(folder):
+def load(folder, options):
     from vllm import EngineArgs
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    options = {"skip_tokenizer_init": not (folder / "tokenizer_config.json").exists()}
+    options = options | {"skip_tokenizer_init": not (folder / "tokenizer_config.json").exists()}
     config = EngineArgs(str(folder), enforce_eager=True, **options).create_engine_config()
     config.device_config.device = torch.device("cpu")
     dtype = config.model_config.dtype
@@ -56,7 +57,9 @@ def load(folder):
     return found
 
 
-def main(gpu, *folders):
+def main(gpu, *arguments):
+    pairs = (x[2:].replace("-", "_").split("=") for x in arguments if x.startswith("--"))
+    options, folders = dict(pairs), [x for x in arguments if not x.startswith("--")]
     with tempfile.TemporaryDirectory() as scratch:
         simulate(GPUS[gpu], Path(scratch))
         from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
@@ -64,7 +67,7 @@ def main(gpu, *folders):
 
         registry._run_in_subprocess = lambda fn: fn()
         for folder in map(Path, folders):
-            torch.save(load(folder), folder.parent / "vllm.pt")
+            torch.save(load(folder, options), folder.parent / "vllm.pt")
         assert "brevitas" not in QUANTIZATION_METHODS
 
 

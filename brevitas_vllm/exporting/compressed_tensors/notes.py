@@ -18,6 +18,26 @@ def summary(checkpoint: CheckpointHeaders, chosen: Mapping[str, WeightArgs]) -> 
     for (spec, args), count in counts.items():
         yield f"{count} layer{'s' * (count > 1)} of {spec}: written as {args}."
     yield "Proved: compressed-tensors reads back exactly Brevitas' weight for each."
+    yield (
+        "Not proved: what an engine computes from those weights, since it chooses its own kernels. "
+        "Run `brevitas-vllm verify` on the result, on the device that will serve it."
+    )
+
+
+def _in_vllm(chosen: Mapping[str, WeightArgs]) -> Iterator[str]:
+    schemes = dict.fromkeys(chosen.values())
+    for args in schemes:
+        if (args.num_bits, args.symmetric) not in _MARLIN:
+            yield f"Marlin, vLLM's usual kernel, does not take {args}, so fewer devices serve it."
+    if not all(args.symmetric for args in schemes):
+        yield (
+            "On an H100, vLLM prefers Machete, which rounds weights with zero-points differently "
+            "from Brevitas."
+        )
+    yield (
+        "On an H100, vLLM prefers Humming to Marlin, and Humming adds partial sums in 16 bits. "
+        "To get Marlin, serve with --linear-backend marlin --moe-backend marlin."
+    )
 
 
 def _in_transformers(
@@ -39,9 +59,7 @@ def caveats(checkpoint: CheckpointHeaders, chosen: Mapping[str, WeightArgs]) -> 
             "vLLM's kernels for this format take only 16 bits, so it would round this float32 "
             "model's scales and weights. To serve what Brevitas evaluated, quantize in 16 bits."
         )
-    for args in dict.fromkeys(chosen.values()):
-        if (args.num_bits, args.symmetric) not in _MARLIN:
-            yield f"Marlin, vLLM's usual kernel, does not take {args}, so fewer devices serve it."
+    yield from _in_vllm(chosen)
     yield from _in_transformers(checkpoint, chosen)
     if caveat := architecture_of(checkpoint.manifest.model_type).caveat:
         yield caveat

@@ -1,5 +1,6 @@
 """The compressed-tensors scheme that means the same as each layer's, or why there is none."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +14,8 @@ _OCP_E4M3 = FloatFormat(4, 3, 7, 448.0)
 # The sizes that Marlin takes, which is vLLM's usual kernel for these weights.
 _GROUP_SIZES = 128, 64, 32
 _FEWEST_BITS = 2
+# Where we are free to choose a group size, its groups are whole on up to this many ranks.
+_RANKS = 8
 # vLLM builds this layer of one output in float, so it gets Brevitas' weight already dequantized.
 _BUILT_IN_FLOAT = ".shared_expert_gate"
 
@@ -72,6 +75,18 @@ def _largest_group(layer: Layer, group_size: int) -> int:
     )
 
 
+def _group_for_experts(layers: list[Layer]) -> int:
+    """Of vLLM's back ends for experts, only Marlin takes a scale per channel.
+
+    So that scale is repeated for each group. vLLM cannot split a group between ranks.
+    """
+    for layer in layers:
+        if layer.in_features % _GROUP_SIZES[-1]:
+            raise REFUSALS["ct-expert-inputs"].error(layer.name, in_features=layer.in_features)
+    common = math.gcd(*(layer.in_features for layer in layers))
+    return next((size for size in _GROUP_SIZES if not common % (size * _RANKS)), _GROUP_SIZES[-1])
+
+
 def _shared_args(spec: WeightSpec, layers: list[Layer]) -> WeightArgs:
     """Layers with one scheme keep one, as transformers' `dequantize=True` reads only the first."""
     _check_weight(layers[0].name, spec)
@@ -82,19 +97,24 @@ def _shared_args(spec: WeightSpec, layers: list[Layer]) -> WeightArgs:
     for layer in layers:
         if not symmetric and layer.out_features * bits % 32:
             raise REFUSALS["ct-zero-point-rows"].error(layer.name, out_features=layer.out_features)
-    size = size and min(_largest_group(layer, size) for layer in layers)
+    if size:
+        size = min(_largest_group(layer, size) for layer in layers)
+    elif expert_of(layers[0].name) is not None:
+        size = _group_for_experts(layers)
     return WeightArgs(element.kind, bits, symmetric, size)
 
 
 def choose_args(layers: Iterable[Layer]) -> dict[str, WeightArgs]:
     """For each layer that is written with quantized weights."""
-    by_spec: dict[WeightSpec, list[Layer]] = {}
+    alike: dict[tuple[WeightSpec, bool], list[Layer]] = {}
     for layer in layers:
         _check_weight_only(layer)
-        if layer.scheme.weight and not layer.name.endswith(_BUILT_IN_FLOAT):
-            by_spec.setdefault(layer.scheme.weight, []).append(layer)
-    shared = {spec: _shared_args(spec, own) for spec, own in by_spec.items()}
-    return {layer.name: shared[spec] for spec, own in by_spec.items() for layer in own}
+        if (spec := layer.scheme.weight) and not layer.name.endswith(_BUILT_IN_FLOAT):
+            # Experts get groups that their scheme lacks, which other layers are better without.
+            gains_groups = not spec.group_size and expert_of(layer.name) is not None
+            alike.setdefault((spec, gains_groups), []).append(layer)
+    shared = [(_shared_args(spec, own), own) for (spec, _), own in alike.items()]
+    return {layer.name: args for args, own in shared for layer in own}
 
 
 def _fused_layer(name: str) -> str:

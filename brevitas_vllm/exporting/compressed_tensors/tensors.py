@@ -12,10 +12,10 @@ from .schemes import WeightArgs
 
 def _regrouped(per_group: Tensor, weight: PackedWeight, group_size: int | None) -> Tensor:
     """Gives each new group the value of the group of Brevitas that it lies in."""
-    if group_size is None or weight.spec.group_size is None:
+    if group_size is None:
         return per_group
     starts = torch.arange(0, weight.shard.size, group_size)
-    return per_group[:, starts // weight.spec.group_size]
+    return per_group[:, starts // (weight.spec.group_size or weight.shard.size)]
 
 
 def compress(name: str, weight: PackedWeight, args: WeightArgs) -> dict[str, Tensor]:
