@@ -145,6 +145,10 @@ def _kernel_case(name: str) -> Case:
     return Case(table, "mixtral" if name == "grouped" else "llama", "bf16", 1, kernels=name)
 
 
+# These are in the default tier where there is a GPU.
+GPU_CASES = [_kernel_case(name) for name in _FOR_GPUS]
+
+
 def _method_cases(tp: int, **more: Any) -> list[Case]:
     """AutoRound writes GPTQ and AWQ in float16."""
     dtypes = {name: "fp16" if name in ("gptq", "awq") else "bf16" for name in FORMATS}

@@ -169,6 +169,8 @@ def _only_what_the_platform_has(request: pytest.FixtureRequest) -> None:
             skip_without_methods(platform)
         if case.kernels and platform.device not in _DEVICES.get(case.kernels, platform.device):
             pytest.skip(f"{platform.name} cannot run the kernels {case.kernels}")
+        if lack := platform.lacking_kernels.get(case.kernels or ""):
+            pytest.skip(lack)
         if case.lora and case.dtype == "fp32" and platform.device == "cuda":
             pytest.skip("vLLM has no LoRA in float32 on a GPU; --dtype moves a case to another")
         if case.lora and request.config.option.node:

@@ -20,6 +20,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import RefusedError
+from ..plugin.kernels import lacking_kernels
 from ..reference_platform import VARIABLE
 from ..utils.garbage import collect_less_often
 from ..utils.patching import replaced_attributes, temporary_environment
@@ -47,6 +48,7 @@ def find_platform() -> Platform:
         device=platform.device_type,
         dtypes=tuple(platform.supported_dtypes),
         devices=None if on_cpu else platform.device_count(),
+        lacking_kernels=lacking_kernels(),
     )
 
 

@@ -40,6 +40,8 @@ class Platform:
     device: str
     dtypes: tuple[torch.dtype, ...]
     devices: int | None  # It is None if ranks need no device of their own, as on a CPU.
+    # For each name of vLLM's kernels that serves no int8 linear layer on this device, why not.
+    lacking_kernels: Mapping[str, str]
 
     def __str__(self) -> str:
         why = ", because vLLM found no platform here" if self.chosen_for_lack_of_another else ""

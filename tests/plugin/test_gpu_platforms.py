@@ -1,47 +1,61 @@
 """vLLM's GPU code without a GPU: its platforms, told of a device, and its Triton kernels."""
 
+import inspect
 import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from brevitas_vllm import export, prepare
+from brevitas_vllm import export
 from brevitas_vllm.checkpoint.opening import open_checkpoint
+from brevitas_vllm.engines.job import Platform
 from brevitas_vllm.engines.pool import Engines
-from brevitas_vllm.quantize.apply import apply_preset
 from brevitas_vllm.quantize.presets import PRESETS
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
-from brevitas_vllm_conformance.cases import METHODS, cases_for
+from brevitas_vllm_conformance.cases import CONTROL, METHODS, Case
+from brevitas_vllm_conformance.conftest import _only_what_the_platform_has
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model
 from tests.support import ROOT
 from tests.support.scripts import with_attention
+from tests.support.simulated.cases import gpu_cases, matches
 
-MLA_IN_FLOAT32 = {
-    f"control-deepseek_{case}" for case in ("v2-fp32-tp2", "v2-fp32-tp2_workloads", "v3-fp32-tp2")
+PLATFORMS = {
+    **dict.fromkeys(("A100", "H100", "B200"), "NonNvmlCudaPlatform"),
+    "MI300X": "RocmPlatform",
 }
-# The platform, and the cases that it has no back end for.
-EXPECTED = {
-    **dict.fromkeys(("A100", "H100", "B200"), ("NonNvmlCudaPlatform", MLA_IN_FLOAT32)),
+# For each reason to skip a case: the GPUs that have it, and patterns for the cases.
+SKIPPED = {
+    "dtype not supported": (PLATFORMS, ["*-deepseek_v[23]-fp32-*"]),
     # MLA's prefill needs AITER or flash-attn there, and vLLM's CUDA wheel brings neither.
-    "MI300X": ("RocmPlatform", {*MLA_IN_FLOAT32, "control-deepseek_v2-bf16-tp2_real_heads"}),
+    "dependencies not avail": (["MI300X"], ["*-deepseek_v2-bf16-*", "heads-deepseek-v3"]),
 }
-# For a linear layer and for experts, on each of those GPUs in turn.
-MARLIN, MARLIN_MX = "MarlinLinearKernel MarlinExperts", "MarlinMx MarlinExperts"
-DECODE, SCALED = "TritonDecode TritonDecode", "TritonScaled TritonScaled"
-CUTLASS, FUSED_MOE = "Cutlass FusedMoe", "TritonScaled FusedMoe"
+# For a linear layer and for experts, vLLM's kernels that pass the probe, on each GPU in turn.
+MIXED, MX, NONE = ["Marlin Humming", "MarlinExperts"], ["MarlinMx", "MarlinExperts"], ["", ""]
+HOPPER = "Machete Humming Marlin"
 KERNELS = {
-    "w4a16": (MARLIN, MARLIN, MARLIN, DECODE),
-    "w8a16": (MARLIN, "MacheteLinearKernel MarlinExperts", MARLIN, DECODE),
-    "w8a8": (CUTLASS, CUTLASS, FUSED_MOE, FUSED_MOE),
-    "fp8": (DECODE, FUSED_MOE, CUTLASS, SCALED),
-    "mxfp4": (MARLIN_MX, MARLIN_MX, MARLIN_MX, DECODE),
-    "mxfp8": (MARLIN_MX, MARLIN_MX, MARLIN_MX, DECODE),
-    "w8a8-asym": ("Cutlass TritonScaled", "Cutlass TritonScaled", SCALED, SCALED),
+    "w4a16": (MIXED, ["Humming Marlin", "MarlinExperts"], MIXED, NONE),
+    "w8a16": (MIXED, [HOPPER, "MarlinExperts"], MIXED, NONE),
+    "w8a8": (
+        ["Marlin Humming Cutlass", "MarlinExperts FusedMoe"],
+        [f"{HOPPER} Cutlass", "MarlinExperts FusedMoe"],
+        ["Marlin Humming", "MarlinExperts FusedMoe"],
+        ["", "FusedMoe"],
+    ),
+    "fp8": (NONE, ["", "FusedMoe"], ["Cutlass", "FusedMoe"], NONE),
+    "mxfp4": (MX, MX, MX, NONE),
+    "mxfp8": (MX, MX, MX, NONE),
+    "w8a8-asym": (
+        ["Marlin Humming Cutlass", "MarlinExperts"],
+        [f"{HOPPER} Cutlass", "MarlinExperts"],
+        MIXED,
+        NONE,
+    ),
 }
 # The query heads, KV heads and head size of Gemma 2 27B and Qwen2.5 7B, which two ranks share.
 HEADS = {"fp8-kv-gemma": (32, 16, 128), "fp8-kv-qwen": (28, 4, 128)}
@@ -50,16 +64,28 @@ FP8_CACHES = {
     **dict.fromkeys(("H100", "B200"), (["TRITON_ATTN"], ["fp8_e4m3"])),
     "MI300X": (["ROCM_ATTN"], ["fp8_e4m3"]),
 }
+# Patterns for all cases but the controls, in parts that each take a few minutes at most.
+_TABLES = {name.partition("-")[0] for name in gpu_cases(full=False)} - {CONTROL, "types", "kernels"}
+QUANTIZED = {"types": ["types-*"], "kernels": ["kernels-*"], "others": [f"{x}-*" for x in _TABLES]}
 REJECTED = {"H100": [r"Machete.* one-hot inputs", r"Cutlass.* worst case error"]}
 
 
 @pytest.fixture(scope="module")
-def quantized(tmp_path_factory):
-    folder, model = (
-        tmp_path_factory.mktemp("out"),
-        tiny_model("mixtral", torch.bfloat16, 1, 0, True),
-    )
-    export(apply_preset(prepare(model), "w8a8"), folder / "quantized")
+def simulate(tmp_path_factory):
+    """The GPUs share the cases' models."""
+    models = tmp_path_factory.mktemp("models")
+
+    def simulate(gpu, *options):
+        command = [sys.executable, "-m", "tests.support.simulated.gpus", gpu, f"--models={models}"]
+        printed = subprocess.check_output([*command, *options], cwd=ROOT, text=True)
+        return SimpleNamespace(**json.loads(printed.splitlines()[-1]))
+
+    return simulate
+
+
+@pytest.fixture(scope="module")
+def with_fp8_caches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("out")
     # Triton's interpreter has no bfloat16.
     for name, (queries, keys, size) in HEADS.items():
         heads = {"num_attention_heads": queries, "num_key_value_heads": keys, "head_dim": size}
@@ -68,30 +94,71 @@ def quantized(tmp_path_factory):
     return list(folder.iterdir())
 
 
-@pytest.mark.parametrize("gpu", EXPECTED)
+def check_cases(gpu, simulated, patterns):
+    """Each case that matches was built, or has a known reason to be skipped."""
+    assert simulated.platform == PLATFORMS[gpu]
+    assert {name: x["failed"] for name, x in simulated.cases.items() if "failed" in x} == {}
+    cases = {n: x for n, (x, _) in gpu_cases(full=False).items() if matches(n, patterns)}
+    assert cases
+    for name, case in cases.items():
+        found = simulated.cases[name]
+        reasons = [why for why, (on, own) in SKIPPED.items() if gpu in on and matches(name, own)]
+        assert bool(reasons) == ("skipped" in found), (name, found)
+        if reasons:
+            assert reasons[0] in found["skipped"], name
+            continue
+        has_experts = case.table == METHODS or MODEL_TYPES[case.architecture].has_experts
+        assert bool(found["attention"]) == (case.architecture != "mamba2"), name
+        assert bool(found["experts"]) == has_experts, name
+        assert (found["graphs"] != "NONE") == (case.compiled or case.workloads), name
+        if case.table not in (CONTROL, METHODS):
+            assert found["kernels"], name
+            assert found["experts"] == ["ours"] * has_experts, name
+        # The suite fails a case whose forced kernels do not run, unless it has skipped the case.
+        if case.kernels in ("vllm_mixed", "vllm_scaled"):
+            is_skipped = case.kernels in simulated.lacking_kernels
+            assert (case.kernels in found["kernels"]) != is_skipped, (name, found)
+
+
+@pytest.mark.parametrize("gpu", PLATFORMS)
 @pytest.mark.full(but=["H100"])
-def test_back_ends_and_our_imitations_of_kernels_on_a_simulated_gpu(quantized, gpu):
-    command = [sys.executable, "-m", "tests.support.simulated.gpus", gpu, *quantized]
-    printed = subprocess.check_output(command, cwd=ROOT, text=True)
-    platform, cases, kernels, faults = json.loads(printed.splitlines()[-1])
-    assert kernels.keys() >= PRESETS.keys()
-    assert kernels == {name: row[list(EXPECTED).index(gpu)] for name, row in KERNELS.items()}
-    for pattern, fault in zip(REJECTED.get(gpu, []), faults, strict=True):
+def test_back_ends_and_our_imitations_of_kernels_on_a_simulated_gpu(simulate, with_fp8_caches, gpu):
+    patterns = "control-*", "kernels-mixtral-*_compiled"
+    simulated = simulate(gpu, "--cases", *patterns, "--caches", *with_fp8_caches)
+    check_cases(gpu, simulated, patterns)
+    assert simulated.kernels.keys() >= PRESETS.keys()
+    column = list(PLATFORMS).index(gpu)
+    assert simulated.kernels == {name: row[column] for name, row in KERNELS.items()}
+    for pattern, fault in zip(REJECTED.get(gpu, []), simulated.faults, strict=True):
         assert re.search(pattern, fault)
-    skipped = {name: found["skipped"] for name, found in cases.items() if "skipped" in found}
-    assert (platform, skipped.keys()) == EXPECTED[gpu]
-    for name, reason in skipped.items():
-        assert ("dtype not supported" if "fp32" in name else "dependencies not avail") in reason
-    for case in cases_for(full=False):
-        name = str(case.control) + "_compiled" * case.compiled
-        if name not in skipped and case.table != METHODS:
-            assert bool(cases[name]["attention"]) == (case.architecture != "mamba2"), name
-            assert bool(cases[name]["experts"]) == MODEL_TYPES[case.architecture].has_experts
-            assert (cases[name]["graphs"] != "NONE") == (case.compiled or case.workloads)
-    assert cases["quantized"]["experts"] == ["ours"]
     for name, (_, keys, _) in HEADS.items():
-        assert {(x["heads"], x["outside"]) for x in cases[name]["probed"]} == {(keys // 2, 0)}
-        assert (cases[name]["attention"], cases[name]["caches"]) == FP8_CACHES[gpu], printed
+        found = simulated.cases[name]
+        assert {(x["heads"], x["outside"]) for x in found["probed"]} == {(keys // 2, 0)}
+        assert (found["attention"], found["caches"]) == FP8_CACHES[gpu], found
+        assert found["probed"][-1]["above 2 GB"] == [False, True][: 1 + (gpu == "MI300X")]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gpu", PLATFORMS)
+@pytest.mark.parametrize("part", QUANTIZED)
+def test_each_quantized_case_is_built_on_a_simulated_gpu(simulate, gpu, part):
+    check_cases(gpu, simulate(gpu, "--cases", *QUANTIZED[part]), QUANTIZED[part])
+
+
+@pytest.mark.parametrize("kernels", ["vllm_mixed", "vllm_scaled"])
+def test_the_suite_skips_a_case_whose_kernels_the_device_lacks(kernels):
+    platform = Platform("Cuda", False, "", "cuda", (torch.bfloat16,), 1, {"vllm_scaled": "no int8"})
+    case = Case("kernels", "llama", "bf16", 1, kernels=kernels)
+    engines = SimpleNamespace(platform=platform, lack_of_devices=lambda _: None)
+    request = SimpleNamespace(
+        node=SimpleNamespace(callspec=SimpleNamespace(params={"case": case})),
+        getfixturevalue=lambda _: SimpleNamespace(engines=engines),
+    )
+    try:
+        reason = inspect.unwrap(_only_what_the_platform_has)(request)
+    except pytest.skip.Exception as skipped:
+        reason = skipped.msg
+    assert reason == platform.lacking_kernels.get(kernels)
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ This package imports vLLM only inside its functions, since listing the kernels m
 
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from ...kernels.base import Grouping, Kernel, KernelFamily
@@ -13,11 +14,13 @@ from ...numerics.tensors import PackedWeight
 from ...vllm_compat import Feature, is_available, warn_of_loss
 from .marlin import MarlinExperts, MarlinMx
 from .mixed_precision import selected_kernels
-from .scaled import Cutlass, FusedMoe
+from .scaled import Cutlass, FusedMoe, has_int8_cutlass
 
 
-def times_folder() -> Path:
-    """Where the kernels' times are kept from one engine to the next."""
+def times_folder() -> Path | None:
+    """Where the kernels' times are kept from one engine to the next. The folder is vLLM's."""
+    if find_spec("vllm") is None:
+        return None
     from vllm import envs
 
     return Path(envs.VLLM_CACHE_ROOT, "brevitas", "kernel_times")
@@ -62,3 +65,9 @@ class VllmScaled(KernelFamily):
     ) -> list[type[Kernel]]:
         kind = FusedMoe if grouping else Cutlass
         return _if_vllm_allows(lambda: [kind] if kind.supports(weight, input_spec) else [])
+
+
+def lacking_kernels() -> dict[str, str]:
+    """For each family that serves no int8 linear layer on this platform's device, why not."""
+    why = "vLLM has CUTLASS kernels for int8 only on NVIDIA's GPUs from Turing to Hopper"
+    return {} if has_int8_cutlass() else {VllmScaled.name: why}

@@ -35,17 +35,21 @@ class _Scaled(Kernel):
         return byte_codes(x, self._input_element)
 
 
+def has_int8_cutlass() -> bool:
+    """vLLM has no query for this. Its kernels are for Turing to Hopper, and raise elsewhere."""
+    from vllm.platforms import current_platform
+
+    has = current_platform.has_device_capability
+    return current_platform.is_cuda() and has(75) and not has(100)
+
+
 def _has_cutlass_for(weight: PackedWeight) -> bool:
     from vllm.model_executor.layers.quantization.utils.w8a8_utils import cutlass_fp8_supported
     from vllm.platforms import current_platform
 
     if not current_platform.is_cuda() or any(size % 16 for size in weight.packed.shape):
         return False
-    if weight.spec.element.kind != "int":
-        return cutlass_fp8_supported()
-    # vLLM has no query for int8. Its kernels are for Turing to Hopper, and raise on any other GPU.
-    has = current_platform.has_device_capability
-    return has(75) and not has(100)
+    return has_int8_cutlass() if weight.spec.element.kind == "int" else cutlass_fp8_supported()
 
 
 class Cutlass(_Scaled):

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 GPU, CPU = torch.device("cuda", 1), torch.device("cpu")
 _PROPERTIES = {"device": GPU, "is_cuda": True, "is_cpu": False}
@@ -28,7 +27,14 @@ def is_on_gpu(tensor):
 
 
 def _tensors(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    """torch's `tree_leaves` would take most of the simulation's time."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list | dict):
+            found += _tensors(*(value.values() if isinstance(value, dict) else value))
+    return found
 
 
 def _is_gpu(device):

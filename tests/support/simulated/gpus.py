@@ -1,20 +1,21 @@
-"""`python -m tests.support.simulated.gpus GPU [--full] [DIR...]`: builds cases for an absent GPU.
+"""`python -m tests.support.simulated.gpus GPU`: builds the suite's cases for an absent GPU.
 
 vLLM's real CUDA or ROCm platform class is told which device it has. Each case then gets its engine
-config and its model, on the CPU, and so its back ends. None of them runs. They do not depend
-on what is quantized, so a case's control stands for it. Each DIR is a quantized model, which is
-built too; the probe of an FP8 cache then runs in Triton's interpreter. Then each preset gets its
-kernels. The last line of the output is JSON.
+config and the model of its first rank, and so its back ends. A Brevitas checkpoint is also loaded
+onto a simulated device, where its layers get their kernels. No model runs. Then each preset gets
+its kernels. The last line of the output is JSON.
 """
 
+import argparse
 import ctypes
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import traceback
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,7 +45,6 @@ DRIVER = "cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled
 DRIVER += "cuDriverGetVersion", "cuGetErrorString"
 NO_DEVICE = 100
 MARGIN = 1 << 20
-OURS = SimpleNamespace(name="ours")
 
 
 def load_a_driver_without_devices(folder):
@@ -105,6 +105,7 @@ def as_first_rank(config):
     def group(size):
         ends = {"is_first_rank": True, "is_last_rank": size == 1, "device_communicator": None}
         ends["device_group"] = SimpleNamespace(size=lambda: size, rank=lambda: 0)
+        ends["all_gather"] = lambda own, dim: torch.cat([own] * size, dim)
         return SimpleNamespace(world_size=size, rank_in_group=0, rank=0, cpu_group=None, **ends)
 
     def as_all_ranks_are_alike(gathered, own, group):
@@ -127,31 +128,28 @@ def watching_the_cache_probe(probed):
     """Gives the probe's cache a margin on both sides, and counts the bytes written there."""
     from vllm.platforms import current_platform
 
+    from brevitas_vllm.kernels.gpu import storage_sizes
     from brevitas_vllm.plugin.attention import fp8_cache
     from brevitas_vllm.utils.patching import replaced_attributes
 
-    zeros, cache_fault, margins = torch.zeros, fp8_cache.cache_fault, []
+    empty_cache, cache_fault, margins, sizes = fp8_cache._empty_cache, fp8_cache.cache_fault, [], []
 
-    def with_margins(*size, **options):
-        plain = zeros(*size, **options)
-        if plain.dtype != torch.uint8:
-            return plain
-        before, middle, after = (
-            torch.full((plain.numel() + 2 * MARGIN,), 255)
-            .byte()
-            .split([MARGIN, plain.numel(), MARGIN])
-        )
-        margins.extend((before, after))
-        return middle.zero_().view(plain.shape)
+    def with_margins(*arguments):
+        plain = empty_cache(*arguments)
+        sizes.append(plain.untyped_storage().nbytes())
+        memory = torch.full((plain.numel() + 2 * MARGIN,), 255, dtype=torch.uint8)
+        margins.extend((memory[:MARGIN], memory[-MARGIN:]))
+        return memory.as_strided(plain.shape, plain.stride(), MARGIN).copy_(plain)
 
     def watched(layer, *arguments):
         found = {"back end": layer.attn_backend.get_name(), "heads": layer.num_kv_heads}
         margins.clear()
+        sizes.clear()
         try:
-            with replaced_attributes(torch, zeros=with_margins):
+            with replaced_attributes(fp8_cache, _empty_cache=with_margins):
                 found["fault"] = cache_fault(layer, *arguments)
         finally:
-            assert margins
+            found["above 2 GB"] = [size >= 1 << 31 for size in sizes]
             probed.append(found | {"outside": sum(int((x != 255).sum()) for x in margins)})
         return found["fault"]
 
@@ -164,86 +162,136 @@ def watching_the_cache_probe(probed):
             from vllm.platforms import rocm
             from vllm.v1.attention.backends import rocm_attn
 
+            undo.enter_context(replaced_attributes(storage_sizes, matter=lambda: True))
             undo.enter_context(replaced_attributes(rocm_attn, has_native_kv_cache_layout=_never))
             undo.enter_context(replaced_attributes(rocm, use_rocm_custom_paged_attention=_never))
         yield
+
+
+def without_the_cache_probe():
+    """It runs in Triton's interpreter, which has no bfloat16. The cache is taken to be exact."""
+    from brevitas_vllm.plugin.attention import cache_choice
+    from brevitas_vllm.utils.patching import replaced_attributes
+
+    return replaced_attributes(cache_choice, cache_fault=lambda *_: None)
 
 
 def _never(*_, **__):
     return False
 
 
-def back_ends(case, folder):
+def _config(case, folder):
     from vllm import EngineArgs
-    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-    from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.utils.torch_utils import set_default_torch_dtype
 
     from brevitas_vllm.checkpoint.dtypes import dtype_name
     from brevitas_vllm.engines.arguments import engine_arguments
     from brevitas_vllm.engines.job import Job
     from brevitas_vllm_fixtures.models import DTYPES
 
-    job = Job(str(folder), dtype_name(DTYPES[case.dtype]), case.tp, {}, case.engine_args("cuda"))
+    arguments = case.engine_args("cuda") | ({"enable_lora": True} if case.lora else {})
+    job = Job(str(folder), dtype_name(DTYPES[case.dtype]), case.tp, {}, arguments)
     config = EngineArgs(**engine_arguments(job)).create_engine_config()
     config.device_config.device = torch.device("cpu")
-    with as_first_rank(config), set_default_torch_dtype(DTYPES[case.dtype]), AllocatingOnTheCpu():
-        modules = list(initialize_model(config).modules())
+    return config
+
+
+def _experts_back_end(method):
+    if type(method).__module__.startswith("brevitas_vllm"):
+        return "ours"
+    names = (x.name for key, x in vars(method).items() if key.endswith("backend") and x)
+    return next(names, type(method).__name__)
+
+
+def back_ends(case, folder, loads):
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from tests.support.simulated.loading import loaded_model
+
+    config = _config(case, folder)
+    with as_first_rank(config), set_default_torch_dtype(config.model_config.dtype):
+        if loads:
+            model, kernels = loaded_model(config)
+        else:
+            with AllocatingOnTheCpu():
+                model, kernels = initialize_model(config), []
+    modules = list(model.modules())
     methods = [module.quant_method for module in modules if isinstance(module, RoutedExperts)]
     return {
+        "kernels": kernels,
         "attention": sorted({m.attn_backend.get_name() for m in modules if hasattr(m, "impl")}),
-        "experts": sorted({getattr(m, "unquantized_backend", OURS).name for m in methods}),
+        "experts": sorted(set(map(_experts_back_end, methods))),
         "caches": sorted({m.kv_cache_dtype for m in modules if hasattr(m, "impl")}),
         "graphs": config.compilation_config.cudagraph_mode.name,
     }
 
 
-def outcome(case, folder):
+def outcome(case, folder, loads=False):
+    """A case that vLLM has no back end for is skipped, as in the suite."""
     from brevitas_vllm.engines.failures import failure_of
     from brevitas_vllm.errors import NoBackendError
+    from brevitas_vllm.kernels.choice import VARIABLE
     from brevitas_vllm.utils.patching import temporary_environment
+    from brevitas_vllm_conformance.cases import KERNELS, METHODS
     from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 
+    environment = {} if case.table == METHODS else MODEL_TYPES[case.architecture].environment
+    forced = {VARIABLE: ",".join(KERNELS.get(case.kernels, ()))}
     try:
-        with temporary_environment(MODEL_TYPES[case.architecture].environment):
-            return back_ends(case, folder)
+        with temporary_environment({**environment, **forced}):
+            return back_ends(case, folder, loads)
     except Exception as error:
         if isinstance(lack := failure_of(error).error(""), NoBackendError):
             return {"skipped": str(lack)}
-        raise
+        traceback.print_exc()
+        return {"failed": f"{type(error).__name__}: {error}"}
 
 
-def main(gpu, *options):
+def _options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gpu", choices=GPUS)
+    parser.add_argument("--full", action="store_true", help="also the cases of the full tier")
+    parser.add_argument("--cases", nargs="*", default=["*"], help="patterns for their names")
+    parser.add_argument("--models", type=Path, help="keeps the cases' models for the next run")
+    parser.add_argument(
+        "--caches",
+        nargs="*",
+        default=[],
+        help="float16 models whose FP8 cache is probed, in Triton's interpreter",
+    )
+    return parser.parse_args()
+
+
+def main(options):
     from brevitas_vllm.engines.engine_server import find_platform
-    from brevitas_vllm_conformance.cases import METHODS, Case, cases_for
-    from brevitas_vllm_conformance.engine_cache import save_float_model
-    from brevitas_vllm_fixtures.models import DTYPES, tiny_model
+    from brevitas_vllm_conformance.cases import CONTROL, METHODS, Case
 
     with tempfile.TemporaryDirectory() as scratch:
-        simulate(GPUS[gpu], Path(scratch))
+        simulate(GPUS[options.gpu], Path(scratch))
         from vllm.model_executor.models import registry
 
-        from tests.support.simulated.vllm_kernels import chosen_kernels
+        from tests.support.simulated.cases import gpu_cases, matches, model_folder
+        from tests.support.simulated.vllm_kernels import passing_kernels
 
         registry._run_in_subprocess = lambda fn: fn()
-        # Another method's checkpoint has no float model to build.
-        cases = (x for x in cases_for(full="--full" in options) if x.table != METHODS)
-        found, folders = {}, {}
-        for case in dict.fromkeys(replace(c, table="control", kernels=None) for c in cases):
-            if (folder := folders.get(case.model)) is None:
-                folder = folders[case.model] = Path(scratch, str(len(folders)))
-                model = tiny_model(case.architecture, DTYPES[case.dtype], **case.shape("cuda"))
-                save_float_model(model, folder)
-            found[str(case)] = outcome(case, folder)
-        for folder in set(options) - {"--full"}:
-            dtype = "fp16" if Path(folder).name.startswith("fp8-kv") else "bf16"
-            case = Case("", "mixtral", dtype, 2, compiled=True)
+        found, platform = {}, find_platform()
+        for name, (case, shape) in gpu_cases(full=options.full).items():
+            if matches(name, options.cases):
+                folder = model_folder(options.models or Path(scratch), case, shape)
+                with without_the_cache_probe():
+                    found[name] = outcome(case, folder, case.table not in (CONTROL, METHODS))
+                print(f"{name}: {found[name]}", file=sys.stderr)
+        for folder in options.caches:
             with watching_the_cache_probe(probed := []):
+                case = Case("", "qwen2", "fp16", 2, compiled=True)
                 found[Path(folder).name] = outcome(case, folder) | {"probed": probed}
-    print(json.dumps([find_platform().name, found, *chosen_kernels()]))
+    kernels, faults = passing_kernels()
+    summary = {"platform": platform.name, "lacking_kernels": platform.lacking_kernels}
+    print(json.dumps(summary | {"cases": found, "kernels": kernels, "faults": faults}))
 
 
 if __name__ == "__main__":
     os.environ["TRITON_INTERPRET"] = "1"
     collect_less_often()
-    main(*sys.argv[1:])
+    main(_options())

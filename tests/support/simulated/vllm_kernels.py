@@ -1,10 +1,12 @@
-"""The kernels that each preset gets on a simulated GPU, for a linear layer and for experts.
+"""vLLM's kernels on a simulated GPU, and those of them that pass the probe for each preset.
 
 vLLM's selector, its code that lays out weights, and our probe are real. Its compiled operators are
 models, with an order of the codes that is simpler than theirs. Its kernel for 8-bit experts runs in
 Triton's interpreter. Nothing is timed: the first kernel that passes wins, or the first on codes.
 """
 
+import json
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,14 +14,13 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from brevitas_vllm.kernels import choice, timing
+from brevitas_vllm.kernels import choice
 from brevitas_vllm.kernels.base import Grouping
 from brevitas_vllm.kernels.gpu import launch
-from brevitas_vllm.kernels.gpu.matmul import TritonMatmul
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import WeightSpec
 from brevitas_vllm.vllm_compat import Feature, require
-from tests.support.kernels.imitations import fast_accumulation, machete_weights
+from tests.support.kernels.imitations import fast_accumulation, machete_weights, stream_k
 from tests.support.kernels.layers import CASES, E2M1, E4M3, MXFP4, UA8, W8, Case, Layer, codes_of
 from tests.support.simulated.device import GPU, SimulatedDevice
 
@@ -33,7 +34,7 @@ SCHEMES = {
     "w8a8-asym": Case("", W8, replace(UA8, zero_point="integer"), Shard(1)),
 }
 # vLLM's selector offers these too, but they have no model here.
-UNMODELLED = "ExllamaLinearKernel,TritonW4A16LinearKernel,HummingLinearKernel,ConchLinearKernel"
+UNMODELLED = "ExllamaLinearKernel,TritonW4A16LinearKernel,ConchLinearKernel"
 
 
 def _fields(words, bits):
@@ -97,6 +98,27 @@ def machete_mm(a, b_q, b_type, b_group_scales, b_group_zeros, b_group_size):
     return a @ machete_weights(_fields(b_q.flip(1), b_type.size_bits) - b_type.bias, *parts)
 
 
+def prepare_and_transform_humming_tensors(tensors, shape_n, shape_k, weight_schema, **given):
+    """Humming's own schema checks the tensors. They keep their layout."""
+    from vllm.utils.humming import InputQuantizationMode
+
+    weight_schema.validate_tensors(tensors, shape_n, shape_k, param_dtype=given["torch_dtype"])
+    bits = weight_schema.b_dtype.num_bits
+    config = SimpleNamespace(bits=bits, input_quant_mode=InputQuantizationMode.Disabled)
+    return config, {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def humming_forward(config, inputs, weight, weight_scale, zero_point, compute_config, **_):
+    def by_column(values):
+        return values.repeat_interleave(inputs.shape[1] // values.shape[1], 1)
+
+    middle = 1 << config.bits - 1
+    middle = middle if zero_point is None else by_column(_fields(zero_point, config.bits))
+    codes = _fields(weight.T, config.bits).T - middle
+    slices = 1 if json.loads(compute_config)["use_batch_invariant"] else 4
+    return stream_k(inputs, codes.to(inputs.dtype) * by_column(weight_scale), slices)
+
+
 def cutlass_scaled_mm_azp(a, b, scale_a, scale_b, out_dtype, azp_adj, azp, bias):
     is_fast = a.is_floating_point() and torch.cuda.get_device_capability()[0] == 9
     sums = fast_accumulation(a, b.T) if is_fast else a.double() @ b.double()
@@ -125,30 +147,45 @@ def _on_the_cpu(function):
 
 def _replace_operators(patch):
     from vllm import _custom_ops, envs
-    from vllm.distributed import parallel_state
     from vllm.model_executor.layers.fused_moe import fused_moe
-
-    def probe(kind, *arguments, probe=choice.matmul_fault):
-        # tests/kernels/gpu probes our own kernels, which is slow in the interpreter.
-        return None if issubclass(kind, TritonMatmul) else probe(kind, *arguments)
+    from vllm.utils import humming
 
     # The contracts are about the real operators, and are checked only once.
     require(Feature.VLLM_KERNELS)
     for name, model in OPERATORS.items():
         patch.setattr(_custom_ops, name, model)
+    for model in prepare_and_transform_humming_tensors, humming_forward:
+        patch.setitem(vars(humming), model.__name__, model)
+    major, minor = torch.cuda.get_device_capability()
+    device = SimpleNamespace(sm_version=10 * major + minor, is_ppu=False)
+    patch.setattr("humming.device.current_device._value", device)
+    # Humming asks this whether symmetric codes fit its sign-and-magnitude type.
+    patch.setattr("humming.ops.convert_weight", lambda *_, check_only: torch.tensor(False))
     for module, name in (fused_moe, "invoke_fused_moe_triton_kernel"), (launch, "launch"):
         patch.setattr(module, name, _on_the_cpu(getattr(module, name)))
-    patch.setattr(
-        torch.version, "hip", "7.0" if torch.cuda.get_device_properties(0).gcnArchName else None
-    )
     patch.setattr(torch.ops.vllm, "marlin_gemm", _marlin_operator)
-    patch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=1, rank_in_group=0))
     patch.setattr(envs, "VLLM_DISABLED_KERNELS", UNMODELLED.split(","))
-    patch.setattr(choice, "matmul_fault", probe)
+    # tests/kernels/gpu probes our own kernels, which is slow in the interpreter.
+    patch.setattr(choice, "fault_with_either", lambda probe: None)
     patch.setattr(choice, "TOKENS_FOR_VLLM", (1, 16))
-    patch.setattr(timing, "seconds", lambda call, _: 1.0 if call.func.takes_codes else 2.0)
-    patch.setattr(timing, "SIZE_CLASSES", (1, 2, 3))
+    patch.setattr(choice, "times_of", lambda kinds, *_: {x: [2 - x.takes_codes] * 3 for x in kinds})
+    patch.setattr(torch.cuda, "device", nullcontext)
     patch.setattr(torch.cuda, "get_device_name", lambda *_: "simulated")
+
+
+@contextmanager
+def imitated_kernels():
+    """A simulated device, on which vLLM's compiled operators are our imitations."""
+    with pytest.MonkeyPatch.context() as patch:
+        _replace_operators(patch)
+        patch.setattr(choice, "_faults", {})
+        is_amd = torch.cuda.get_device_properties(0).gcnArchName
+        patch.setattr(torch.version, "hip", "7.0" if is_amd else None)
+        yield patch
+
+
+def probe_faults():
+    return [f"{name}: {fault}" for (name, _), fault in choice._faults.items() if fault]
 
 
 def _check_reload(kernel, weight, input_spec):
@@ -163,34 +200,34 @@ def _check_reload(kernel, weight, input_spec):
     assert all(torch.equal(*pair) for pair in differing)
 
 
-def chosen_kernels():
-    """For each scheme, the classes of the two kernels. Also what the probe found."""
+def _passing(weight, input_spec, grouping):
+    """The names of vLLM's kernels that pass. Each kernel keeps the weight and can be reloaded."""
+    kinds = choice._Matmul(weight, input_spec, grouping, None).candidates()
+    for kind in kinds:
+        own = weight.take(torch.arange(len(weight.packed), device=GPU))
+        kernel = kind(own, input_spec)
+        assert torch.equal(own.packed, weight.packed)
+        _check_reload(kernel, weight, input_spec)
+    names = (kind.__name__ for kind in kinds if kind.name.startswith("vllm_"))
+    return " ".join(name.removesuffix("LinearKernel") for name in names)
+
+
+def passing_kernels():
+    """For each scheme, the kernels for a linear layer and for experts, and the probe's faults."""
+    from vllm.distributed import parallel_state
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     found = {}
-    with pytest.MonkeyPatch.context() as patch:
-        _replace_operators(patch)
+    with imitated_kernels() as patch:
+        patch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=1, rank_in_group=0))
         for name, case in SCHEMES.items():
             # The interpreter runs vLLM's kernel only in float16, and Marlin's MX needs bfloat16.
             dtype = torch.float16 if name in ("w8a8", "fp8") else torch.bfloat16
+            shard = Shard(1024 if name == "fp8" else 256)
             scale = 2.0**-8 if name.startswith("mx") else 0.01
-            layer = Layer(
-                (),
-                replace(case, shard=Shard(1024 if name == "fp8" else 256)),
-                dtype,
-                128,
-                scale=scale,
-            )
+            packed = Layer((), replace(case, shard=shard), dtype, 128, scale=scale).packed
             with SimulatedDevice(), set_default_torch_dtype(dtype):
-                tensors = {
-                    k: v.to(GPU) for k, v in vars(layer.packed).items() if torch.is_tensor(v)
-                }
-                weight = replace(layer.packed, **tensors)
-                before = weight.packed.clone()
-                dense = choice.choose_kernel(weight, case.input)
-                grouped = choice.choose_grouped_kernel(weight, case.input, Grouping(2, 2))
-                assert torch.equal(weight.packed, before), name
-                for kernel in dense, grouped:
-                    _check_reload(kernel, weight, case.input)
-            found[name] = f"{type(dense).__name__} {type(grouped).__name__}"
-    return found, [f"{name}: {fault}" for (name, _), fault in choice._faults.items() if fault]
+                tensors = {k: v.to(GPU) for k, v in vars(packed).items() if torch.is_tensor(v)}
+                weight = replace(packed, **tensors)
+                found[name] = [_passing(weight, case.input, x) for x in (None, Grouping(2, 2))]
+        return found, probe_faults()
