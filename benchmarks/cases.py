@@ -57,7 +57,7 @@ SMALL_SHAPES = {
     "small_gate_up": (3072, 576),
     "small_down": (576, 1536),
 }
-TOKENS = {"cpu": (1, 16, 256), "cuda": (1, 16, 2048)}[DEVICE.type]
+TOKENS = (1, 16, 256) if DEVICE.type == "cpu" else (1, 16, 2048)
 # The target speedup over the float layer, for each of `TOKENS`. GPU targets are for an H100.
 TARGETS = {
     "cpu": {
@@ -72,7 +72,7 @@ TARGETS = {
         "w4a16": (2.5, 2.5, 0.85),
         "mxfp4": (2, 2, 0.8),
     },
-}[DEVICE.type]
+}["cpu" if DEVICE.type == "cpu" else "cuda"]
 REQUESTS = 1, 16
 # The kinds of case that time llama.cpp begin with this.
 LLAMA_CPP = "llama_cpp"

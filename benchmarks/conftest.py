@@ -16,6 +16,7 @@ from brevitas_vllm.numerics.bounds import sum_in_float32
 from . import changes, history, layers, machine, tables
 from .checks import WrongError
 from .history import Failure, Run, Subject, Timing
+from .models import MODELS
 from .options import OPTIONS
 
 # A case that seems slower is timed again: a busy moment can look the same, and it takes more rounds
@@ -79,6 +80,17 @@ def _record(item: pytest.Item, result: Timing | Failure) -> None:
     run.record(_case(item), result)
     if file := item.config.option.record:
         history.add_to(file, run)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    """Engines come last, a model at a time, since those of all models would not fit in memory."""
+
+    def model(item: pytest.Function) -> int:
+        has_engines = "engines" in item.fixturenames
+        return list(MODELS).index(item.callspec.params["shape"]) if has_engines else -1
+
+    items.sort(key=model)
 
 
 def pytest_deselected(items: list[pytest.Item]) -> None:
