@@ -42,6 +42,13 @@ class ReferencePlatform(CpuPlatform):
         return True
 
     @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Only the compiler needs attention to be an operator, and a direct call is quicker."""
+        from vllm.config import CompilationMode, get_current_vllm_config
+
+        return get_current_vllm_config().compilation_config.mode != CompilationMode.NONE
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         return f"{__package__}.communicator.ReferenceCommunicator"
 

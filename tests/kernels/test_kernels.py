@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from brevitas_vllm.kernels.choice import choose_kernel
-from brevitas_vllm.kernels.cpu.matmul import _PARALLEL_PRODUCTS, CpuDecode, CpuW8A8
+from brevitas_vllm.kernels.cpu.matmul import CpuDecode, CpuW8A8
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
+from brevitas_vllm.kernels.cpu.threads import _PARALLEL_PRODUCTS
 from brevitas_vllm.kernels.portable import Portable
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import WeightSpec

@@ -59,7 +59,7 @@ _platform.subclass(
     "vllm.platforms.cpu:CpuPlatform",
     "reference_platform.platform:ReferencePlatform",
     "import_kernels uses_standalone_cpu_model_runner get_attn_backend_cls get_punica_wrapper "
-    "check_and_update_config get_device_communicator_cls",
+    "check_and_update_config get_device_communicator_cls opaque_attention_op",
     _preferred_block_size_for_backends="Blocks must be as small as a GPU's, and a CPU's are not.",
 )
 _platform.subclass(
