@@ -156,7 +156,7 @@ def _method_cases(tp: int, **more: Any) -> list[Case]:
 
 
 _DEFAULT = [
-    *_method_cases(2),
+    *(case for case in _method_cases(2) if case.architecture != "quark_int8"),
     *(Case("schemes", *case, 2) for case in product(("llama", "qwen2"), ("fp32", "bf16"))),
     Case("schemes", "llama", "fp32", 1),
     Case("schemes", "qwen2", "bf16", 1),
@@ -257,6 +257,7 @@ _LORA = [
 ]
 _METHODS = [
     *_method_cases(1),
+    *_method_cases(2),
     *_method_cases(2, expert_parallel=True),
     *_method_cases(2, workloads=True),
 ]

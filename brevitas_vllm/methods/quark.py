@@ -1,4 +1,4 @@
-"""AMD Quark's FP8, int8 and MXFP4.
+"""AMD Quark's FP8, per-channel int8 and MXFP4.
 
 Quark's own package cannot be installed beside ours, and compiles C++ when it is imported. So
 compressed-tensors decodes these tensors, and a test compares that with outputs of Quark's layers.
@@ -20,7 +20,6 @@ _MXFP4 = {"num_bits": 4, "type": "float", "group_size": 32, "scale_dtype": torch
 _FORMATS: dict[tuple[str, str], dict[str, Any]] = {
     ("fp8_e4m3", "per_tensor"): {"type": "float", "strategy": "tensor"},
     ("fp8_e4m3", "per_channel"): {"type": "float", "strategy": "channel"},
-    ("int8", "per_tensor"): {"strategy": "tensor"},
     ("int8", "per_channel"): {"strategy": "channel"},
     ("fp4", "per_group"): _MXFP4,
 }

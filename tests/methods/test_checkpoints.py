@@ -85,6 +85,11 @@ def test_fp8_blocks_may_be_cut_short(copy_of):
         ("awq", {"version": "gemv"}, "in the layout gemv"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, "checkpoint_format gptq_v2"),
         ("gptq", {"desc_act": True}, "(desc_act)"),
+        (
+            "quark_int8",
+            {"global_quant_config": {"weight": {"dtype": "int8", "qscheme": "per_tensor"}}},
+            "Quark's int8 per_tensor",
+        ),
         ("quark_fp8", {"export": {}}, "has no 'weight_format'"),
     ],
 )

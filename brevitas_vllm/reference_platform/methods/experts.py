@@ -116,6 +116,10 @@ class ReferenceFp8Experts(ReferenceQuantizedExperts):
 
 
 class ReferenceInt8Experts(ReferenceFp8Experts):
+    def __init__(self, *, activation_key: object = None, **configs: Any) -> None:
+        """Quark's method passes `activation_key`. The config's scales tell us the same."""
+        super().__init__(**configs)
+
     def _quantize(self, x: Tensor, side: int) -> Tensor:
         return formats.fake_int8(x, (self.a1_scale, self.a2_scale)[side])
 
