@@ -28,7 +28,7 @@ from brevitas_vllm.evaluation.schema import EvaluationReport
 from brevitas_vllm.evaluation.scoring import SAMPLED, TOP, Scores
 from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.quantize.apply import apply_preset, linear_names
-from brevitas_vllm.utils.patching import replaced_attributes
+from brevitas_vllm.utils.patching import replaced_attributes, temporary_environment
 from brevitas_vllm_fixtures.building import apply_plan
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
@@ -281,7 +281,8 @@ def test_on_a_simulated_gpu_vllm_sizes_the_cache_for_tasks(evaluate, engines, mo
     sizes = []
 
     def only_sizing(job):
-        with replaced_attributes(current_platform, device_type="cuda"):
+        as_a_gpu = replaced_attributes(current_platform, device_type="cuda")
+        with as_a_gpu, temporary_environment(job.environment):
             arguments = engine_arguments(job)
         sizes.append(("kv_cache_memory_bytes" in arguments, arguments["gpu_memory_utilization"]))
         raise RefusedError("No engine is started.")

@@ -392,6 +392,18 @@ def test_under_batch_invariance_each_layer_keeps_its_kernel(name, dtype, monkeyp
     assert batch_dependence(choice.Portable, layer.packed, layer.case.input, None) is None
 
 
+def test_under_batch_invariance_nothing_is_timed_and_vllm_s_kernels_are_left_out(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr(choice, "kernels", lambda: (Family, choice.Portable))
+    monkeypatch.setattr(choice, "matmul_fault", lambda kind, *_: kind is Crashing and "it crashes")
+    monkeypatch.setattr(choice, "_faults", {})
+    monkeypatch.setattr(choice, "times_of", lambda *_: pytest.fail("the kernels were timed"))
+    weight = Layer((), CASES["w8a8"], torch.float32).packed
+    assert choice.choose_kernel(weight, A8).name == "portable"
+    monkeypatch.setenv(choice.VARIABLE, Family.name)
+    assert choice.choose_kernel(weight, A8).name == GoodForFew.name
+
+
 def test_the_probe_compares_batches_only_under_batch_invariance(monkeypatch):
     class SplitsSmallBatches(Sound):
         def forward(self, x, bias):
