@@ -76,7 +76,7 @@ TARGETS = {
 REQUESTS = 1, 16
 # The kinds of case that time llama.cpp begin with this.
 LLAMA_CPP = "llama_cpp"
-# For one request on one thread in SmolLM2's shape, the target speed over llama.cpp's fastest format.
+# For one request on one thread in SmolLM2's shape, the target over llama.cpp's fastest format.
 PEER_TARGETS = {("decode", "w8a8"): 0.8, ("decode", "w4a16"): 1}
 PEER_TARGETS |= {("prefill", scheme): 1 for scheme in ("w8a8", "w4a16")}
 # A one-token case also meets its target if it reaches this share of the memory bandwidth.

@@ -52,7 +52,8 @@ TEST_PARTS = _parts(
     "kernels",
 )
 _OF_LAYERS = _parts({"peers": "test_other"}, "layers")
-_OF_ENGINES = _parts({f"engine-{name}": name for name in MODELS}, "engine")
+*_FIRST_MODELS, _LAST_MODEL = MODELS
+_OF_ENGINES = _parts({f"engine-{name}": name for name in _FIRST_MODELS}, f"engine-{_LAST_MODEL}")
 # For each stage of the benchmarks, the package that it needs and its arguments.
 BENCHMARK_PARTS = {
     **{name: (None, _LINEAR, *_OF_LAYERS[name]) for name in reversed(_OF_LAYERS)},

@@ -120,6 +120,8 @@ def prepare_any_vllm() -> bool:
     """Whether there is a vLLM. Only once it is ready do its kernels appear among the plugin's."""
     if found := bool(find_spec("vllm")):
         prepare_vllm()
+        # An engine would do this, and a vendor's plugin may register its kernels then.
+        import_module("vllm.plugins").load_general_plugins()
     return found
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FormatStrFormatter
 
-from .cases import SMALL_SHAPES
+from .cases import SCHEMES, SMALL_SHAPES
 from .history import Run, Subject, Timing, runs_on
 
 # The kinds of case that come first, with their titles. Any other kind follows under its own name.
@@ -88,7 +88,9 @@ def plot(runs: list[Run], file: Path) -> None:
     key.text(0.5, 0.1, "\n".join(legend), ha="center", fontsize=9)
     for part, count, (kind, panels) in zip(parts, rows, sections.items(), strict=True):
         schemes = dict.fromkeys(scheme for lines in panels.values() for scheme in lines)
-        colours = {scheme: f"C{at}" for at, scheme in enumerate(schemes)}
+        # A preset has the same colour in every section.
+        order = list(dict.fromkeys([*SCHEMES, *schemes]))
+        colours = {scheme: f"C{order.index(scheme)}" for scheme in schemes}
         part.suptitle(_TITLES.get(kind, kind), x=0.01, ha="left", fontweight="bold")
         *grid, margin = part.subplots(count, _COLUMNS + 1, squeeze=False).T
         cells = [axes for row in zip(*grid, strict=True) for axes in row]

@@ -164,9 +164,18 @@ def collected(absent, *arguments):
 
 @pytest.mark.full
 def test_without_vllm_each_benchmark_is_in_one_stage():
-    parts = [collected(ENGINES, *own) for needs, *own in gpu.BENCHMARK_PARTS.values() if not needs]
-    whole = [x for x in collected(ENGINES, "benchmarks") if "test_engine.py" not in x]
-    assert sorted(case for part in parts for case in part) == sorted(whole)
+    # Without vLLM, other methods have no cases. Those of the engine are collected, and skip.
+    arguments = (own[1:] for name, own in gpu.BENCHMARK_PARTS.items() if name != "methods")
+    cases = [case for own in arguments for case in collected(ENGINES, *own)]
+    assert sorted(cases) == sorted(collected(ENGINES, "benchmarks"))
+
+
+@pytest.mark.full
+def test_without_vllm_each_kind_of_op_is_checked_and_timed(tmp_path):
+    kinds = "granite-mxfp4_rotated-1]", "fp8_keys-1]", "by_32-1]", "float_cache-decode_1]"
+    options = f"--record={tmp_path / 'run.json'}", "-k", " or ".join([*kinds, "brevitas[fp8-1]"])
+    done = pytest_without(ENGINES, "benchmarks", *options)
+    assert len(history.load(tmp_path / "run.json").timings) == 5, done.stdout
 
 
 @pytest.mark.full

@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import history
-from brevitas_vllm.kernels.choice import ENTRY_POINTS
 from brevitas_vllm.vllm_compat.contracts.reference_methods import METHODS_RELEASES
 from brevitas_vllm.vllm_compat.versions import is_among
 from tests.benchmarks.running import ENGINES, pytest_without
@@ -23,8 +22,10 @@ ONE_TOKEN = "not -16] and not -256]"
 def install_offers(folder):
     (info := folder / "acme-1.dist-info").mkdir(exist_ok=True)
     (info / "METADATA").write_text("Name: acme\nVersion: 1\n")
-    lines = (f"{name} = {planted_offers.__name__}:{name}" for name in planted_offers.ENTRY_POINTS)
-    (info / "entry_points.txt").write_text("\n".join([f"[{ENTRY_POINTS}]", *lines]))
+    lines = []
+    for group, names in planted_offers.ENTRY_POINTS.items():
+        lines += [f"[{group}]", *(f"{x} = {planted_offers.__name__}:{x}" for x in names)]
+    (info / "entry_points.txt").write_text("\n".join(lines))
 
 
 def rows_of(done):
@@ -63,9 +64,10 @@ def test_a_packages_kernels_get_rows_and_their_changes_are_shown(tmp_path):
 
 
 @with_methods
-def test_each_kernel_in_vllms_registry_gets_a_row():
-    options = "-p", planted_offers.__name__, "--kernels", "-k", "ct_fp8_dynamic"
-    done = pytest_without((), "benchmarks/test_methods.py", *options)
+def test_each_kernel_in_vllms_registry_gets_a_row(tmp_path):
+    install_offers(tmp_path)
+    arguments = "benchmarks/test_methods.py", "--kernels", "-k", "ct_fp8_dynamic"
+    done = pytest_without((), *arguments, PYTHONPATH=str(tmp_path))
     assert len(rows_of(done)) == 4, done.stdout
     assert_one_row(done, "ct_fp8_dynamic 1 * AcmeWeightOnly", " ms ", "with float-activations")
     assert_one_row(done, "ct_fp8_dynamic 1 ReferenceFp8", " ms ")

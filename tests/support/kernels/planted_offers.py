@@ -1,16 +1,15 @@
-"""Kernels that a package might offer, right and wrong, for the benchmarks' table of kernels.
-
-As a pytest plugin, it also registers some with vLLM, if that can be imported.
-"""
+"""Kernels that a package might offer, right and wrong, for the benchmarks' table of kernels."""
 
 import os
 
 from torch.nn.functional import linear
 
-from benchmarks.peers import prepare_any_vllm
 from brevitas_vllm.kernels.base import Kernel
 
-ENTRY_POINTS = "Sound", "TooLarge", "Crashes"
+ENTRY_POINTS = {
+    "brevitas_vllm.kernels": ("Sound", "TooLarge", "Crashes"),
+    "vllm.general_plugins": ("register_with_vllm",),
+}
 # With this variable set, `Sound` is wrong too.
 BREAK = "PLANTED_FAULT"
 
@@ -42,9 +41,7 @@ class Crashes(Sound):
         raise RuntimeError("no such instruction")
 
 
-def pytest_configure():
-    if not prepare_any_vllm():
-        return
+def register_with_vllm():
     from vllm.model_executor.kernels.linear import register_linear_kernel
     from vllm.platforms import PlatformEnum
 
