@@ -1,6 +1,7 @@
-"""Runs the official vLLM wheel on a CPU, in plain torch, through vLLM's interface for vendors.
+"""Runs the official vLLM wheel on a CPU, through vLLM's interface for vendors.
 
-That wheel is a CUDA build without CPU operators. This platform is for checking, not for speed.
+That wheel is a CUDA build without CPU operators. This platform has them in plain torch, but for a
+few loops that would otherwise take most of a step.
 """
 
 import os

@@ -49,7 +49,7 @@ def test_torch_keeps_any_other_linear_layer():
 
 
 @pytest.mark.parametrize("size", [1e-4, 1, 1e4])
-@pytest.mark.parametrize("shape", [(1, 576), (1, 5, 3, 64), (4, 8192)])
+@pytest.mark.parametrize("shape", [(1, 576), (1, 5, 3, 72), (4, 8192)])
 def test_a_norm_rounds_where_vllms_own_does(shape, size):
     from vllm import ir
 

@@ -19,9 +19,8 @@ from .threads import run, threads_for
 # instructions for that, and otherwise in float32.
 _MOST_TOKENS_BESIDE_BFLOAT16, _MOST_TOKENS = 4, 32
 _TILE_WEIGHTS = 1 << 20
-# torch's operators have too much overhead for a norm only up to this size. Above it, they use all
-# threads, and the suite checks vLLM's own norm.
-_MOST_NORM_VALUES = 1 << 15
+# A larger norm gains little from the loop. vLLM's own code computes it, so the suite checks that.
+_MOST_NORM_ROWS, _MOST_NORM_VALUES = 32, 1 << 15
 
 
 def _is_bfloat16(*tensors: Tensor) -> bool:
@@ -73,9 +72,10 @@ def float_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 def can_normalize(x: Tensor, weight: Tensor | None) -> bool:
     columns = x.shape[-1]
-    if weight is None or weight.shape != (columns,) or columns % ROW_STEP:
+    if weight is None or weight.shape != (columns,):
         return False
-    return 0 < x.numel() <= _MOST_NORM_VALUES and _is_bfloat16(x, weight)
+    most = min(_MOST_NORM_ROWS * columns, _MOST_NORM_VALUES)
+    return 0 < x.numel() <= most and _is_bfloat16(x, weight)
 
 
 def rms_norm(

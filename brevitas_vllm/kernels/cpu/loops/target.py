@@ -23,6 +23,8 @@ HAS_AMX = {"+amx-bf16", "+amx-int8", "+avx512bf16"} <= {*_FEATURES} and torch.cp
 LANES, WIDEST_BLOCK = (32, 8) if "+avx512f" in _FEATURES else (16, 4)
 
 inline: Decorator = numba.njit(inline="always", error_model="numpy")
+# LLVM vectorizes a sum of floats only if it may change their order.
+in_any_order: Decorator = numba.njit(fastmath={"reassoc"}, error_model="numpy")
 
 
 def compile_loop(function: Callable[..., None], name: str) -> Loop:
