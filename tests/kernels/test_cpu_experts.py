@@ -116,12 +116,12 @@ def test_a_block_has_the_values_of_brevitas_after_a_reload(monkeypatch, row):
     new.check(*inputs, grouped(*inputs))
 
 
-def check_loops(threads):
-    """For a process of its own. The experts have from no pair to more than one task takes."""
+def check_loops(threads, counts=COUNTS):
+    """For a process of its own."""
     torch.set_num_threads(threads)
     for name in "w8a8-zero-points", "w4a16-ragged":
         layer = Layer(KERNELS, CASES[name], torch.bfloat16, EXPERTS * 100)
-        (ids, routing), scheme = routed(COUNTS), Scheme(layer.case.weight, layer.case.input)
+        (ids, routing), scheme = routed(counts), Scheme(layer.case.weight, layer.case.input)
         output = layer.kernels[0](x := layer.random_input(len(ids)), None, routing)
         for expert, weight in enumerate(layer.weight.chunk(EXPERTS)):
             if len(own := values_of(x)[ids == expert]):
@@ -143,7 +143,7 @@ def test_a_simulated_processor_with_wider_panels_and_amx(tmp_path):
         from tests.support.simulated import cpu
         cpu.simulate(cpu.FEATURES + cpu.AMX)
         import tests.kernels.test_cpu_experts as t
-        t.check_loops(2)
+        t.check_loops(1, (1, 0, 2, 3, 18))
         assert "ldtilecfg" in cpu.ran and not cpu.registers
     """
     python(script, NUMBA_CACHE_DIR=str(tmp_path))

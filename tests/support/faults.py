@@ -77,23 +77,21 @@ class OutputScalePerShard(Planted):
         quantizer.kernel = type(kernel)(kernel.spec, Shard(kernel.shard.size), None)
 
 
-def down_projections(block):
-    experts = block.block_sparse_moe.experts.routed_experts.brevitas
-    return (experts[number][1].groups[0] for number in "12")
+def grouped_experts(block):
+    return block.block_sparse_moe.experts.routed_experts.brevitas
 
 
 class ExpertsWeightScalesSwapped(Planted):
     def brevitas_plant(self, block):
-        a, b = (group.kernel for group in down_projections(block))
-        first = a.scale.clone()
-        a.scale.copy_(b.scale)
-        b.scale.copy_(first)
+        down = grouped_experts(block).matmuls[-1]
+        scales = down.kernel.scale.view(len(down.output_slices), -1)
+        scales[1:3] = scales[1:3].flip(0)
 
 
 class ExpertsInputScalesSwapped(Planted):
     def brevitas_plant(self, block):
-        a, b = (group.ops[0] for group in down_projections(block))
-        a.scale, b.scale = b.scale, a.scale
+        scales_of_down = grouped_experts(block).static_values[-1]
+        scales_of_down[1:3] = scales_of_down[1:3].flip(0)
 
 
 class RouterRowsSwapped(Planted):
@@ -109,7 +107,9 @@ class RoutingNotNormalized(Planted):
 
 class ExpertSkipped(Planted):
     def brevitas_plant(self, block):
-        del block.block_sparse_moe.experts.routed_experts.brevitas["3"]
+        # The map's first entry is for padding, which no expert takes.
+        local_ids = grouped_experts(block).local_ids
+        local_ids[1 + 3] = local_ids[0]
 
 
 class ExpertsSumScaled(Planted):
