@@ -7,9 +7,11 @@ import torch
 
 from brevitas_vllm import RefusedError, export
 from brevitas_vllm.errors import EngineError
+from brevitas_vllm.verification import run
 from brevitas_vllm_fixtures.building import quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.comparing import compared, failures
+from tests.support.scripts import exported_model
 
 BLOCK = "model.layers."
 
@@ -109,6 +111,20 @@ def test_a_fault_among_experts_fails_there_and_nowhere_else(engines, mixtral, fa
     found = failures(engines, *mixtral, fault)
     assert {finding.site for finding in found} == set(layers)
     assert found[0].stage == stage
+
+
+@pytest.mark.full
+def test_an_expert_that_no_kept_row_chose_is_no_fault(engines, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "is_large", lambda _: True)
+    shape = {"num_local_experts": 32, "num_experts_per_tok": 1}
+    served = exported_model(tmp_path, "mixtral", [SCHEMES["w8a16"]], dtype=torch.float32, **shape)
+    findings = compared(engines, served.model, tmp_path)
+    assert [finding for finding in findings if not finding.ok] == []
+    outputs, inputs = (
+        {f.site for f in findings if f.stage == stage and f.site.startswith(EXPERTS)}
+        for stage in ("output", "input")
+    )
+    assert set() < inputs < outputs
 
 
 def test_a_model_that_misreads_its_qkv_order_fails_after_the_attention(engines, bloom):

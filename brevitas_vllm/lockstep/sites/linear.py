@@ -229,7 +229,10 @@ class LinearSite(Site):
     def compare(self, model: ReferenceRunner) -> Iterator[Finding]:
         if not self.calls:  # No token chose this expert, so the reference has not called it either.
             return
-        yield from self.compare_op("input")
+        # In a large model the reference follows only the kept rows, and none may choose an expert.
+        kept = (self.run.is_kept[rows].any() for rows in self._rows_by_step)
+        if expert_of(self.name) is None or self._errors or any(kept):
+            yield from self.compare_op("input")
         yield from self.compare_wiring(model.served)
         yield from self._compare_layer()
 
