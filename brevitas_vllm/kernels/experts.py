@@ -37,5 +37,5 @@ def multiply_pairs(x: Tensor, factors: Tensor, routing: Routing) -> Tensor:
 
     `x` has a row for each token or for each pair. The last row of `factors` is for other ranks.
     """
-    own = factors.index_select(0, routing.expert_of_pair)
-    return (x[:, None] * own.unflatten(0, (len(x), -1))).flatten(0, 1)
+    own = factors.index_select(0, routing.expert_of_pair).view(len(x), -1, x.shape[1])
+    return (x[:, None] * own).flatten(0, 1)

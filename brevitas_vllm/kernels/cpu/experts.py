@@ -69,7 +69,7 @@ def multiply_experts(
         address(zero_point),
         scale is not None and scale.numel() > 1,
     )
-    layer = MatmulArgs(*weight_fields, *inputs, *parameters)
+    layer = MatmulArgs._make((*weight_fields, *inputs, *parameters))
     pairs, tokens, rows = routing.pairs, x.shape[0], layer.rows // routing.experts
     out = x.new_empty(pairs, rows)
     if not pairs:
