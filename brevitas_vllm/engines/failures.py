@@ -32,6 +32,7 @@ _NO_BACKEND = re.compile(
     r"No (valid (attention|MLA prefill)|Unquantized MoE) backend .*"
     r"|No \w+ MoE backend supports the deployment configuration.*"
     r"|Failed to find a kernel that can implement .*"
+    r"|Forced \w+ kernel \w+ is not supported.*"
     r"|Quantization scheme is not supported for the current GPU.*"
     r"|ChunkGatedDeltaRuleFunction does not support float32.*"
 )

@@ -82,6 +82,14 @@ def simulate(gpu, folder):
     type(vllm.platforms.current_platform).device_count = classmethod(lambda _: 16)
 
 
+def describe_to_humming(gpu):
+    """It would ask the driver."""
+    from humming.device import current_device
+
+    major, minor = gpu.capability
+    current_device._value = SimpleNamespace(sm_version=10 * major + minor, is_ppu=False)
+
+
 def is_gpu(device):
     return isinstance(device, int) or "cuda" in str(device)
 
@@ -269,6 +277,7 @@ def main(options):
 
     with tempfile.TemporaryDirectory() as scratch:
         simulate(GPUS[options.gpu], Path(scratch))
+        describe_to_humming(GPUS[options.gpu])
         from vllm.model_executor.models import registry
 
         from tests.support.simulated.cases import gpu_cases, matches, model_folder

@@ -33,7 +33,7 @@ SCHEMES = {
     "mxfp8": Case("", WeightSpec(E4M3, "group", 32), replace(MXFP4, element=E4M3), Shard(1)),
     "w8a8-asym": Case("", W8, replace(UA8, zero_point="integer"), Shard(1)),
 }
-# vLLM's selector offers these too, but they have no model here.
+# vLLM's selector offers these too, but they have no model here, and so cannot be probed.
 UNMODELLED = "ExllamaLinearKernel,TritonW4A16LinearKernel,ConchLinearKernel"
 
 
@@ -146,7 +146,7 @@ def _on_the_cpu(function):
 
 
 def _replace_operators(patch):
-    from vllm import _custom_ops, envs
+    from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe import fused_moe
     from vllm.utils import humming
 
@@ -156,15 +156,11 @@ def _replace_operators(patch):
         patch.setattr(_custom_ops, name, model)
     for model in prepare_and_transform_humming_tensors, humming_forward:
         patch.setitem(vars(humming), model.__name__, model)
-    major, minor = torch.cuda.get_device_capability()
-    device = SimpleNamespace(sm_version=10 * major + minor, is_ppu=False)
-    patch.setattr("humming.device.current_device._value", device)
     # Humming asks this whether symmetric codes fit its sign-and-magnitude type.
     patch.setattr("humming.ops.convert_weight", lambda *_, check_only: torch.tensor(False))
     for module, name in (fused_moe, "invoke_fused_moe_triton_kernel"), (launch, "launch"):
         patch.setattr(module, name, _on_the_cpu(getattr(module, name)))
     patch.setattr(torch.ops.vllm, "marlin_gemm", _marlin_operator)
-    patch.setattr(envs, "VLLM_DISABLED_KERNELS", UNMODELLED.split(","))
     # tests/kernels/gpu probes our own kernels, which is slow in the interpreter.
     patch.setattr(choice, "fault_with_either", lambda probe: None)
     patch.setattr(choice, "TOKENS_FOR_VLLM", (1, 16))
@@ -214,11 +210,13 @@ def _passing(weight, input_spec, grouping):
 
 def passing_kernels():
     """For each scheme, the kernels for a linear layer and for experts, and the probe's faults."""
+    from vllm import envs
     from vllm.distributed import parallel_state
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     found = {}
     with imitated_kernels() as patch:
+        patch.setattr(envs, "VLLM_DISABLED_KERNELS", UNMODELLED.split(","))
         patch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=1, rank_in_group=0))
         for name, case in SCHEMES.items():
             # The interpreter runs vLLM's kernel only in float16, and Marlin's MX needs bfloat16.
