@@ -16,8 +16,8 @@ from .models import MODELS, POSITIONS, PROMPTS
 # The bytes of 32 codes, which follow their scale in float16, and the codes' standard deviation.
 FORMATS = {"Q8_0": (32, 74), "Q4_0": (16, 4.6)}
 _BENCH, _BATCHED_BENCH = "llama-bench", "llama-batched-bench"
-# A round has this many steps. A batch takes long enough with one.
-_STEPS, _BATCHED_STEPS = 4, 1
+# A round has this many steps. A batch takes long enough with fewer.
+_STEPS, _BATCHED_STEPS = 4, 2
 
 
 def is_installed() -> bool:
@@ -95,7 +95,7 @@ def _seconds(file: Path, threads: int, rounds: int, *test: object) -> list[float
 
 
 def prefill_seconds(file: Path, model: str, threads: int, rounds: int) -> list[float]:
-    return _seconds(file, threads, rounds, "--no-warmup", "-p", PROMPTS[model], "-n", 0)
+    return _seconds(file, threads, rounds, "-p", PROMPTS[model], "-n", 0)
 
 
 def decode_seconds(file: Path, model: str, requests: int, threads: int, rounds: int) -> list[float]:
@@ -105,7 +105,8 @@ def decode_seconds(file: Path, model: str, requests: int, threads: int, rounds: 
         return [seconds / _STEPS for seconds in _seconds(file, threads, rounds, *test)]
     # `llama-bench` has only one request. These options give the other program its attention.
     options = "--output-format", "jsonl", "-tb", threads, "-fa", "off", "-kvu", "-c", POSITIONS
-    batches = ",".join([str(requests)] * rounds)
+    batches = ",".join([str(requests)] * (1 + rounds))
     test = "-pps", "-npp", PROMPTS[model], "-ntg", _BATCHED_STEPS, "-npl", batches
     results = _results(_BATCHED_BENCH, file, threads, *options, *test)
-    return [result["t_tg"] / _BATCHED_STEPS for result in results]
+    # The first round warms up, as `llama-bench` does by itself.
+    return [result["t_tg"] / _BATCHED_STEPS for result in results[1:]]

@@ -126,6 +126,7 @@ _with_llama_cpp = pytest.mark.skipif(
 
 
 def _seconds(call, rounds):
+    call()
     return [machine.seconds(call) for _ in range(rounds)]
 
 

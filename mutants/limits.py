@@ -50,9 +50,9 @@ LIMIT_MUTANTS: dict[str, Mutant] = {
     ),
     "decode_drops_a_split_of_keys": _in(
         "longest",
-        "reference_platform/attention.py",
-        "reach = self._window or queries.stop",
-        "reach = self._window or queries.stop - 512 * (len(queries) == 1 and queries.stop > 12000)",
+        "kernels/cpu/loops/decode_attention.py",
+        "if job.window else 0",
+        "if job.window else 512 * (length > 12000)",
         _ATTENTION,
     ),
     "cache_offset_overflows": _in(

@@ -30,7 +30,10 @@ def fault_within_budget(
             with suppress(OSError):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.touch()
-        return f"it was not probed, since its probes for other layers took over {SECONDS} s"
+        way_out = f"To probe it, force the kernel{f', or delete {file}' if file else ''}"
+        return (
+            f"it was not probed, since its other probes took over {SECONDS} s at a start. {way_out}"
+        )
     start = time.monotonic()
     try:
         return probe()

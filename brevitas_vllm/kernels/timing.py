@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from .base import SIZE_CLASSES, Grouping, Kernel, Routing, size_class
 # For each kernel, its seconds in each size class.
 Times = Mapping[type[Kernel], Sequence[float]]
 Json = TypeVar("Json")
+_logger = logging.getLogger("vllm.brevitas")
 _PAIRS_PER_EXPERT = 1, 32, 128
 _PACKAGES = "brevitas-vllm", "torch", "triton", "vllm"
 
@@ -159,8 +161,10 @@ def times_of(
 
     def measured(kind: type[Kernel]) -> list[float]:
         # A kernel loses if it runs out of memory, or if a graph cannot capture it.
-        with suppress(RuntimeError):
+        try:
             return _measure(kind, weight, spec, grouping)
+        except RuntimeError as error:
+            _logger.warning("%s could not be timed, and is not chosen: %s", kind.__name__, error)
         return [math.inf] * len(SIZE_CLASSES)
 
     key, names = key_of(kinds, weight, spec, grouping), [kind.__name__ for kind in kinds]

@@ -66,6 +66,7 @@ class DraftModelRunner(NgramRunner):
             num_reqs=1,
             max_query_len=len(tokens),
             mm_req_doc_ranges=None,
+            decode_batch=None,
         )
         with ExitStack() as undo:
             layer: Any

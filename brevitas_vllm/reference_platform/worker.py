@@ -9,6 +9,7 @@ from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from ..kernels.cpu.panels import loops
 from ..numerics.invariance import wants_invariance
 from ..utils.patching import set_attributes
 from ..vllm_compat import Feature, needs, obstacle, require
@@ -98,6 +99,9 @@ class ReferenceWorker(CPUWorker):
 
     def compile_or_warm_up_model(self) -> Any:
         """One step shows whether the model needs a kernel that we lack, before any request."""
+        if self.model_config.dtype is torch.bfloat16:
+            # That step skips attention, and no request should wait for its loop to compile.
+            loops().decode_attention_loop()
         with naming_missing_kernels():
             # A graph that is compiled for one token would take that size for a constant.
             DUMMY_RUN.get(self.model_runner)(min(2, self.scheduler_config.max_num_batched_tokens))

@@ -30,7 +30,7 @@ def assert_rounded_once(actual, exact, size):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 7, 32, 33])
-@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (333, 576), (40, 24), (300, 8192)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 16), (5, 80), (333, 576), (40, 24), (300, 8192)])
 def test_a_linear_layer_is_rounded_once(tokens, rows, columns):
     x, weight = random(1, tokens, 2 * columns)[..., ::2], random(rows, columns)
     for bias in None, random(2 * rows)[::2]:
@@ -108,7 +108,7 @@ class Paged:
 @pytest.mark.parametrize("window", [None, 1, 21])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "block_size"),
-    [(9, 3, 64, 16), (2, 2, 32, 16), (14, 2, 128, 80), (2, 1, 512, 1)],
+    [(9, 3, 64, 16), (2, 2, 16, 16), (14, 2, 80, 80), (2, 1, 512, 1)],
 )
 def test_attention_is_rounded_once(heads, kv_heads, size, block_size, window):
     paged = Paged([1, 16, 17, 300], heads, kv_heads, size, block_size)

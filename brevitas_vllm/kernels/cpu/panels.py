@@ -26,8 +26,8 @@ FEW_TOKENS = 2
 AMX_ROWS = 16
 # The float64 numbers that an integer loop keeps for each token.
 TERMS = 4
-# The loops over rows of bfloat16 take this many columns in one pass.
-ROW_STEP = 32
+# The loops over rows of bfloat16 take this many columns at a time. A row must be a multiple.
+ROW_STEP = 16
 # The attention loop keeps its queries and sums on the stack, in room for heads of this size.
 LARGEST_HEAD = 512
 

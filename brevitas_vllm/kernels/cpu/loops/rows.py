@@ -1,5 +1,6 @@
 """Inner loops over rows of bfloat16 that lie as torch stores them, and so need no second copy."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -13,17 +14,28 @@ from .vectors import I16, I32, I64
 
 # This many vectors of float32 share each conversion of a row.
 BLOCK = 4
-_LANES = ROW_STEP // 2
-_FLOATS = v.vector(ir.FloatType(), _LANES)
+_FLOATS = v.vector(ir.FloatType(), ROW_STEP)
+
+
+def _passes(b: Any, columns: Any) -> Iterator[list[Any]]:
+    """Emits a loop over the columns, two steps at a time, and then any last step.
+
+    The caller loops over this, gets the first column of each step, and emits the code for them.
+    """
+    with cgutils.for_range(b, b.udiv(columns, I64(2 * ROW_STEP))) as loop:
+        first = b.mul(loop.index, I64(2 * ROW_STEP))
+        yield [first, b.add(first, I64(ROW_STEP))]
+    with b.if_then(cgutils.is_not_null(b, b.and_(columns, I64(ROW_STEP)))):
+        yield [b.sub(columns, I64(ROW_STEP))]
 
 
 def _widened(b: Any, address: Any) -> Any:
-    bits = b.zext(v.load(b, address, v.vector(I16, _LANES)), v.vector(I32, _LANES))
+    bits = b.zext(v.load(b, address, v.vector(I16, ROW_STEP)), v.vector(I32, ROW_STEP))
     return b.bitcast(b.shl(bits, v.like(bits, 16)), _FLOATS)
 
 
 def _add_product(b: Any, slot: Any, left: Any, right: Any) -> None:
-    b.store(v.call(b, f"llvm.fmuladd.v{_LANES}f32", _FLOATS, left, right, b.load(slot)), slot)
+    b.store(v.call(b, f"llvm.fmuladd.v{ROW_STEP}f32", _FLOATS, left, right, b.load(slot)), slot)
 
 
 def _total(b: Any, sums: Any) -> Any:
@@ -33,7 +45,7 @@ def _total(b: Any, sums: Any) -> Any:
 
 
 def _repeated(b: Any, address: Any) -> Any:
-    return v.pick(b, v.load(b, address, v.vector(ir.FloatType(), 1)), [0] * _LANES)
+    return v.pick(b, v.load(b, address, v.vector(ir.FloatType(), 1)), [0] * ROW_STEP)
 
 
 @intrinsic
@@ -51,15 +63,13 @@ def store_dots(typing: Any, fields: Any) -> Any:
             slots = [
                 [cgutils.alloca_once_value(b, _FLOATS(None)) for _ in chains] for _ in range(count)
             ]
-            with cgutils.for_range(b, b.udiv(columns, I64(ROW_STEP))) as loop:
-                first = v.at(b, row, 2 * ROW_STEP, loop.index)
-                v.prefetch(b, first)
-                for half in range(2):
-                    weights = _widened(b, v.at(b, first, 2 * _LANES * half))
-                    column = v.at(b, v.at(b, x, 4 * ROW_STEP, loop.index), 4 * _LANES * half)
+            for steps in _passes(b, columns):
+                v.prefetch(b, v.at(b, row, 2, steps[0]))
+                for chain, column in enumerate(steps):
+                    weights, first = _widened(b, v.at(b, row, 2, column)), v.at(b, x, 4, column)
                     for index, own in enumerate(slots):
-                        values = v.load(b, v.at(b, column, 4 * index, columns), _FLOATS)
-                        _add_product(b, own[half % len(own)], weights, values)
+                        values = v.load(b, v.at(b, first, 4 * index, columns), _FLOATS)
+                        _add_product(b, own[chain % len(own)], weights, values)
             for index, own in enumerate(slots):
                 sums = b.fadd(*map(b.load, own)) if len(own) == 2 else b.load(own[0])
                 v.store(b, _total(b, sums), v.at(b, out, index, pitch))
@@ -76,15 +86,15 @@ def add_weighted_rows(typing: Any, fields: Any) -> Any:
 
     def emit(context: Any, b: Any, signature: Any, arguments: Any) -> None:
         totals, weights, rows, pitch, count, columns = cgutils.unpack_tuple(b, arguments[0])
-        with cgutils.for_range(b, b.udiv(columns, I64(ROW_STEP))) as step:
-            slots = [cgutils.alloca_once_value(b, _FLOATS(None)) for _ in range(2)]
+        for steps in _passes(b, columns):
+            slots = [cgutils.alloca_once_value(b, _FLOATS(None)) for _ in steps]
             with cgutils.for_range(b, count) as row:
                 weight = _repeated(b, v.at(b, weights, 4, row.index))
-                first = v.at(b, b.add(rows, b.mul(row.index, pitch)), 2 * ROW_STEP, step.index)
-                for half, slot in enumerate(slots):
-                    _add_product(b, slot, weight, _widened(b, v.at(b, first, 2 * _LANES * half)))
-            for half, slot in enumerate(slots):
-                own = v.at(b, v.at(b, totals, 4 * ROW_STEP, step.index), 4 * _LANES * half)
+                first = b.add(rows, b.mul(row.index, pitch))
+                for column, slot in zip(steps, slots, strict=True):
+                    _add_product(b, slot, weight, _widened(b, v.at(b, first, 2, column)))
+            for column, slot in zip(steps, slots, strict=True):
+                own = v.at(b, totals, 4, column)
                 v.store(b, b.fadd(v.load(b, own, _FLOATS), b.load(slot)), own)
 
     return types.void(types.UniTuple(types.int64, 6)), emit
