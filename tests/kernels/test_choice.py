@@ -365,6 +365,7 @@ def test_a_rotation_in_other_blocks_fails_its_probe():
     assert "relative error" in rotation_fault(Halved, Rotation(32), torch.ones(1, 1), 64)
 
 
+@pytest.mark.full
 def test_a_kernel_that_a_vendor_gave_to_vllm_serves_through_its_selector(engines, tmp_path):
     whole_zero_points = LayerQuantization(PRESETS["w4a16"] | {"weight_group_size": 48})
     rows = [

@@ -105,6 +105,7 @@ def test_attention_is_recorded_under_a_wrapper_that_hides_its_signature(engines,
     assert {each.ok for each in found if each.kind == "attention"} == {True}
 
 
+@pytest.mark.full
 def test_a_device_without_the_dtype_is_refused_unless_another_is_chosen(
     engines, model, exported, monkeypatch
 ):

@@ -84,6 +84,7 @@ def test_a_file_of_format_1_still_replays(engines, fault):
 
 
 @pytest.mark.usefixtures("verify_on_shared_engines")
+@pytest.mark.full
 def test_a_failure_that_needs_the_model_replays_its_workload(engines, source, tmp_path):
     fault = {"worker_extension_cls": "tests.support.faults.RowsInAnotherOrder"}
     assert not verify(source, workloads=["short"], engine_args=fault, report=tmp_path)

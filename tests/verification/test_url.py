@@ -71,6 +71,7 @@ def test_a_server_with_another_checkpoint_fails(source, url, capsys):
     assert "Sensitivity" not in out
 
 
+@pytest.mark.full
 def test_a_server_with_a_tokenizer_gets_text_and_bad_words_and_may_be_invariant(
     source, tmp_path, monkeypatch
 ):

@@ -12,8 +12,8 @@ from brevitas_vllm.numerics.linear import Overrides
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
 from brevitas_vllm.numerics.tensors import count_differences
+from brevitas_vllm.plugin.forward.grouped_experts import group_experts
 from brevitas_vllm.plugin.forward.logical_layer import LogicalLayer, OutputSlice
-from brevitas_vllm_conformance.layer_harness import platform
 from brevitas_vllm_fixtures.building import apply_row, calibrate
 
 PARTS = "gate", "up", "down"
@@ -40,9 +40,6 @@ class Experts:
         return LogicalLayer(layer, own, rows, extras)
 
     def grouped(self, device):
-        platform()  # The plugin's modules can be imported only once vLLM has a platform.
-        from brevitas_vllm.plugin.forward.grouped_experts import group_experts
-
         own = {}
         for expert in 1, 2:
             gate, up, down = (self._logical(f"{expert}.{part}", device) for part in PARTS)
