@@ -244,11 +244,12 @@ def test_on_a_simulated_h100_the_kernels_are_those_that_are_printed(tmp_path, ca
         return {kernel for kernel, _ in torch.load(tmp_path / "vllm.pt").values()}
 
     shape = {"hidden_size": 384, "intermediate_size": 128, "num_key_value_heads": 4}
-    export(one_block({"": W4A16}, "mixtral", **shape), tmp_path / "in")
+    export(one_block({"attn": W4A16, "experts": W8A16}, "mixtral", **shape), tmp_path / "in")
     assert convert(tmp_path / "in", tmp_path / "out") == 0
     advised = re.findall(r"(--\w+-backend) (\w+)", capsys.readouterr().out)
-    assert kernels() == {"MacheteLinearKernel", "HUMMING"}
-    assert kernels(*map("=".join, advised)) == {"MarlinLinearKernel", "MARLIN"}
+    usual, as_advised = kernels(), kernels(*map("=".join, advised))
+    assert as_advised == {"MarlinLinearKernel", "MARLIN"}
+    assert usual == {"MacheteLinearKernel", "HUMMING"}
 
 
 @pytest.mark.full(but=["96-32"])

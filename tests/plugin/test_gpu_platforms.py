@@ -35,6 +35,7 @@ SKIPPED = {
     # MLA's prefill needs AITER or flash-attn there, and vLLM's CUDA wheel brings neither.
     "dependencies not avail": (["MI300X"], ["*-deepseek_v2-bf16-*", "*-deepseek-v3", "*_mla-*"]),
     "implement the MXFP4 linear layer": (["MI300X"], ["*-ct_mxfp4*", "*-quark_mxfp4-*"]),
+    "Min capability: 89": (["A100"], ["*-quark_fp8*"]),
     "Marlin FP4 not available": (["MI300X"], ["*-ct_nvfp4a16-*"]),
 }
 # For a linear layer and for experts, vLLM's kernels that pass the probe, on each GPU in turn.

@@ -14,7 +14,13 @@ from pathlib import Path
 import torch
 
 from brevitas_vllm.utils.garbage import collect_less_often
-from tests.support.simulated.gpus import GPUS, AllocatingOnTheCpu, as_first_rank, simulate
+from tests.support.simulated.gpus import (
+    GPUS,
+    AllocatingOnTheCpu,
+    as_first_rank,
+    describe_to_humming,
+    simulate,
+)
 
 
 def loaded_weight(layer):
@@ -62,6 +68,7 @@ def main(gpu, *arguments):
     options, folders = dict(pairs), [x for x in arguments if not x.startswith("--")]
     with tempfile.TemporaryDirectory() as scratch:
         simulate(GPUS[gpu], Path(scratch))
+        describe_to_humming(GPUS[gpu])
         from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
         from vllm.model_executor.models import registry
 

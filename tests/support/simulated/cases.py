@@ -30,7 +30,9 @@ REAL_HEADS = {
     "deepseek-v3": (
         "types",
         "deepseek_v3",
-        {"num_attention_heads": 128, "num_key_value_heads": 128, "hidden_size": 128},
+        {"num_attention_heads": 128, "num_key_value_heads": 128, "hidden_size": 128}
+        # Each token goes to all eight experts, so that calibration reaches them.
+        | {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1},
     ),
 }
 
@@ -40,7 +42,9 @@ def gpu_cases(*, full):
     cases = [*cases_for(full=full), *GPU_CASES]
     # A control is compiled where its case is, so that the two get the same config.
     cases += [replace(x.control, compiled=x.compiled) for x in cases if x.table != METHODS]
-    found = {str(case): (case, {}) for case in cases if case.kernels != "cpu"}
+    # On a GPU, the suite skips the CPU's kernels, and LoRA in float32.
+    cases = [x for x in cases if x.kernels != "cpu" and not (x.lora and x.dtype == "fp32")]
+    found = {str(case): (case, {}) for case in cases}
     for name, (table, architecture, shape) in REAL_HEADS.items():
         found[f"heads-{name}"] = Case(table, architecture, "bf16", 2, compiled=True), shape
     return found

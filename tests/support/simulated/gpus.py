@@ -81,6 +81,11 @@ def simulate(gpu, folder):
     vllm.platforms._current_platform = None
     type(vllm.platforms.current_platform).device_count = classmethod(lambda _: 16)
 
+    from vllm.utils import flashinfer
+
+    # vLLM would ask NVIDIA's server whether it can download FlashInfer's binaries.
+    flashinfer.has_nvidia_artifactory = _never
+
 
 def describe_to_humming(gpu):
     """It would ask the driver."""
