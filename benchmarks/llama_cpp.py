@@ -24,7 +24,7 @@ def is_installed() -> bool:
     return all((which(_BENCH), which(_BATCHED_BENCH), find_spec("gguf")))
 
 
-def _shapes(shape: dict) -> dict[str, tuple[int, ...]]:
+def tensor_shapes(shape: dict) -> dict[str, tuple[int, ...]]:
     hidden, inner = shape["hidden_size"], shape["intermediate_size"]
     keys = hidden // shape["num_attention_heads"] * shape["num_key_value_heads"]
     block = {"attn_norm": (hidden,), "ffn_norm": (hidden,)}
@@ -66,7 +66,7 @@ def write_gguf(file: Path, model: str, format_name: str) -> None:
     if "num_local_experts" in shape:
         writer.add_expert_count(shape["num_local_experts"])
         writer.add_expert_used_count(shape["num_experts_per_tok"])
-    for name, size in _shapes(shape).items():
+    for name, size in tensor_shapes(shape).items():
         # llama.cpp keeps norms and routers in float32.
         if name.endswith(("norm", "gate_inp")):
             values = np.random.default_rng(0).uniform(-1, 1, size).astype(np.float32)

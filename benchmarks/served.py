@@ -1,7 +1,7 @@
 """A vLLM engine in this process, on a model with random weights, which is stepped by hand."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from copy import copy
 from itertools import count
@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from brevitas_vllm.numerics.bounds import layer_bound
+from brevitas_vllm.numerics.linear import StoredLayer
 from brevitas_vllm.numerics.specs import Scheme
 
 from .cases import DEVICE, DTYPE, REQUESTS
@@ -19,14 +20,18 @@ _CHECKED = "model.layers.0.self_attn.o_proj"
 _MEMORY_LIMIT = 1.05
 
 
+def check_memory(held: int, stored: Collection[StoredLayer]) -> None:
+    packed = sum(t.nbytes for layer in stored for t in layer.tensors.values())
+    # Marlin packs the zero-points tighter than a checkpoint does, so only the codes are a floor.
+    codes = sum(layer.tensors["weight_packed"].nbytes for layer in stored)
+    assert codes <= held <= _MEMORY_LIMIT * packed, f"it holds {held} bytes for {packed}"
+
+
 def _check(model, stored, prompt):
     from brevitas_vllm.plugin.method import served_layers
     from brevitas_vllm.recorder.quantized import bytes_held
 
-    packed = sum(t.nbytes for layer in stored.values() for t in layer.tensors.values())
-    # Marlin packs the zero-points tighter than a checkpoint does, so only the codes are a floor.
-    codes = sum(layer.tensors["weight_packed"].nbytes for layer in stored.values())
-    assert codes <= sum(map(bytes_held, served_layers(model))) <= _MEMORY_LIMIT * packed
+    check_memory(sum(map(bytes_held, served_layers(model))), stored.values())
     layer = model.get_submodule(_CHECKED)
     for tokens in (1, prompt):
         x = torch.randn(tokens, layer.input_size, device=DEVICE).to(DTYPE)
