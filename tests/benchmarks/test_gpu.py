@@ -73,6 +73,8 @@ def test_a_killed_stage_keeps_its_results_and_resumes(tmp_path, monkeypatch, tun
 
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tmp_path / "test_a.py").write_text(TESTS)
+    # Without it, a test's name would depend on where the checkout lies.
+    (tmp_path / "pytest.ini").touch()
     assert run_once(resume=False) == (["a"], 1)
     first = journal.read(tmp_path / "out/tests.jsonl")[0]
     assert (first.test, first.outcome) == ("test_a.py::test_first", "passed")
