@@ -50,6 +50,10 @@ def weight_like(like: PackedWeight) -> PackedWeight:
     scale[::2] *= -1 if negative_scales else 1
     zero_point = noise[1] * spec.element.max_value
     zero_point = zero_point.round() if whole_zero_points else zero_point
+    # A kernel may round a weight in one column and not in another, so the tied ones must be exact.
+    tied = slice(TIED_ROWS), [0, -1]
+    scale[tied] = scale[tied].sign() * scale[tied].abs().log2().round().exp2()
+    zero_point[tied] = zero_point[tied].round()
     return replace(
         like,
         packed=pack(valid[choice], spec.element.bits).to(like.packed.device),
