@@ -15,8 +15,8 @@ from ...numerics.invariance import wants_invariance
 from .panels import LARGEST_HEAD, ROW_STEP, address, loops
 from .threads import run, threads_for
 
-# Up to this many tokens the loop is faster than torch's matmul: in bfloat16 on a processor with
-# instructions for that, and otherwise in float32.
+# Above this many tokens, torch's matmul serves: in bfloat16 on a processor with instructions for
+# that, and otherwise in float32. Both limits are estimates, and neither has been tuned.
 _MOST_TOKENS_BESIDE_BFLOAT16, _MOST_TOKENS = 4, 32
 _TILE_WEIGHTS = 1 << 20
 # A larger norm gains little from the loop. vLLM's own code computes it, so the suite checks that.
