@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from brevitas_vllm.quantize.presets import DEFAULTS, PRESETS
+from brevitas_vllm.quantization.presets import DEFAULTS, PRESETS
 
 from .cases import DEVICE, DTYPE
 

@@ -28,7 +28,7 @@ from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.exporting.convert.convert import convert
 from brevitas_vllm.exporting.convert.options import ConvertOptions
 from brevitas_vllm.lockstep.recordings.requests import Request
-from brevitas_vllm.quantize.apply import apply_preset
+from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"

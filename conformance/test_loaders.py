@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from brevitas_vllm import RefusedError
-from brevitas_vllm.quantize.presets import both
+from brevitas_vllm.quantization.presets import both
 from brevitas_vllm_fixtures.algorithms import Rotate
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 

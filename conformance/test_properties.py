@@ -22,7 +22,7 @@ from brevitas_vllm.numerics.packing import pack, slice_packed, unpack
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.tensors import count_differences, mismatches
 from brevitas_vllm.plugin.forward.logical_layer import shard_columns
-from brevitas_vllm.quantize.presets import both
+from brevitas_vllm.quantization.presets import both
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_row, calibrate, quantized_model
 from brevitas_vllm_fixtures.schemes import INPUT_QUANTIZERS, SCHEMES, WEIGHT_QUANTIZERS
 

@@ -23,7 +23,7 @@ from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.lockstep.references.float_model import float_reference
 from brevitas_vllm.lockstep.references.reference import Reference
 from brevitas_vllm.models.implied import implied_values
-from brevitas_vllm.quantize.apply import apply_preset
+from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup

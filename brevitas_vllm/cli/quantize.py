@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RefusedError
-from ..quantize.presets import CALIBRATED_PRESETS, PRESETS
+from ..quantization.presets import CALIBRATED_PRESETS, PRESETS
 from .options import LIST, TEXT
 from .output import add_output_options, print_lines, wrote
 
@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
     from ..checkpoint.provenance import Provenance, stored_name
     from ..exporting.live.export import export_quietly
     from ..exporting.tokenization import tokenizer_caveats
-    from ..quantize.apply import quantize
+    from ..quantization.run import quantize
     from ..utils.corpus import Corpus
     from ..utils.devices import naming_lack_of_memory, usable_device
 

@@ -16,7 +16,7 @@ from ..checkpoint.processors import tokenizer_of
 from ..checkpoint.provenance import BATCHES, RecordedPerplexity, read_provenance, resolved_name
 from ..checkpoint.reader import Checkpoint
 from ..errors import RefusedError
-from ..quantize.windows import digest, positions_of, tokenized, window_size
+from ..quantization.windows import digest, positions_of, tokenized, window_size
 from ..utils.corpus import Corpus
 
 _Value = TypeVar("_Value")

@@ -17,7 +17,7 @@ from ..checkpoint.reader import Checkpoint
 from ..engines.job import Job, Platform, Scale
 from ..engines.pool import Engines
 from ..errors import EngineError, RefusedError
-from ..quantize.windows import summarized
+from ..quantization.windows import summarized
 from ..reports.schema import installed_versions
 from ..verification.flags import Flags, served_dtype
 from . import statistics

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.provenance import BATCHES, Losses
-from ..quantize.windows import batch_means
+from ..quantization.windows import batch_means
 from .schema import Agreement, Interval
 from .scoring import SAMPLED, Scores
 

@@ -18,7 +18,7 @@ from brevitas_vllm.checkpoint.provenance import Provenance
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.models.names import in_tower
-from brevitas_vllm.quantize.apply import apply_preset
+from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
 from tests.support.scripts import PROMPT, run_steps

@@ -27,7 +27,7 @@ from brevitas_vllm.evaluation.ranking import estimate_kl, why_not_ranked
 from brevitas_vllm.evaluation.schema import EvaluationReport
 from brevitas_vllm.evaluation.scoring import SAMPLED, TOP, Scores
 from brevitas_vllm.lockstep.references.reference import rebuilt_reference
-from brevitas_vllm.quantize.apply import apply_preset, linear_names
+from brevitas_vllm.quantization.apply import apply_preset, linear_names
 from brevitas_vllm.utils.patching import replaced_attributes, temporary_environment
 from brevitas_vllm_fixtures.building import apply_plan
 from brevitas_vllm_fixtures.models import tiny_model

@@ -18,8 +18,8 @@ from brevitas_vllm.checkpoint.written_files import WRITTEN
 from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.compressed_tensors import convert as conversion
 from brevitas_vllm.exporting.compressed_tensors.model_types import TYPES_WITH_EXPERTS
-from brevitas_vllm.quantize.apply import linear_names
-from brevitas_vllm.quantize.presets import PRESETS, mx
+from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.presets import PRESETS, mx
 from brevitas_vllm.refusals.compressed_tensors import COMPRESSED_TENSORS
 from brevitas_vllm_fixtures.algorithms import Rotate, correct_bias, low_rank, smooth
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export

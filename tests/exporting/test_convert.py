@@ -14,9 +14,9 @@ from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.models.names import block_of
-from brevitas_vllm.quantize.apply import linear_names
-from brevitas_vllm.quantize.presets import PRESETS, both, mx
-from brevitas_vllm.quantize.recipe import read_recipe, run_recipe
+from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.presets import PRESETS, both, mx
+from brevitas_vllm.quantization.recipe import read_recipe, run_recipe
 from brevitas_vllm.utils.corpus import Corpus
 from brevitas_vllm_fixtures.algorithms import correct_bias, gptq, learn_rounding, low_rank, smooth
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export

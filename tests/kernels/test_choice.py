@@ -28,7 +28,7 @@ from brevitas_vllm.kernels.quantizers import PortableQuantizer
 from brevitas_vllm.numerics.bounds import output_bound
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation, Scheme
-from brevitas_vllm.quantize.presets import PRESETS
+from brevitas_vllm.quantization.presets import PRESETS
 from brevitas_vllm_fixtures.building import LayerQuantization, quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.comparing import failures

@@ -13,7 +13,7 @@ from brevitas_vllm.cli import main
 from brevitas_vllm.departures import DEPARTURES
 from brevitas_vllm.methods.departures import CHANGES
 from brevitas_vllm.models.departures import EDITS, FOLLOWED, differences
-from brevitas_vllm.quantize.apply import apply_preset
+from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 from brevitas_vllm_fixtures.methods import CHECKPOINTS
 from sweep.tiny import tiny_config

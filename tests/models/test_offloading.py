@@ -14,7 +14,7 @@ from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.live.live_layer import copy_layer
 from brevitas_vllm.lockstep.references.float_model import float_reference
-from brevitas_vllm.quantize import apply, recipe
+from brevitas_vllm.quantization import apply, recipe, run
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.building import quantized_model
@@ -35,7 +35,7 @@ def files(folder):
 def test_a_preset_keeps_the_model_on_disk_and_gives_the_same_files(tmp_path, name, preset):
     tiny_model(name, torch.bfloat16).save_pretrained(tmp_path / "float")
     source, cpu = PretrainedModel(str(tmp_path / "float")), torch.device("cpu")
-    on_disk = apply.quantize(source, preset, None, None, cpu, tmp_path / "scratch")[0]
+    on_disk = run.quantize(source, preset, None, None, cpu, tmp_path / "scratch")[0]
     export(on_disk, tmp_path / "on disk")
     assert all(x.is_meta for name, x in on_disk.named_parameters() if "_quant." not in name)
     export(apply.apply_preset(source.model(), preset), tmp_path / "in memory")

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.opening import open_checkpoint
-from brevitas_vllm.quantize.attention import with_functional_quantizers
+from brevitas_vllm.quantization.attention import with_functional_quantizers
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.models import tiny_model

@@ -14,7 +14,7 @@ from brevitas_vllm import export
 from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.engines.job import Platform
 from brevitas_vllm.engines.pool import Engines
-from brevitas_vllm.quantize.presets import PRESETS
+from brevitas_vllm.quantization.presets import PRESETS
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_conformance.cases import CONTROL, METHODS, Case

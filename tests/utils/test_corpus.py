@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from brevitas_vllm import RefusedError
 from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.cli import main
-from brevitas_vllm.quantize.apply import apply_preset
+from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm.utils.corpus import Corpus
 
 LINES = ["w1 w2", "  w3 é\u2028w4", "w5"]

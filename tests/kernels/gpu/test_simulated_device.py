@@ -19,7 +19,7 @@ from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.probe import matmul_fault
 from brevitas_vllm.models.offloading import compute_on
 from brevitas_vllm.numerics.sharding import Shard
-from brevitas_vllm.quantize.perplexity import Perplexity
+from brevitas_vllm.quantization.perplexity import Perplexity
 from brevitas_vllm.utils.corpus import Corpus
 from brevitas_vllm_conformance.layer_harness import LayerHarness, Shape, platform
 from brevitas_vllm_fixtures.models import tiny_model

@@ -18,8 +18,8 @@ from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.lockstep.recordings.requests import Request, Sampling
 from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.models.attention import EAGER
-from brevitas_vllm.quantize.apply import quantize
-from brevitas_vllm.quantize.attention import with_functional_quantizers
+from brevitas_vllm.quantization.attention import with_functional_quantizers
+from brevitas_vllm.quantization.run import quantize
 from brevitas_vllm.utils.corpus import Corpus
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup

@@ -16,7 +16,7 @@ from brevitas_vllm.kernels.quantizers import PortableQuantizer
 from brevitas_vllm.numerics.samples import sample_rows
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import ActivationSpec, FloatFormat, IntFormat, ScaleRule
-from brevitas_vllm.quantize.presets import DEFAULTS, PRESETS
+from brevitas_vllm.quantization.presets import DEFAULTS, PRESETS
 from tests.support.kernels.layers import A8, E4M3, LOG2_GUARD, MXFP4, STATIC, UA8
 
 
