@@ -73,6 +73,13 @@ MUTANTS: dict[str, Mutant] = {
         "for piece, owner in zip(pieces, owners, strict=True) if owner == group]",
         "for piece in pieces[2 * shard.rank - local :][:1]]",
     ),
+    "global_scale_of_the_first_expert": Mutant(
+        "Kernel",
+        "nvfp4-mixtral-bf16-tp2",
+        "plugin/forward/grouped_linear.py",
+        "[own[0].extras[name] for own in experts]",
+        "[experts[0][0].extras[name] for own in experts]",
+    ),
     "scales_of_rank_0": Mutant(
         "Slice",
         MX,

@@ -40,7 +40,7 @@ _BY_NAME = {
         (
             *("cut_group_has_two_scales", "mx_scale_rounded_up", "int8_scale_from_127"),
             *("token_scale_from_one_rank", "quantizer_in_float32"),
-            "quantizer_skips_a_large_batch_end",
+            *("quantizer_skips_a_large_batch_end", "global_scale_of_the_first_expert"),
         ),
         "an activation quantizer",
     ),

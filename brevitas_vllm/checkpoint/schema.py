@@ -1,6 +1,6 @@
 """The `quantization_config` of config.json, and the tensors that it calls for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, get_args
@@ -14,8 +14,8 @@ from ..refusals import LayerFacts
 from ..utils.validation import first_problem
 
 METHOD = "brevitas"
-# Version 2 adds quantized attention. A checkpoint without that is written as version 1.
-FORMAT_VERSIONS = 1, 2
+# Version 2 adds quantized attention, and version 3 activations with quantized scales.
+FORMAT_VERSIONS = 1, 2, 3
 EXTRAS = "brevitas/extras.safetensors"
 DAMAGED = "The checkpoint is damaged or belongs to another config.json; export it again."
 BATCH_WARNING = (
@@ -30,6 +30,12 @@ Operand = Literal["query", "key", "value", "softmax"]
 OPERANDS: tuple[Operand, ...] = get_args(Operand)
 _FIXED_DTYPES = {"weight_packed": "uint8", "weight_group": "int32"}
 _Width = Annotated[int, Field(gt=0, le=LARGEST_WIDTH)]
+
+
+def _lowest_version(schemes: Iterable[Scheme], has_attention: bool) -> int:
+    """A checkpoint is written in this version, so that as many releases as possible read it."""
+    specs = (spec for scheme in schemes for spec in scheme.activations.values())
+    return 3 if any(spec.scale_quantizer for spec in specs) else 2 if has_attention else 1
 
 
 class _Strict(BaseModel):
@@ -58,7 +64,7 @@ class Manifest(_Strict):
     """Which layers are quantized, and how. A layer's name is the prefix of its tensors' names."""
 
     quant_method: Literal["brevitas"] = "brevitas"
-    format_version: Literal[1, 2] = 1
+    format_version: Literal[1, 2, 3] = 1
     dtype: Literal["float32", "bfloat16", "float16"]
     # The type of the live model. config.json may name another, equivalent type that vLLM has.
     model_type: str | None = None
@@ -80,9 +86,16 @@ class Manifest(_Strict):
         return self
 
     @model_validator(mode="after")
+    def _version_fits_its_content(self) -> Self:
+        if self.format_version != _lowest_version(self.schemes.values(), bool(self.attention)):
+            raise ValueError(
+                "format_version is 3 if the scales of activations are quantized. Otherwise "
+                "format_version is 2 if attention is quantized, and 1 if it is not"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _attention_fits_its_schemes(self) -> Self:
-        if (self.format_version == 2) != bool(self.attention):
-            raise ValueError("format_version is 2 if attention is quantized, and 1 otherwise")
         for name, entry in (self.attention or {}).items():
             if not name.isprintable():
                 raise ValueError(f"the layer {name!r} has a control character in its name")
@@ -170,9 +183,10 @@ class Layer:
         scheme = self.scheme
         shapes: dict[str, tuple[int, ...]] = {}
         for side, spec in scheme.activations.items():
-            if not spec.dynamic:
+            if spec.stores_scale:
                 shapes[f"{side}_scale"] = ()
-                shapes |= {f"{side}_zero_point": ()} if spec.zero_point else {}
+            if spec.zero_point and not spec.dynamic:
+                shapes[f"{side}_zero_point"] = ()
         for index, width in enumerate(widths(self.in_features, scheme.transforms)[:-1]):
             step = scheme.transforms[index]
             shape = (step.order, step.order) if isinstance(step, Rotation) else (width,)
@@ -274,7 +288,7 @@ def make_manifest(
     schemes = {name: scheme for scheme, name in ids.items()}
     return Manifest.model_validate(
         {
-            "format_version": 2 if attention else 1,
+            "format_version": _lowest_version(ids, bool(attention)),
             "dtype": dtype,
             "model_type": model_type,
             "schemes": schemes,

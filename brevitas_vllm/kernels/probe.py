@@ -290,6 +290,10 @@ def quantizer_fault(
     static = synthetic.static_parameters(spec, x)
     # A single token has a single row of scales, for which a kernel may be compiled separately.
     calls: list[tuple[Any, ...]] = [(x, *static), (x[2:3].clone(), *static)]
+    if spec.dynamic and static[0] is not None and not spec.depends_on_batch:
+        # Each expert has its own global scale, so there is one for each row.
+        factors = torch.linspace(0.5, 2, len(x), dtype=dtype, device=device)
+        calls.append((x, factors[:, None] * static[0], None))
     if spec.depends_on_batch:
         calls.append((x, *static, torch.arange(len(x), device=device) > 2))
     for with_values, call in product((False, True), calls):

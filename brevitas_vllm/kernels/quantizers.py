@@ -3,6 +3,9 @@
 A 16-bit dtype has only 65,536 values, so torch runs Brevitas' own steps on all of them once, on the
 device. One table maps a statistic to its scale, and another maps a scaled value to its code.
 A fused loop then only divides, adds and rounds as IEEE 754 says, and needs no logarithm.
+
+Quantized scales take two more tables. The loop itself divides and multiplies by the global scale
+between them, so layers that differ only in that scale share their tables and their compiled code.
 """
 
 from abc import ABC, abstractmethod
@@ -12,7 +15,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..numerics.activations import Gather, quantize, scale_of_statistics, to_codes
+from ..numerics.activations import (
+    Gather,
+    after_scale_quantizer,
+    before_scale_quantizer,
+    quantize,
+    to_codes,
+    to_scale_codes,
+)
 from ..numerics.sharding import Shard
 from ..numerics.specs import ActivationSpec
 from ..numerics.tensors import Quantized
@@ -29,11 +39,17 @@ def code_lookup(spec: ActivationSpec, dtype: torch.dtype, device: torch.device) 
 
 @cache
 def scale_lookup(spec: ActivationSpec, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return scale_of_statistics(_every_value(dtype, device), spec)
+    """Its first row takes a statistic. Quantized scales have two more, for the later steps."""
+    values, rule = _every_value(dtype, device), spec.dynamic
+    assert rule is not None
+    rows = [before_scale_quantizer(values, spec, rule)]
+    if rule.quantizer:
+        rows += [to_scale_codes(values, rule.quantizer), after_scale_quantizer(values, spec, rule)]
+    return torch.stack(rows)
 
 
 class QuantizerKernel(ABC):
-    """Quantizes one rank's columns. A static scale is a scalar, or one for each token."""
+    """Quantizes one rank's columns. A static or global scale is a scalar, or one for each token."""
 
     name: ClassVar[str]
 
@@ -62,6 +78,19 @@ class QuantizerKernel(ABC):
         if x.shape[1:] != (self.shard.size,):
             raise ValueError(f"{self.name} takes [tokens, {self.shard.size}], not {list(x.shape)}")
         return self._quantize(x, scale, zero_point, is_padding)
+
+
+def checked_global_scale(spec: ActivationSpec, scale: Tensor | None, x: Tensor) -> Tensor | None:
+    """The global scale if `spec` has one. A fused loop reads it without checking bounds."""
+    if spec.scale_quantizer is None:
+        return None
+    assert scale is not None, "quantized scales need their global scale"
+    if (scale.dtype, scale.device) != (x.dtype, x.device) or scale.numel() not in (1, len(x)):
+        raise ValueError(
+            f"{len(x)} tokens in {x.dtype} on {x.device} cannot have a global scale of "
+            f"{list(scale.shape)} in {scale.dtype} on {scale.device}"
+        )
+    return scale.contiguous()
 
 
 def without_padding(x: Tensor, is_padding: Tensor | None) -> Tensor:

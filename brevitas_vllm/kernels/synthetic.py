@@ -71,9 +71,13 @@ def input_rows(columns: int, dtype: torch.dtype, device: torch.device) -> Tensor
 
 
 def static_parameters(spec: ActivationSpec, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    if spec.dynamic:
+    if not spec.stores_scale:
         return None, None
     dtype = torch.float32 if spec.float32_scale else like.dtype
+    if quantizer := spec.scale_quantizer:
+        # The scales of the sample's ordinary rows are then in range, and its extremes are not.
+        largest = 200 / (1 if quantizer.before_division else spec.element.max_value)
+        return like.new_tensor(largest / quantizer.element.max_value, dtype=dtype), None
     numbers = 3 / spec.element.max_value, 1.0 if spec.zero_point == "integer" else 1.3
     scale, zero_point = like.new_tensor(numbers, dtype=dtype)
     return scale, zero_point if spec.zero_point else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .sharding import Shard
-from .specs import ActivationSpec, FloatFormat, Rounding, ScaleRule, Statistic
+from .specs import ActivationSpec, FloatFormat, Rounding, ScaleQuantizer, ScaleRule, Statistic
 from .tensors import Quantized, expand_groups
 
 # Joins a [tokens, n] tensor from every rank into [tokens, ranks * n].
@@ -90,28 +90,49 @@ def _at_least(value: Tensor, minimum: float | None) -> Tensor:
     return torch.where(value < 0, -magnitude, magnitude)
 
 
-def _scale(value: Tensor, rule: ScaleRule, zero: Tensor) -> Tensor:
-    if rule.power_of_two:
-        if rule.minimum_first:
-            value = _at_least(value, rule.minimum)
-        value = 2.0 ** _ROUND[rule.power_of_two](value.log2() - rule.log2_offset)
-    # CUDA turns division by a Python number into multiplication by its reciprocal.
-    return _at_least(value, rule.minimum) / torch.full_like(zero, rule.divisor)
-
-
 def _zero(like: Tensor, spec: ActivationSpec) -> Tensor:
     """Torch lets a float32 scalar widen another scalar, but not a tensor with dimensions."""
     widens = spec.granularity != "tensor" or spec.float32_scale
     return like.new_zeros((), dtype=torch.float32 if widens else like.dtype)
 
 
-def scale_of_statistics(values: Tensor, spec: ActivationSpec) -> Tensor:
-    """The dynamic scale for each of these values of its statistic."""
-    assert spec.dynamic is not None
-    return _scale(values, spec.dynamic, _zero(values, spec))
+def _divided(values: Tensor, spec: ActivationSpec, rule: ScaleRule) -> Tensor:
+    # CUDA turns division by a Python number into multiplication by its reciprocal.
+    return _at_least(values, rule.minimum) / torch.full_like(_zero(values, spec), rule.divisor)
 
 
-def to_codes(scaled: Tensor, spec: ActivationSpec) -> Tensor:
+def before_scale_quantizer(statistics: Tensor, spec: ActivationSpec, rule: ScaleRule) -> Tensor:
+    """What the rule's quantizer is given. Without a quantizer, that is the scale itself."""
+    values = _at_least(statistics, rule.minimum) if rule.minimum_first else statistics
+    if rule.power_of_two:
+        values = 2.0 ** _ROUND[rule.power_of_two](values.log2() - rule.log2_offset)
+    divides_later = rule.quantizer and rule.quantizer.before_division
+    return values if divides_later else _divided(values, spec, rule)
+
+
+def to_scale_codes(scaled: Tensor, quantizer: ScaleQuantizer) -> Tensor:
+    codes = to_codes(scaled, quantizer)
+    return _at_least(codes, quantizer.smallest_code if quantizer.nonzero else None)
+
+
+def after_scale_quantizer(values: Tensor, spec: ActivationSpec, rule: ScaleRule) -> Tensor:
+    """The scales, from what the rule's quantizer gave."""
+    assert rule.quantizer is not None
+    return _divided(values, spec, rule) if rule.quantizer.before_division else values
+
+
+def _scale(
+    statistics: Tensor, spec: ActivationSpec, rule: ScaleRule, global_scale: Tensor | None
+) -> Tensor:
+    values = before_scale_quantizer(statistics, spec, rule)
+    if rule.quantizer is None:
+        return values
+    assert global_scale is not None, "quantized scales need their global scale"
+    values = to_scale_codes(values / global_scale, rule.quantizer) * global_scale
+    return after_scale_quantizer(values, spec, rule)
+
+
+def to_codes(scaled: Tensor, spec: ActivationSpec | ScaleQuantizer) -> Tensor:
     element, round_ = spec.element, _ROUND[spec.rounding]
     if isinstance(element, FloatFormat):
         # The logarithm is rounded to the dtype, so this is not the exponent in the number's bits.
@@ -124,7 +145,12 @@ def to_codes(scaled: Tensor, spec: ActivationSpec) -> Tensor:
 
 
 def dynamic_parameters(
-    x: Tensor, spec: ActivationSpec, rule: ScaleRule, shard: Shard, gather: Gather | None
+    x: Tensor,
+    spec: ActivationSpec,
+    rule: ScaleRule,
+    shard: Shard,
+    gather: Gather | None,
+    global_scale: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     summary = _summarize(_in_groups(x, spec.group_size, shard), rule)
     if shard.cuts(spec.group_size):
@@ -133,7 +159,7 @@ def dynamic_parameters(
     if spec.granularity == "tensor" and len(x):
         summary = summary.flatten()
     zero = _zero(x, spec)
-    scale = _scale(_STATISTIC[rule.statistic](summary, zero), rule, zero)
+    scale = _scale(_STATISTIC[rule.statistic](summary, zero), spec, rule, global_scale)
     if spec.zero_point is None:
         return scale, None
     zero_point = -_lowest(summary, zero) / scale + spec.element.min_value
@@ -151,12 +177,13 @@ def quantize(
 ) -> Quantized:
     """Give `x` [tokens, columns] the codes that Brevitas gives those columns of the whole row.
 
-    A static quantizer takes its stored `scale` and `zero_point`. `gather` is called once if the
-    shard cuts a dynamic scale's group, and otherwise not at all.
+    A static quantizer takes its stored `scale` and `zero_point`. One with quantized scales takes
+    their global scale as `scale`. `gather` is called once if the shard cuts a dynamic scale's
+    group, and otherwise not at all.
     """
     shard = shard or Shard(x.shape[1])
     if spec.dynamic:
-        scale, zero_point = dynamic_parameters(x, spec, spec.dynamic, shard, gather)
+        scale, zero_point = dynamic_parameters(x, spec, spec.dynamic, shard, gather, scale)
     assert scale is not None, "a static quantizer needs its scale"
     scale = torch.atleast_2d(scale)
     zero_point = None if zero_point is None else torch.atleast_2d(zero_point)

@@ -1,4 +1,4 @@
-"""What a quantizer does, as independent fields. These records are also the schema of format 1."""
+"""What a quantizer does, as independent fields. These records are also the formats' schema."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -120,6 +120,26 @@ class WeightSpec:
 
 
 @dataclass(frozen=True)
+class ScaleQuantizer:
+    """Rounds each dynamic scale to a code of `element` times the layer's stored global scale."""
+
+    element: Element
+    rounding: Rounding = "half_even"
+    log2_guard: float | None = None
+    # Whether it rounds the statistic, before the division that makes that a scale.
+    before_division: bool = False
+    # Whether a code of zero becomes the smallest positive one.
+    nonzero: bool = False
+
+    def __post_init__(self) -> None:
+        _check_finite(log2_guard=self.log2_guard)
+
+    @property
+    def smallest_code(self) -> float:
+        return 2.0**self.element.min_step_exponent if self.element.kind == "float" else 1.0
+
+
+@dataclass(frozen=True)
 class ScaleRule:
     """A dynamic scale is a statistic of the input, clamped and rounded, divided by `divisor`."""
 
@@ -131,15 +151,23 @@ class ScaleRule:
     log2_offset: float = 0.0
     # The minimum always applies after rounding; Brevitas' grouped quantizers also apply it before.
     minimum_first: bool = False
+    quantizer: ScaleQuantizer | None = None
 
     def __post_init__(self) -> None:
         _require(0 < self.divisor < float("inf"), "divisor must be positive and finite")
         _check_finite(minimum=self.minimum, log2_offset=self.log2_offset)
+        _require(
+            not (self.power_of_two and self.quantizer and self.quantizer.before_division),
+            "a statistic is rounded to a power of two or quantized, and not both",
+        )
 
 
 @dataclass(frozen=True)
 class ActivationSpec:
-    """An activation quantizer. Without a `dynamic` rule, its scale and zero-point are stored."""
+    """An activation quantizer. Without a `dynamic` rule, its scale and zero-point are stored.
+
+    If the rule quantizes its scales, their global scale is stored in the place of a static scale.
+    """
 
     element: Element
     granularity: Literal["tensor", "token", "group"]
@@ -148,7 +176,7 @@ class ActivationSpec:
     zero_point: Literal["fractional", "integer"] | None = None
     rounding: Rounding = "half_even"
     # Brevitas builds input quantizers in float32, and they stay so unless the model is cast again.
-    # That affects only a per-tensor scale and zero-point, which are then float32 scalars.
+    # That affects only a per-tensor or global scale and a zero-point, which are then float32.
     float32_scale: bool = False
     # What a minifloat quantizer adds to a magnitude before it takes the logarithm.
     log2_guard: float | None = None
@@ -158,9 +186,17 @@ class ActivationSpec:
         _check_finite(log2_guard=self.log2_guard)
         _require(bool(self.dynamic) or self.granularity == "tensor", "a static scale is per tensor")
         _require(not self.zero_point or self.element.kind == "int", "floats have no zero-point")
-        _require(
-            not self.float32_scale or self.granularity == "tensor", "float32_scale is per tensor"
-        )
+        has_scalar = self.granularity == "tensor" or self.stores_scale
+        _require(not self.float32_scale or has_scalar, "float32_scale is per tensor")
+
+    @property
+    def scale_quantizer(self) -> ScaleQuantizer | None:
+        return self.dynamic.quantizer if self.dynamic else None
+
+    @property
+    def stores_scale(self) -> bool:
+        """Whether each layer has a scale of its own in the checkpoint, static or global."""
+        return not self.dynamic or self.scale_quantizer is not None
 
     @property
     def depends_on_batch(self) -> bool:
@@ -168,7 +204,8 @@ class ActivationSpec:
 
     def __str__(self) -> str:
         when = "dynamic" if self.dynamic else "static"
-        return f"{when} {self.element} per {self.group_size or self.granularity}"
+        scales = f" with {self.scale_quantizer.element} scales" if self.scale_quantizer else ""
+        return f"{when} {self.element} per {self.group_size or self.granularity}{scales}"
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,12 @@
 """Multiplying by a narrow weight in a wider dtype."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
 
 _WEIGHTS_PER_TILE = 1 << 20
 
@@ -20,3 +24,23 @@ def linear_by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     for columns, part in zip(output.split(rows, -1), weight.split(rows), strict=True):
         columns.copy_(linear(x, tile[: len(part)].copy_(part)))
     return output if bias is None else output + bias
+
+
+class WideningLinears(TorchFunctionMode):
+    """Runs 16-bit linear layers in float32 on a CPU that would emulate them, several times slower.
+
+    Either way the sums are in float32, and are rounded once.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not linear or kwargs or set(types) - {Tensor}:
+            return func(*args, **kwargs or {})
+        return widened_linear(*args)
+
+
+def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not x.is_cpu or x.itemsize != 2 or (dtype := matmul_dtype(x)) == x.dtype:
+        return linear(x, weight, bias)
+    return linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)).to(x.dtype)

@@ -11,7 +11,7 @@ COMPRESSED_TENSORS = {
         "An input or output quantizer",
         "its {side}s are quantized ({spec}). Other engines compute scales and round in their own "
         "way, so the activation codes would differ from Brevitas'",
-        f"{_PLUGIN}, or quantize only the weights, as `w4a16` and `w8a16` do",
+        f"{_PLUGIN}, or quantize only the weights, as `w4a16`, `w8a16` and `nvfp4a16` do",
         _CONVERT,
     ),
     "ct-attention": Refusal(
@@ -110,10 +110,33 @@ COMPRESSED_TENSORS = {
         _CONVERT,
     ),
     "ct-minifloat-groups": Refusal(
-        "Minifloat weights in groups, such as MXFP4 and MXFP8",
+        "Minifloat weights in groups other than NVFP4's, such as MXFP4 and MXFP8",
         "its weights are {spec}. Of such formats vLLM takes only a few, and for MXFP4 and MXFP8 it "
         "also quantizes the inputs on some GPUs, where Brevitas had them in float",
-        f"{_PLUGIN}, or use integers, or OCP e4m3 per channel",
+        f"{_PLUGIN}, or use integers, `nvfp4a16`, or OCP e4m3 per channel",
+        _CONVERT,
+    ),
+    "ct-nvfp4-inputs": Refusal(
+        "NVFP4 with a number of inputs that is no multiple of 16",
+        "it has {in_features} inputs. vLLM takes NVFP4 only in whole groups of 16, so the last "
+        "weights would have no scale",
+        _FLOAT_LAYER,
+        _CONVERT,
+    ),
+    "ct-unquantized-scales": Refusal(
+        "e2m1 in groups of 16 whose scales are not e4m3 times a power of two",
+        "its scales have more than the 4 significant bits of e4m3. NVFP4 would round them, which "
+        "would change the weights",
+        f"{_PLUGIN}, or quantize the scales with a power of two as their global scale, as "
+        "`nvfp4a16` does",
+        _CONVERT,
+    ),
+    "ct-scale-range": Refusal(
+        "NVFP4 scales that lie too far apart, in one layer or in layers that vLLM fuses",
+        "it has the scale {smallest:.3g}, and shares a global scale with {largest:.3g} in {owner}. "
+        "The smaller would lie below e4m3's normal numbers, where it would lose bits, and Marlin "
+        "would make it zero",
+        f"{_PLUGIN}, or keep those scales within a factor of 14,336",
         _CONVERT,
     ),
     "ct-minifloat": Refusal(

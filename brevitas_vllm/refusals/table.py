@@ -74,6 +74,12 @@ _QUANTIZERS = {
         "Calibrate on more varied data, or use dynamic scales",
         _WRITING,
     ),
+    "dynamic-global-scale": Refusal(
+        "Quantized scales of activations whose own scale is dynamic, or is not one number",
+        "its {side} scales are quantized with a global scale that {problem}",
+        "Give the scales' quantizer one constant or calibrated scale",
+        _EXPORT,
+    ),
     "dynamic-bias": Refusal(
         "A bias that is quantized with a dynamic scale",
         "its quantized bias changes with the input",
@@ -307,6 +313,12 @@ _CONVERSIONS = {
         "Per-token minifloat inputs of a format that is not OCP or FNUZ",
         "its input format is not recorded, and none has the largest value {largest:g}",
         _EXPORT_DIRECTLY,
+        _CONVERT,
+    ),
+    "unrecorded-scale-quantizer": Refusal(
+        "Dynamic groups whose scales are quantized, or that have NVFP4's format and size",
+        "{evidence}, and Brevitas' export does not record a quantizer of scales",
+        f"{_EXPORT_DIRECTLY}. If the scales were not quantized, pass --unquantized-scales",
         _CONVERT,
     ),
     "unrecorded-embedding": Refusal(

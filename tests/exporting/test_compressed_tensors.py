@@ -25,6 +25,7 @@ from brevitas_vllm_fixtures.algorithms import Rotate, correct_bias, low_rank, sm
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_plan
 from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
+from brevitas_vllm_fixtures.quantized_scales import QUANTIZED_SCALES, constant, scales_by
 from brevitas_vllm_fixtures.schemes import EMBEDDINGS, FEATURES, SCHEMES
 from tests.support import ROOT
 from tests.support.scripts import with_attention
@@ -45,6 +46,7 @@ def like(row, **settings):
 
 W4A16, W8A16 = SCHEMES["w4a16"], SCHEMES["w8a16"]
 FP8 = weights(quant_format="float_ocp_e4m3")
+NVFP4A16 = QUANTIZED_SCALES["e4m3-weight-scales"]
 W4_SYMMETRIC = weights(bit_width=4, quant_granularity="per_group", group_size=64)
 
 
@@ -114,6 +116,12 @@ BATCHES = {
         **{name: Model({"": W8A16}, name) for name in ("opt", "mistral3", "qwen3_5")},
         # Its other block attends to images, and is not in the checkpoint.
         "mllama": Model({r"language_model\.layers\.0\.": W8A16}, "mllama"),
+    },
+    "nvfp4": {
+        **{name: Model({"": NVFP4A16}, name) for name in ("llama", "phi3", "mixtral", "qwen3_moe")},
+        "float16": Model({"": NVFP4A16}, dtype=torch.float16),
+        "signed-scales": Model({"": like(NVFP4A16, weight_scale_precision="signed_float_scale")}),
+        "mixed": Model({"mlp": NVFP4A16, "": W8A16}),
     },
     "experts": {
         **{name: Model({"": W8A16}, name) for name in TYPES_WITH_EXPERTS},
@@ -263,6 +271,26 @@ def test_experts_with_a_scale_per_channel_are_written_in_groups(width, group_siz
     assert groups == {(True, width // group_size), (False, 1)}
 
 
+def _far_apart(factor):
+    """NVFP4, with keys whose weights and global scale are larger than the others' by `factor`."""
+    model = tiny_model("llama", torch.bfloat16, 1)
+    model.model.layers[0].self_attn.k_proj.weight.data *= factor
+    large = like(NVFP4A16, weight_kwargs=scales_by(constant(448 * 2.0**-9 * factor)))
+    names = (name for name in linear_names(model) if "attn" in name)
+    return apply_plan(model, {name: large if "k_proj" in name else NVFP4A16 for name in names})
+
+
+def test_fused_nvfp4_layers_share_a_global_scale(tmp_path, capsys):
+    export(_far_apart(32), tmp_path / "in")
+    assert convert(tmp_path / "in", tmp_path / "out") == 0
+    assert "4 layers of e2m1 per 16: written as NVFP4A16" in capsys.readouterr().out
+    tensors = load_file(tmp_path / "out/model.safetensors")
+    scales = {
+        float(tensors[f"model.layers.0.self_attn.{x}_proj.weight_global_scale"]) for x in "qkv"
+    }
+    assert len(scales) == 1
+
+
 @torch.no_grad()
 def test_brevitas_own_export_converts_in_one_step(tmp_path):
     model = one_block({"o_proj": W4A16})
@@ -318,6 +346,12 @@ REFUSED = {
         "down_proj: it has 48 inputs",
     ),
     "minifloat-groups": (_o_proj(_MXFP4), "e2m1 per 32"),
+    "nvfp4-inputs": (lambda: one_block({"down": NVFP4A16}, intermediate_size=40), "has 40 inputs"),
+    "unquantized-scales": (
+        _o_proj(like(NVFP4A16, weight_kwargs={})),
+        "more than the 4 significant",
+    ),
+    "scale-range": (lambda: _far_apart(1 << 15), "[qv]_proj: it has the scale .* in .*k_proj"),
     "minifloat": (_o_proj(weights(quant_format="float_fnuz_e4m3")), "up to 240"),
     "fp8-experts": (lambda: one_block({"experts": FP8}, "mixtral"), "only with quantized inputs"),
     "mixed-fused": (lambda: one_block({"q_proj": W8A16}), "in float, and .*q_proj int8 per"),

@@ -22,6 +22,7 @@ from brevitas_vllm_fixtures.algorithms import correct_bias, gptq, learn_rounding
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_plan
 from brevitas_vllm_fixtures.models import tiny_model
+from brevitas_vllm_fixtures.quantized_scales import E2M1, QUANTIZED_SCALES
 from brevitas_vllm_fixtures.refusals import REFUSED_MODELS
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES, STATIC
 from tests.support.comparing import failures
@@ -307,3 +308,29 @@ def test_a_damaged_export_is_refused_and_leaves_nothing(convert, export, tmp_pat
     DAMAGES[cause](export)
     assert cause in convert(export, FORMAT, status=2)
     assert list(tmp_path.iterdir()) == [export]
+
+
+@pytest.mark.full(but=["e4m3-scales-*"])
+@pytest.mark.parametrize(
+    ("row", "evidence"),
+    [("e4m3-scales", "as NVFP4 has"), ("calibrated-global-scale", "a calibrated quantizer of")],
+)
+def test_quantized_scales_of_inputs_are_refused(convert, tmp_path, row, evidence):
+    model = apply_plan(tiny_model("llama", torch.bfloat16, 1, **SMALL), {UP: QUANTIZED_SCALES[row]})
+    assert evidence in convert(brevitas_export(model, tmp_path / "export"), status=2)
+
+
+@pytest.mark.full
+def test_nvfp4s_groups_convert_if_their_scales_are_said_to_be_unquantized(check):
+    check(quantized("llama", torch.bfloat16, [LayerQuantization(E2M1)]), "--unquantized-scales")
+
+
+@pytest.mark.full
+def test_quantized_scales_of_weights_convert_unless_they_were_rounded_anew(
+    convert, check, tmp_path
+):
+    rows = [QUANTIZED_SCALES["e4m3-weight-scales"]]
+    upcast = brevitas_export(quantized("llama", torch.bfloat16, rows), tmp_path / "upcast")
+    assert "Not exact: weight scales look quantized" in convert(upcast)
+    shutil.rmtree(tmp_path / "out")
+    check(quantized("llama", torch.float32, rows))

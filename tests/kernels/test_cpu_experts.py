@@ -16,6 +16,7 @@ from brevitas_vllm.numerics.specs import Scheme
 from brevitas_vllm.numerics.tensors import Quantized
 from brevitas_vllm.plugin.in_place import copy_in_place
 from brevitas_vllm.vllm_utils.observing import OBSERVER
+from brevitas_vllm_fixtures.quantized_scales import QUANTIZED_SCALES
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES
 from tests.kernels.test_kernels import python
 from tests.support.kernels.experts import Experts
@@ -101,10 +102,15 @@ def test_the_steps_around_the_experts_pass_their_probe(dtype):
     assert "wrong experts" in experts_fault(wrong, local_ids, 3, table, (1100, 40), dtype)
 
 
-@pytest.mark.parametrize("row", ["smoothquant", "w8a8", "w4a16", "rotation-smooth"])
+@pytest.mark.parametrize(
+    "row",
+    ["smoothquant", "w8a8", "w4a16", "rotation-smooth", "e4m3-scales", "calibrated-global-scale"],
+)
 @pytest.mark.full(but=["smoothquant"])
 def test_a_block_has_the_values_of_brevitas_after_a_reload(monkeypatch, row):
-    old, new = (Experts((SCHEMES | FEATURES)[row], seed=seed) for seed in (0, 10))
+    old, new = (
+        Experts((SCHEMES | FEATURES | QUANTIZED_SCALES)[row], seed=seed) for seed in (0, 10)
+    )
     grouped = old.grouped(CPU)
     assert all(own.kernel_names[-1].startswith("grouped cpu_") for own in grouped.matmuls)
     before = [x.data_ptr() for x in grouped.buffers()]

@@ -23,11 +23,24 @@ from tests.support.simulated.gpus import (
 )
 
 
+def loaded_nvfp4_weight(layer):
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    assert layer.scheme.use_a16
+    rows, width = layer.weight_packed.shape
+    codes = unpack_fp4_from_uint8(layer.weight_packed.data, rows, 2 * width, torch.float32)
+    # vLLM keeps only the largest global scale of a fused layer.
+    scales = layer.weight_scale.float() / layer.weight_global_scale.max()
+    return (codes * scales.repeat_interleave(16, 1)).to(layer.params_dtype)
+
+
 def loaded_weight(layer):
     from vllm.model_executor.layers.quantization.compressed_tensors import schemes
 
     if isinstance(layer.scheme, schemes.CompressedTensorsW8A16Fp8):
         return layer.weight.to(layer.orig_dtype) * layer.weight_scale.to(layer.orig_dtype)
+    if isinstance(layer.scheme, schemes.CompressedTensorsW4A4Fp4):
+        return loaded_nvfp4_weight(layer)
     # Without a kernel, vLLM dequantizes the weight in torch.
     layer.scheme.kernel = None
     schemes.compressed_tensors_wNa16.matmul_batch_invariant = lambda _, weight: weight.T
@@ -58,8 +71,9 @@ def load(folder, options):
         if scheme := getattr(layer, "scheme", None):
             kernel = getattr(scheme, "kernel", None) or scheme.linear_kernel
             found[name] = type(kernel).__name__, loaded_weight(layer).detach()
-        elif experts := getattr(getattr(layer, "quant_method", None), "wna16_backend", None):
-            found[name] = experts.name, None
+        for key in "wna16_backend", "nvfp4_backend":
+            if experts := getattr(getattr(layer, "quant_method", None), key, None):
+                found[name] = experts.name, None
     return found
 
 

@@ -9,6 +9,7 @@ from compressed_tensors.quantization import (
     QuantizationArgs,
     QuantizationConfig,
     QuantizationScheme,
+    preset_name_to_scheme,
 )
 
 from .schemes import WeightArgs
@@ -16,9 +17,19 @@ from .schemes import WeightArgs
 _FORMATS = {"int": "pack-quantized", "float": "float-quantized"}
 
 
+def _format(args: WeightArgs) -> str:
+    return "nvfp4-pack-quantized" if args.is_nvfp4 else _FORMATS[args.type]
+
+
+def _library_args(args: WeightArgs) -> Any:
+    if args.is_nvfp4:
+        return preset_name_to_scheme("NVFP4A16", []).weights
+    return QuantizationArgs(**asdict(args), strategy="group" if args.group_size else "channel")
+
+
 def library_scheme(args: WeightArgs, targets: Iterable[str] = ("Linear",)) -> Any:
-    weights = QuantizationArgs(**asdict(args), strategy="group" if args.group_size else "channel")
-    return QuantizationScheme(targets=list(targets), weights=weights, format=_FORMATS[args.type])
+    weights = _library_args(args)
+    return QuantizationScheme(targets=list(targets), weights=weights, format=_format(args))
 
 
 def quantization_config(targets: Mapping[str, WeightArgs], ignore: Iterable[str]) -> dict[str, Any]:
@@ -26,7 +37,7 @@ def quantization_config(targets: Mapping[str, WeightArgs], ignore: Iterable[str]
     groups: dict[WeightArgs, list[str]] = {}
     for name, args in targets.items():
         groups.setdefault(args, []).append(name)
-    formats = {_FORMATS[args.type] for args in groups}
+    formats = set(map(_format, groups))
     config = QuantizationConfig(
         config_groups={
             f"group_{number}": library_scheme(args, names if len(groups) > 1 else ["Linear"])

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...checkpoint.companions import companions, copy_companions
 from ...checkpoint.files import QUANTIZERS
+from ...checkpoint.model_card import note_conversion
 from ...checkpoint.reader import Checkpoint
 from ...checkpoint.rebuild import check_fit, empty_model
 from ...checkpoint.staging import CONVERTED_BY
@@ -25,22 +26,26 @@ from ...refusals import REFUSALS
 from ..convert.convert import convert as convert_export
 from ..convert.options import ConvertOptions, flag
 from .config import quantization_config
+from .global_scales import choose_global_scales
 from .model_types import check_model_type
 from .names import LayerNames
 from .notes import caveats, summary
 from .proof import prove
 from .schemes import WeightArgs, check_fused_layers, choose_args
-from .tensors import compress
+from .tensors import compress, compress_nvfp4
 
 
 def _tensors(
-    checkpoint: Checkpoint, chosen: Mapping[str, WeightArgs]
+    checkpoint: Checkpoint, chosen: Mapping[str, WeightArgs], global_scales: Mapping[str, float]
 ) -> Iterator[tuple[str, Tensor]]:
     for name, layer in tqdm(checkpoint.layers.items(), "Converting", unit="layer", disable=None):
         stored = checkpoint.load(name)
         if name in chosen and layer.scheme.weight:
             weight = packed_weight(layer.scheme.weight, stored.tensors, Shard(layer.in_features))
-            tensors = compress(name, weight, chosen[name])
+            if name in global_scales:
+                tensors = compress_nvfp4(weight, chosen[name], global_scales[name])
+            else:
+                tensors = compress(name, weight, chosen[name])
         else:
             tensors = {"weight": stored.weight}
         tensors |= {"bias": stored.tensors["bias"]} if layer.bias else {}
@@ -66,9 +71,11 @@ def _convert_checkpoint(checkpoint: Checkpoint, target: Path) -> list[str]:
     check_fused_layers(chosen, floats)
     checkpoint.check_digests()
     check_witnesses(checkpoint)
+    tensors = _tensors(checkpoint, chosen, choose_global_scales(checkpoint, chosen))
 
     copy_companions(companions(checkpoint.folder), target)
-    write_weights(((names.written(n), each) for n, each in _tensors(checkpoint, chosen)), target)
+    note_conversion(target)
+    write_weights(((names.written(name), each) for name, each in tensors), target)
     targets = {each: args for name, args in chosen.items() for each in names.targets(name)}
     ignore = (each for name in floats for each in names.targets(name))
     quantization = {"quantization_config": quantization_config(targets, ignore)}

@@ -27,7 +27,7 @@ def summary(checkpoint: CheckpointHeaders, chosen: Mapping[str, WeightArgs]) -> 
 def _in_vllm(chosen: Mapping[str, WeightArgs]) -> Iterator[str]:
     schemes = dict.fromkeys(chosen.values())
     for args in schemes:
-        if (args.num_bits, args.symmetric) not in _MARLIN:
+        if not args.is_nvfp4 and (args.num_bits, args.symmetric) not in _MARLIN:
             yield f"Marlin, vLLM's usual kernel, does not take {args}, so fewer devices serve it."
     if not all(args.symmetric for args in schemes):
         yield (

@@ -65,7 +65,8 @@ def prove(folder: Path, checkpoint: Checkpoint, names: LayerNames) -> None:
             weight: Tensor = compressor.decompress(state, scheme)["weight"]
         except (RuntimeError, ValueError) as error:
             raise _refuse(name, f"it fails with {error!r}") from error
-        return weight
+        # The library gives NVFP4 in bfloat16, whatever the model's dtype. That holds it exactly.
+        return weight.to(checkpoint.dtype) if "weight_global_scale" in state else weight
 
     for name in tqdm(checkpoint.layers, "Proving", unit="layer", disable=None):
         weight = weight_of(name, schemes.pop(names.path(name), None))

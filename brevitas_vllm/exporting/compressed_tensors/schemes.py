@@ -11,6 +11,7 @@ from ...numerics.specs import FloatFormat, WeightSpec
 from ...refusals import REFUSALS
 
 _OCP_E4M3 = FloatFormat(4, 3, 7, 448.0)
+_E2M1, _NVFP4_GROUP = FloatFormat(2, 1, 1, 6.0), 16
 # The sizes that Marlin takes, which is vLLM's usual kernel for these weights.
 _GROUP_SIZES = 128, 64, 32
 _FEWEST_BITS = 2
@@ -29,7 +30,13 @@ class WeightArgs:
     symmetric: bool
     group_size: int | None  # None for a scale per channel
 
+    @property
+    def is_nvfp4(self) -> bool:
+        return (self.type, self.num_bits) == ("float", _E2M1.bits)
+
     def __str__(self) -> str:
+        if self.is_nvfp4:
+            return "NVFP4A16"
         element = f"int{self.num_bits}" if self.type == "int" else "FP8"
         groups = f"in groups of {self.group_size}" if self.group_size else "per channel"
         return f"{element} {groups}{'' if self.symmetric else ' with zero-points'}"
@@ -87,8 +94,17 @@ def _group_for_experts(layers: list[Layer]) -> int:
     return next((size for size in _GROUP_SIZES if not common % (size * _RANKS)), _GROUP_SIZES[-1])
 
 
+def _nvfp4_args(layers: list[Layer]) -> WeightArgs:
+    for layer in layers:
+        if layer.in_features % _NVFP4_GROUP:
+            raise REFUSALS["ct-nvfp4-inputs"].error(layer.name, in_features=layer.in_features)
+    return WeightArgs("float", _E2M1.bits, True, _NVFP4_GROUP)
+
+
 def _shared_args(spec: WeightSpec, layers: list[Layer]) -> WeightArgs:
     """Layers with one scheme keep one, as transformers' `dequantize=True` reads only the first."""
+    if spec == WeightSpec(_E2M1, "group", _NVFP4_GROUP):
+        return _nvfp4_args(layers)
     _check_weight(layers[0].name, spec)
     element, size = spec.element, spec.group_size
     # The library's codes are signed, so unsigned ones need a zero-point to shift them.

@@ -18,6 +18,25 @@ def _regrouped(per_group: Tensor, weight: PackedWeight, group_size: int | None) 
     return per_group[:, starts // (weight.spec.group_size or weight.shard.size)]
 
 
+def _compressed(state: dict[str, Tensor], args: WeightArgs) -> dict[str, Tensor]:
+    scheme = library_scheme(args)
+    return dict(BaseCompressor.get_value_from_registry(scheme.format).compress(state, scheme))
+
+
+def compress_nvfp4(
+    weight: PackedWeight, args: WeightArgs, global_scale: float
+) -> dict[str, Tensor]:
+    """The tensors by their suffixes. Kernels take only positive scales, so codes get the signs."""
+    signs = expand_groups(weight.scale.sign(), weight.spec.group_size, weight.shard)
+    codes = (weight.unpack().codes * signs).float()
+    scale = (weight.scale.abs().double() * global_scale).to(torch.float8_e4m3fn)
+    return {
+        **_compressed({"weight": codes, "weight_scale": torch.ones(scale.shape)}, args),
+        "weight_scale": scale,
+        "weight_global_scale": torch.tensor([global_scale], dtype=torch.float32),
+    }
+
+
 def compress(name: str, weight: PackedWeight, args: WeightArgs) -> dict[str, Tensor]:
     """The tensors by their suffixes."""
     if not weight.has_whole_zero_points:
@@ -33,6 +52,4 @@ def compress(name: str, weight: PackedWeight, args: WeightArgs) -> dict[str, Ten
         shift = 0 if weight.spec.element.min_value < 0 else 1 << args.num_bits - 1
         points = _regrouped(points, weight, args.group_size).int() - shift
         state["weight_zero_point"] = points.to(torch.int8)
-    scheme = library_scheme(args)
-    compressor = BaseCompressor.get_value_from_registry(scheme.format)
-    return {**compressor.compress(state, scheme), "weight_scale": scale}
+    return {**_compressed(state, args), "weight_scale": scale}

@@ -114,6 +114,21 @@ def _rule(
     )
 
 
+def _check_scales(quantizer: QuantizerRecord, element: Element, context: ConvertContext) -> None:
+    """The export is the same whether or not the scales of groups were quantized."""
+    context.use("unquantized_scales")
+    if context.options.unquantized_scales:
+        return
+    if (element, quantizer.group_size) == (_FORMATS["float_ocp_e2m1"], 16):
+        evidence = f"its {quantizer.key} has e2m1 in groups of 16, as NVFP4 has"
+        raise REFUSALS["unrecorded-scale-quantizer"].error(quantizer.layer, evidence=evidence)
+    context.note(
+        quantizer.layer,
+        "Assumed the scales of dynamic groups were not quantized; if they were, use "
+        "`brevitas_vllm.export`",
+    )
+
+
 def _static(
     quantizer: QuantizerRecord, element: Element, context: ConvertContext
 ) -> tuple[Tensor, Tensor, bool]:
@@ -171,6 +186,8 @@ def convert_activation(
             # The zero-point is never an integer: Brevitas fails on those for dynamic groups.
             kind = None if options.symmetric_unsigned else "fractional"
         rule = _rule(quantizer, element, shown, context)
+        if size and not rule.power_of_two:
+            _check_scales(quantizer, element, context)
         per: Literal["group", "token"] = "group" if size else "token"
         return ActivationSpec(element, per, size, rule, kind, rounding, log2_guard=guard), {}
     scale, zero_point, wide = _static(quantizer, element, context)

@@ -25,6 +25,7 @@ _HELP = {
     "has the recorded largest value)",
     "scaling_min_val": "the floor of scales, or 0 for none (default: 1e-4)",
     "symmetric_unsigned": "unsigned dynamic groups had no zero-point",
+    "unquantized_scales": "the scales of dynamic groups were not quantized, as NVFP4's are",
     "quantized_embedding": "the embedding had the weight quantizer of the linear layers",
     "float32_scales": "the model was not cast to its dtype after quantizing, so its input "
     "quantizers stayed in float32",
@@ -46,6 +47,7 @@ class ConvertOptions:
     input_format: str | None = None
     scaling_min_val: float | None = None
     symmetric_unsigned: bool = False
+    unquantized_scales: bool = False
     quantized_embedding: bool = False
     float32_scales: bool = False
 

@@ -29,6 +29,8 @@ _STORED, _DYNAMIC = {"scale", "zero_point"}, {"threshold"}
 _GROUPS = {"group_dim_t", "group_size_t"}
 _RESTRICTIONS = {"scaling_restriction", "threshold_restriction"}
 _LEARNED = "float_to_int_impl.value"
+# A `QuantRestrictValue` shows in the export only through the parameters of its quantizer.
+_SCALE_QUANTIZER = ".restrict_value_impl.float_to_int_impl."
 _COMMON = {"class_type", "float_to_int_impl_type", *_RESTRICTIONS}
 _WHOLE = {"bit_width", *_FLOAT_WIDTHS, *_GROUPS}
 
@@ -151,6 +153,9 @@ def _quantizer(layer: str, key: str, entry: Any) -> QuantizerRecord:
     if handler not in _HANDLERS[key]:
         raise quantizer.refusal(f"its class_type is {handler}", _UNKNOWN)
     needed = _HANDLERS[key][handler] | _COMMON
+    if key != "weight_quant" and any(_SCALE_QUANTIZER in name for name in entry):
+        evidence = f"its {key} has a calibrated quantizer of scales"
+        raise REFUSALS["unrecorded-scale-quantizer"].error(layer, evidence=evidence)
     if unknown := entry.keys() - needed - ({_LEARNED} if key == "weight_quant" else set()):
         raise quantizer.refusal(f"it has the unknown key {min(unknown)}", _UNKNOWN)
     if missing := needed - entry.keys():

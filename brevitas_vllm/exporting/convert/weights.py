@@ -39,6 +39,9 @@ _DOUBTS = {
     "rounded; if the model was quantized in float32, pass --dtype float32",
     "whole": "Not exact: integer zero-points of weights were rounded anew in float32, and some may "
     "have been one step away in {dtype}; only `brevitas_vllm.export` can tell",
+    "quantized": "Not exact: weight scales look quantized. If Brevitas quantized them in each "
+    "call, it did so anew in float32, and some may have been one step away in {dtype}; only "
+    "`brevitas_vllm.export` can tell",
     "midmax": "Not exact: midmax scales of weights were rounded anew in float32, and some may have "
     "been one step away in {dtype}; only `brevitas_vllm.export` can tell",
 }
@@ -112,6 +115,12 @@ def _rounding(quantizer: QuantizerRecord, context: ConvertContext) -> str:
     return default
 
 
+def _look_quantized(scale: Tensor) -> bool:
+    """Whether many scales all have the four significant bits of e4m3, and not just one."""
+    mantissa = scale.frexp().mantissa.abs()
+    return len(mantissa.unique()) > 2 and is_whole(mantissa * 16)
+
+
 def _as_evaluated(
     groups: Tensor,
     written: tuple[Tensor, Tensor],
@@ -131,6 +140,7 @@ def _as_evaluated(
     else:
         scale = recover_scale(written[0], element, options.minimum, dtype)
         doubts += ["midmax"] if options.scale_rounding == "midmax" else []
+        doubts += ["quantized"] if _look_quantized(written[0]) else []
     doubts += [] if scale.proven else ["rounded"]
     if not spec.zero_point:
         return scale.values, written[1], doubts

@@ -19,7 +19,7 @@ from ...numerics.tensors import Quantized, count_differences, mismatches
 from ...refusals import REFUSALS
 from .live_layer import LayerRefusedError, LiveLayer, unknown_quantizer
 from .quant_model import QuantModule
-from .quantizer_specs import describe_activation, describe_weight
+from .quantizer_specs import describe_activation, describe_weight, global_scale
 from .wrappers import describe_wrappers
 
 T = TypeVar("T")
@@ -58,7 +58,9 @@ def read_activation(
         return None, {}
     spec = describe_activation(proxy, side, sample, group_dim)
     if spec.dynamic:
-        return spec, {}
+        scale = global_scale(proxy, side, sample.codes.dtype)
+        dtype = torch.float32 if spec.float32_scale else sample.codes.dtype
+        return spec, {} if scale is None else {f"{side}_scale": scale.to(dtype)}
     if sample.scale.numel() != 1:
         raise unknown_quantizer(f"its static {side} scale is not per tensor")
     values = {f"{side}_scale": sample.scale, f"{side}_zero_point": sample.zero_point}
@@ -119,7 +121,7 @@ def _prove(stored: StoredLayer, live: LiveLayer, x: Tensor) -> None:
         raise LayerRefusedError("dynamic-bias")
     for what, count in differences.items():
         if count:
-            raise unknown_quantizer(f"format 1 does not reproduce Brevitas here ({what}: {count})")
+            raise unknown_quantizer(f"the format does not reproduce Brevitas ({what}: {count})")
 
 
 @contextmanager

@@ -117,6 +117,8 @@ class QuantizeArgs(NamedTuple):
     x: int
     scale: int
     zero_point: int
+    global_scale: int  # With this, `scales` has three rows.
+    global_pitch: int  # 0 if all tokens share it.
     codes: int
     values: int
 

@@ -9,7 +9,13 @@ from ...numerics.activations import Gather, dynamic_parameters
 from ...numerics.sharding import Shard
 from ...numerics.specs import ActivationSpec
 from ...numerics.tensors import Quantized
-from ..quantizers import QuantizerKernel, code_lookup, scale_lookup, without_padding
+from ..quantizers import (
+    QuantizerKernel,
+    checked_global_scale,
+    code_lookup,
+    scale_lookup,
+    without_padding,
+)
 from .panels import address, loops
 from .threads import run
 
@@ -45,12 +51,14 @@ class CpuQuantizer(QuantizerKernel):
         self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None, is_padding: Tensor | None
     ) -> Quantized:
         spec, x, tokens = self.spec, without_padding(x, is_padding).contiguous(), x.shape[0]
+        global_scale = None
         if self._finds_scales:
+            global_scale = checked_global_scale(spec, scale, x)
             scale = x.new_empty((tokens, self._groups))
         else:
             if spec.dynamic:
                 scale, zero_point = dynamic_parameters(
-                    x, spec, spec.dynamic, self.shard, self._gather
+                    x, spec, spec.dynamic, self.shard, self._gather, scale
                 )
             assert scale is not None, "a static quantizer needs its scale"
             scale = torch.atleast_2d(scale).contiguous()
@@ -60,7 +68,8 @@ class CpuQuantizer(QuantizerKernel):
         codes, values = torch.empty_like(x), torch.empty_like(x) if self.with_values else None
         pitch = self._groups if scale.shape[0] > 1 else 0
         inputs = tokens, pitch, x.data_ptr(), scale.data_ptr(), address(zero_point)
-        fields = *self._fields, *inputs, codes.data_ptr(), address(values)
+        shared = address(global_scale), global_scale is not None and global_scale.numel() > 1
+        fields = *self._fields, *inputs, *shared, codes.data_ptr(), address(values)
         threads = torch.get_num_threads() if x.numel() >= _PARALLEL_VALUES else 1
         run(loops().quantize_loop(), fields, threads)
         return Quantized(codes, scale, zero_point, spec.group_size, self.shard, values)

@@ -14,7 +14,7 @@ from ...numerics.sharding import Shard
 from ...numerics.specs import ActivationSpec
 from ...numerics.tensors import Quantized
 from ..byte_codes import ByteCodes, byte_dtype, offset_of, to_bytes
-from ..quantizers import QuantizerKernel, code_lookup, scale_lookup
+from ..quantizers import QuantizerKernel, checked_global_scale, code_lookup, scale_lookup
 from . import launch as gpu
 
 _DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -124,6 +124,7 @@ class TritonQuantizer(QuantizerKernel):
 
         spec, x, tokens, groups = self.spec, gpu.aligned(x), len(x), self._sizes["groups"]
         summaries, kind = self._summaries(x, is_padding), (spec, x.dtype, x.device)
+        global_scale = checked_global_scale(spec, scale, x)
         if spec.dynamic:
             scale = x.new_empty(min(tokens, 1) if spec.depends_on_batch else tokens, groups)
             zero_point = torch.empty_like(scale) if spec.zero_point else None
@@ -146,6 +147,7 @@ class TritonQuantizer(QuantizerKernel):
             "summaries_at": summaries,
             "scale_at": scale,
             "zero_point_at": zero_point,
+            "global_scale_at": None if global_scale is None else gpu.aligned(global_scale),
             "scales_at": scale_lookup(*kind) if spec.dynamic else None,
             "lookup_at": code_lookup(*kind),
             "byte_lookup_at": _byte_lookup(*kind) if narrow else None,
@@ -163,6 +165,7 @@ class TritonQuantizer(QuantizerKernel):
             tokens=tokens,
             count=width * tokens if spec.depends_on_batch else width,
             scale_pitch=groups if len(scale) > 1 else 0,
+            global_pitch=int(global_scale is not None and global_scale.numel() > 1),
             form=self._form,
             dtype=getattr(tl, _DTYPES[x.dtype]),
             # A fused multiply-add would round once where Brevitas rounds twice.

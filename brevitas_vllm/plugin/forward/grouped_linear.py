@@ -30,7 +30,7 @@ def _stacked(values: Sequence[Tensor]) -> Tensor:
 
 
 def static_values(experts: LayersByExpert) -> list[Tensor]:
-    """Any static scales, and any zero-points."""
+    """Any static or global scales, and any zero-points."""
     names = [name for name in _STATIC if name in experts[0][0].extras]
     return [_stacked([own[0].extras[name] for own in experts]) for name in names]
 
@@ -107,7 +107,7 @@ class GroupedLinear(nn.Module):
         if self.quantizer is None:
             operand = local_features(x, self._padded)
         else:
-            # A dynamic quantizer gives a token the same codes for all of its experts.
+            # Without a stored scale, a token has the same codes for all of its experts.
             if scale is not None and len(x) < routing.pairs:
                 x = x[:, None].expand(-1, routing.pairs // len(x), -1).flatten(0, 1)
             operand = self.quantizer(x, scale, zero_point)
@@ -150,8 +150,8 @@ def grouped_linear(
     assert scheme.weight
     tensors = {key: torch.cat([x.tensors[key] for x in layers]) for key in first.tensors}
     weight = packed_weight(scheme.weight, tensors, shard.resized(first.layer.padded_in_features))
-    # Each expert has its own multipliers and static scales, so those give a row for each pair.
-    by_pair = Multiplier() in scheme.transforms or (scheme.input and not scheme.input.dynamic)
+    # Each expert has its own multipliers and stored scales, so those give a row for each pair.
+    by_pair = Multiplier() in scheme.transforms or (scheme.input and scheme.input.stores_scale)
     grouping = Grouping(len(experts), 1 if by_pair else top_k)
     kernel = choose_grouped_kernel(weight, scheme.input, grouping, times_folder())
     return None if kernel is None else GroupedLinear(experts, kernel, shard, gather)

@@ -10,11 +10,12 @@ from tests.kernels.gpu.test_simulated_device import ROWS, device, pytestmark  # 
 # isort: split
 from brevitas_vllm.kernels.gpu import launch
 from brevitas_vllm.vllm_utils.observing import OBSERVER, observe_graphs
+from brevitas_vllm_fixtures.quantized_scales import QUANTIZED_SCALES
 from tests.support.kernels.experts import Experts
 from tests.support.simulated.device import GPU, is_on_gpu
 
 SMOOTH_WEIGHTS = replace(ROWS["w4a16"], before=ROWS["smoothquant"].before)
-EXPERT_ROWS = ROWS | {"smooth-weights": SMOOTH_WEIGHTS}
+EXPERT_ROWS = ROWS | QUANTIZED_SCALES | {"smooth-weights": SMOOTH_WEIGHTS}
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,7 @@ EXPERT_ROWS = ROWS | {"smooth-weights": SMOOTH_WEIGHTS}
     [
         *(("w4a16", 5), ("w8a8", 7), ("mxfp4", 7), ("w8a8-static-asym", 12)),
         *(("rotation", 9), ("smooth-weights", 13), ("smoothquant", 16), ("rotation-smooth", 19)),
+        *(("e4m3-weight-scales", 5), ("calibrated-global-scale", 12)),
     ],
 )
 @pytest.mark.full(but=["w4a16-*", "w8a8-*"])
@@ -42,7 +44,8 @@ def test_experts_take_few_launches_and_never_wait_for_the_host(device, row, laun
 
 
 @pytest.mark.parametrize(
-    "row", ["rotation-smooth", "rotation", "expansion", "smoothquant", "smooth-weights"]
+    "row",
+    ["rotation-smooth", "rotation", "expansion", "smoothquant", "smooth-weights", "e4m3-scales"],
 )
 @pytest.mark.full(but=["rotation-smooth"])
 def test_a_replay_transforms_each_pair_as_its_expert_does(device, monkeypatch, row):  # noqa: F811

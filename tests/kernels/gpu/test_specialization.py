@@ -16,7 +16,7 @@ from brevitas_vllm.kernels.probe import matmul_fault, quantizer_fault, rotation_
 from brevitas_vllm.kernels.synthetic import routing_of
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
-from tests.support.kernels.layers import A8, CASES, MXFP4, UA8, Layer
+from tests.support.kernels.layers import A8, CASES, MXFP4, NVFP4, UA8, Layer
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 TOKENS = 1, 2, 16, 17, 48, 64, 65, 80, 400
@@ -91,6 +91,15 @@ def test_a_quantizer(unprobed, spec):
     others = unprobed(quantizer_fault, TritonQuantizer, spec, Shard(64), x.dtype, x.device)
     for tokens in TOKENS:
         TritonQuantizer(spec, Shard(64), None)(misaligned(x[:tokens]), None, None)
+    assert others == set()
+
+
+def test_one_binary_takes_every_global_scale(unprobed):
+    x = torch.ones(max(TOKENS), 64, dtype=torch.bfloat16)
+    others = unprobed(quantizer_fault, TritonQuantizer, NVFP4, Shard(64), x.dtype, x.device)
+    for tokens in TOKENS:
+        for scale in x.new_tensor(0.3 * tokens), misaligned(x[:tokens, :1]):
+            TritonQuantizer(NVFP4, Shard(64), None)(x[:tokens], scale, None)
     assert others == set()
 
 

@@ -50,7 +50,8 @@ def test_a_wrong_tensor_is_refused_on_opening(folder, file, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda q: q.update(format_version=3), "format_version is 3"),
+        (lambda q: q.update(format_version=4), "format_version is 4"),
+        (lambda q: q.update(format_version=3), "format_version is 3 if the scales of activations"),
         (lambda q: q.update(format_version=2), "format_version is 2 if attention is quantized"),
         (lambda q: q.update(colour="red"), "quantization_config.colour"),
         (lambda q: q["schemes"]["s0"]["input"]["dynamic"].update(clip=1), "dynamic.clip"),

@@ -19,6 +19,7 @@ from brevitas_vllm.kernels.gpu.decode import TritonDecode
 from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
 from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
 from brevitas_vllm.kernels.gpu.scaled import TritonScaled
+from brevitas_vllm.kernels.synthetic import static_parameters
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation, packed_width
 from brevitas_vllm.numerics.tensors import PackedWeight
@@ -37,7 +38,8 @@ def real_weight(case):
     spec, shard = case.weight, case.shard
     packed = torch.zeros(SIZE, packed_width(shard.size, spec.element.bits), dtype=torch.uint8)
     ones = torch.ones(SIZE, shard.group_count(spec.group_size), dtype=DTYPE)
-    scale = ones if spec.element.kind == "float" and spec.group_size else 3 * ones
+    is_mx = spec.element.kind == "float" and spec.group_size == 32
+    scale = ones if is_mx else 3 * ones
     zero_point = ones / 2 if case.fractional else ones
     return PackedWeight(spec, packed, scale, zero_point if spec.zero_point else None, shard)
 
@@ -68,13 +70,15 @@ def others():
     for name, with_values, dtype in (
         ("int8-two-ranks", False, DTYPE),
         ("mxfp4", True, DTYPE),
+        ("nvfp4", True, DTYPE),
         ("zero-points", False, torch.float16),
     ):
         case = QUANTIZER_CASES[name]
         shard = Shard(SIZE * case.ranks, 0, case.ranks)
         quantizer = TritonQuantizer(case.spec, shard, lambda own: own.repeat(1, 2))
         quantizer.with_values = with_values
-        quantizer(torch.ones(2, SIZE, dtype=dtype), None, None)
+        x = torch.ones(2, SIZE, dtype=dtype)
+        quantizer(x, *static_parameters(case.spec, x))
     for spec in (Rotation(32), Rotation(14336, 28)):
         matrix = torch.ones(spec.order, spec.order, dtype=DTYPE)
         TritonHadamard(spec, matrix)(torch.ones(2, spec.size, dtype=DTYPE))

@@ -15,9 +15,24 @@ from torch import Tensor
 from brevitas_vllm.kernels.quantizers import PortableQuantizer
 from brevitas_vllm.numerics.samples import sample_rows
 from brevitas_vllm.numerics.sharding import Shard
-from brevitas_vllm.numerics.specs import ActivationSpec, FloatFormat, IntFormat, ScaleRule
+from brevitas_vllm.numerics.specs import (
+    ActivationSpec,
+    FloatFormat,
+    IntFormat,
+    ScaleQuantizer,
+    ScaleRule,
+)
 from brevitas_vllm.quantization.presets import DEFAULTS, PRESETS
-from tests.support.kernels.layers import A8, E4M3, LOG2_GUARD, MXFP4, STATIC, UA8
+from tests.support.kernels.layers import (
+    A8,
+    E4M3,
+    E4M3_SCALES,
+    LOG2_GUARD,
+    MXFP4,
+    NVFP4,
+    STATIC,
+    UA8,
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,8 @@ class QuantizerCase:
     settings: dict[str, Any]
     in_features: int
     ranks: int = 1
+    # Where the spec quantizes its scales, this over the largest code is their global scale.
+    scale_range: float | None = None
 
 
 _A8, _MXFP4 = PRESETS["w8a8"], PRESETS["mxfp4"]
@@ -36,6 +53,15 @@ _PER_TENSOR, _PER_GROUP = ({"input_quant_granularity": g} for g in ("per_tensor"
 _STATIC = _PER_TENSOR | {"input_scale_type": "static"}
 # A static quantizer gets all 65,536 values of the dtype, as 8 tokens of this width.
 _EVERY_VALUE = 1 << 13
+
+_NVFP4 = _PER_GROUP | {"input_quant_format": "float_ocp_e2m1", "input_bit_width": 4}
+_NVFP4 |= {"input_group_size": 16}
+_INT8_STATISTICS = ScaleQuantizer(IntFormat(8), before_division=True)
+
+
+def _with_scales(spec: ActivationSpec, quantizer: ScaleQuantizer, **rule: Any) -> ActivationSpec:
+    return replace(spec, dynamic=replace(spec.dynamic, quantizer=quantizer, **rule))
+
 
 QUANTIZER_CASES = {
     "int8": QuantizerCase(A8, _A8, 3000),
@@ -54,6 +80,21 @@ QUANTIZER_CASES = {
     "mxfp4": QuantizerCase(MXFP4, _MXFP4, 4000),
     "mxfp4-cut-groups": QuantizerCase(MXFP4, _MXFP4, 240, ranks=3),
     "mxfp4-whole-groups": QuantizerCase(MXFP4, _MXFP4, 128, ranks=2),
+    "nvfp4": QuantizerCase(
+        NVFP4, _NVFP4 | {"scaling_min_val": 6 * 2.0**-15}, 200, scale_range=448 * 2.0**-6
+    ),
+    "e4m3-scales-cut-groups": QuantizerCase(
+        _with_scales(NVFP4, E4M3_SCALES, minimum=1e-4), _NVFP4, 120, ranks=3, scale_range=3.3
+    ),
+    "int8-scales-zero-points": QuantizerCase(
+        _with_scales(UA8, _INT8_STATISTICS), _UA8, 96, ranks=2, scale_range=23.0
+    ),
+    "int8-scales-per-tensor": QuantizerCase(
+        _with_scales(replace(A8, granularity="tensor"), _INT8_STATISTICS),
+        _A8 | _PER_TENSOR,
+        70,
+        scale_range=23.0,
+    ),
     "odd-groups": QuantizerCase(
         replace(A8, granularity="group", group_size=50),
         _A8 | _PER_GROUP | {"input_group_size": 50},
@@ -86,6 +127,24 @@ QUANTIZER_CASES = {
 }
 
 
+def _with_quantized_scales(injector: Any, case: QuantizerCase) -> Any:
+    from brevitas.core.restrict_val import FloatRestrictValue, QuantRestrictValue
+    from brevitas.quant import Int8ActPerTensorFloat
+    from brevitas.quant.float_quant_ocp import Fp8e4m3OCPActPerTensorFloat
+
+    own = case.spec.scale_quantizer
+    kind = Int8ActPerTensorFloat if own.element.kind == "int" else Fp8e4m3OCPActPerTensorFloat
+    core = kind.let(scaling_impl_type="const", scaling_init=case.scale_range).tensor_quant
+    place = "restrict_scaling_impl" if own.before_division else "restrict_scale_threshold_impl"
+    restrictions = {place: QuantRestrictValue(core, (), None)}
+    return injector.let(restrict_threshold_impl=FloatRestrictValue, **restrictions)
+
+
+def _global_scale(case: QuantizerCase, like: Tensor) -> Tensor:
+    element = case.spec.scale_quantizer.element
+    return like.new_tensor(case.scale_range) / like.new_tensor(-element.min_value)
+
+
 @cache
 def _brevitas_quantizer(name: str, dtype: torch.dtype) -> Any:
     # Imported here, because several subprocesses import this module and have no use for Brevitas.
@@ -94,6 +153,7 @@ def _brevitas_quantizer(name: str, dtype: torch.dtype) -> Any:
 
     case = QUANTIZER_CASES[name]
     injector = generate_quantizers(**DEFAULTS | case.settings)["linear_input_quant"]
+    injector = _with_quantized_scales(injector, case) if case.scale_range else injector
     layer = QuantLinear(case.in_features, 1, weight_quant=None, input_quant=injector, dtype=dtype)
     proxy = layer.to(dtype).input_quant
     if not case.spec.dynamic:
@@ -163,6 +223,7 @@ def _check_batch(
     spec, width = case.spec, case.in_features
     # As in a checkpoint, a static scale and zero-point are scalars.
     stored = {} if spec.dynamic else {key: tensor.squeeze() for key, tensor in brevitas.items()}
+    stored |= {"scale": _global_scale(case, x)} if case.scale_range else {}
     edges = [width * rank // case.ranks for rank in range(case.ranks + 1)]
 
     def run_rank(rank, gather):
@@ -180,10 +241,11 @@ def _check_batch(
             for key, tensor in brevitas.items()
         }
         if result.codes.dtype == torch.int8:
-            # No integer stands for NaN, so its byte is 0. A dynamic scale still carries the NaN.
+            # No integer stands for NaN, so its byte is 0. A dynamic scale still carries the NaN,
+            # unless it is quantized and has saturated.
             is_nan, code = expected["codes"].isnan(), 128 * (spec.element.max_value > 127)
             expected["codes"] = expected["codes"].masked_fill(is_nan, code)
-            if not spec.dynamic:
+            if spec.stores_scale:
                 value = (code - expected.get("zero_point", 0)) * expected["scale"]
                 expected["values"] = expected["values"].where(~is_nan, value)
         actual = {**vars(result.widened()), "values": result.dequantize()}

@@ -13,6 +13,7 @@ from brevitas_vllm.numerics.specs import (
     ActivationSpec,
     FloatFormat,
     IntFormat,
+    ScaleQuantizer,
     ScaleRule,
     Scheme,
     WeightSpec,
@@ -31,6 +32,9 @@ UA8 = ActivationSpec(
 LOG2_GUARD = torch.finfo(torch.float32).tiny
 _MX_RULE = ScaleRule("absmax", 4.0, 1e-4, "floor", minimum_first=True)
 MXFP4 = ActivationSpec(E2M1, "group", 32, _MX_RULE, log2_guard=LOG2_GUARD)
+E4M3_SCALES = ScaleQuantizer(E4M3, log2_guard=LOG2_GUARD)
+_NV_RULE = ScaleRule("absmax", 6.0, quantizer=replace(E4M3_SCALES, nonzero=True))
+NVFP4 = ActivationSpec(E2M1, "group", 16, _NV_RULE, log2_guard=LOG2_GUARD)
 STATIC = ActivationSpec(INT8, "tensor")
 
 
@@ -85,6 +89,8 @@ CASES = {
         "cpu_decode", WeightSpec(FloatFormat(5, 2, 16, 57344.0), "channel"), None, Shard(48)
     ),
     "mxfp4": Case("cpu_decode", WeightSpec(E2M1, "group", 32), MXFP4, Shard(96)),
+    "nvfp4": Case("cpu_decode", WeightSpec(E2M1, "group", 16), NVFP4, Shard(80)),
+    "nvfp4a16-cut-group": Case("cpu_decode", WeightSpec(E2M1, "group", 16), None, Shard(144, 1, 2)),
     "e2m1": Case("cpu_decode", WeightSpec(E2M1, "group", 32), None, Shard(96, 1, 2)),
     "e4m3": Case(
         "cpu_decode", WeightSpec(E4M3, "channel"), ActivationSpec(E4M3, "tensor"), Shard(64)

@@ -30,6 +30,7 @@ FORMATS = {
     "int4, symmetric": _case("w4a16-signed", WeightSpec(INT4, "group", 128)),
     "int4, groups of 32": _case("w4a16-ragged", U4_32),
     "mxfp4": _case("mxfp4"),
+    "nvfp4": _case("nvfp4"),
     "int4, fractional zero-points": _case("w4a16-fractional"),
     **{
         f"int{bits}": _case("w4a16-ragged", replace(U4, element=IntFormat(bits, False)))

@@ -1,6 +1,7 @@
 """The loop of the fused activation quantizer."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,21 @@ from .memory import fetch_add, pointer, read_record
 from .scalars import from_bfloat16, to_bfloat16
 from .target import compile_loop, inline
 
+_TABLE_BYTES = 2 << 16
+
 
 @inline
-def _quantize_group(job: QuantizeArgs, first: int, count: int, own: int) -> None:
+def _quantized_scale(job: QuantizeArgs, token: int, bits: Any) -> Any:
+    global_scale = from_bfloat16(pointer(job.global_scale, np.uint16)[token * job.global_pitch])
+    scaled = to_bfloat16(from_bfloat16(bits) / global_scale)
+    code = pointer(job.scales + _TABLE_BYTES, np.uint16)[scaled]
+    value = to_bfloat16(from_bfloat16(code) * global_scale)
+    return pointer(job.scales + 2 * _TABLE_BYTES, np.uint16)[value]
+
+
+@inline
+def _quantize_group(job: QuantizeArgs, token: int, start: int, count: int, own: int) -> None:
+    first = token * job.columns + start
     x, codes = pointer(job.x + 2 * first, np.uint16), pointer(job.codes + 2 * first, np.uint16)
     scales, lookup = pointer(job.scale, np.uint16), pointer(job.lookup, np.uint16)
     if job.scales:
@@ -21,6 +34,8 @@ def _quantize_group(job: QuantizeArgs, first: int, count: int, own: int) -> None
         for i in range(count):
             peak = max(peak, np.uint16(x[i] & np.uint16(0x7FFF)))
         scales[own] = pointer(job.scales, np.uint16)[peak]
+        if job.global_scale:
+            scales[own] = _quantized_scale(job, token, scales[own])
     scale = from_bfloat16(scales[own])
     zero_point = from_bfloat16(pointer(job.zero_point, np.uint16)[own] if job.zero_point else 0)
     # Each step has its own loop, so that the lookup does not stop the others from being vectorized.
@@ -46,7 +61,7 @@ def quantize_loop() -> Loop:
             while start < job.columns:
                 left = job.group_size - (job.skipped if start == 0 else 0)
                 count = min(left, job.columns - start)
-                _quantize_group(job, token * job.columns + start, count, own)
+                _quantize_group(job, token, start, count, own)
                 start, own = start + count, own + 1
             token = fetch_add(taken, 1)
 

@@ -15,7 +15,7 @@ helper = (lambda function: function) if INTERPRETED else triton.jit
 program = triton.jit(
     do_not_specialize=[
         *("tokens", "count", "slots", "top_k", "block_slots"),
-        *("scale_pitch", "has_bias", "trips_per_split"),
+        *("scale_pitch", "global_pitch", "has_bias", "trips_per_split"),
         *("table_pitch", "page_size"),
     ]
 )

@@ -88,12 +88,21 @@ def _add(bits, addend, dtype: tl.constexpr):
     return to_bits(from_bits(bits, dtype) + addend, dtype)
 
 
+@helper
+def _quantized_scale(bits, global_scale, scales_at, dtype: tl.constexpr):
+    """Takes the steps that the second and the third row of `scales_at` are for."""
+    value = tl.broadcast_to(from_bits(bits, dtype), global_scale.shape)
+    code = tl.load(scales_at + (1 << 16) + _divide(value, global_scale, dtype))
+    return tl.load(scales_at + (2 << 16) + to_bits(from_bits(code, dtype) * global_scale, dtype))
+
+
 @program
 def quantize(
     x_at,
     summaries_at,
     scale_at,
     zero_point_at,
+    global_scale_at,
     scales_at,
     lookup_at,
     byte_lookup_at,
@@ -107,6 +116,7 @@ def quantize(
     columns,
     groups,
     scale_pitch,
+    global_pitch,
     group_size,
     skipped,
     form: tl.constexpr,
@@ -155,6 +165,11 @@ def quantize(
                 high = tl.where(group == groups - 1, tl.maximum(high, 0), high)
             statistic = _add(high, -lowest, dtype) & 0x7FFF
         scale_bits = tl.load(scales_at + statistic)
+        if global_scale_at is not None:
+            global_bits = tl.load(global_scale_at + token * global_pitch, exists, 0)
+            scale_bits = _quantized_scale(
+                scale_bits, from_bits(global_bits, dtype), scales_at, dtype
+            )
         tl.store(scale_at + own, scale_bits, exists)
         if zero_point_at is not None:
             zero_bits = _divide(-lowest, from_bits(scale_bits, dtype), dtype)
