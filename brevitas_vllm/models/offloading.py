@@ -4,7 +4,8 @@ An offloaded tensor is on the meta device, and a hook of its module knows where 
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ..refusals import REFUSALS
+from ..utils.patching import replaced_attributes
 
 Module = TypeVar("Module", bound=nn.Module)
+_SMALL = 1 << 24  # elements
 
 
 def _hooks(module: nn.Module) -> Iterator[Any]:
@@ -118,3 +121,21 @@ def compute_on(model: nn.Module, device: torch.device) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             if not buffer.is_meta:
                 setattr(module, name, buffer.to(device))
+
+
+@contextmanager
+def holding_small_tensors(model: nn.Module, but: Iterable[nn.Module]) -> Iterator[None]:
+    """Keeps norms and their like on the device, where a hook would load them for one call alone.
+
+    Passes that take turns would unload each other's. Some models also read a child's weight.
+    """
+    skipped = set(but)
+    with ExitStack() as undo:
+        for module in (module for module in model.modules() if module not in skipped):
+            size = sum(tensor.numel() for _, tensor in _tensors(module, recurse=False))
+            if size and (size <= _SMALL or module._modules):
+                for hook in (hook for hook in _hooks(module) if hook.offload):
+                    hook.pre_forward(module)
+                    undo.callback(hook.post_forward, module, ())
+                    undo.enter_context(replaced_attributes(hook, offload=False))
+        yield

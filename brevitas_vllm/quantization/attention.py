@@ -67,15 +67,13 @@ def calibration_windows(corpus: Corpus, tokenizer: Any) -> Sequence[Tensor]:
 
 @torch.no_grad()
 def quantize_attention(
-    model: Any, settings: Mapping[str, Any], windows: Sequence[Tensor], device: torch.device
+    model: Any, settings: Mapping[str, Any], samples: Sequence[list[int]], device: torch.device
 ) -> None:
-    check_attention(model)
     modules = nn.ModuleList()
     for owner in attention_modules(model).values():
         modules.append(quantized_sdpa(settings).to(device, model.dtype).eval())
         insert_eagerly(owner, modules[-1])
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     with calibration_mode(modules):
-        for ids in tqdm(windows, "Calibrating", disable=None):
-            model(input_ids=ids[:, :positions].to(device), use_cache=False)
+        for ids in tqdm(samples, "Calibrating attention", unit="sample", disable=None):
+            model(input_ids=torch.tensor([ids], device=device), use_cache=False)
     modules.eval()

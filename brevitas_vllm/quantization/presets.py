@@ -1,6 +1,14 @@
-"""Presets, as arguments for Brevitas' `generate_quantizers`. Plain data, so `--help` is quick."""
+"""The presets: their formats and methods. Plain data, so `--help` is quick."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..errors import RefusedError
+from ..numerics.specs import Element, FloatFormat, IntFormat
+
+DEFAULT_TOKENS = 1 << 16
+E2M1, E4M3 = FloatFormat(2, 1, 1, 6.0), FloatFormat(4, 3, 7, 448.0)
 
 DEFAULTS: dict[str, Any] = {
     "weight_bit_width": 8,
@@ -57,3 +65,73 @@ CALIBRATED_PRESETS: dict[str, dict[str, Any]] = {
         "attn_quant_granularity": "per_tensor",
     }
 }
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """Unsigned integers have whole zero-points. Without a group size, a scale is per channel."""
+
+    element: Element
+    group_size: int | None = None
+    scales: Literal["positive", "signed", "power_of_two", "e4m3"] = "positive"
+
+    @property
+    def has_zero_point(self) -> bool:
+        return self.element.min_value == 0
+
+
+@dataclass(frozen=True)
+class Preset:
+    weight: WeightFormat
+    # The arguments for `generate_quantizers` that give the input quantizer, and that of attention.
+    inputs: Mapping[str, Any] | Literal["nvfp4"] | None = None
+    attention: Mapping[str, Any] | None = None
+    rotation: int | None = None  # the size of the blocks
+    equalizes: bool = False  # with text
+    needs_text_for: str | None = None
+
+
+_INT8, _NVFP4 = WeightFormat(IntFormat(8), None), WeightFormat(E2M1, 16, "e4m3")
+# Brevitas would round these scales down, which clips a group's largest values.
+_MIDMAX = {"scale_rounding_func_type": "midmax"}
+SCHEMES = {
+    "w4a16": Preset(WeightFormat(IntFormat(4, signed=False), 128)),
+    "w8a16": Preset(_INT8),
+    "w8a8": Preset(_INT8, PRESETS["w8a8"], equalizes=True),
+    "fp8": Preset(WeightFormat(E4M3), PRESETS["fp8"]),
+    "fp8-kv": Preset(
+        WeightFormat(E4M3),
+        PRESETS["fp8"],
+        CALIBRATED_PRESETS["fp8-kv"],
+        needs_text_for="the KV cache's scales",
+    ),
+    "mxfp4": Preset(
+        WeightFormat(E2M1, 32, "power_of_two"),
+        PRESETS["mxfp4"] | _MIDMAX,
+        rotation=32,
+        equalizes=True,
+    ),
+    "mxfp8": Preset(WeightFormat(E4M3, 32, "power_of_two"), PRESETS["mxfp8"] | _MIDMAX),
+    "nvfp4": Preset(_NVFP4, "nvfp4", equalizes=True, needs_text_for="the inputs' global scales"),
+    "nvfp4a16": Preset(_NVFP4),
+}
+_WITH_BUDGET = "w4a16", "w8a16"
+
+
+def check_options(scheme: str, has_text: bool, bits: float | None) -> None:
+    if scheme not in SCHEMES:
+        raise RefusedError(f"There is no preset {scheme!r}, only {', '.join(SCHEMES)}.")
+    if (purpose := SCHEMES[scheme].needs_text_for) and not has_text:
+        raise RefusedError(f"{scheme} needs text for {purpose}. Give some with --calibration.")
+    if bits is not None and scheme not in _WITH_BUDGET:
+        raise RefusedError(
+            f"--bits chooses among integer weights with float inputs, which {scheme} does not "
+            f"have. Use it with {' or '.join(_WITH_BUDGET)}."
+        )
+    if bits is not None and not 2 < bits <= 9:
+        raise RefusedError(f"--bits must be above 2 and at most 9, and not {bits:g}.")
+
+
+def advice(scheme: str) -> str | None:
+    """What to say to a user who gave no text."""
+    return "Without --calibration, no layer's error is corrected."

@@ -187,7 +187,8 @@ class Corpus:
             return _json_records(path, text)
         return ((self.name, line) for line in text.split("\n"))
 
-    def _text_of(self, where: str, record: Any, tokenizer: Any) -> str:
+    def _text_of(self, where: str, record: Any, tokenizer: Any) -> tuple[str, bool]:
+        """The record's text, and whether it is a conversation."""
         if isinstance(record, Mapping):
             fields = [self.field] if self.field else ["text", "messages"]
             if not (found := next(filter(None, (_named(name, record) for name in fields)), None)):
@@ -200,7 +201,7 @@ class Corpus:
                     f"{where}, has the fields {' and '.join(found)}. Name one with --text-field."
                 )
             record = "" if record[found[0]] is None else record[found[0]]
-        if _is_chat(record):
+        if is_chat := _is_chat(record):
             try:
                 record = tokenizer.apply_chat_template(record, tokenize=False)
             except (TemplateError, TypeError, ValueError) as error:
@@ -214,24 +215,34 @@ class Corpus:
                 "field with --text-field."
             )
         # JSON can encode a lone surrogate, which tokenizers reject.
-        return record.encode(errors="replace").decode()
+        return record.encode(errors="replace").decode(), is_chat
 
-    def _lines(self, split: str, tokenizer: Any) -> Iterator[str]:
+    def _pieces(
+        self, tokenizer: Any, tokens: int, split: str, *, whole_chats: bool = False
+    ) -> Iterator[tuple[str, bool]]:
+        """Each line that is not blank, or whole conversation, and whether it is the latter."""
+        room = max(tokens * _CHARACTERS_PER_TOKEN, 1 << 20)
         for where, record in self._records(split):
-            lines = re.split(r"\r\n?|\n", self._text_of(where, record, tokenizer))
-            yield from filter(None, (line.lstrip("\ufeff").rstrip() for line in lines))
+            text, is_chat = self._text_of(where, record, tokenizer)
+            is_whole = is_chat and whole_chats
+            lines = (line.lstrip("\ufeff").rstrip() for line in re.split(r"\r\n?|\n", text))
+            for piece in filter(None, [text] if is_whole else lines):
+                yield piece[:room], is_whole
+                if (room := room - len(piece) - 1) <= 0:
+                    return
 
     def text(self, tokenizer: Any, tokens: int, split: str) -> str:
         """The corpus' non-blank lines, so that the same text gives the same result in any format.
 
         The text is cut off well after `tokens` tokens. `split` applies to a data set with several.
         """
-        lines, room = [], max(tokens * _CHARACTERS_PER_TOKEN, 1 << 20)
-        for line in self._lines(split, tokenizer):
-            lines.append(line[:room])
-            if (room := room - len(line) - 1) <= 0:
-                break
-        return "\n".join(lines)
+        return "\n".join(line for line, _ in self._pieces(tokenizer, tokens, split))
+
+    def conversations_and_text(self, tokenizer: Any, tokens: int) -> tuple[list[str], str]:
+        """For calibration: each conversation as its template lays it out, and all other text."""
+        pieces = list(self._pieces(tokenizer, tokens, "train", whole_chats=True))
+        lines = (piece for piece, is_chat in pieces if not is_chat)
+        return [piece for piece, is_chat in pieces if is_chat], "\n".join(lines)
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
