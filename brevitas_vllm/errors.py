@@ -13,6 +13,10 @@ class RefusedError(ValueError):
 class WeightReadError(RefusedError, AttributeError):
     """This is an AttributeError too, so that a model can still ask with `hasattr`."""
 
+    def __init__(self, message: str, layer: str = "") -> None:
+        super().__init__(message)
+        self.layer = layer
+
 
 class FormatError(ValueError):
     """A quantizer or a layer that the checkpoint format cannot describe."""

@@ -24,6 +24,7 @@ from brevitas_vllm.lockstep.references.float_model import float_reference
 from brevitas_vllm.lockstep.references.reference import Reference
 from brevitas_vllm.models.implied import implied_values
 from brevitas_vllm.quantization.apply import apply_preset
+from brevitas_vllm.quantization.kept import kept_by_a_preset
 from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
@@ -107,7 +108,8 @@ class _Trial:
         return self._lockstep(float_reference(model), folder, tp)
 
     def _quantized(self, preset: str) -> Failure | None:
-        model = apply_preset(prepare(seeded_model(tiny_config(self._model_type))), preset)
+        model = prepare(seeded_model(tiny_config(self._model_type)))
+        apply_preset(model, preset, kept_by_a_preset(model))
         self._share = _quantized_share(model)
         export(model, self._scratch / preset)
         checkpoint, tp = Checkpoint(self._scratch / preset), _TP_SIZES[preset]

@@ -1,11 +1,14 @@
 """What `quantize` records about a checkpoint's origin. Nothing that serves or verifies reads it."""
 
+import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from ..utils.folding import folded
 from .files import read_record
 
 PROVENANCE = "brevitas/provenance.json"
@@ -33,11 +36,62 @@ class RecordedPerplexity(_Stored):
     quantized: Losses
 
 
+class Recipe(_Stored):
+    """A preset, or the settings of a recipe for Brevitas' entry point."""
+
+    preset: str | None = None
+    bits: float | None = None
+    methods: list[str] = []
+    settings: dict[str, JsonValue] | None = None  # those that differ from Brevitas' defaults
+    kept_in_float: list[str] = []
+
+    def __str__(self) -> str:
+        if self.preset is None:
+            settings = (f"{key}: {json.dumps(x)}" for key, x in (self.settings or {}).items())
+            return f"Brevitas' entry point, with {', '.join(settings) or 'its defaults'}"
+        budget = f" at {self.bits:g} bits" if self.bits else ""
+        return f"the preset {self.preset}{budget}, with {', '.join(self.methods) or 'rounding'}"
+
+
+class RecordedCalibration(_Stored):
+    """Neither the text nor its name is stored, since they may be private."""
+
+    sha256: str  # of the tokens
+    tokens: int
+
+
 class Provenance(_Stored):
     format_version: Literal[1] = 1
     original: str
     revision: str | None = None
+    # Earlier releases wrote none of the next five, and ignore them.
+    commit: str | None = None  # of a model on Hugging Face
+    sha256: str | None = None  # of the weights and the config of a model in a folder
+    recipe: Recipe | None = None
+    calibration: RecordedCalibration | None = None
+    versions: dict[str, str] = {}
     perplexity: RecordedPerplexity | None = None
+
+    @property
+    def hub_name(self) -> str | None:
+        return self.original if self.commit else None
+
+    def lines(self) -> Iterator[str]:
+        """For `inspect` and the model card. They have no local path."""
+        if self.commit:
+            yield f"Source: {self.original} at commit {self.commit}"
+        elif self.sha256:
+            yield f"Source: a folder, whose weights and config have the SHA-256 {self.sha256}"
+        if self.recipe is None:
+            return
+        yield f"Recipe: {self.recipe}"
+        if kept := self.recipe.kept_in_float:
+            yield f"Kept in float: {', '.join(folded(kept))}"
+        if text := self.calibration:
+            yield f"Calibration: {text.tokens:,} tokens with the SHA-256 {text.sha256}"
+        else:
+            yield f"Calibration: {'none' if self.recipe.preset else 'the data set of the recipe'}"
+        yield f"Made with: {', '.join(map(' '.join, self.versions.items()))}"
 
     def write(self, folder: Path) -> None:
         """The folder may be in place by now, so the file must appear whole."""
@@ -60,6 +114,6 @@ def resolved_name(stored: str, folder: Path) -> str:
     return os.path.normpath(folder.resolve() / stored) if stored.startswith(".") else stored
 
 
-def read_provenance(folder: Path) -> Provenance | None:
+def read_provenance(folder: Path, way_out: str = _WAY_OUT) -> Provenance | None:
     file = folder / PROVENANCE
-    return read_record(file, Provenance, _WAY_OUT) if file.exists() else None
+    return read_record(file, Provenance, way_out) if file.exists() else None

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from ..utils.printing import print_lines
 from ..utils.secrets import remember
-from .output import print_lines
 
 _RUN = "a report.json, its folder, or a folder with one for each shard"
 

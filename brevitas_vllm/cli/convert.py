@@ -8,7 +8,8 @@ from typing import Any
 
 from ..errors import RefusedError
 from ..exporting.convert.options import ConvertOptions, add_arguments
-from .output import add_output_options, print_lines, wrote
+from ..utils.printing import print_lines
+from .options import add_output_options
 
 
 def add_parser(commands: Any) -> None:
@@ -38,6 +39,7 @@ def add_parser(commands: Any) -> None:
 
 def _to_brevitas(options: argparse.Namespace, settings: ConvertOptions) -> list[str]:
     from ..checkpoint.staging import staged
+    from ..checkpoint.summary import wrote
     from ..exporting.convert.convert import convert
 
     with staged(options.output, options.overwrite) as folder:

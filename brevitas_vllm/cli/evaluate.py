@@ -1,14 +1,12 @@
 """`brevitas-vllm evaluate`."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
-from ..errors import RefusedError
 from ..utils.engine_args import ENGINE_ARG
-from ..utils.packages import installed
 from .options import LIST, TEXT, count
-from .output import print_lines
 
 
 def add_parser(commands: Any) -> None:
@@ -43,36 +41,21 @@ def add_parser(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..evaluation import page, table
+    from ..evaluation.evaluate import evaluate
 
-    if options.report:
-        page.FILES.prepare(options.report)
-    if options.tasks and not installed("lm-eval"):
-        raise RefusedError("--tasks needs lm-evaluation-harness. Install the `tasks` extra.")
-    from ..engines.pool import Engines
-    from ..evaluation.inputs import find_inputs
-    from ..evaluation.ranking import with_rankings
-    from ..evaluation.run import check_flags, run_evaluation
-    from ..utils.progress import progress_on_stderr
-    from ..verification.flags import resolve_flags
-
-    inputs = find_inputs(options.checkpoints, options.original, options.text, options.text_field)
-    with progress_on_stderr() as progress:
-        with Engines(progress=progress) as engines:
-            given = options.tp, options.dtype, dict(options.engine_arg), options.config
-            flags = resolve_flags(engines, *given)
-            check_flags(engines, inputs, flags)
-            report = run_evaluation(
-                engines, inputs, flags, options.tasks, options.task_limit or None
-            )
-        # The figures are printed and saved before the ranking, in case that runs out of memory.
-        print_lines(table.table_lines(report))
-        if options.report:
-            page.write_evaluation(report, options.report, options.layers)
-        if options.layers:
-            progress("Ranking the layers")
-            report = with_rankings(report, inputs)
-    print_lines(table.closing_lines(report, options.layers))
-    if options.report:
-        page.write_evaluation(report, options.report, options.layers)
-    return int(report.failed)
+    result = evaluate(
+        options.checkpoints,
+        text=options.text,
+        text_field=options.text_field,
+        original=options.original,
+        tasks=options.tasks,
+        task_limit=options.task_limit,
+        layers=options.layers,
+        tp=options.tp,
+        dtype=options.dtype,
+        config=options.config,
+        engine_args=dict(options.engine_arg),
+        report=options.report,
+        out=sys.stdout,
+    )
+    return int(result.failed)

@@ -2,15 +2,21 @@
 
 import argparse
 import json
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..departures import DEPARTURES
+from ..errors import RefusedError
 from ..utils.folding import folded
+from ..utils.printing import print_lines
 from ..utils.secrets import without_secrets
-from ..utils.text import aligned
-from .output import print_lines
+from ..utils.text import aligned, printable
+
+if TYPE_CHECKING:
+    from ..checkpoint.provenance import Provenance
 
 
 def add_parser(commands: Any) -> None:
@@ -32,7 +38,10 @@ def run(options: argparse.Namespace) -> int:
     with opened_headers(options.checkpoint, options.revision) as checkpoint:
         if isinstance(checkpoint, CheckpointHeaders):
             summary = inspect(checkpoint, has_files=is_here)
-            text = [*lines(summary), "", *float_share(checkpoint).lines()]
+            made = _provenance(checkpoint.folder)
+            summary["provenance"] = made and json.loads(made.model_dump_json())
+            text = [*lines(summary, made.lines() if made else ()), ""]
+            text += float_share(checkpoint).lines()
         else:
             from ..checkpoint.method_inspection import inspect_method
 
@@ -44,6 +53,17 @@ def run(options: argparse.Namespace) -> int:
     else:
         print_lines(text)
     return 0
+
+
+def _provenance(folder: Path) -> "Provenance | None":
+    """A checkpoint serves without this record, so a damaged one does not hide all the rest."""
+    from ..checkpoint.provenance import read_provenance
+
+    try:
+        return read_provenance(folder, "How the checkpoint was made is not shown.")
+    except RefusedError as error:
+        warnings.warn(printable(str(error)), stacklevel=1)
+        return None
 
 
 def _megabytes(size: int) -> str:
@@ -101,7 +121,7 @@ def _method_lines(summary: Mapping[str, Any]) -> Iterator[str]:
         yield from _departure_lines(name, errors)
 
 
-def lines(summary: Mapping[str, Any]) -> Iterator[str]:
+def lines(summary: Mapping[str, Any], made: Iterable[str] = ()) -> Iterator[str]:
     from ..checkpoint.inspection import bits_per_weight
     from ..checkpoint.schema import BATCH_WARNING
 
@@ -121,6 +141,7 @@ def lines(summary: Mapping[str, Any]) -> Iterator[str]:
         yield "It has no digests, so neither damage nor an edit would be found."
     if summary["edits"]:
         yield f"Edited since Brevitas evaluated it: {', '.join(summary['edits'])}"
+    yield from made
     for scheme, names in _by_scheme(layers).items():
         yield from ["", f"{scheme}:"]
         groups = folded(names).items()

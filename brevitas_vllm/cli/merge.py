@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RefusedError
-from .output import print_lines
+from ..utils.printing import print_lines
 
 
 def add_parser(commands: Any) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.engine_args import ENGINE_ARG
+from ..utils.printing import print_lines
 from .options import add_text_options
-from .output import print_lines
 
 
 def add_parser(commands: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from ..departures import DEPARTURES
 from ..errors import RefusedError
 from ..utils.engine_args import ENGINE_ARG
+from ..utils.printing import print_lines
 from .options import LIST, TEXT, add_text_options
-from .output import print_lines
 
 _STARTED = "The server is already running, so give that to `vllm serve`"
 # The options that cannot go with --url, and what to do instead.

@@ -81,15 +81,18 @@ def find_inputs(
 ) -> EvaluationInputs:
     """What the user does not give comes from the records of `quantize`."""
     checkpoints = {name: _open_quantized(name) for name in names}
-    originals, texts, recorded, revision = [], [], {}, None
+    originals, commits, texts, recorded, revision = [], [], [], {}, None
     for name, checkpoint in checkpoints.items():
         if record := read_provenance(folder := checkpoint.folder):
             originals.append((resolved_name(record.original, folder), record.revision))
+            commits += [record.commit] if record.commit else []
             if own := record.perplexity:
                 texts.append((resolved_name(own.text, folder), own.field))
                 recorded[name] = own
     if not original:
         original, revision = _only_one(originals, "float model", "--original")
+        # A branch may have moved on since the checkpoints were made.
+        revision = _only_one(commits, "float model", "--original") if commits else revision
         original = _still_there(original, "float model", "--original")
     if not text:
         text, recorded_field = _only_one(texts, "text", "--text")

@@ -83,6 +83,8 @@ class Architecture:
     image_size: tuple[int, int] = IMAGE_SIZE
     # Options with which the processor makes a single tile of it. That is enough for `export`.
     single_tile: Mapping[str, Any] = field(default_factory=dict)
+    # Patterns for the paths of layers that vLLM cannot serve quantized, and why. Presets keep them.
+    float_layers: Mapping[str, str] = field(default_factory=dict)
     # What `export` and `verify` must tell the user.
     caveat: str | None = None
 
@@ -138,6 +140,13 @@ _MLLAMA = Architecture(
     caveat="Only mllama's text model is served, as a llama: vLLM cannot run its images. The vision "
     "model and the cross-attention blocks are not in the checkpoint.",
 )
+_OTHER_NAME = "vLLM builds it under a name by which the plugin cannot find it"
+_INDEXER = Architecture(
+    float_layers=dict.fromkeys(
+        ("*.indexer.wk", "*.indexer.weights_proj"),
+        "vLLM's sparse indexer joins wk and weights_proj into one float matrix",
+    )
+)
 
 ARCHITECTURES: dict[str, Architecture] = {
     "axk1": _renamed({"mlp.post_mlp_layernorm": "post_mlp_layernorm"}),
@@ -150,11 +159,18 @@ ARCHITECTURES: dict[str, Architecture] = {
         Layout(configs.chatglm_as_glm, swaps(_CHATGLM)),
         head="transformer.output_layer",
     ),
+    **dict.fromkeys(
+        ("deepseek_v32", "dots3_note", "dots3_note_text", "glm_moe_dsa", "hy_v4"), _INDEXER
+    ),
+    "ergo": Architecture(float_layers={"*": _OTHER_NAME}),
     "ernie4_5_moe": _renamed({"gate.moe_statics": "moe_statics"}),
     "exaone_moe": _renamed({f"mlp.gate.{_BIAS}": f"mlp.{_BIAS}"}),
     "falcon_h1": Architecture(vllm_prefixes=Layout(names=configs.falcon_h1_prefixes)),
     "gemma3": _renamed(
         {"vision_tower": "vision_tower.vision_model"}, image_prompt="<start_of_image>"
+    ),
+    "gemma3n_text": Architecture(
+        float_layers={"*": "vLLM's text model leaves out the per-layer embeddings, in float too"}
     ),
     "gemma4_unified": _renamed(
         {f"embed_vision.multimodal_embedder.{_PROJECTION}": f"embed_vision.{_PROJECTION}"}
@@ -178,6 +194,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     ),
     **dict.fromkeys(
         ("llama4", "llama4_text"), Architecture(generation_keys=("attn_temperature_tuning",))
+    ),
+    "longcat_flash": Architecture(
+        float_layers={"*.experts.*": "the model may give an expert the same token several times"}
     ),
     "mistral3": Architecture(image_prompt="[IMG]"),
     "laguna": _renamed({f"gate.{_BIAS}": f"experts.{_BIAS}", "shared_experts": "shared_expert"}),
@@ -205,6 +224,10 @@ ARCHITECTURES: dict[str, Architecture] = {
     **dict.fromkeys(
         ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
         Architecture(image_prompt=_QWEN_IMAGE),
+    ),
+    "zamba2": Architecture(
+        vllm_prefixes=Layout(names=configs.zamba2_prefixes),
+        float_layers={"*.shared_transformer.*": _OTHER_NAME},
     ),
 }
 

@@ -133,6 +133,14 @@ def mllama_text_names(config: Config) -> Rules:
     ]
 
 
+def zamba2_prefixes(config: Config) -> Rules:
+    """vLLM numbers the Mamba layers on from the count of the blocks that have attention."""
+    kinds = config["layers_block_type"]
+    first = kinds.count("hybrid")
+    numbers = [(rf"\.model\.layers\.{at}\.", f".{first + at}.") for at in range(len(kinds))]
+    return [*numbers, (r"\.(mamba_decoder\.)?mamba\.", ".mixer.")]
+
+
 def falcon_h1_prefixes(config: Config) -> Rules:
     """vLLM numbers the Mamba layers on from the last block, since each needs a cache of its own."""
     blocks = config["num_hidden_layers"]

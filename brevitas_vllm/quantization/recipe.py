@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import json
 import re
 import sys
 import traceback
@@ -20,14 +21,17 @@ from brevitas_examples.llm.llm_quant import data_utils
 from brevitas_examples.llm.llm_quant.data import load_raw_dataset
 from datasets import Dataset
 
+from ..checkpoint.provenance import RecordedCalibration
 from ..errors import RefusedError
 from ..models.names import in_tower
 from ..refusals import REFUSALS
 from ..utils.corpus import Corpus
 from ..utils.patching import replaced_attributes
+from ..utils.secrets import without_secrets
 from .attention import use_sdpa
 from .pipeline_repairs import cast_only_new_tensors, rounding_unreached_layers
 from .recipe_file import read_settings
+from .windows import digest
 
 # These settings only evaluate or export the quantized model, so they are turned off.
 _NOT_RUN: dict[str, Any] = {"eval": False, "few_shot_eval": None, "export_target": None}
@@ -110,11 +114,36 @@ def read_recipe(path: Path, model: str) -> tuple[argparse.Namespace, list[str]]:
     return recipe, for_trainer
 
 
-def _own_text(corpus: Corpus, recipe: argparse.Namespace, tokenizer: Any) -> Callable[..., Any]:
-    """Brevitas knows only four data sets. It samples this text as it would WikiText."""
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_without_paths(key): _without_paths(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(each) for each in value]
+    return "[path]" if isinstance(value, str) and "/" in value else value
+
+
+def recorded_settings(
+    path: Path, recipe: argparse.Namespace, *, has_own_text: bool
+) -> dict[str, Any]:
+    """What ran otherwise than by Brevitas' defaults, as JSON without secrets and paths."""
+    parser = create_args_parser()
+    defaults = {action.dest: action.default for action in parser._actions}
+    own = {key: x for key, x in vars(recipe).items() if key in defaults and x != defaults[key]}
+    for_trainer = {key: x for key, x in read_settings(path, parser).items() if key not in defaults}
+    left_out = "model", *_NOT_RUN, *["dataset"] * has_own_text
+    settings = {key: x for key, x in (own | for_trainer).items() if key not in left_out}
+    plain = json.loads(json.dumps(settings, default=str, skipkeys=True))
+    return dict(sorted(without_secrets(_without_paths(plain)).items()))
+
+
+def own_text(
+    corpus: Corpus, recipe: argparse.Namespace, tokenizer: Any
+) -> tuple[str, RecordedCalibration]:
+    """The text that Brevitas draws its windows from, and the record of it."""
     ample = max(recipe.nsamples, 2) * recipe.seqlen
     text = corpus.text(tokenizer, ample, "train")
-    tokens = len(tokenizer(text, verbose=False)["input_ids"])
+    ids = tokenizer(text, verbose=False)["input_ids"]
+    tokens = len(ids)
     windows = f"{recipe.nsamples} windows (nsamples) of {recipe.seqlen} tokens (seqlen)"
     if tokens <= recipe.seqlen:
         raise RefusedError(
@@ -127,6 +156,11 @@ def _own_text(corpus: Corpus, recipe: argparse.Namespace, tokenizer: Any) -> Cal
             f"again. The recipe's {windows} take {ample}.",
             stacklevel=1,
         )
+    return text, RecordedCalibration(sha256=digest([ids]), tokens=tokens)
+
+
+def _own_data(text: str, recipe: argparse.Namespace) -> Callable[..., Any]:
+    """Brevitas knows only four data sets. It samples this text as it would WikiText."""
     recipe.dataset = "wikitext2"
     return lambda **_: Dataset.from_dict({"text": [text]})
 
@@ -144,7 +178,7 @@ def _named_data(dataset_name: str, **arguments: Any) -> Any:
 def run_recipe(
     recipe: argparse.Namespace,
     for_trainer: list[str],
-    calibration: Corpus | None,
+    text: str | None,
     load: Callable[[Any], Any],
     tokenizer: Any,
     kept: Sequence[str] = (),
@@ -176,7 +210,7 @@ def run_recipe(
         AutoTokenizer=SimpleNamespace(from_pretrained=lambda _: tokenizer),
         layerwise_quantize=but_for_float_layers,
     )
-    data = _own_text(calibration, recipe, tokenizer) if calibration else _named_data
+    data = _named_data if text is None else _own_data(text, recipe)
     with (
         ours,
         replaced_attributes(data_utils, load_raw_dataset=data),

@@ -1,87 +1,75 @@
-"""`quantize`: loads a model, and has Brevitas quantize it."""
+"""`brevitas_vllm.quantize`: from a float model to a checkpoint, by a preset or a recipe."""
 
-import tempfile
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TextIO
 
-import torch
+from ..checkpoint.provenance import Provenance
+from ..utils.secrets import remember_file
+from .options import QuantizeOptions
 
-from ..checkpoint.companions import MODULES, copy_companions
-from ..checkpoint.pretrained import PretrainedModel
-from ..checkpoint.processors import tokenizer_of
-from ..checkpoint.writer import write_config
-from ..errors import RefusedError
-from ..exporting.tokenization import check_processor, ensure_same_tokens
-from ..models.offloading import compute_on
-from ..refusals import REFUSALS
-from ..utils.corpus import Corpus
-from .apply import apply_preset
-from .attention import calibration_windows, quantize_attention
-from .kept import kept_in_float
-from .perplexity import Perplexity
-from .presets import CALIBRATED_PRESETS
+if TYPE_CHECKING:
+    import torch
 
-
-def _try_processor(source: PretrainedModel, processor: Any) -> None:
-    """`export` would refuse the same, but only after hours of calibration."""
-    config = source.stored_config()
-    check_processor(source.name, config, has_processor=hasattr(processor, "image_processor"))
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(config, Path(folder))
-        copy_companions(source.companions, Path(folder))
-        ensure_same_tokens(Path(folder), processor)
+_Name = str | os.PathLike[str]
 
 
 def quantize(
-    source: PretrainedModel,
-    how: str | Path,
-    calibration: Corpus | None,
-    evaluation: Corpus | None,
-    device: torch.device,
-    scratch: Path,
-    keep_float: Sequence[str] = (),
-) -> tuple[Any, Any, Perplexity | None]:
-    """Quantizes `source` by a preset's name or a recipe's path.
+    model: _Name,
+    output: _Name,
+    *,
+    scheme: str | None = None,
+    config: _Name | None = None,
+    calibration: _Name | None = None,
+    calibration_tokens: int | None = None,
+    bits: float | None = None,
+    perplexity: _Name | None = None,
+    keep_float: Iterable[str] | str = (),
+    text_field: str | None = None,
+    device: "str | torch.device | None" = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+    out: TextIO | None = None,
+) -> Provenance:
+    """Quantize a float model with Brevitas, and write it to the new or empty folder `output`.
 
-    Returns the model, its processor, and the `Perplexity` that measured the float model, if any.
-    After a preset the model is offloaded, and needs the folder `scratch` for as long as it is used.
+    The arguments are the options of `brevitas-vllm quantize`. `model` is a folder or a name on
+    Hugging Face. Give either a preset's name as `scheme`, or a recipe's YAML file as `config`.
+    `calibration` and `perplexity` each name a file or a data set with text. A preset that was
+    interrupted resumes when it is called again with the same arguments.
+    The summary is printed to `out`, which is stderr by default.
+
+    The result has the keys of brevitas/provenance.json as attributes. Bad input, and anything that
+    cannot be served exactly, raises `RefusedError`.
     """
-    if isinstance(how, Path):
-        # Brevitas' entry point takes seconds to import, and presets do without it.
-        from .recipe import read_recipe, run_recipe
-
-        arguments = read_recipe(how, source.name)
-        if arguments[0].rotation == "fused_no_fx" and MODULES in source.companions:
-            raise REFUSALS["rotated-pooling"].error(str(how))
-    processor = source.processor()
-    if processor is None and (evaluation or calibration or isinstance(how, Path)):
-        raise RefusedError(
-            f"{source.name} has no tokenizer, which a recipe, --calibration or --perplexity needs "
-            "to read text. Put its files in that folder."
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"`model` is a folder or a name on Hugging Face, and not a {type(model).__name__}. For "
+            "a model that you have loaded and quantized yourself, use `export`."
         )
-    if processor is not None:
-        _try_processor(source, processor)
-    tokenizer = tokenizer_of(processor)
-    perplexity = Perplexity(evaluation, tokenizer, device) if evaluation else None
+    options = QuantizeOptions(
+        model=os.fspath(model),
+        output=Path(output),
+        scheme=scheme,
+        config=None if config is None else Path(config),
+        calibration=os.fspath(calibration) if calibration else None,
+        calibration_tokens=calibration_tokens,
+        bits=bits,
+        perplexity=os.fspath(perplexity) if perplexity else None,
+        keep_float=[keep_float] if isinstance(keep_float, str) else list(keep_float),
+        text_field=text_field,
+        device=None if device is None else str(device),
+        revision=revision,
+        overwrite=overwrite,
+        trust_remote_code=trust_remote_code,
+    )
+    if options.config:
+        remember_file(options.config)
+    options.check()
+    # torch and Brevitas take seconds to import, which a mistyped option should not wait for.
+    from .steps import write_checkpoint
 
-    kept: list[str] = []
-
-    def measured(model: Any) -> Any:
-        kept.extend(kept_in_float(model, keep_float))
-        if perplexity:
-            perplexity.measure(model)
-        return model
-
-    if isinstance(how, Path):
-        model = run_recipe(
-            *arguments, calibration, lambda dtype: measured(source.model(dtype)), tokenizer, kept
-        )
-        return model, processor, perplexity
-    windows = calibration_windows(calibration, tokenizer) if calibration else ()
-    model = source.model(offload_to=scratch)
-    compute_on(model, device)
-    measured(model)
-    if how in CALIBRATED_PRESETS:
-        quantize_attention(model, CALIBRATED_PRESETS[how], windows, device)
-    return apply_preset(model, how, kept), processor, perplexity
+    return write_checkpoint(options, out or sys.stderr)

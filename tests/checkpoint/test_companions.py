@@ -82,7 +82,9 @@ def assert_travelled(source, folder):
     copied = {*POOLING, DENSE, *OTHERS, *tokenizer, "generation_config.json"}
     ours = {name for name in after if name.startswith(("brevitas/", "."))} - set(LEFT_BEHIND)
     assert after.keys() - ours == copied | {"config.json", "model.safetensors"}
-    assert [name for name in copied if after[name] != before[name]] == []
+    assert [name for name in copied - {"README.md"} if after[name] != before[name]] == []
+    # `quantize` puts its own card before the source's.
+    assert after["README.md"].rstrip().endswith(before["README.md"])
 
 
 def test_quantize_and_convert_copy_the_other_files_as_they_are(embedder, tmp_path):
@@ -166,6 +168,7 @@ def _save_embedding(file, llm):
     torch.save(torch.tensor(llm.embed(PROMPT, use_tqdm=False)[0].outputs.embedding), file)
 
 
+@pytest.mark.full
 def test_an_engine_gives_the_embedding_of_the_source(engines, embedder, tmp_path):
     assert quantize(embedder, tmp_path / "out") == 0
     save = partial(_save_embedding, tmp_path / "embedding")

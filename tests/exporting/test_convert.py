@@ -17,7 +17,6 @@ from brevitas_vllm.models.names import block_of
 from brevitas_vllm.quantization.apply import linear_names
 from brevitas_vllm.quantization.presets import PRESETS, both, mx
 from brevitas_vllm.quantization.recipe import read_recipe, run_recipe
-from brevitas_vllm.utils.corpus import Corpus
 from brevitas_vllm_fixtures.algorithms import correct_bias, gptq, learn_rounding, low_rank, smooth
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_plan
@@ -105,7 +104,7 @@ def check(engines, convert, tmp_path):
     return check
 
 
-@pytest.mark.full(but=["torch.bfloat16"])
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_what_the_files_settle_needs_no_option(check, dtype):
     printed = check(
@@ -196,13 +195,12 @@ def test_other_layouts(check, architecture, shape):
 def test_what_brevitas_own_pipeline_leaves(check, source, tmp_path, recipe):
     recipe = recipe | {"dtype": "bfloat16", "weight_group_size": 32, "nsamples": 2, "seqlen": 16}
     (tmp_path / "recipe.yml").write_text(yaml.safe_dump(recipe))
-    (tmp_path / "text").write_text(TEXT)
     floats, arguments = (
         PretrainedModel(str(source)),
         read_recipe(tmp_path / "recipe.yml", str(source)),
     )
     tokenizer = floats.processor()
-    model = run_recipe(*arguments, Corpus(str(tmp_path / "text")), floats.model, tokenizer)
+    model = run_recipe(*arguments, TEXT, floats.model, tokenizer)
     assert "no tokenizer" not in check(model, tokenizer=tokenizer)
     assert (tmp_path / "out/tokenizer.json").exists()
 

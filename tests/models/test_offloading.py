@@ -14,7 +14,9 @@ from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.live.live_layer import copy_layer
 from brevitas_vllm.lockstep.references.float_model import float_reference
-from brevitas_vllm.quantization import apply, recipe, run
+from brevitas_vllm.quantization import recipe, steps
+from brevitas_vllm.quantization.options import QuantizeOptions
+from brevitas_vllm.quantization.solving.solve import solve_preset
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.building import quantized_model
@@ -34,11 +36,15 @@ def files(folder):
 )
 def test_a_preset_keeps_the_model_on_disk_and_gives_the_same_files(tmp_path, name, preset):
     tiny_model(name, torch.bfloat16).save_pretrained(tmp_path / "float")
-    source, cpu = PretrainedModel(str(tmp_path / "float")), torch.device("cpu")
-    on_disk = run.quantize(source, preset, None, None, cpu, tmp_path / "scratch")[0]
-    export(on_disk, tmp_path / "on disk")
-    assert all(x.is_meta for name, x in on_disk.named_parameters() if "_quant." not in name)
-    export(apply.apply_preset(source.model(), preset), tmp_path / "in memory")
+    options = QuantizeOptions(str(tmp_path / "float"), tmp_path / "out", preset, device="cpu")
+    with steps.quantized(inputs := steps.QuantizeInputs(options)) as result:
+        export(result.model, tmp_path / "on disk")
+        parameters = result.model.named_parameters()
+        assert all(x.is_meta for name, x in parameters if "_quant." not in name)
+    in_memory, work = inputs.source.model(), tmp_path / "work"
+    work.mkdir()
+    solve_preset(in_memory, preset, None, device=inputs.device, work=work)
+    export(in_memory, tmp_path / "in memory")
     assert files(tmp_path / "on disk") == files(tmp_path / "in memory")
 
 
@@ -119,7 +125,7 @@ def test_lack_of_memory_is_named(source, tmp_path, capsys, monkeypatch, how):
     def run_out(*args, **kwargs):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    monkeypatch.setattr(apply, "layerwise_quantize", run_out)
+    monkeypatch.setattr(steps, "solve_preset", run_out)
     monkeypatch.setattr(recipe.pipeline, "quantize_llm", run_out)
     (tmp_path / "recipe.yml").write_text("weight_bit_width: 4")
     option = "--scheme=fp8" if how == "preset" else f"--config={tmp_path}/recipe.yml"

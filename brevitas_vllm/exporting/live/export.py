@@ -19,6 +19,7 @@ from ...checkpoint.dtypes import dtype_name
 from ...checkpoint.float_share import FloatShare, float_share
 from ...checkpoint.hub import model_file
 from ...checkpoint.limits import check_limits
+from ...checkpoint.model_card import write_card
 from ...checkpoint.provenance import Provenance
 from ...checkpoint.reader import Checkpoint, check_finite
 from ...checkpoint.schema import Layer, Manifest, make_manifest
@@ -150,6 +151,7 @@ def export_quietly(
     """`export` for a caller that says by itself what stayed in float. It still warns.
 
     `files` are copied into the checkpoint, and `tokenizer` is saved only if they lack its like.
+    With a `provenance`, the checkpoint gets a model card.
     """
     check_model(model)
     quant_model = QuantModel(model)
@@ -170,6 +172,7 @@ def export_quietly(
             ensure_same_tokens(folder, tokenizer)
         if provenance:
             provenance.write(folder)
+            write_card(folder, provenance)
         checkpoint = Checkpoint(folder, being_written=True)
         _prove_whole(quant_model, checkpoint)
         checkpoint.write_records()

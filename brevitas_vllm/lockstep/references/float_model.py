@@ -20,7 +20,7 @@ from ...models.preparation import as_plain_linear
 from ...numerics.linear import Evaluation, Overrides
 from ...numerics.specs import Scheme
 from ..recordings.requests import Request
-from .reference import Evaluate, Reference
+from .reference import Evaluate, Reference, no_layer
 from .runner import ReferenceRunner
 
 
@@ -95,13 +95,9 @@ def float_reference(model: Any, name_of: Callable[[str], str | None] | None = No
     name_of = name_of or partial(saved_name, model)
     description = f"the float model in transformers ({type(model).__name__})"
     empty = Reference(
-        description, model, architecture_of(model.config.model_type), {}, {}, _no_layer
+        description, model, architecture_of(model.config.model_type), {}, {}, no_layer
     )
     return _with_float_layers(empty, ((*each, name_of(each[0])) for each in _float_modules(model)))
-
-
-def _no_layer(name: str, device: torch.device) -> Evaluate:
-    raise KeyError(name)
 
 
 def with_float_head(reference: Reference) -> Reference:

@@ -34,6 +34,11 @@ _DESCRIPTIONS = {
 }
 
 
+def no_layer(name: str, device: torch.device) -> Evaluate:
+    """The `evaluator` of a reference that evaluates no layer by itself."""
+    raise KeyError(name)
+
+
 @dataclass(frozen=True)
 class Reference:
     description: str

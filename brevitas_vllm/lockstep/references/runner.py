@@ -175,7 +175,7 @@ class ReferenceRunner:
 
         def attribute(name: str) -> Any:
             if self._reference.is_quantized(ref.name) and name in ("weight", "bias"):
-                raise WeightReadError(REFUSALS["weight-read"].message(ref.name))
+                raise WeightReadError(REFUSALS["weight-read"].message(ref.name), ref.name)
             value = getattr(original, name)
             if isinstance(value, Tensor):
                 return self._widened(self._reference.values_of(f"{path}.{name}", value))

@@ -10,7 +10,6 @@ import torch
 from transformers import AttentionMaskInterface
 
 from brevitas_vllm import RefusedError, export, verify
-from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.schema import EXTRAS
 from brevitas_vllm.cli import main
@@ -19,8 +18,8 @@ from brevitas_vllm.lockstep.recordings.requests import Request, Sampling
 from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.models.attention import EAGER
 from brevitas_vllm.quantization.attention import with_functional_quantizers
-from brevitas_vllm.quantization.run import quantize
-from brevitas_vllm.utils.corpus import Corpus
+from brevitas_vllm.quantization.options import QuantizeOptions
+from brevitas_vllm.quantization.steps import QuantizeInputs, quantized
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.models import tiny_model
@@ -145,10 +144,9 @@ def test_a_recipe_is_served_as_brevitas_runs_it(engines, source, text, tmp_path,
     # Brevitas rotates queries and keys only together with these.
     rotations = "\nrotation: fused_no_fx\nrotation_sdpa_regions: true" * (way == "functional")
     (tmp_path / "recipe.yml").write_text(recipe + rotations + "\ndtype: float32")
-    pretrained, cpu = PretrainedModel(str(source), False, None), torch.device("cpu")
-    model, *_ = quantize(
-        pretrained, tmp_path / "recipe.yml", Corpus(str(text)), None, cpu, tmp_path
-    )
+    given = {"config": tmp_path / "recipe.yml", "calibration": str(text), "device": "cpu"}
+    with quantized(QuantizeInputs(QuantizeOptions(str(source), tmp_path, **given))) as result:
+        model = result.model
     export(model, tmp_path / "out")
     checkpoint = Checkpoint(tmp_path / "out")
     layers = list(checkpoint.attention.values())
