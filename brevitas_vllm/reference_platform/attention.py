@@ -92,10 +92,13 @@ class MetadataBuilder(AttentionMetadataBuilder[Any]):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> Any:
+        return self.from_common(common_attn_metadata)
+
+    @staticmethod
+    def from_common(common: CommonAttentionMetadata) -> Any:
         """vLLM's chunked attention adds an attribute, for which the common class has no slot."""
-        names = (each.name for each in fields(common_attn_metadata))
-        own = {name: getattr(common_attn_metadata, name) for name in names}
-        return SimpleNamespace(**own, decode_batch=_decode_batch(common_attn_metadata))
+        own = {each.name: getattr(common, each.name) for each in fields(common)}
+        return SimpleNamespace(**own, decode_batch=_decode_batch(common))
 
 
 class ReferenceAttention(AttentionImpl[Any]):

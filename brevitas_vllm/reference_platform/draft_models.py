@@ -5,7 +5,6 @@ tokens for each new draft token, so that there is no cache to keep in step with 
 """
 
 from contextlib import ExitStack
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader import get_model
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
+from .attention import MetadataBuilder
 from .gaps import lacks
 from .speculation import NgramRunner
 
@@ -57,22 +58,25 @@ class DraftModelRunner(NgramRunner):
 
     def _run_draft(self, tokens: list[int], **inputs: Tensor) -> Any:
         """The tokens are one request, whose keys and values fill one block of a scratch cache."""
-        positions = torch.arange(len(tokens))
-        metadata = SimpleNamespace(
-            slot_mapping=positions,
-            query_start_loc=torch.tensor([0, len(tokens)]),
-            seq_lens=torch.tensor([len(tokens)]),
-            block_table_tensor=torch.tensor([[0]]),
+        count = len(tokens)
+        positions, starts = torch.arange(count), torch.tensor([0, count])
+        common = CommonAttentionMetadata(
+            query_start_loc=starts,
+            query_start_loc_cpu=starts,
+            seq_lens=torch.tensor([count]),
             num_reqs=1,
-            max_query_len=len(tokens),
-            mm_req_doc_ranges=None,
-            decode_batch=None,
+            num_actual_tokens=count,
+            max_query_len=count,
+            max_seq_len=count,
+            block_table_tensor=torch.tensor([[0]]),
+            slot_mapping=positions,
         )
+        metadata = MetadataBuilder.from_common(common)
         with ExitStack() as undo:
             layer: Any
             for layer in self._attention:
                 undo.callback(setattr, layer, "kv_cache", cache := layer.kv_cache)
-                layer.kv_cache = cache.new_zeros(1, cache.shape[1], len(tokens), cache.shape[3])
+                layer.kv_cache = cache.new_zeros(1, cache.shape[1], count, cache.shape[3])
             with set_forward_context(metadata, self.vllm_config, slot_mapping={}):
                 return self._draft(input_ids=torch.tensor(tokens), positions=positions, **inputs)
 

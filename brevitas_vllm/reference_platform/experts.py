@@ -16,7 +16,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
 
-from ..kernels.cpu.floats import float_linear
+from ..kernels.cpu.floats import choose_float_linear
 from ..vllm_compat.contracts.reference_platform import CHECK_MOE_CONFIG, TOPK_SIGMOID, TOPK_SOFTMAX
 from ..vllm_compat.operators import implement
 from .gaps import lacks
@@ -63,13 +63,14 @@ class ReferenceExperts(UnquantizedFusedMoEMethod):
         lora = get_current_vllm_config().lora_config
         if lora and is_in_target_modules(layer.layer_name, lora.target_modules):
             raise lacks(["LoRA on float experts"])
+        self._linear = choose_float_linear()
         super().process_weights_after_loading(layer)
 
     def _expert(self, layer: Any, index: int, x: Tensor) -> Tensor:
         biases = (layer.w13_bias[index], layer.w2_bias[index]) if self.moe.has_bias else (None,) * 2
-        hidden = float_linear(x, layer.w13_weight[index], biases[0])
+        hidden = self._linear(x, layer.w13_weight[index], biases[0])
         activated = ACTIVATIONS[layer.activation.value](layer, hidden)
-        return float_linear(activated, layer.w2_weight[index], biases[1])
+        return self._linear(activated, layer.w2_weight[index], biases[1])
 
     def apply(  # type: ignore[override]
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **shared: Any

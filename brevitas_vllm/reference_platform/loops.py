@@ -14,10 +14,6 @@ from ..vllm_compat.contracts.reference_platform import FLOAT_MATMUL
 _PROVIDER = "brevitas_loop"
 
 
-def _multiply(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return floats.float_linear(x, weight, bias)
-
-
 # vLLM requires the signatures of its own ops for these four, with their names and defaults.
 def _can_norm(
     x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
@@ -56,15 +52,21 @@ def _add_and_norm(
 
 
 @cache
-def install() -> None:
-    FLOAT_MATMUL.set(_multiply)
+def _register_norms() -> None:
     ir.ops.rms_norm.register_impl(_PROVIDER, supports_args=_can_norm)(_norm)
     fused = ir.ops.fused_add_rms_norm
     fused.register_impl(_PROVIDER, supports_args=_can_add_and_norm)(_add_and_norm)
 
 
-def put_norms_first() -> None:
+def install_loops() -> None:
     """Each new worker of vLLM's sets the priorities of its ops, so this must come after that."""
+    linear = floats.choose_float_linear()
+
+    def multiply(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, weight, bias)
+
+    FLOAT_MATMUL.set(multiply)
+    _register_norms()
     # The loop takes only small batches, so a token's bits would depend on its batch.
     if not wants_invariance():
         for op in ir.ops.rms_norm, ir.ops.fused_add_rms_norm:

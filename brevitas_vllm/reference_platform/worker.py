@@ -19,13 +19,11 @@ from .gaps import lacks, naming_missing_kernels
 from .invariance import BatchInvariantMode
 from .platform import has_other_method
 
-# If vLLM has broken one of these modules, only the models that need it are refused. No model
-# needs the loops.
+# If vLLM has broken one of these modules, only the models that need it are refused.
 _PARTS = {
     Feature.REFERENCE_EXPERTS: "experts",
     Feature.REFERENCE_MLA: "latent_attention",
     Feature.REFERENCE_RECURRENT: "recurrent",
-    Feature.CPU_LOOPS: "loops",
 }
 
 
@@ -47,8 +45,11 @@ class ReferenceWorker(CPUWorker):
             linear.install()
             experts.install()
         super().__init__(vllm_config, *args, **kwargs)
+        # No model needs the loops, so none is refused if vLLM has broken them.
         if not obstacle(Feature.CPU_LOOPS):
-            import_module(".loops", __package__).put_norms_first()
+            from .loops import install_loops
+
+            install_loops()
         if self.compilation_config.mode == CompilationMode.NONE:
             # vLLM wraps some small functions in torch.compile whatever the mode, so turn that off.
             torch.compiler.set_stance("force_eager")

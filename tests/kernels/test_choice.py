@@ -1,19 +1,15 @@
 """A kernel serves only once it has been seen to be right, and the user has the last word."""
 
 import re
-from collections import defaultdict
-from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import linear
 
-from brevitas_vllm import Kernel, RefusedError, export
-from brevitas_vllm.kernels import budget, choice, timing
-from brevitas_vllm.kernels.base import Grouping, KernelFamily, values_of
+from brevitas_vllm import RefusedError, export
+from brevitas_vllm.kernels import choice
+from brevitas_vllm.kernels.base import Grouping, values_of
 from brevitas_vllm.kernels.cpu.quantizer import CpuQuantizer
 from brevitas_vllm.kernels.portable import PortableRotation
 from brevitas_vllm.kernels.probe import (
@@ -32,23 +28,9 @@ from brevitas_vllm.quantization.presets import PRESETS
 from brevitas_vllm_fixtures.building import LayerQuantization, quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.comparing import failures
+from tests.support.kernels.candidates import Crashing, Family, GoodForFew, Sound
 from tests.support.kernels.imitations import fast_accumulation, machete_weights, stream_k
 from tests.support.kernels.layers import A8, CASES, INT4, Layer
-
-
-class Sound(Kernel):
-    name = "sound"
-
-    def __init__(self, weight, input_spec):
-        super().__init__(weight, input_spec)
-        self.weight = weight.unpack()
-
-    @staticmethod
-    def supports(weight, input_spec):
-        return True
-
-    def forward(self, x, bias):
-        return linear(values_of(x), self.weight.dequantize(), bias)
 
 
 class OptIn(Sound):
@@ -87,13 +69,6 @@ class Overwriting(Sound):
     def __init__(self, weight, input_spec):
         super().__init__(weight, input_spec)
         weight.packed.zero_()
-
-
-class Crashing(Sound):
-    name = "crashing"
-
-    def forward(self, x, bias):
-        raise RuntimeError("no such instruction")
 
 
 @pytest.fixture
@@ -225,124 +200,6 @@ def test_vllm_s_kernels_for_experts_are_probed_on_a_stack_of_the_real_size():
     weight = Layer((), CASES["w4a16-per-tensor"], torch.bfloat16, 2 * 10240).packed
     with pytest.raises(ValueError, match="20480 rows"):
         matmul_fault(Measured, weight, None, Grouping(2, 2), TOKENS_FOR_VLLM)
-
-
-class GoodForFew(Sound):
-    name, keeps_layout = "few", True
-
-
-class GoodForMany(Sound):
-    name, keeps_layout = "many", True
-
-
-class Repacked(Sound):
-    name = "repacked"
-
-
-class Family(KernelFamily):
-    name = "family"
-
-    @staticmethod
-    def variants(weight, input_spec, grouping):
-        return [Crashing, GoodForFew, GoodForMany, Repacked]
-
-
-@pytest.mark.parametrize(("repacked", "chosen"), [(2, "few/few/many"), (0.9, "repacked")])
-def test_kernels_that_pass_are_timed_once(monkeypatch, tmp_path, repacked, chosen):
-    seconds = {"few": [1, 1, 9], "many": [5, 2, 1], "repacked": [repacked] * 3, "cpu_w8a8": [3] * 3}
-    logged, case = [], CASES["w8a8"]
-    monkeypatch.setattr(choice._logger, "info", lambda text, *args: logged.append(text % args))
-    monkeypatch.setattr(timing, "_measure", lambda kind, *_: seconds.pop(kind.name))
-    monkeypatch.setattr(choice, "kernels", lambda: (Family, *choice._BUILT_IN))
-    layer = Layer((), case, torch.float32)
-    # The second round is another engine's, and would find no times left to measure.
-    for _ in range(2):
-        monkeypatch.setattr(choice, "_fastest", {})
-        layer.kernels = [choice.choose_kernel(layer.packed, case.input, tmp_path / "times")]
-        assert layer.kernels[0].name == chosen
-    assert "by size class: GoodForFew 1000000.0/1000000.0/9000000.0" in logged[0]
-    for tokens in 1, 65:
-        layer.check(layer.random_input(tokens))
-
-
-def test_a_kernel_that_compiles_for_each_shape_is_probed_only_within_a_budget(
-    monkeypatch, tmp_path
-):
-    class Compiling(Family):
-        @staticmethod
-        def variants(weight, input_spec, grouping):
-            return [type("Humming", (Sound,), {"name": Family.name})]
-
-    def rows_probed_in_an_engine(seconds_for_each, folder, forced=""):
-        probed, clock = [], count(step=seconds_for_each)
-        monkeypatch.setenv(choice.VARIABLE, forced)
-        monkeypatch.setattr(choice, "_faults", {})
-        monkeypatch.setattr(budget, "_spent", defaultdict(float))
-        monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-        monkeypatch.setattr(choice, "matmul_fault", lambda _, x, *__: probed.append(len(x.packed)))
-        for rows in 8, 16, 24, 32:
-            weight = Layer((), CASES["w8a16"], torch.float32, rows).packed
-            kernel = choice.choose_kernel(weight, None, folder)
-            assert kernel.name == (Family.name if rows in probed else "portable")
-        return probed
-
-    monkeypatch.setattr(choice, "kernels", lambda: (Compiling, choice.Portable))
-    assert rows_probed_in_an_engine(40, tmp_path) == [8, 16]
-    # The next engine finds the binaries compiled, and must still choose the same kernels.
-    assert rows_probed_in_an_engine(1, tmp_path) == [8, 16]
-    assert rows_probed_in_an_engine(1, None) == [8, 16, 24, 32]
-    assert rows_probed_in_an_engine(40, tmp_path, Family.name) == [8, 16, 24, 32]
-
-
-def test_on_a_simulated_gpu_the_time_is_that_of_a_graph_s_replay(monkeypatch):
-    """A call costs the host 100 microseconds, and the device 5. A replay costs only the latter."""
-    events, costs = [], []
-
-    def call():
-        events.append("call")
-        costs.append(0.105)
-
-    def do_bench(timed, **_):
-        costs.clear()
-        timed()
-        return sum(costs)
-
-    graph = SimpleNamespace(
-        capture_begin=lambda **_: events.append("begin"),
-        capture_end=lambda: events.append("end"),
-        replay=lambda: costs.append(0.005),
-    )
-    stream = SimpleNamespace(wait_stream=lambda _: None, synchronize=lambda: None)
-    monkeypatch.setattr("triton.testing.do_bench", do_bench)
-    monkeypatch.setattr(timing, "_capture_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    assert timing.seconds(call, torch.device("cuda", 0)) == pytest.approx(5e-6)
-    assert events == ["call", "begin", "call", "end"]
-
-
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError("not while capturing")])
-def test_a_kernel_that_cannot_be_timed_loses_but_is_timed_again(tmp_path, error):
-    class Greedy(Sound):
-        def forward(self, x, bias):
-            raise error
-
-    weight = Layer((), CASES["w8a8"], torch.float32).packed
-    assert set(timing.fastest(timing.times_of([Greedy, Sound], weight, A8, None, tmp_path))) == {
-        Sound
-    }
-    assert not list(tmp_path.iterdir())
-
-
-def test_a_damaged_file_of_times_is_replaced(tmp_path):
-    arguments = [Sound], Layer((), CASES["w8a8"], torch.float32).packed, A8, None, tmp_path
-    timing.times_of(*arguments)
-    (file,) = tmp_path.iterdir()
-    file.write_bytes(file.read_bytes()[:-5])
-    times = timing.times_of(*arguments)
-    assert times == timing.times_of(*arguments)
-    assert len(times[Sound]) == 3
 
 
 @pytest.mark.parametrize("shard", [Shard(192), Shard(192, 1, 2)], ids=str)

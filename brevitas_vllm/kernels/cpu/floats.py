@@ -4,6 +4,7 @@ The reference platform uses them where torch's own operators would take most of 
 """
 
 import struct
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -14,11 +15,11 @@ from torch.nn.functional import linear
 from ...numerics.invariance import wants_invariance
 from .panels import LARGEST_HEAD, ROW_STEP, address, loops
 from .threads import run, threads_for
+from .tiles import tile_height
 
 # Above this many tokens, torch's matmul serves: in bfloat16 on a processor with instructions for
 # that, and otherwise in float32. Both limits are estimates, and neither has been tuned.
 _MOST_TOKENS_BESIDE_BFLOAT16, _MOST_TOKENS = 4, 32
-_TILE_WEIGHTS = 1 << 20
 # A larger norm gains little from the loop. vLLM's own code computes it, so the suite checks that.
 _MOST_NORM_ROWS, _MOST_NORM_VALUES = 32, 1 << 15
 
@@ -36,7 +37,7 @@ def _bits(number: float) -> int:
 def _by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Without instructions for bfloat16, torch is many times faster on tiles in float32."""
     out, x = x.new_empty(len(x), len(weight)), x.float()
-    height = max(_TILE_WEIGHTS // weight.shape[1], 256)
+    height = tile_height(*weight.shape)
     for top in range(0, len(weight), height):
         rows = slice(top, top + height)
         out[:, rows] = linear(x, weight[rows].float(), None if bias is None else bias[rows].float())
@@ -54,8 +55,8 @@ def _by_loop(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def float_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch's `linear`, with sums in float32. It reads the weight where it lies."""
-    # The compiler cannot follow a loop's addresses, and the choice below depends on the batch.
-    if torch.compiler.is_compiling() or wants_invariance():
+    # The compiler cannot follow a loop's addresses.
+    if torch.compiler.is_compiling():
         return linear(x, weight, bias)
     columns = x.shape[-1]
     fits = weight.shape[1:] == (columns,) and weight.is_contiguous() and x.numel()
@@ -68,6 +69,11 @@ def float_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     else:
         out = linear(tokens, weight, bias) if is_native else _by_tiles(tokens, weight, bias)
     return out.view(*x.shape[:-1], -1)
+
+
+def choose_float_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """For one engine. `float_linear` chooses its way by the batch, so it is not batch-invariant."""
+    return linear if wants_invariance() else float_linear
 
 
 def can_normalize(x: Tensor, weight: Tensor | None) -> bool:

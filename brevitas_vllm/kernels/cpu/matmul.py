@@ -16,10 +16,10 @@ from ..byte_codes import offset_of
 from .experts import multiply_experts
 from .panels import DTYPES, FEW_TOKENS, address, loops, span_room, step, to_panels
 from .threads import run, threads_for
+from .tiles import tile_height
 
 # From this many tokens on, it pays to decode a tile of weights once, for torch's float32 matmul.
 _MANY_TOKENS = 64
-_TILE_WEIGHTS = 1 << 21
 _SMALL_SCRATCH_BYTES = 1 << 17
 # An int32 holds the sum of this many products, since 255 * 128 * 2**16 < 2**31.
 _LONGEST_INTEGER_SUM = 1 << 16
@@ -194,7 +194,7 @@ class CpuDecode(_Panels):
 
     def _by_tiles(self, x: Tensor, bias: Tensor | None) -> Tensor:
         lanes = loops().LANES
-        height = min(self._rows, max(_TILE_WEIGHTS // self._columns, 256))
+        height = tile_height(self._rows, self._columns)
         height += -height % lanes
         # Pad the stride: a power of two would map all of a panel's columns to one cache set.
         tile = x.new_empty((self._columns, height + 16), dtype=torch.float32)
