@@ -168,7 +168,8 @@ def install_browser(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the unit tests, and those of the suite itself. Takes --full and pytest's arguments."""
     install(session, "conformance,serve", *GROUPS["tests"])
-    install_browser(session)
+    if "--full" in session.posargs:
+        install_browser(session)
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
     if set(session.posargs) <= {"--full"}:
         session.run("pytest", "--numprocesses=2", *TRITON_TESTS, *session.posargs)

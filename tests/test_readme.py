@@ -39,6 +39,7 @@ def quick_start(tmp_path_factory):
         yield printed, bash(request, folder), port
 
 
+@pytest.mark.full
 def test_the_quick_start(quick_start):
     printed, answer, _ = quick_start
     assert "TP sizes that fit: 1, 3\n" in printed
@@ -47,6 +48,7 @@ def test_the_quick_start(quick_start):
     assert "Paris" in json.loads(answer)["choices"][0]["message"]["content"]
 
 
+@pytest.mark.full
 def test_the_openai_client_streams_sixteen_chats_at_once(quick_start):
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{quick_start[2]}/v1", api_key="none")
     all_begun = Barrier(16, timeout=300)

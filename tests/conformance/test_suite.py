@@ -94,6 +94,7 @@ def troubled(site, exported, tmp_path_factory):
     return conformance([site], folder, "-k", tests, *options)
 
 
+@pytest.mark.full
 def test_a_failure_says_where_and_how_to_repeat_it(troubled):
     assert troubled.returncode == 1
     place = r"model\.layers\.0\.self_attn\.v_proj, rank 0, step \d"
@@ -111,6 +112,7 @@ def test_a_failure_says_where_and_how_to_repeat_it(troubled):
     ]
 
 
+@pytest.mark.full
 def test_a_crash_fails_its_own_cases_and_the_run_goes_on(troubled):
     tests = troubled.report.tests
     assert (tests[CRASHED].outcome, tests[CRASHED].cause) == ("failed", "engine")
@@ -118,6 +120,7 @@ def test_a_crash_fails_its_own_cases_and_the_run_goes_on(troubled):
     assert [tests[name].outcome for name in (SOUND, OWN)] == ["passed"] * 2
 
 
+@pytest.mark.full
 def test_a_control_runs_only_after_its_quantized_case_has_failed(troubled):
     tests = troubled.report.tests
     assert tests["test_control[control-mistral-fp32-tp2]"].cause == "engine"
@@ -125,6 +128,7 @@ def test_a_control_runs_only_after_its_quantized_case_has_failed(troubled):
     assert "suspect the platform" in troubled.stdout
 
 
+@pytest.mark.full
 def test_an_expected_failure_is_no_pass_and_stale_entries_are_named(troubled):
     assert troubled.report.tests[EXPECTED].outcome == "expected"
     passes, gone = troubled.report.stale
@@ -135,16 +139,18 @@ def test_an_expected_failure_is_no_pass_and_stale_entries_are_named(troubled):
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["7", "3", "2"]
 
 
+@pytest.mark.full
 def test_the_summary_keeps_a_reason_as_text(troubled):
     summary = (troubled.folder / "summary.md").read_text(encoding="utf-8")
     assert "FAILED: 3 of 7 tests failed" in summary
     assert f"`` {MARKUP} ``" in summary
 
 
+@pytest.mark.full
 def test_the_page_in_a_browser(troubled):
     url, requests = (troubled.folder / "report.html").as_uri(), []
     with sync_playwright() as playwright:
-        # Without either, Playwright takes the browser that `nox -s tests` had it install.
+        # Without either, Playwright takes the browser that `nox -s tests -- --full` had it install.
         chromium = shutil.which("chromium") or shutil.which("google-chrome")
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.on("request", lambda request: requests.append(request.url))

@@ -35,6 +35,7 @@ def with_short_timeout(monkeypatch):
     monkeypatch.setattr(pool, "answers", lambda nodes, _, *more: answers(nodes, TIMEOUT, *more))
 
 
+@pytest.mark.full
 def test_an_engine_that_loads_and_steps_outlasts_the_timeout(engines, exported, monkeypatch):
     # The first start of a model imports its code, in silence.
     engines.run(Job(str(exported), "bfloat16", 1, just(Request([5]))))

@@ -53,6 +53,7 @@ def two_nodes():
         yield engines
 
 
+@pytest.mark.full
 def test_two_nodes_are_exact_without_a_shared_folder(two_nodes, model, exported, tmp_path):
     reference = live_reference(QuantModel(model), Checkpoint(exported))
     where = {"engine_args": ARGUMENTS, "environment": {"PLACES": str(tmp_path)}}

@@ -267,6 +267,7 @@ def _write_task(folder, model):
     return folder / "mine.yaml"
 
 
+@pytest.mark.full
 def test_a_task_from_a_local_file_runs_on_both_models(evaluate, source, tmp_path):
     task = _write_task(tmp_path, AutoModelForCausalLM.from_pretrained(source))
     found = evaluate("w8a8", f"--tasks={task}", "--layers=0")

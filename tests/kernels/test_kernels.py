@@ -336,7 +336,7 @@ def check_simulated_loops(has_amx):
     assert not simulated_cpu.registers, "a thread did not release its AMX registers"
 
 
-@pytest.mark.full(but=["True"])
+@pytest.mark.full
 @pytest.mark.parametrize("has_amx", [True, False])
 def test_a_simulated_processor_with_more_instructions(has_amx, tmp_path):
     script = f"import tests.kernels.test_kernels as t; t.check_simulated_loops({has_amx})"

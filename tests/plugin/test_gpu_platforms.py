@@ -124,7 +124,7 @@ def check_cases(gpu, simulated, patterns):
 
 
 @pytest.mark.parametrize("gpu", PLATFORMS)
-@pytest.mark.full(but=["H100"])
+@pytest.mark.full
 def test_back_ends_and_our_imitations_of_kernels_on_a_simulated_gpu(simulate, with_fp8_caches, gpu):
     patterns = "control-*", "kernels-mixtral-*_compiled"
     simulated = simulate(gpu, "--cases", *patterns, "--caches", *with_fp8_caches)
@@ -171,7 +171,7 @@ def interpreting():
         yield engines
 
 
-@pytest.mark.full(but=["mixtral-torch.float16"])
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

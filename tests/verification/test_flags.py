@@ -95,6 +95,7 @@ def test_a_live_reference_judges_only_its_own_dtype(model, exported):
         verify(exported, model, dtype="fp32")
 
 
+@pytest.mark.full
 def test_the_flags_reach_the_engine_and_the_report(exported, tmp_path, capsys):
     (tmp_path / "serve.yaml").write_text(CONFIG, encoding="utf-8")
     options = f"--config={tmp_path}/serve.yaml", "--engine-arg=max-model-len=129", "--dtype=fp32"

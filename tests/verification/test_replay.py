@@ -110,6 +110,7 @@ def test_a_wrong_setting_is_not_saved_with_its_op(engines, mistral, tmp_path, ed
     assert (op.op, op.settings["place"]) == ("workload", BLOCK + place)
 
 
+@pytest.mark.full
 def test_the_command_exits_with_1_while_the_fault_is_there(capsys):
     fault = "--engine-arg=worker_extension_cls=tests.support.op_faults.attention"
     assert main(["replay", str(FROZEN / "1-failures/attention.safetensors"), fault]) == 1

@@ -67,6 +67,7 @@ def broken_contracts(folder, labels):
     return load(folder).having("failed")
 
 
+@pytest.mark.full
 def test_the_renamed_names_fail_their_contracts_and_no_others(tmp_path):
     failed = broken_contracts(tmp_path, RENAMED)
     assert failed.keys() == {f"test_contract[{label}]" for label in RENAMED}

@@ -154,6 +154,7 @@ def test_verify_refuses_another_model_as_the_reference(exported):
         verify(exported, reference=other)
 
 
+@pytest.mark.full
 def test_verify_with_the_live_model_sees_a_changed_weight(model, folder):
     with tensors_of(folder / "model.safetensors") as tensors:
         tensors[f"{DOWN}.weight_packed"][70] ^= 0x88
