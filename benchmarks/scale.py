@@ -3,7 +3,6 @@
 It needs 15 GB of disk and 12 GB of memory. Each step runs in a process of its own, on one thread.
 """
 
-import filecmp
 import multiprocessing
 import os
 import re
@@ -77,13 +76,11 @@ def _export(name: str, folder: Path) -> str:
 
 
 def _quantize(name: str, folder: Path) -> str:
-    """The command keeps the model on disk. `_export` has had the same model in memory."""
+    """The command keeps the model on disk."""
     command = "quantize", name, "--scheme=w8a16", "--device=cpu", "-o", str(folder / "from disk")
     result = _measured(partial(cli.main, command))
-    files = [str(file.relative_to(folder / "ours")) for file in (folder / "ours").rglob("*.*")]
-    _, *others = filecmp.cmpfiles(folder / "ours", folder / "from disk", files, shallow=False)
     shutil.rmtree(folder / "from disk")
-    return f"{result}; files that differ from those of export: {[*others[0], *others[1]]}"
+    return result
 
 
 def _convert(name: str, folder: Path) -> str:

@@ -54,7 +54,7 @@ kept in a temporary folder, whose path is printed.
 1. `sweep/tiny.py` shrinks the defaults of the type's config class, by rules that go by the names of
    keys. Every kind of block stays, as do experts, MLA and sliding windows. A feature that the
    defaults turn off is not tested. All weights are seeded and uneven.
-2. The model goes through `prepare`, a preset and `export`, in float32.
+2. The model goes through `prepare`, a preset with plain rounding and `export`, in float32.
 3. vLLM serves the checkpoint, and the `short` workload of [`verify`](verify.md) compares it with
    the live model. W4A16 runs at TP 1, and W8A8 at TP 2 where the model can be split. A model that
    also takes images or sound is compared on text alone.

@@ -138,13 +138,16 @@ def _is_for_mtp(name: str, config: Any) -> bool:
     return follows or names_mtp(name)
 
 
+def _other_shape(name: str, stored: Iterable[int], needed: Iterable[int]) -> str:
+    return f"{name} has shape {list(stored)}, but config.json needs {list(needed)}. {DAMAGED_MODEL}"
+
+
 def _problems(model: Any, info: dict[str, Any], unused: Iterable[str]) -> Iterator[str]:
     """transformers only warns of these, and fills the gaps with random numbers."""
     for name in sorted(info["missing_keys"]):
         yield f"{name} is missing. {DAMAGED_MODEL}"
     for name, stored, needed in sorted(info["mismatched_keys"]):
-        shapes = f"{list(stored)}, but config.json needs {list(needed)}"
-        yield f"{name} has shape {shapes}. {DAMAGED_MODEL}"
+        yield _other_shape(name, stored, needed)
     for name in sorted(unused):
         yield (
             f"{name} has no place in the model of config.json. If the model does without it, load "
@@ -152,4 +155,7 @@ def _problems(model: Any, info: dict[str, Any], unused: Iterable[str]) -> Iterat
         )
     offloaded = Offloaded(model)
     for name, parameter in model.named_parameters():
-        check_finite(name, offloaded.read(parameter, name), DAMAGED_MODEL)
+        # transformers does not compare the shapes of the tensors that it leaves in their files.
+        if (values := offloaded.read(parameter, name)).shape != parameter.shape:
+            yield _other_shape(name, values.shape, parameter.shape)
+        check_finite(name, values, DAMAGED_MODEL)

@@ -162,7 +162,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     **dict.fromkeys(
         ("deepseek_v32", "dots3_note", "dots3_note_text", "glm_moe_dsa", "hy_v4"), _INDEXER
     ),
-    "ergo": Architecture(float_layers={"*": _OTHER_NAME}),
+    **dict.fromkeys(("dory", "ergo"), Architecture(float_layers={"*": _OTHER_NAME})),
     "ernie4_5_moe": _renamed({"gate.moe_statics": "moe_statics"}),
     "exaone_moe": _renamed({f"mlp.gate.{_BIAS}": f"mlp.{_BIAS}"}),
     "falcon_h1": Architecture(vllm_prefixes=Layout(names=configs.falcon_h1_prefixes)),

@@ -28,7 +28,7 @@ def quantize(source, scheme, folder):
         ("w8a16", "weights int8 per channel, inputs float"),
         ("w8a8", "weights int8 per channel, inputs dynamic int8 per token"),
         ("fp8", "weights e4m3 per channel, inputs dynamic e4m3 per token"),
-        ("mxfp4", "weights e2m1 per 32, inputs dynamic e2m1 per 32"),
+        ("mxfp4", "weights e2m1 per 32, inputs dynamic e2m1 per 32, rotation by 32"),
         ("mxfp8", "weights e4m3 per 32, inputs dynamic e4m3 per 32"),
     ],
 )

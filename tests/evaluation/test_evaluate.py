@@ -33,6 +33,7 @@ from brevitas_vllm_fixtures.building import apply_plan
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support import FROZEN
+from tests.support.solving import solved
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 # The tokenizer would find its last token, w2, at the start of some others. Each row is a window,
@@ -84,9 +85,9 @@ def whole_kl(p, q):
     return float((p.exp() * (p - q)).sum(1).mean())
 
 
-def test_the_figures_are_those_of_whole_distributions(outcome, source):
+def test_the_figures_are_those_of_whole_distributions(outcome, source, tmp_path):
     p = logprobs_of(model := AutoModelForCausalLM.from_pretrained(source))
-    q = logprobs_of(apply_preset(model, "w4a16"))
+    q = logprobs_of(solved(model, tmp_path, "w4a16", None))
     before, after = (math.exp(-x.gather(1, TOKENS[:, 1:].reshape(-1, 1)).mean()) for x in (p, q))
     original, served = outcome.report.original, outcome.report.checkpoints[0]
     assert outcome.report.tokens == len(p)
@@ -122,7 +123,7 @@ def test_other_weights_than_brevitas_evaluated_fail(evaluate, work, tmp_path):
     """The fault is a head that is 5% too large."""
     model = AutoModelForCausalLM.from_pretrained(work / "float")
     model.lm_head.weight.data *= 1.05
-    export(apply_preset(model, "w4a16"), tmp_path / "changed")
+    export(solved(model, tmp_path, "w4a16", None), tmp_path / "changed")
     shutil.copy(work / "w4a16" / PROVENANCE, tmp_path / "changed" / PROVENANCE)
     found = evaluate(tmp_path / "changed", "--original=float", "--text=text.txt", "--layers=1")
     assert found.status == 1

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from brevitas_vllm import RefusedError
 from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.cli import main
-from brevitas_vllm.quantization.apply import apply_preset
+from brevitas_vllm.quantization.solving.solve import solve_preset
 from brevitas_vllm.utils.corpus import Corpus
 
 LINES = ["w1 w2", "  w3 é\u2028w4", "w5"]
@@ -232,7 +232,9 @@ def test_perplexity_is_that_of_transformers_own_loss(source, tmp_path, capsys):
     assert main(["quantize", str(source), *options]) == 0
     found = re.search(r"512 tokens.* 256: (\S+) before, (\S+) after", capsys.readouterr().out)
     before = AutoModelForCausalLM.from_pretrained(source)
-    after = apply_preset(PretrainedModel(str(source)).model(), "w4a16")
+    after, work = PretrainedModel(str(source)).model(), tmp_path / "work"
+    work.mkdir()
+    solve_preset(after, "w4a16", None, device=torch.device("cpu"), work=work)
     expected = [math.exp(model(tokens, labels=tokens).loss) for model in (before, after)]
     assert list(map(float, found.groups())) == pytest.approx(expected, abs=0.01)
     assert found[1] != found[2]
