@@ -26,21 +26,22 @@ def linear_by_tiles(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     return output if bias is None else output + bias
 
 
-class WideningLinears(TorchFunctionMode):
-    """Runs 16-bit linear layers in float32 on a CPU that would emulate them, several times slower.
+def linear_with(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """Multiplies in float32 on a CPU that would emulate 16 bits, which is several times slower.
 
     Either way the sums are in float32, and are rounded once.
     """
+    dtype = matmul_dtype(weight) if weight.is_cpu and weight.itemsize == 2 else weight.dtype
+    wide = weight.to(dtype), None if bias is None else bias.to(dtype)
+    return lambda x: linear(x.to(dtype), *wide).to(x.dtype)
+
+
+class WideningLinears(TorchFunctionMode):
+    """Runs each linear layer of a model through `linear_with`."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is not linear or kwargs or set(types) - {Tensor}:
             return func(*args, **kwargs or {})
-        return widened_linear(*args)
-
-
-def widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not x.is_cpu or x.itemsize != 2 or (dtype := matmul_dtype(x)) == x.dtype:
-        return linear(x, weight, bias)
-    return linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)).to(x.dtype)
+        return linear_with(*args[1:])(args[0])

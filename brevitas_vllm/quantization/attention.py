@@ -10,18 +10,15 @@ from brevitas.graph.quantize import functional_quantization_mode
 from brevitas.nn import QuantScaledDotProductAttention, ScaledDotProductAttention
 from brevitas_examples.common.generative.quantize import generate_quantizers
 from brevitas_examples.llm.llm_quant.mha_layers import quant_sdpa_attention_forward
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
-from tqdm import tqdm
 from transformers import AttentionInterface
 
-from ..errors import RefusedError
 from ..models.attention import EAGER, attention_modules, check_attention
-from ..utils.corpus import Corpus
+from ..utils.progress import progress_bar
 from .presets import DEFAULTS
 
 _QUANTIZERS = "q_scaled_quant", "k_transposed_quant", "v_quant", "attn_output_weights_quant"
-_WINDOW, _WINDOWS = 512, 16
 
 
 def use_sdpa(model: Any) -> None:
@@ -52,19 +49,6 @@ def insert_eagerly(owner: Any, module: nn.Module) -> None:
     owner.attn, owner.config._attn_implementation = module, EAGER
 
 
-def calibration_windows(corpus: Corpus, tokenizer: Any) -> Sequence[Tensor]:
-    """Each begins as a request does, since the first token's keys and values are unlike others."""
-    text = corpus.text(tokenizer, _WINDOW * _WINDOWS, "train")
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    if len(tokens) < _WINDOW:
-        raise RefusedError(
-            f"{corpus.name} has {len(tokens)} tokens; calibration needs {_WINDOW} or more."
-        )
-    first = [x for x in tokenizer("")["input_ids"][:1] if x == tokenizer.bos_token_id]
-    starts = range(0, len(tokens) - _WINDOW + 1, max(_WINDOW, len(tokens) // _WINDOWS))
-    return [torch.tensor([first + tokens[at : at + _WINDOW]]) for at in starts[:_WINDOWS]]
-
-
 @torch.no_grad()
 def quantize_attention(
     model: Any, settings: Mapping[str, Any], samples: Sequence[list[int]], device: torch.device
@@ -74,6 +58,6 @@ def quantize_attention(
         modules.append(quantized_sdpa(settings).to(device, model.dtype).eval())
         insert_eagerly(owner, modules[-1])
     with calibration_mode(modules):
-        for ids in tqdm(samples, "Calibrating attention", unit="sample", disable=None):
+        for ids in progress_bar(samples, "Calibrating attention", "sample"):
             model(input_ids=torch.tensor([ids], device=device), use_cache=False)
     modules.eval()

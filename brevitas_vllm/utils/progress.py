@@ -1,10 +1,13 @@
 """Tells the user what a long command is doing."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
+
+_SECONDS_BETWEEN_LOG_ENTRIES = 60
 
 
 @contextmanager
@@ -21,3 +24,11 @@ def progress_on_stderr() -> Iterator[Callable[[str], None]]:
 
     with tqdm(bar_format="[{elapsed}] {desc}", disable=None, leave=False) as line:
         yield show
+
+
+def progress_bar(items: Collection[Any], what: str, unit: str) -> "tqdm[Any]":
+    """For work that can take hours, and so also shows in a log."""
+    if sys.stderr.isatty():
+        return tqdm(items, what, unit=unit)
+    seconds = _SECONDS_BETWEEN_LOG_ENTRIES
+    return tqdm(items, what, unit=unit, delay=seconds, mininterval=seconds, maxinterval=seconds)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ...errors import RefusedError
 from ...models.names import fused_with
 from ...numerics.specs import IntFormat, packed_width
+from ...utils.progress import progress_bar
 from ..presets import WeightFormat
 from .layers import FloatLayers, finite_curvature
 from .passes import Inputs, run_by_layer
@@ -26,7 +26,7 @@ _WIDTHS, _GROUP_SIZES = (2, 3, 4, 5, 6, 8), (None, 128, 64, 32)
 # In bfloat16, a wider code plus a zero-point would round to another code.
 _WIDEST_WITH_ZERO_POINT = 6
 _ROWS = 48  # of a weight, on which each format is tried
-_GRADIENT_SAMPLES, _GRADIENT_TOKENS, _CURVATURE_TOKENS = 12, 256, 4096
+_GRADIENT_SAMPLES, _GRADIENT_TOKENS, _CURVATURE_TOKENS = 8, 256, 4096
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Option:
 
 
 def formats_near(bits: float) -> list[WeightFormat]:
-    """A layer that is worth less than two bits below the budget is too rare to try for."""
+    """A width more than two bits below the budget is too rarely the best to be worth trying."""
     return [
         WeightFormat(IntFormat(width, signed), group_size, "signed" if signed else "positive")
         for width in _WIDTHS
-        if width > min(bits, _WIDTHS[-1]) - 2
+        if width >= min(bits, _WIDTHS[-1]) - 2
         for group_size in _GROUP_SIZES
         for signed in (True, False)
         if signed or width <= _WIDEST_WITH_ZERO_POINT
@@ -113,13 +113,14 @@ def _measured(
     found = sensitivities(
         layers, names, first_tokens(beginnings, _GRADIENT_SAMPLES * _GRADIENT_TOKENS), work
     )
-    tokens, last, seen = sum(map(len, samples)), None, set()
+    last: tuple[Inputs, Tensor] | None = None
+    seen: set[str] = set()
     few = first_tokens(samples, _CURVATURE_TOKENS)
 
     def visit(name: str, inputs: Inputs) -> Iterator[Tensor]:
         nonlocal last
         if not (last and inputs.are(last[0])):
-            curvature = finite_curvature(name, ((x.flatten(0, -2), None) for x in inputs.own))
+            curvature = finite_curvature(name, ((x, None) for x in inputs.own))
             last = inputs, curvature.importance / curvature.mean_square
         if name not in seen:
             seen.add(name)
@@ -127,7 +128,7 @@ def _measured(
             progress.update()
         return map(layers.forward(name), inputs.own)
 
-    with tqdm(total=len(names), desc="Weighing columns", unit="layer", disable=None) as progress:
+    with progress_bar(names, "Weighing columns", "layer") as progress:
         run_by_layer(layers.model, names, few, layers.device, visit)
     return found
 
@@ -152,7 +153,7 @@ def choose_formats(
         )
     measured = _measured(layers, names, samples, work) if samples else {}
     errors: dict[str, Tensor] = defaultdict(lambda: torch.zeros(len(forms), dtype=torch.float64))
-    for name in tqdm(names, "Trying formats", unit="layer", disable=None):
+    for name in progress_bar(names, "Trying formats", "layer"):
         weight = layers.weight(name)
         errors[unit_of(name)] += _errors(weight, measured.get(name) or _without_text(weight), forms)
     options = {

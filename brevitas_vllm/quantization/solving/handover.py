@@ -1,5 +1,6 @@
 """Makes a solved layer into a Brevitas layer, whose tensors stay in the solution's file."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +12,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from brevitas.graph.equalize import EqualizedModule, RotatedModule
 from brevitas.nn import QuantLinear, ScaleBias
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from ...numerics.specs import IntFormat
@@ -26,6 +27,7 @@ class LayerPlan:
 
     weight: WeightFormat
     inputs: str | None = None  # the preset whose input quantizer it has
+    # Only a layer with an input quantizer has these.
     rotation: int | None = None
     equalizes: bool = False
 
@@ -34,14 +36,19 @@ class LayerPlan:
         return self.inputs, self.rotation, self.equalizes
 
 
-def save_solution(tensors: Mapping[str, Tensor | None], file: Path) -> None:
-    """The file appears whole, so a run that is killed can trust any that it finds later.
-
-    The keys are `weight`, `bias`, `scale`, `zero_point`, `multiplier` and `largest_input`.
-    """
-    partial = file.with_suffix(".partial")
-    save_file({key: x.cpu().contiguous() for key, x in tensors.items() if x is not None}, partial)
+def write_whole(file: Path, content: bytes) -> None:
+    """A run that resumes trusts any file that it finds, even after the machine has gone down."""
+    with (partial := file.with_suffix(".partial")).open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream)
     partial.replace(file)
+
+
+def save_solution(tensors: Mapping[str, Tensor | None], file: Path) -> None:
+    """The keys are `weight`, `bias`, `scale`, `zero_point`, `multiplier` and `largest_input`."""
+    stored = {key: x.cpu().contiguous() for key, x in tensors.items() if x is not None}
+    write_whole(file, save(stored))
 
 
 class _Stored(Mapping[str, Tensor]):

@@ -1,8 +1,10 @@
 """Solves one layer after another, and keeps each one's solution in a file."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch import Tensor
 from ...errors import RefusedError
 from ...models.names import fused_with
 from ...models.offloading import Offloaded
-from ...numerics.widening import widened_linear
+from ...numerics.widening import linear_with
 from .handover import LayerPlan, input_quantizer, save_solution
 from .passes import Forward, Inputs
 from .qronos import Curvature, corrected_for_drift, curvature_of, round_by_gptq
@@ -44,7 +46,7 @@ class FloatLayers:
         return None if bias is None else self._offloaded.read(bias).to(self.device)
 
     def forward(self, name: str) -> Forward:
-        return partial(widened_linear, weight=self.weight(name), bias=self.bias(name))
+        return linear_with(self.weight(name), self.bias(name))
 
 
 def finite_curvature(name: str, batches: Iterator[tuple[Tensor, Tensor | None]]) -> Curvature:
@@ -82,29 +84,24 @@ class _Operands:
     def quantized(self) -> list[Tensor]:
         own = self.inputs.own
         if not self.plan.inputs:
-            return (
-                [self._transformed(x).to(x.dtype) for x in own]
-                if self.plan.equalizes or self.plan.rotation
-                else own
-            )
+            return own
         quantizer = QuantIdentity(input_quantizer(self.plan, self.largest_input))
         quantizer.to(own[0].device, own[0].dtype).eval()
         return [quantizer(self._transformed(x).to(x.dtype)) for x in own]
 
     @cached_property
     def curvature(self) -> Curvature:
-        originals = self.inputs.original or [None] * len(self.quantized)
-        batches = (
-            (y.flatten(0, -2), None if x is None else self._transformed(x).flatten(0, -2))
-            for y, x in zip(self.quantized, originals, strict=True)
-        )
-        return finite_curvature(self.name, batches)
+        originals = map(self._transformed, self.inputs.original or ())
+        return finite_curvature(self.name, zip_longest(self.quantized, originals))
 
 
 class LayerSolver:
     def __init__(self, layers: FloatLayers, plans: Mapping[str, LayerPlan], work: Path) -> None:
         self._layers, self._plans, self._work = layers, plans, work
         self._last: _Operands | None = None
+        self._members: dict[str, list[str]] = defaultdict(list)
+        for name in plans:
+            self._members[fused_with(name)].append(name)
 
     def file(self, name: str) -> Path:
         return self._work / f"{name}.safetensors"
@@ -116,7 +113,7 @@ class LayerSolver:
         self._last = last = multiplier = None
         if plan.equalizes:
             # vLLM runs the members of a fused layer as one only if they have the same multiplier.
-            fused = [each for each in self._plans if fused_with(each) == fused_with(name)]
+            fused = self._members[fused_with(name)]
             multiplier = equalizing_multiplier(inputs.own, list(map(self._layers.weight, fused)))
         self._last = _Operands(name, plan, inputs, multiplier)
         return self._last
@@ -140,7 +137,7 @@ class LayerSolver:
             scales = search_scales(weight, curvature.importance, form, dtype)
             weight = round_by_gptq(weight, form, scales, curvature)
         else:
-            scales = search_scales(weight, torch.ones_like(weight[0]), form, dtype)
+            scales = search_scales(weight, None, form, dtype)
             weight = round_to_nearest(weight, form, scales)
         shape = (len(weight), -1, 1) if form.group_size else (-1, 1)
         solution = {
@@ -169,5 +166,4 @@ class LayerSolver:
         if not self.file(name).exists():
             self._solve(name, operands.multiplier, operands.largest_input, operands.curvature)
         solution = self.solution(name)
-        weight, bias = solution["weight"], solution.get("bias")
-        return (widened_linear(y, weight, bias) for y in operands.quantized)
+        return map(linear_with(solution["weight"], solution.get("bias")), operands.quantized)

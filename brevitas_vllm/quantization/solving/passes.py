@@ -65,7 +65,7 @@ def _wait_at(name: str, x: Tensor) -> Any:
     return run.parent.switch()
 
 
-def _end(*_: Any) -> None:
+def _end(_: Tensor) -> Tensor:
     raise GreenletExit
 
 
@@ -104,7 +104,7 @@ def run_by_layer(
         for sample, ids in enumerate(samples)
         for is_original in ((True, False) if original else (False,))
     ]
-    head = next(name for name, module in model.named_modules() if module is head_of(model))
+    head = {module: name for name, module in model.named_modules()}[head_of(model)]
     forwards = {name: partial(_wait_at, name) for name in names}
     with replacing_forwards(model, {**forwards, head: _end}), ExitStack() as stack:
         route = partial(_route_alike, {})

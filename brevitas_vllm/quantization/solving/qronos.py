@@ -18,7 +18,9 @@ from ..presets import WeightFormat
 from .scales import Scales, rounded
 
 _BLOCK = 128
-DAMPING, DAMPING_PER_COLUMN, SHARE, FLOOR = 0.02, 0.5, 1.0, 0.05
+# Shares of a column's own mean square: a constant one, and one times the columns for each token.
+_DAMPING, _DAMPING_FOR_FEW_TOKENS = 0.1, 0.5
+_DAMPING_OF_UNUSED_COLUMNS = 0.05  # a share of the median column's mean square
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,15 @@ class Curvature:
 
 
 def curvature_of(batches: Iterable[tuple[Tensor, Tensor | None]]) -> Curvature:
-    """Each batch has Y and, if it is known, X, as [tokens, columns]."""
+    """Each batch has Y and, if it is known, X, with the columns in the last dimension."""
     hessian, drift, tokens = None, None, 0
     for y, x in batches:
-        y, tokens = y.float(), tokens + len(y)
+        y = y.flatten(0, -2).float()
+        tokens += len(y)
         hessian = y.T @ y if hessian is None else hessian.addmm_(y.T, y)
         if x is not None:
-            drift = (x - y).T @ y if drift is None else drift.addmm_((x - y).T, y)
+            change = (x.flatten(0, -2) - y).T
+            drift = change @ y if drift is None else drift.addmm_(change, y)
     assert hessian is not None
     diagonal = hessian.div_(tokens).diagonal()
     if not all(each.sum().isfinite() for each in (hessian, drift) if each is not None):
@@ -52,8 +56,8 @@ def curvature_of(batches: Iterable[tuple[Tensor, Tensor | None]]) -> Curvature:
     # A few columns are often thousands of times larger than the rest, so each is damped by a share
     # of its own size. The fewer tokens there are, the less their correlations can be trusted.
     typical = diagonal.median().clamp_min(1e-8 * diagonal.max()).clamp_min(1e-30)
-    damping = DAMPING + DAMPING_PER_COLUMN * len(hessian) / tokens
-    diagonal.add_(damping * diagonal + FLOOR * typical)
+    damping = _DAMPING + _DAMPING_FOR_FEW_TOKENS * len(hessian) / tokens
+    diagonal.add_(damping * diagonal + _DAMPING_OF_UNUSED_COLUMNS * typical)
     mean_square, order = diagonal.clone(), diagonal.argsort(descending=True, stable=True)
     # The Cholesky factor in the reverse order, reversed again, is the inverse of U.
     backwards = order.flip(0)
@@ -69,7 +73,7 @@ def corrected_for_drift(weight: Tensor, curvature: Curvature) -> Tensor:
         return weight
     order, factor = curvature.order, curvature.factor
     step = (weight @ curvature.drift)[:, order] @ factor.T @ factor
-    return weight + SHARE * step[:, order.argsort()]
+    return weight + step[:, order.argsort()]
 
 
 def round_by_gptq(

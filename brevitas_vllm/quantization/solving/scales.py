@@ -18,7 +18,6 @@ _E4M3_SPAN = 2.0**9
 _CANDIDATES = 12
 # The search makes many passes over a tile of the weight, which should stay in a CPU's cache.
 _TILE_ON_CPU, _TILE = 1 << 17, 1 << 26
-NORM = 2
 
 
 def _to_significant_bits(values: Tensor, bits: int) -> Tensor:
@@ -97,32 +96,31 @@ def _candidates(
 
 
 def _search_tile(
-    groups: Tensor, importance: Tensor, form: WeightFormat, dtype: torch.dtype, least: float
+    groups: Tensor, importance: Tensor | None, form: WeightFormat, dtype: torch.dtype, least: float
 ) -> Scales:
+    def error_with(scale: Tensor, zero_point: Tensor | None) -> Tensor:
+        errors = rounded(groups, form.element, scale, zero_point).sub_(groups)
+        # Large weights tend to matter most, so without importances, clipping them must cost more.
+        costs = errors.abs_().pow_(3) if importance is None else errors.square_().mul_(importance)
+        return costs.sum(2, keepdim=True)
+
     scales, zero_points = zip(*_candidates(groups, form, dtype, least), strict=True)
-    errors = [
-        rounded(groups, form.element, *each)
-        .sub_(groups)
-        .abs_()
-        .pow_(NORM)
-        .mul_(importance)
-        .sum(2, True)
-        for each in zip(scales, zero_points, strict=True)
-    ]
+    errors = list(map(error_with, scales, zero_points))
     error, best = torch.cat(errors, 2).min(2, keepdim=True)
     zero_point = torch.cat(zero_points, 2).gather(2, best) if form.has_zero_point else None
     return Scales(torch.cat(scales, 2).gather(2, best), zero_point, error)
 
 
 def search_scales(
-    weight: Tensor, importance: Tensor, form: WeightFormat, dtype: torch.dtype
+    weight: Tensor, importance: Tensor | None, form: WeightFormat, dtype: torch.dtype
 ) -> Scales:
     """`weight` is float32, `importance` has a value for each column, and `dtype` is the model's."""
     least = _LEAST_SCALE
     if form.scales == "e4m3":
         largest = float(weight.abs().max()) / form.element.max_value * max(_factors(form))
         least = max(least, 1.125 * largest / _E4M3_SPAN)
-    importance = in_groups(importance[None], form.group_size)
+    if importance is not None:
+        importance = in_groups(importance[None], form.group_size)
     rows = (_TILE_ON_CPU if weight.is_cpu else _TILE) // weight.shape[1] + 1
     tiles = [
         _search_tile(in_groups(tile, form.group_size), importance, form, dtype, least)

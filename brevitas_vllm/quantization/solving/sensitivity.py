@@ -1,7 +1,8 @@
 """How much the model's output depends on each row and column of each weight.
 
 A change d in a layer's output adds (g . d)^2 / 2 to the KL divergence, on average, where g is the
-gradient there of the sum of all log p, each weighted by sqrt(p) and a random sign.
+gradient there of the sum of all log p, each weighted by sqrt(p) and a random sign. The changes for
+different tokens count as independent, since GPTQ corrects most of what they have in common.
 """
 
 import tempfile
@@ -15,11 +16,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from ...models.names import in_tower
-from ...numerics.widening import widened_linear
+from ...numerics.widening import linear_with
 from ...utils.memory import release_freed_memory
+from ...utils.progress import progress_bar
 from .layers import FloatLayers
 from .passes import replacing_forwards
 
@@ -56,7 +57,7 @@ class _Linear(torch.autograd.Function):
         if ctx.found:
             ctx.found.add(*ctx.saved_tensors, gradient)
         release_freed_memory()
-        return None, None, None, None, widened_linear(gradient, ctx.layers.weight(ctx.name).T)
+        return None, None, None, None, linear_with(ctx.layers.weight(ctx.name).T)(gradient)
 
 
 @contextmanager
@@ -93,7 +94,7 @@ def sensitivities(
         if name in found or (module is head and type(head) is nn.Linear and not in_tower(name))
     }
     with replacing_forwards(model, forwards), torch.enable_grad():
-        for ids in tqdm(samples, "Weighing layers", unit="sample", disable=None):
+        for ids in progress_bar(samples, "Weighing layers", "sample"):
             with _saving_activations_in(work):
                 logits = model(input_ids=torch.tensor([ids], device=device), use_cache=False).logits
                 gradient = logits.detach().float().softmax(-1)

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
-from tqdm import tqdm
 
 from ...models.attention import check_attention
 from ...models.names import expands_latents
 from ...numerics.bounds import summing_in_float32
 from ...numerics.widening import WideningLinears
 from ...utils.memory import releasing_memory
+from ...utils.progress import progress_bar
 from ..apply import linear_names
 from ..attention import quantize_attention
 from ..presets import SCHEMES, WeightFormat
 from .budget import choose_formats
-from .handover import LayerPlan, brevitas_layer, offload_to_solution
+from .handover import LayerPlan, brevitas_layer, offload_to_solution, write_whole
 from .layers import FloatLayers, LayerSolver
 from .passes import Inputs, run_by_layer
 from .samples import Calibration, first_tokens
@@ -48,9 +48,7 @@ def _formats_within(
     """The choice is kept, since the layers that an earlier run solved depend on it."""
     if not (file := work / "formats.json").exists():
         samples = calibration.samples if calibration else None
-        partial = file.with_suffix(".partial")
-        partial.write_bytes(_FORMATS.dump_json(choose_formats(layers, names, bits, samples, work)))
-        partial.replace(file)
+        write_whole(file, _FORMATS.dump_json(choose_formats(layers, names, bits, samples, work)))
     return _FORMATS.validate_json(file.read_bytes())
 
 
@@ -62,13 +60,13 @@ def _solve_on_text(
         progress.update()
         return outputs
 
-    with tqdm(total=len(names), desc="Calibrating", unit="layer", disable=None) as progress:
+    with progress_bar(names, "Calibrating", "layer") as progress:
         run_by_layer(layers.model, names, calibration.samples, layers.device, visit, layers.forward)
     if missed := [name for name in names if not solver.file(name).exists()]:
         listed = ", ".join(missed[:6]) + ", ..." * (len(missed) > 6)
         print(
-            f"The calibration text never reaches {len(missed)} layers, so their weights are rounded "
-            f"without Qronos: {listed}. More text, or more varied text, may reach them.",
+            f"The calibration text never reaches {len(missed)} layers, so their weights are "
+            f"rounded without Qronos: {listed}. More text, or more varied text, may reach them.",
             file=sys.stderr,
         )
 
@@ -105,7 +103,7 @@ def solve_preset(
     solver = LayerSolver(layers, plans, work)
     if calibration and not all(solver.file(name).exists() for name in names):
         _solve_on_text(solver, layers, names, calibration)
-    for name in releasing_memory(tqdm(names, "Quantizing", unit="layer", disable=None)):
+    for name in releasing_memory(progress_bar(names, "Quantizing", "layer")):
         if not solver.file(name).exists():
             solver.solve_without_inputs(name)
         layer, core = brevitas_layer(plans[name], solver.solution(name))

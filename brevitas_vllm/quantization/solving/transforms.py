@@ -9,8 +9,6 @@ from torch import Tensor
 from ...numerics.specs import Rotation
 from ...numerics.transforms import rotate
 
-ALPHA = 0.5
-
 
 def _mean_squares(matrices: Sequence[Tensor]) -> Tensor:
     """For each column, relative to a typical one. Columns that are nearly unused count as small."""
@@ -21,7 +19,7 @@ def _mean_squares(matrices: Sequence[Tensor]) -> Tensor:
 
 def equalizing_multiplier(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     """As in SmoothQuant, each column gets the same relative size in the inputs and the weights."""
-    multiplier = _mean_squares(weights) ** ((1 - ALPHA) / 2) / _mean_squares(inputs) ** (ALPHA / 2)
+    multiplier = (_mean_squares(weights) / _mean_squares(inputs)) ** 0.25
     return multiplier.to(inputs[0].dtype)
 
 
