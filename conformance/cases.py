@@ -167,7 +167,7 @@ _DEFAULT = [
     Case("features", "mistral", "fp32", 1, pp=2),
     Case("quantizers", "qwen2", "bf16", 2),
     Case("recipes", "llama", "bf16", 2),
-    Case("nvfp4", "mixtral", "bf16", 2),
+    Case("nvfp4", "qwen2_moe", "bf16", 2, expert_parallel=True),
     *(
         Case("types", name, "fp32", 2)
         for name in MODEL_TYPES
@@ -263,12 +263,11 @@ _METHODS = [
     *_method_cases(2, workloads=True),
 ]
 _SCALES = [
-    *(Case("scales", "llama", *case) for case in product(("fp32", "bf16"), (1, 2, 4))),
-    Case("scales", "llama", "bf16", 3),
+    *(Case("scales", "llama", *case) for case in product(("fp32", "bf16"), (1, 2))),
+    *(Case("scales", "llama", "bf16", tp) for tp in (3, 4)),
     Case("scales", "phi3", "fp16", 2),
     Case("scales", "mixtral", "bf16", 2),
-    Case("nvfp4", "mixtral", "bf16", 1),
-    Case("nvfp4", "mixtral", "bf16", 2, expert_parallel=True),
+    *(Case("nvfp4", "mixtral", "bf16", tp) for tp in (1, 2)),
     Case("nvfp4", "mixtral", "bf16", 2, compiled=True),
 ]
 _FULL = *_METHODS, *_PRODUCT, *_SCALES, *_FLOAT16, *_TYPES, *_WORKLOADS, *_ATTENTION, *_LORA

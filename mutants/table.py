@@ -75,7 +75,7 @@ MUTANTS: dict[str, Mutant] = {
     ),
     "global_scale_of_the_first_expert": Mutant(
         "Kernel",
-        "nvfp4-mixtral-bf16-tp2",
+        "nvfp4-qwen2_moe-bf16-ep2",
         "plugin/forward/grouped_linear.py",
         "[own[0].extras[name] for own in experts]",
         "[experts[0][0].extras[name] for own in experts]",

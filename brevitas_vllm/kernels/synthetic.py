@@ -24,7 +24,8 @@ TIED_ROWS = 6
 
 def traits(weight: PackedWeight) -> tuple[bool, ...]:
     """What a kernel may be chosen or compiled for, among the weight's values."""
-    return weight.has_whole_zero_points, weight.has_mx_scales, bool((weight.scale < 0).any())
+    scales = weight.has_mx_scales, weight.has_short_scales, bool((weight.scale < 0).any())
+    return weight.has_whole_zero_points, *scales
 
 
 def weight_like(like: PackedWeight) -> PackedWeight:
@@ -33,7 +34,7 @@ def weight_like(like: PackedWeight) -> PackedWeight:
     The first have the largest code, the smallest, and the two in turn. The others are random.
     """
     spec, columns, random = like.spec, like.shard.size, torch.Generator().manual_seed(0)
-    whole_zero_points, mx_scales, negative_scales = traits(like)
+    whole_zero_points, mx_scales, short_scales, negative_scales = traits(like)
     with torch.device("cpu"):
         table = code_table(spec.element, torch.float64, torch.device("cpu"))
         in_range = (table >= spec.element.min_value) & (table <= spec.element.max_value)
@@ -47,6 +48,9 @@ def weight_like(like: PackedWeight) -> PackedWeight:
         row_group = None if like.row_group is None else torch.arange(ROWS).to(like.row_group)
     scale = (1 + 3 * noise[0]) / max(spec.element.max_value, 1) / 32
     scale = scale.log2().round().exp2() if mx_scales else scale
+    if short_scales:
+        step = (scale.log2().floor() - 3).exp2()
+        scale = (scale / step).round() * step
     scale[::2] *= -1 if negative_scales else 1
     zero_point = noise[1] * spec.element.max_value
     zero_point = zero_point.round() if whole_zero_points else zero_point

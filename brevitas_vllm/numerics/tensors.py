@@ -99,6 +99,12 @@ class PackedWeight:
         """Whether each scale is a power of two, and at most 1, as for MX weights of usual sizes."""
         return bool(((self.scale.float().frexp().mantissa == 0.5) & (self.scale <= 1)).all())
 
+    @property
+    def has_short_scales(self) -> bool:
+        """Whether each scale has e4m3's four significant bits, and is at most 1, as for NVFP4."""
+        is_short = (self.scale.float().frexp().mantissa * 16).frac() == 0
+        return bool((is_short & (self.scale.abs() <= 1)).all())
+
     def take(self, rows: slice | Tensor) -> "PackedWeight":
         by_row = ("scale", "zero_point") if self.row_group is None else ("row_group",)
         tensors = {name: getattr(self, name) for name in ("packed", *by_row)}

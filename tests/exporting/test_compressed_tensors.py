@@ -118,7 +118,8 @@ BATCHES = {
         "mllama": Model({r"language_model\.layers\.0\.": W8A16}, "mllama"),
     },
     "nvfp4": {
-        **{name: Model({"": NVFP4A16}, name) for name in ("llama", "phi3", "mixtral", "qwen3_moe")},
+        **{name: Model({"": NVFP4A16}, name) for name in ("llama", "phi3")},
+        **{n: Model({"": NVFP4A16}, n, in_transformers=False) for n in ("mixtral", "qwen3_moe")},
         "float16": Model({"": NVFP4A16}, dtype=torch.float16),
         "signed-scales": Model({"": like(NVFP4A16, weight_scale_precision="signed_float_scale")}),
         "mixed": Model({"mlp": NVFP4A16, "": W8A16}),
@@ -181,7 +182,13 @@ def load_in_vllm_alone(gpu, *arguments):
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("converted", BATCHES, indirect=True)
 @torch.no_grad()
-def test_vllm_alone_loads_brevitas_weights(converted, gpu):
+def test_vllm_alone_loads_brevitas_weights(converted, gpu, capfd):
+    if gpu == "MI300X" and any(NVFP4A16 in case.rows.values() for case, _ in converted.values()):
+        # The command says so.
+        with pytest.raises(subprocess.CalledProcessError):
+            load_in_vllm_alone(gpu, *converted)
+        assert "Marlin FP4 not available" in capfd.readouterr().err
+        return
     load_in_vllm_alone(gpu, *converted)
     for folder, (case, model) in converted.items():
         layers = torch.load(folder.parent / "vllm.pt")
@@ -195,6 +202,9 @@ def test_vllm_alone_loads_brevitas_weights(converted, gpu):
         if case.architecture in ("llama", "qwen2"):
             for name, weight in loaded.items():
                 assert torch.equal(weight, brevitas_weight(model, name)), (folder, name)
+        if case.rows == {"": NVFP4A16}:
+            # The other back ends for NVFP4 experts quantize their inputs.
+            assert {x for x, weight in layers.values() if weight is None} <= {"MARLIN", "HUMMING"}
         if case.rows == {"": W4A16} and gpu == "A100":
             assert {kernel for kernel, _ in layers.values()} <= {"MarlinLinearKernel", "MARLIN"}
 
@@ -278,6 +288,13 @@ def _far_apart(factor):
     large = like(NVFP4A16, weight_kwargs=scales_by(constant(448 * 2.0**-9 * factor)))
     names = (name for name in linear_names(model) if "attn" in name)
     return apply_plan(model, {name: large if "k_proj" in name else NVFP4A16 for name in names})
+
+
+@pytest.mark.full
+def test_nvfp4_experts_get_a_warning_about_transformers(tmp_path, capsys):
+    export(one_block({"experts": NVFP4A16}, "mixtral"), tmp_path / "in")
+    assert convert(tmp_path / "in", tmp_path / "out") == 0
+    assert "leaves out the global scales of NVFP4 experts" in capsys.readouterr().out
 
 
 def test_fused_nvfp4_layers_share_a_global_scale(tmp_path, capsys):

@@ -65,6 +65,8 @@ def load(folder, options):
     parameters = dict(model.named_parameters(remove_duplicate=False))
     filled = {id(parameters.get(name)) for name in loaded}
     missing = [name for name, p in parameters.items() if id(p) not in filled and p.numel() > 1]
+    # vLLM makes these for NVFP4 experts even if their inputs stay in float.
+    missing = [name for name in missing if not name.endswith("_input_global_scale")]
     assert not missing, (folder, missing)
     found = {}
     for name, layer in model.named_modules():

@@ -29,6 +29,8 @@ def _in_vllm(chosen: Mapping[str, WeightArgs]) -> Iterator[str]:
     for args in schemes:
         if not args.is_nvfp4 and (args.num_bits, args.symmetric) not in _MARLIN:
             yield f"Marlin, vLLM's usual kernel, does not take {args}, so fewer devices serve it."
+    if any(args.is_nvfp4 for args in schemes):
+        yield "vLLM has no kernel for NVFP4A16 on an MI300X."
     if not all(args.symmetric for args in schemes):
         yield (
             "On an H100, vLLM prefers Machete, which rounds weights with zero-points differently "
@@ -47,6 +49,11 @@ def _in_transformers(
     experts = (n.rpartition(".")[0] for n in checkpoint.headers if expert_of(n) is not None)
     if any(name not in chosen or not chosen[name].symmetric for name in experts):
         yield "transformers 5.25 fails on most types' float experts, and on those with zero-points."
+    if any(args.is_nvfp4 and expert_of(name) is not None for name, args in chosen.items()):
+        yield (
+            "Do not load this in transformers 5.25. It leaves out the global scales of NVFP4 "
+            "experts, and runs with other weights without an error."
+        )
     if len(schemes) > 1:
         if not all(args.symmetric for args in schemes):
             yield "transformers 5.25 fails on zero-points in a checkpoint with several schemes."

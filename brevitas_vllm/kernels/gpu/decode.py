@@ -55,6 +55,14 @@ def _has_body(weight: PackedWeight) -> bool:
     return element.exponent_bits < exponent_bits and 0 <= element.exponent_bias < 16
 
 
+def _scales_exactly(weight: PackedWeight) -> bool:
+    """bfloat16 has eight significant bits, which hold the product of two numbers with four."""
+    element = weight.spec.element
+    if weight.scale.dtype != torch.bfloat16 or not isinstance(element, FloatFormat):
+        return False
+    return weight.has_mx_scales or (element.mantissa_bits <= 3 and weight.has_short_scales)
+
+
 def _form(weight: PackedWeight, has_ptx: bool) -> tuple[WeightForm, torch.dtype, int]:
     """Also returns the dtype of the words, and the number of periods."""
     element, size = weight.spec.element, weight.spec.group_size
@@ -67,7 +75,6 @@ def _form(weight: PackedWeight, has_ptx: bool) -> tuple[WeightForm, torch.dtype,
     # Triton prefetches nothing smaller than a word. So in the body, a scale shares one with its
     # zero-point, or with the next scale if a period has both, or else with padding.
     is_padded = periods > 0 and not (run == size and run < fields * slab)
-    is_bfloat16 = weight.scale.dtype == torch.bfloat16
     form = WeightForm(
         bits=element.bits,
         middle=(element.kind == "int" and element.min_value < 0) << element.bits - 1,
@@ -75,7 +82,7 @@ def _form(weight: PackedWeight, has_ptx: bool) -> tuple[WeightForm, torch.dtype,
         exponent_bias=getattr(element, "exponent_bias", None),
         zero_point=weight.spec.zero_point,
         whole=weight.has_whole_zero_points,
-        scales_exactly=is_bfloat16 and element.kind == "float" and weight.has_mx_scales,
+        scales_exactly=_scales_exactly(weight),
         group_size=size or _WHOLE_ROW,
         skipped=weight.shard.start % size if size else 0,
         run=run,

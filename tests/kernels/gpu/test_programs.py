@@ -34,7 +34,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-@pytest.mark.parametrize("name", QUANTIZER_CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.full] * ("scales" in x)) for x in QUANTIZER_CASES]
+)
 @sixteen_bits
 def test_the_fused_quantizer_gives_the_codes_of_brevitas(name, dtype):
     check_quantizer(TritonQuantizer, name, dtype)
@@ -63,7 +65,7 @@ def each_decoder(request, monkeypatch):
 def test_each_part_of_a_long_row(each_decoder, name, dtype):
     """These rows have whole trips that are split, then single periods, and then a tail."""
     case = replace(FORMATS[name], shard=Shard(2 * 928, 1, 2) if "32" in name else Shard(936))
-    layer = Layer(case, dtype, scale=2.0**-6 if name.startswith("mx") else None)
+    layer = Layer(case, dtype, scale={"mx": 2.0**-6, "nv": 15 * 2.0**-10}.get(name[:2]))
     layer.check(layer.random_input(3), torch.randn(37).to(dtype))
     if dtype == torch.bfloat16:
         assert matmul_fault(TritonDecode, layer.packed, case.input, counts=[16]) is None

@@ -1,6 +1,6 @@
 """`python -m tests.support.kernels.ceilings`: holds all formats to the ceilings, in a table.
 
-The tests do the same for the formats of the presets. docs/kernels.md has the ceilings.
+The tests do the same for the formats in `IN_CI`. docs/kernels.md has the ceilings.
 """
 
 import json

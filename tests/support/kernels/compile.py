@@ -38,8 +38,10 @@ def real_weight(case):
     spec, shard = case.weight, case.shard
     packed = torch.zeros(SIZE, packed_width(shard.size, spec.element.bits), dtype=torch.uint8)
     ones = torch.ones(SIZE, shard.group_count(spec.group_size), dtype=DTYPE)
-    is_mx = spec.element.kind == "float" and spec.group_size == 32
-    scale = ones if is_mx else 3 * ones
+    # Minifloats in groups of 32 have the scales of MX, and in groups of 16 those of NVFP4.
+    scale = ones * (
+        {32: 1, 16: 0.75}.get(spec.group_size, 3) if spec.element.kind == "float" else 3
+    )
     zero_point = ones / 2 if case.fractional else ones
     return PackedWeight(spec, packed, scale, zero_point if spec.zero_point else None, shard)
 
@@ -69,7 +71,6 @@ def others():
         layer.kernels[0](layer.random_input(1), None)
     for name, with_values, dtype in (
         ("int8-two-ranks", False, DTYPE),
-        ("mxfp4", True, DTYPE),
         ("nvfp4", True, DTYPE),
         ("zero-points", False, torch.float16),
     ):

@@ -95,7 +95,7 @@ def _exactly(x, dtype: tl.constexpr):
 def minifloats_in_32_bits(
     words, size: tl.constexpr, field: tl.constexpr, scale, form: tl.constexpr, dtype: tl.constexpr
 ):
-    """A slab's codes times a `scale` that is a power of two, without bfloat16 arithmetic."""
+    """A slab's codes times a `scale` that leaves them exact, without bfloat16 arithmetic."""
     first: tl.constexpr = field * form.bits
     if first % size + form.bits <= size:
         top = words[first // size] << (32 - form.bits - first % size)
