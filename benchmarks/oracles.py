@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from brevitas_vllm.quantization.presets import DEFAULTS, PRESETS
+from brevitas_vllm.quantization.presets import DEFAULTS, FORMATS
 
 from .cases import DEVICE, DTYPE
 
@@ -15,6 +15,6 @@ def brevitas_layer(preset: str, rows: int, columns: int, **changes: Any) -> Any:
     from brevitas.nn import QuantLinear
     from brevitas_examples.common.generative.quantize import generate_quantizers
 
-    made = generate_quantizers(**DEFAULTS | PRESETS[preset] | changes)
+    made = generate_quantizers(**DEFAULTS | FORMATS[preset] | changes)
     quantizers = {"weight_quant": made["weight_quant"], "input_quant": made["linear_input_quant"]}
     return QuantLinear(columns, rows, False, **quantizers, dtype=DTYPE).to(DEVICE, DTYPE).eval()

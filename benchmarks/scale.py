@@ -27,8 +27,8 @@ from brevitas_vllm.engines.pool import Engines
 from brevitas_vllm.exporting.convert.convert import convert
 from brevitas_vllm.exporting.convert.options import ConvertOptions
 from brevitas_vllm.lockstep.recordings.requests import Request
-from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
+from brevitas_vllm_fixtures.building import apply_format
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24, "head_dim": 64}
@@ -66,7 +66,7 @@ def _write_large(folder: Path) -> None:
 
 
 def _export(name: str, folder: Path) -> str:
-    model = apply_preset(PretrainedModel(name).model(), "w8a16")
+    model = apply_format(PretrainedModel(name).model(), "w8a16")
     size = sum(p.numel() for key, p in model.named_parameters() if "quant" not in key)
     # The weights are mapped from their file, and count as the model's only once they are read.
     assert all(parameter.max() < torch.inf for parameter in model.parameters())

@@ -23,11 +23,11 @@ from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.lockstep.references.float_model import float_reference
 from brevitas_vllm.lockstep.references.reference import Reference
 from brevitas_vllm.models.implied import implied_values
-from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm.quantization.kept import kept_by_a_preset
 from brevitas_vllm.utils.patching import replaced_attributes
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
+from brevitas_vllm_fixtures.building import apply_format
 
 from .failures import Failure, classify, failure_of, one_line
 from .results import Outcome, PresetRun, Result, worst
@@ -109,7 +109,7 @@ class _Trial:
 
     def _quantized(self, preset: str) -> Failure | None:
         model = prepare(seeded_model(tiny_config(self._model_type)))
-        apply_preset(model, preset, kept_by_a_preset(model))
+        apply_format(model, preset, kept_by_a_preset(model))
         self._share = _quantized_share(model)
         export(model, self._scratch / preset)
         checkpoint, tp = Checkpoint(self._scratch / preset), _TP_SIZES[preset]

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..quantization.presets import DEFAULT_TOKENS, SCHEMES
+from ..quantization.presets import DEFAULT_TOKENS, PRESETS
 from .options import LIST, TEXT, add_output_options, count
 
 
@@ -13,7 +13,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser("quantize", help="quantize a model with Brevitas and export it")
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
     how = parser.add_mutually_exclusive_group(required=True)
-    how.add_argument("--scheme", choices=SCHEMES, help="a preset")
+    how.add_argument("--scheme", choices=PRESETS, help="a preset")
     how.add_argument(
         "--config", type=Path, metavar="YAML", help="a recipe for Brevitas' LLM entry point"
     )

@@ -87,14 +87,15 @@ class Offloaded:
         return copy_without_hooks(module, memo) if (memo := self.memo(module)) else module
 
 
-def offload(module: Module, device: torch.device, like: nn.Module | None = None) -> Module:
+def offload(
+    module: Module, device: torch.device, weights: Mapping[str, Tensor] | None = None
+) -> Module:
     """Offload a layer's own parameters, which go to `device` for each call.
 
-    With `like`, they are dropped, and read from where that offloaded module's are.
+    With `weights`, they are dropped, and read from there.
     """
     from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-    weights = next(hook.weights_map for hook in _hooks(like)) if like is not None else None
     if weights is not None:
         # Brevitas' quantizers refer to the same parameters, and would keep their memory.
         for parameter in module.parameters(recurse=False):

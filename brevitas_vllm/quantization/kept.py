@@ -12,7 +12,7 @@ from torch import nn
 from ..errors import RefusedError
 from ..utils.folding import folded
 from ..utils.printing import print_lines
-from .apply import linear_names
+from .linears import linear_names
 from .unservable import unservable_layers
 
 

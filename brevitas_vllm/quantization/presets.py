@@ -42,7 +42,8 @@ def mx(element: str, bits: int) -> dict[str, Any]:
     )
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+# Arguments for Brevitas' `generate_quantizers`, with which it rounds to each of these formats.
+FORMATS: dict[str, dict[str, Any]] = {
     "w4a16": {
         "weight_bit_width": 4,
         "weight_quant_type": "asym",
@@ -56,14 +57,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mxfp4": mx("float_ocp_e2m1", 4),
     "mxfp8": mx("float_ocp_e4m3", 8),
 }
-# These also quantize attention. Its scales are static, so they need text to calibrate on.
-CALIBRATED_PRESETS: dict[str, dict[str, Any]] = {
-    "fp8-kv": PRESETS["fp8"]
-    | {
-        "attn_quant_config": "kv",
-        "attn_scale_type": "static",
-        "attn_quant_granularity": "per_tensor",
-    }
+_STATIC_KV = {
+    "attn_quant_config": "kv",
+    "attn_scale_type": "static",
+    "attn_quant_granularity": "per_tensor",
 }
 
 
@@ -91,27 +88,27 @@ class Preset:
     needs_text_for: str | None = None
 
 
-_INT8, _NVFP4 = WeightFormat(IntFormat(8), None), WeightFormat(E2M1, 16, "e4m3")
+_INT8, _NVFP4 = WeightFormat(IntFormat(8)), WeightFormat(E2M1, 16, "e4m3")
 # Brevitas would round these scales down, which clips a group's largest values.
 _MIDMAX = {"scale_rounding_func_type": "midmax"}
-SCHEMES = {
+PRESETS = {
     "w4a16": Preset(WeightFormat(IntFormat(4, signed=False), 128)),
     "w8a16": Preset(_INT8),
-    "w8a8": Preset(_INT8, PRESETS["w8a8"], equalizes=True),
-    "fp8": Preset(WeightFormat(E4M3), PRESETS["fp8"]),
+    "w8a8": Preset(_INT8, FORMATS["w8a8"], equalizes=True),
+    "fp8": Preset(WeightFormat(E4M3), FORMATS["fp8"]),
     "fp8-kv": Preset(
         WeightFormat(E4M3),
-        PRESETS["fp8"],
-        CALIBRATED_PRESETS["fp8-kv"],
+        FORMATS["fp8"],
+        FORMATS["fp8"] | _STATIC_KV,
         needs_text_for="the KV cache's scales",
     ),
     "mxfp4": Preset(
         WeightFormat(E2M1, 32, "power_of_two"),
-        PRESETS["mxfp4"] | _MIDMAX,
+        FORMATS["mxfp4"] | _MIDMAX,
         rotation=32,
         equalizes=True,
     ),
-    "mxfp8": Preset(WeightFormat(E4M3, 32, "power_of_two"), PRESETS["mxfp8"] | _MIDMAX),
+    "mxfp8": Preset(WeightFormat(E4M3, 32, "power_of_two"), FORMATS["mxfp8"] | _MIDMAX),
     "nvfp4": Preset(_NVFP4, "nvfp4", equalizes=True, needs_text_for="the inputs' global scales"),
     "nvfp4a16": Preset(_NVFP4),
 }
@@ -119,9 +116,9 @@ _WITH_BUDGET = "w4a16", "w8a16"
 
 
 def check_options(scheme: str, has_text: bool, bits: float | None) -> None:
-    if scheme not in SCHEMES:
-        raise RefusedError(f"There is no preset {scheme!r}, only {', '.join(SCHEMES)}.")
-    if (purpose := SCHEMES[scheme].needs_text_for) and not has_text:
+    if scheme not in PRESETS:
+        raise RefusedError(f"There is no preset {scheme!r}, only {', '.join(PRESETS)}.")
+    if (purpose := PRESETS[scheme].needs_text_for) and not has_text:
         raise RefusedError(f"{scheme} needs text for {purpose}. Give some with --calibration.")
     if bits is not None and scheme not in _WITH_BUDGET:
         raise RefusedError(

@@ -18,8 +18,8 @@ from brevitas_vllm.checkpoint.provenance import Provenance
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.models.names import in_tower
-from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
+from brevitas_vllm_fixtures.building import apply_format
 from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
 from tests.support.scripts import PROMPT, run_steps
 
@@ -97,7 +97,7 @@ def test_quantize_and_convert_copy_the_other_files_as_they_are(embedder, tmp_pat
 
 def test_they_are_copied_from_brevitas_own_export(embedder, tmp_path):
     folder = shutil.copytree(embedder, tmp_path / "export")
-    model = apply_preset(AutoModelForCausalLM.from_pretrained(embedder), "w8a16")
+    model = apply_format(AutoModelForCausalLM.from_pretrained(embedder), "w8a16")
     brevitas_export(model, folder)
     assert main(["convert", str(folder), "-o", str(tmp_path / "out")]) == 0
     assert_travelled(folder, tmp_path / "out")
@@ -155,7 +155,7 @@ def test_a_rotation_of_what_is_pooled_is_refused(embedder, tmp_path, capsys):
 
 
 def test_export_keeps_the_pooling_of_the_model_that_was_loaded(embedder, tmp_path):
-    model = apply_preset(AutoModelForCausalLM.from_pretrained(embedder), "w8a16")
+    model = apply_format(AutoModelForCausalLM.from_pretrained(embedder), "w8a16")
     export(model, tmp_path / "out")
     before, after = contents(embedder), contents(tmp_path / "out")
     assert [name for name in (*POOLING, DENSE) if after.get(name) != before[name]] == []
@@ -234,7 +234,7 @@ def test_of_two_tokenizers_the_one_that_vllm_used_is_served(mistral, source, tmp
 
 
 def test_convert_gives_tekken_its_chat_format(mistral, tmp_path):
-    model = apply_preset(AutoModelForCausalLM.from_pretrained(mistral), "w8a16")
+    model = apply_format(AutoModelForCausalLM.from_pretrained(mistral), "w8a16")
     brevitas_export(model, tmp_path / "export", MistralCommonBackend.from_pretrained(mistral))
     assert main(["convert", str(tmp_path / "export"), "-o", str(tmp_path / "out")]) == 0
     served = AutoTokenizer.from_pretrained(tmp_path / "out", mistral_format=False)
@@ -271,7 +271,7 @@ def test_a_model_that_takes_images_is_refused_without_its_processor(tmp_path, ca
     assert quantize(tmp_path / "float", tmp_path / "out") == 2
     assert "tokenizer but no processor" in capsys.readouterr().err
     with pytest.raises(RefusedError, match="tokenizer but no processor"):
-        export(apply_preset(model, "w8a16"), tmp_path / "out", tokenizer)
+        export(apply_format(model, "w8a16"), tmp_path / "out", tokenizer)
     assert not (tmp_path / "out").exists()
 
 

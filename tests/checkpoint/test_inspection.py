@@ -13,7 +13,7 @@ from brevitas_vllm.cli import main
 from brevitas_vllm.engines.job import Job, just
 from brevitas_vllm.errors import EngineError
 from brevitas_vllm.lockstep.recordings.requests import Request
-from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES

@@ -27,9 +27,9 @@ from brevitas_vllm.evaluation.ranking import estimate_kl, why_not_ranked
 from brevitas_vllm.evaluation.schema import EvaluationReport
 from brevitas_vllm.evaluation.scoring import SAMPLED, TOP, Scores
 from brevitas_vllm.lockstep.references.reference import rebuilt_reference
-from brevitas_vllm.quantization.apply import apply_preset, linear_names
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm.utils.patching import replaced_attributes, temporary_environment
-from brevitas_vllm_fixtures.building import apply_plan
+from brevitas_vllm_fixtures.building import apply_format, apply_plan
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support import FROZEN
@@ -167,7 +167,7 @@ def test_a_linked_text_is_recorded_with_its_suffix(tmp_path):
 @pytest.mark.full(but=["mllama"])
 @pytest.mark.parametrize("name", ["mllama", "qwen"])
 def test_a_type_whose_float_model_cannot_run_is_named(name, tmp_path, capsys):
-    export(apply_preset(prepare(tiny_model(name, torch.float32)), "w8a16"), tmp_path)
+    export(apply_format(prepare(tiny_model(name, torch.float32)), "w8a16"), tmp_path)
     assert main(["evaluate", str(tmp_path)]) == 2
     assert f"has no model for a float {name}" in capsys.readouterr().err
 

@@ -18,8 +18,8 @@ from brevitas_vllm.checkpoint.written_files import WRITTEN
 from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.compressed_tensors import convert as conversion
 from brevitas_vllm.exporting.compressed_tensors.model_types import TYPES_WITH_EXPERTS
-from brevitas_vllm.quantization.apply import linear_names
-from brevitas_vllm.quantization.presets import PRESETS, mx
+from brevitas_vllm.quantization.linears import linear_names
+from brevitas_vllm.quantization.presets import FORMATS, mx
 from brevitas_vllm.refusals.compressed_tensors import COMPRESSED_TENSORS
 from brevitas_vllm_fixtures.algorithms import Rotate, correct_bias, low_rank, smooth
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
@@ -324,7 +324,7 @@ def _o_proj(row):
 
 
 _TOWER = "model.visual.blocks.0.mlp.fc1"
-_MXFP4 = LayerQuantization(PRESETS["mxfp4"] | {"input_bit_width": None})
+_MXFP4 = LayerQuantization(FORMATS["mxfp4"] | {"input_bit_width": None})
 # By the row of the table: a model, and a part of the message.
 REFUSED = {
     "activations": (

@@ -14,8 +14,8 @@ from brevitas_vllm.checkpoint.pretrained import PretrainedModel
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.models.names import block_of
-from brevitas_vllm.quantization.apply import linear_names
-from brevitas_vllm.quantization.presets import PRESETS, both, mx
+from brevitas_vllm.quantization.linears import linear_names
+from brevitas_vllm.quantization.presets import FORMATS, both, mx
 from brevitas_vllm.quantization.recipe import read_recipe, run_recipe
 from brevitas_vllm_fixtures.algorithms import correct_bias, gptq, learn_rounding, low_rank, smooth
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
@@ -28,7 +28,7 @@ from tests.support.comparing import failures
 from tests.support.damage import cut, in_json, in_weights
 from tests.support.texts import TEXT
 
-FP8, MXFP4 = PRESETS["fp8"], PRESETS["mxfp4"]
+FP8, MXFP4 = FORMATS["fp8"], FORMATS["mxfp4"]
 TENSOR = {"weight_quant_granularity": "per_tensor"}
 W4 = {"weight_bit_width": 4, "weight_quant_granularity": "per_group"}
 ASYM = {"weight_quant_type": "asym"}

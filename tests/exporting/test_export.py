@@ -14,7 +14,7 @@ from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.checkpoint.writer import write_weights
 from brevitas_vllm.lockstep.references.reference import rebuilt_reference
-from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm_fixtures.building import apply_row, quantized_model
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import FEATURES, SCHEMES

@@ -24,7 +24,7 @@ from brevitas_vllm.kernels.quantizers import PortableQuantizer
 from brevitas_vllm.numerics.bounds import output_bound
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation, Scheme
-from brevitas_vllm.quantization.presets import PRESETS
+from brevitas_vllm.quantization.presets import FORMATS
 from brevitas_vllm_fixtures.building import LayerQuantization, quantized_model
 from brevitas_vllm_fixtures.schemes import SCHEMES
 from tests.support.comparing import failures
@@ -224,7 +224,7 @@ def test_a_rotation_in_other_blocks_fails_its_probe():
 
 @pytest.mark.full
 def test_a_kernel_that_a_vendor_gave_to_vllm_serves_through_its_selector(engines, tmp_path):
-    whole_zero_points = LayerQuantization(PRESETS["w4a16"] | {"weight_group_size": 48})
+    whole_zero_points = LayerQuantization(FORMATS["w4a16"] | {"weight_group_size": 48})
     rows = [
         whole_zero_points,
         SCHEMES["w8a8"],

@@ -13,8 +13,8 @@ from brevitas_vllm.cli import main
 from brevitas_vllm.departures import DEPARTURES
 from brevitas_vllm.methods.departures import CHANGES
 from brevitas_vllm.models.departures import EDITS, FOLLOWED, differences
-from brevitas_vllm.quantization.apply import apply_preset
 from brevitas_vllm_fixtures.brevitas_export import brevitas_export
+from brevitas_vllm_fixtures.building import apply_format
 from brevitas_vllm_fixtures.methods import CHECKPOINTS
 from sweep.tiny import tiny_config
 from sweep.weights import seeded_model
@@ -149,7 +149,7 @@ def test_a_float_model_that_vllm_computes_otherwise(model_type, tmp_path):
 def test_prepare_gives_brevitas_the_model_that_vllm_computes(model_type, tmp_path):
     original = seeded_model(tiny_config(model_type))
     window = getattr(original.config, "sliding_window", None)
-    model = apply_preset(prepare(prepare(original)), "w8a16")
+    model = apply_format(prepare(prepare(original)), "w8a16")
     export(model, tmp_path)
     assert verified(tmp_path)
     with config_of(tmp_path) as config:
@@ -161,7 +161,7 @@ def test_prepare_gives_brevitas_the_model_that_vllm_computes(model_type, tmp_pat
 
 @pytest.mark.parametrize("model_type", TYPES)
 def test_export_refuses_such_a_model_without_prepare(model_type, tmp_path):
-    model = apply_preset(seeded_model(tiny_config(model_type)), "w8a16")
+    model = apply_format(seeded_model(tiny_config(model_type)), "w8a16")
     with pytest.raises(RefusedError, match=r"vLLM .* Call `brevitas_vllm\.prepare`"):
         export(model, tmp_path / "out")
 
@@ -176,7 +176,7 @@ def test_a_prepared_model_that_was_saved_and_loaded_is_prepared_to_the_same(mode
 
 
 def converted(model, folder):
-    source = brevitas_export(apply_preset(model, "w8a16"), folder / "export")
+    source = brevitas_export(apply_format(model, "w8a16"), folder / "export")
     return main(["convert", str(source), "-o", str(folder / "out")])
 
 

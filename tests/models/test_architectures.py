@@ -14,7 +14,7 @@ from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.models.configs import internlm2_config
 from brevitas_vllm.numerics.bounds import bound_from, compare_relative
-from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm_fixtures import remote
 from brevitas_vllm_fixtures.building import apply_plan, quantized_model
 from brevitas_vllm_fixtures.model_types import SHAPE

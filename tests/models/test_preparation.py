@@ -7,7 +7,7 @@ from torch import nn
 from brevitas_vllm import prepare
 from brevitas_vllm.models.experts import as_separate_experts, fused_again
 from brevitas_vllm.numerics.bounds import SAME_IN_FLOAT64, compare_relative
-from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm_fixtures.building import apply_row
 from brevitas_vllm_fixtures.models import tiny_model
 from brevitas_vllm_fixtures.schemes import SCHEMES

@@ -14,7 +14,7 @@ from brevitas_vllm import export
 from brevitas_vllm.checkpoint.opening import open_checkpoint
 from brevitas_vllm.engines.job import Platform
 from brevitas_vllm.engines.pool import Engines
-from brevitas_vllm.quantization.presets import PRESETS
+from brevitas_vllm.quantization.presets import FORMATS
 from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_conformance.cases import CONTROL, METHODS, Case
@@ -129,7 +129,7 @@ def test_back_ends_and_our_imitations_of_kernels_on_a_simulated_gpu(simulate, wi
     patterns = "control-*", "kernels-mixtral-*_compiled"
     simulated = simulate(gpu, "--cases", *patterns, "--caches", *with_fp8_caches)
     check_cases(gpu, simulated, patterns)
-    assert simulated.kernels.keys() >= PRESETS.keys()
+    assert simulated.kernels.keys() >= FORMATS.keys()
     column = list(PLATFORMS).index(gpu)
     assert simulated.kernels == {name: row[column] for name, row in KERNELS.items()}
     for pattern, fault in zip(REJECTED.get(gpu, []), simulated.faults, strict=True):

@@ -15,7 +15,7 @@ from brevitas_vllm.lockstep.references.reference import rebuilt_reference
 from brevitas_vllm.models.architectures import ARCHITECTURES
 from brevitas_vllm.numerics.expert_activations import ExpertActivation
 from brevitas_vllm.plugin.dense_method import partition_edges
-from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm.reference_platform.gaps import naming_missing_kernels
 from brevitas_vllm_fixtures.building import LayerQuantization, apply_plan
 from brevitas_vllm_fixtures.models import tiny_model

@@ -16,7 +16,7 @@ from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.exporting.live.layers import export_layer
 from brevitas_vllm.exporting.live.quant_model import QuantModel
-from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm.quantization.recipe import read_recipe
 from brevitas_vllm_fixtures.building import apply_plan
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model

@@ -14,7 +14,7 @@ from brevitas_vllm.exporting.live.quant_model import QuantModel
 from brevitas_vllm.exporting.live.reference import live_reference
 from brevitas_vllm.models.attention import attention_modules
 from brevitas_vllm.models.names import block_of
-from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm.verification.run import run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.attention import ATTENTION, apply_attention

@@ -20,7 +20,7 @@ from .layers import FloatLayers, finite_curvature
 from .passes import Inputs, run_by_layer
 from .samples import first_tokens
 from .scales import search_scales
-from .sensitivity import Sensitivity, sensitivities
+from .sensitivity import WeightSensitivity, sensitivities
 
 _WIDTHS, _GROUP_SIZES = (2, 3, 4, 5, 6, 8), (None, 128, 64, 32)
 # In bfloat16, a wider code plus a zero-point would round to another code.
@@ -88,7 +88,9 @@ def allocate(options: Mapping[str, Sequence[Option]], budget: int) -> dict[str, 
     return chosen
 
 
-def _errors(weight: Tensor, sensitivity: Sensitivity, forms: Sequence[WeightFormat]) -> Tensor:
+def _errors(
+    weight: Tensor, sensitivity: WeightSensitivity, forms: Sequence[WeightFormat]
+) -> Tensor:
     """Estimated from some rows, which are drawn by how much the output depends on them."""
     rows, columns = sensitivity.rows.double().cpu(), sensitivity.columns
     if not rows.any():
@@ -99,15 +101,16 @@ def _errors(weight: Tensor, sensitivity: Sensitivity, forms: Sequence[WeightForm
     return torch.stack(found).double().cpu() / _ROWS
 
 
-def _without_text(weight: Tensor) -> Sensitivity:
+def _without_text(weight: Tensor) -> WeightSensitivity:
     """Each weight's error then counts by its size relative to the layer's other weights."""
     rows, columns = (torch.ones(size, device=weight.device) for size in weight.shape)
-    return Sensitivity(rows, columns * len(rows) / weight.float().square().mean().clamp_min(1e-30))
+    mean_square = weight.float().square().mean().clamp_min(1e-30)
+    return WeightSensitivity(rows, columns * len(rows) / mean_square)
 
 
 def _measured(
     layers: FloatLayers, names: Sequence[str], samples: Sequence[list[int]], work: Path
-) -> dict[str, Sensitivity]:
+) -> dict[str, WeightSensitivity]:
     """Each column counts only with the share of its error that GPTQ will leave."""
     beginnings = [sample[:_GRADIENT_TOKENS] for sample in samples]
     found = sensitivities(

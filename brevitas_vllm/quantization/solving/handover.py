@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from brevitas.graph.equalize import EqualizedModule, RotatedModule
 from brevitas.nn import QuantLinear, ScaleBias
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from ...models.offloading import offload
 from ...numerics.specs import IntFormat
 from .. import nvfp4
-from ..apply import quantizers
-from ..presets import SCHEMES, WeightFormat
+from ..linears import quantizers
+from ..presets import PRESETS, WeightFormat
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def save_solution(tensors: Mapping[str, Tensor | None], file: Path) -> None:
     write_whole(file, save(stored))
 
 
-class _Stored(Mapping[str, Tensor]):
+class _SolutionTensors(Mapping[str, Tensor]):
     """A module's parameters for accelerate's hook, each under its key in the file."""
 
     def __init__(self, file: Path, **keys: str) -> None:
@@ -104,7 +104,7 @@ def _weight_quantizer(form: WeightFormat) -> Any:
 
 @cache
 def _dynamic_quantizer(preset: str) -> Any:
-    settings = SCHEMES[preset].inputs
+    settings = PRESETS[preset].inputs
     assert isinstance(settings, Mapping)
     return quantizers(settings)[1]
 
@@ -148,8 +148,4 @@ def offload_to_solution(core: Any, file: Path, device: torch.device) -> None:
     if isinstance(quantizer.zero_point_impl, Solved):
         keys[quantizer.zero_point_impl] = {"value": "zero_point"}
     for module, own in keys.items():
-        # Brevitas' quantizers refer to the same parameters, and would keep their memory.
-        for parameter in module.parameters(recurse=False):
-            torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to("meta"), False))
-        hook = AlignDevicesHook(device, offload=True, weights_map=_Stored(file, **own))
-        add_hook_to_module(module, hook)
+        offload(module, device, _SolutionTensors(file, **own))

@@ -127,11 +127,8 @@ class LayerSolver:
     ) -> None:
         plan, original = self._plans[name], self._layers.weight(name)
         reciprocal = None if multiplier is None else 1 / multiplier.float()
-        weight, form, dtype = (
-            transformed(original, reciprocal, plan.rotation),
-            plan.weight,
-            original.dtype,
-        )
+        weight = transformed(original, reciprocal, plan.rotation)
+        form, dtype = plan.weight, original.dtype
         if curvature:
             weight = corrected_for_drift(weight, curvature)
             scales = search_scales(weight, curvature.importance, form, dtype)

@@ -54,6 +54,9 @@ def replacing_forwards(model: Any, forwards: Mapping[str, Forward]) -> Iterator[
 class _Run(greenlet):  # type: ignore[misc]
     """One sample's forward pass. While it is alive, it waits at `layer` with the input `x`."""
 
+    layer: str
+    x: Tensor
+
     def __init__(self, model: Any, ids: Tensor, sample: int, is_original: bool) -> None:
         super().__init__(partial(model, input_ids=ids, use_cache=False))
         self.sample, self.is_original = sample, is_original
@@ -97,7 +100,7 @@ def run_by_layer(
 
     With `original`, which returns a float layer's forward, the float model runs alongside.
     """
-    # Samples part ways at experts. Those that have gone ahead wait for the others.
+    # Samples choose different experts, so those at a later layer must wait for the others.
     rank = {name: (block_of(name), expert_of(name) is None, at) for at, name in enumerate(names)}
     runs = [
         _Run(model, torch.tensor([ids], device=device), sample, is_original)

@@ -26,7 +26,7 @@ from .passes import replacing_forwards
 
 
 @dataclass
-class Sensitivity:
+class WeightSensitivity:
     """Errors e in a weight add about sum(rows[i] * columns[j] * e[i, j]^2) / sum(rows)."""
 
     rows: Tensor
@@ -45,7 +45,12 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, layers: FloatLayers, name: str, found: Sensitivity | None, _: Tensor, x: Tensor
+        ctx: Any,
+        layers: FloatLayers,
+        name: str,
+        found: WeightSensitivity | None,
+        _: Tensor,
+        x: Tensor,
     ) -> Tensor:
         ctx.layers, ctx.name, ctx.found = layers, name, found
         ctx.save_for_backward(x)
@@ -78,11 +83,11 @@ def _saving_activations_in(folder: Path) -> Iterator[None]:
 
 def sensitivities(
     layers: FloatLayers, names: Collection[str], samples: Sequence[list[int]], work: Path
-) -> dict[str, Sensitivity]:
+) -> dict[str, WeightSensitivity]:
     model, device, generator = layers.model, layers.device, torch.Generator().manual_seed(0)
     shapes = {name: model.get_submodule(name).weight.shape for name in names}
     found = {
-        name: Sensitivity(*(torch.zeros(size, device=device) for size in shape))
+        name: WeightSensitivity(*(torch.zeros(size, device=device) for size in shape))
         for name, shape in shapes.items()
     }
     # Each layer takes this as an input, so its gradient needs theirs, and that of no parameter.

@@ -16,9 +16,9 @@ from ...numerics.bounds import summing_in_float32
 from ...numerics.widening import WideningLinears
 from ...utils.memory import releasing_memory
 from ...utils.progress import progress_bar
-from ..apply import linear_names
 from ..attention import quantize_attention
-from ..presets import SCHEMES, WeightFormat
+from ..linears import linear_names
+from ..presets import PRESETS, WeightFormat
 from .budget import choose_formats
 from .handover import LayerPlan, brevitas_layer, offload_to_solution, write_whole
 from .layers import FloatLayers, LayerSolver
@@ -30,7 +30,7 @@ _ATTENTION_TOKENS = 8192
 
 
 def _plan(preset: str, name: str, columns: int, weight: WeightFormat, has_text: bool) -> LayerPlan:
-    own = SCHEMES[preset]
+    own = PRESETS[preset]
     if expands_latents(name):
         return LayerPlan(weight)
     rotation = math.gcd(columns, own.rotation or 1)
@@ -87,7 +87,7 @@ def solve_preset(
 
     `work` gets a file for each layer, and a layer that has one already is not solved again.
     """
-    own, layers = SCHEMES[preset], FloatLayers(model, device)
+    own, layers = PRESETS[preset], FloatLayers(model, device)
     names = [name for name in linear_names(model) if name not in kept]
     if own.attention:
         check_attention(model)

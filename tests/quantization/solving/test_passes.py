@@ -4,11 +4,14 @@ from collections import defaultdict
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
-from brevitas_vllm.quantization.apply import linear_names
+from brevitas_vllm.models.names import expert_of
+from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm.quantization.solving.layers import FloatLayers
 from brevitas_vllm.quantization.solving.passes import run_by_layer
 from brevitas_vllm.quantization.solving.sensitivity import sensitivities
+from brevitas_vllm_fixtures.models import MODEL_TYPES
 from tests.support.solving import CPU, SAMPLES, in_memory_and_on_disk
 
 
@@ -17,10 +20,8 @@ def rows(tensors):
 
 
 @pytest.mark.full(but=["qwen2_moe"])
-@pytest.mark.parametrize(
-    "name", ["qwen2_moe", "gpt_oss", "llama4", "qwen3_next", "granitemoehybrid", "gemma3"]
-)
-def test_each_layer_is_visited_once_with_all_its_inputs(tmp_path, name):
+@pytest.mark.parametrize("name", [name for name in MODEL_TYPES if name in CONFIG_MAPPING])
+def test_each_layer_is_visited_once_with_all_its_inputs_and_has_a_gradient(tmp_path, name):
     model, offloaded = in_memory_and_on_disk(tmp_path, name, torch.float32)
     names, expected, seen = linear_names(model), defaultdict(list), []
     for each in names:
@@ -39,6 +40,8 @@ def test_each_layer_is_visited_once_with_all_its_inputs(tmp_path, name):
 
     run_by_layer(offloaded, names, SAMPLES, CPU, visit, layers.forward)
     assert sorted(seen) == sorted(expected)
+    found = sensitivities(layers, names, SAMPLES[:1], tmp_path)
+    assert all(found[name].rows.sum() > 0 for name in seen if expert_of(name) is None)
     assert all(parameter.is_meta for parameter in offloaded.parameters())
 
 

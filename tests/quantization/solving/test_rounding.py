@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from brevitas_vllm.numerics.specs import IntFormat
-from brevitas_vllm.quantization.presets import E2M1, E4M3, SCHEMES, WeightFormat
+from brevitas_vllm.quantization.presets import E2M1, E4M3, PRESETS, WeightFormat
 from brevitas_vllm.quantization.solving.budget import formats_near
 from brevitas_vllm.quantization.solving.handover import LayerPlan, brevitas_layer
 from brevitas_vllm.quantization.solving.qronos import (
@@ -19,7 +19,7 @@ from brevitas_vllm.quantization.solving.scales import (
 )
 
 INT4 = WeightFormat(IntFormat(4, signed=False), 32)
-FORMATS = sorted({each.weight for each in SCHEMES.values()} | set(formats_near(4)), key=str)
+FORMATS = sorted({each.weight for each in PRESETS.values()} | set(formats_near(4)), key=str)
 
 
 def normal(*shape, seed=0):
@@ -112,7 +112,7 @@ def test_brevitas_finds_the_solved_weight_again(dtype):
 
 def test_nvfp4_scales_are_e4m3_times_one_power_of_two():
     weight = normal(64, 64) * normal(64, 1, seed=1).mul(4).exp()
-    form = SCHEMES["nvfp4a16"].weight
+    form = PRESETS["nvfp4a16"].weight
     scale = search_scales(weight, torch.ones(64), form, torch.bfloat16).scale
     for largest in 256, 16:  # The second is for a layer that is fused with a much larger one.
         local = scale * (largest / scale.max()).log2().floor().exp2()

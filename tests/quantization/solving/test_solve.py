@@ -11,8 +11,8 @@ from brevitas_vllm import RefusedError, export
 from brevitas_vllm.checkpoint.reader import Checkpoint
 from brevitas_vllm.cli import main
 from brevitas_vllm.models.offloading import compute_on
-from brevitas_vllm.quantization.apply import linear_names
-from brevitas_vllm.quantization.presets import SCHEMES
+from brevitas_vllm.quantization.linears import linear_names
+from brevitas_vllm.quantization.presets import PRESETS
 from brevitas_vllm.quantization.solving.samples import Calibration
 from brevitas_vllm.quantization.solving.solve import solve_preset
 from brevitas_vllm_fixtures.models import tiny_model
@@ -22,7 +22,7 @@ from tests.support.solving import CALIBRATION, SAMPLES, in_memory_and_on_disk, s
 
 
 @pytest.mark.full(but=["mxfp4"])
-@pytest.mark.parametrize("preset", [x for x, own in SCHEMES.items() if not own.needs_text_for])
+@pytest.mark.parametrize("preset", [x for x, own in PRESETS.items() if not own.needs_text_for])
 @torch.no_grad()
 def test_text_brings_the_model_nearer_to_the_float_one(tmp_path, preset):
     ids, errors = torch.tensor(SAMPLES[:1]), []
@@ -38,7 +38,7 @@ def test_text_brings_the_model_nearer_to_the_float_one(tmp_path, preset):
 @pytest.mark.parametrize(
     ("name", "preset", "bits"),
     [
-        *(("qwen2", preset, None) for preset in SCHEMES),
+        *(("qwen2", preset, None) for preset in PRESETS),
         ("qwen2", "w4a16", 4.5),
         ("mixtral", "w4a16", 3.5),
         ("mixtral", "mxfp4", None),

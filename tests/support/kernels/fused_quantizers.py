@@ -22,7 +22,7 @@ from brevitas_vllm.numerics.specs import (
     ScaleQuantizer,
     ScaleRule,
 )
-from brevitas_vllm.quantization.presets import DEFAULTS, PRESETS
+from brevitas_vllm.quantization.presets import DEFAULTS, FORMATS
 from tests.support.kernels.layers import (
     A8,
     E4M3,
@@ -47,7 +47,7 @@ class QuantizerCase:
     scale_range: float | None = None
 
 
-_A8, _MXFP4 = PRESETS["w8a8"], PRESETS["mxfp4"]
+_A8, _MXFP4 = FORMATS["w8a8"], FORMATS["mxfp4"]
 _UA8 = _A8 | {"input_quant_type": "asym"}
 _PER_TENSOR, _PER_GROUP = ({"input_quant_granularity": g} for g in ("per_tensor", "per_group"))
 _STATIC = _PER_TENSOR | {"input_scale_type": "static"}
@@ -74,7 +74,7 @@ QUANTIZER_CASES = {
         ActivationSpec(
             E4M3, "token", None, ScaleRule("absmax", 448.0, 1e-4), log2_guard=LOG2_GUARD
         ),
-        PRESETS["fp8"],
+        FORMATS["fp8"],
         192,
     ),
     "mxfp4": QuantizerCase(MXFP4, _MXFP4, 4000),
