@@ -1,6 +1,5 @@
 """A checkpoint's README.md: how it was made, and then the source's card with its licence."""
 
-import codecs
 import re
 import warnings
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ import yaml
 from huggingface_hub import ModelCardData
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
+from ..utils.corpus import read_text
 from .provenance import Provenance
 
 CARD = "README.md"
@@ -21,16 +21,6 @@ _WITHOUT_PLUGIN = (
 )
 # The source's values for these would be wrong here: its ancestry, its library and its scores.
 _NOT_INHERITED = "base_model", "base_model_relation", "library_name", "model-index", "new_version"
-
-
-def _text_of(card: Path) -> str:
-    content = card.read_bytes() if card.exists() else b""
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def _inherited(metadata: str) -> str | None:
@@ -86,13 +76,14 @@ def _paragraphs(provenance: Provenance, source_text: str) -> Iterator[str]:
 
 def write_card(folder: Path, provenance: Provenance) -> None:
     """Replaces the copy of the source's card in `folder`, if there is one."""
-    inherited, text = _metadata_and_text(_text_of(folder / CARD))
+    card = folder / CARD
+    inherited, text = _metadata_and_text(read_text(card) if card.exists() else "")
     own = ModelCardData(library_name="vllm")
     # The Hub rejects a `base_model` that is not one of its models, and a path may be private.
     if provenance.hub_name:
         own["base_model"], own["base_model_relation"] = provenance.hub_name, "quantized"
     parts = f"---\n{inherited}{own.to_yaml()}\n---", *_paragraphs(provenance, text)
-    (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    card.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 def note_conversion(folder: Path) -> None:

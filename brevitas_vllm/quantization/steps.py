@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..checkpoint.companions import MODULES, copy_companions
+from ..checkpoint.model_card import CARD
 from ..checkpoint.pretrained import PretrainedModel
 from ..checkpoint.processors import tokenizer_of
 from ..checkpoint.provenance import Provenance, Recipe, RecordedCalibration, stored_name
@@ -22,7 +23,7 @@ from ..exporting.live.export import export_quietly
 from ..exporting.tokenization import check_processor, ensure_same_tokens, tokenizer_caveats
 from ..models.offloading import compute_on
 from ..refusals import REFUSALS
-from ..utils.corpus import Corpus
+from ..utils.corpus import Corpus, read_text
 from ..utils.devices import naming_lack_of_memory, usable_device
 from ..utils.patching import replaced_attributes
 from ..utils.printing import print_lines
@@ -36,7 +37,8 @@ from .source import commit_of, digest_of
 from .work_folder import work_folder
 
 _LESS_MEMORY = (
-    "Free the device, or pass --device cpu. A recipe uses the GPUs in CUDA_VISIBLE_DEVICES, and "
+    "Free the device, or pass --device cpu. A preset needs less with fewer --calibration-tokens. "
+    "A recipe uses the GPUs in CUDA_VISIBLE_DEVICES, and "
     "needs less of them with a lower nsamples or seqlen."
 )
 # Another release of any of these may give other codes.
@@ -66,6 +68,9 @@ class QuantizeInputs:
         self.options, self.device = options, usable_device(options.device)
         self.source = PretrainedModel(options.model, options.trust_remote_code, options.revision)
         self.files = self.source.companions
+        if CARD in self.files:
+            # A card that is not UTF-8 would otherwise be refused only after hours of calibration.
+            read_text(self.files[CARD])
         names = options.calibration, options.perplexity
         self.calibration, self._text = (Corpus(x, options.text_field) if x else None for x in names)
 

@@ -35,7 +35,7 @@ def card_from(folder, source, provenance=FROM_THE_HUB):
 
 @pytest.mark.parametrize(
     ("encoding", "newline"),
-    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("cp1252", "\r")],
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")],
 )
 def test_the_licence_and_the_text_stay_as_they_were_written(tmp_path, encoding, newline):
     written = card_from(tmp_path, SOURCE.replace("\n", newline).encode(encoding))

@@ -72,6 +72,15 @@ def test_options_are_checked_before_the_model_is_looked_for(tmp_path, options, c
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_card_that_is_not_utf8_is_refused_before_any_work(tmp_path, small, encoding):
+    folder = shutil.copytree(small, tmp_path / "float")
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n“Theirs”", encoding=encoding)
+    with pytest.raises(RefusedError, match=r"README\.md is not UTF-8"):
+        quantize(folder, tmp_path / "out", scheme="w8a16")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
 def test_a_loaded_model_is_sent_to_export(tmp_path):
     with pytest.raises(TypeError, match="use `export`"):
         quantize(torch.nn.Linear(1, 1), tmp_path / "out", scheme="fp8")
