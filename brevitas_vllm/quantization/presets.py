@@ -112,6 +112,8 @@ PRESETS = {
     "nvfp4": Preset(_NVFP4, "nvfp4", equalizes=True, needs_text_for="the inputs' global scales"),
     "nvfp4a16": Preset(_NVFP4),
 }
+# From the table in docs/presets.md.
+_DIVERGENCE_WITH_TEXT = {"w4a16": "about a third", "mxfp4": "three quarters"}
 _WITH_BUDGET = "w4a16", "w8a16"
 
 
@@ -129,6 +131,10 @@ def check_options(scheme: str, has_text: bool, bits: float | None) -> None:
         raise RefusedError(f"--bits must be above 2 and at most 9, and not {bits:g}.")
 
 
-def advice(scheme: str) -> str | None:
+def advice(scheme: str) -> str:
     """What to say to a user who gave no text."""
-    return "Without --calibration, no layer's error is corrected."
+    gain = _DIVERGENCE_WITH_TEXT.get(scheme)
+    return (
+        "Without --calibration, each weight is only rounded. With some text, the layers correct "
+        f"their errors{f', which leaves SmolLM2-135M {gain} of the KL divergence' if gain else ''}."
+    )

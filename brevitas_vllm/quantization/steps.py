@@ -113,8 +113,8 @@ def _by_preset(inputs: QuantizeInputs, preset: str) -> Iterator[QuantizedModel]:
         tokens = options.calibration_tokens
         calibration = read_calibration(inputs.calibration, tokenizer, config, tokens)
         recorded = RecordedCalibration(sha256=calibration.sha256, tokens=calibration.tokens)
-    elif sentence := advice(preset):
-        print_lines([sentence], sys.stderr)
+    else:
+        print_lines([advice(preset)], sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:
         model = inputs.source.model(offload_to=Path(scratch))
         kept = kept_by_a_preset(model, options.keep_float)

@@ -16,6 +16,8 @@ _LEAST_SCALE = 2.0**-20
 # the rest of that span allows for their differences.
 _E4M3_SPAN = 2.0**9
 _CANDIDATES = 12
+# Without text, nothing tells which large weights matter, and clipping integers more does harm.
+_LEAST_FACTOR_WITHOUT_TEXT = 0.925
 # The search makes many passes over a tile of the weight, which should stay in a CPU's cache.
 _TILE_ON_CPU, _TILE = 1 << 17, 1 << 26
 
@@ -62,13 +64,14 @@ class Scales:
     error: Tensor  # what rounding to nearest leaves, weighted by the columns' importance
 
 
-def _factors(form: WeightFormat) -> list[float]:
+def _factors(form: WeightFormat, has_text: bool) -> list[float]:
     """The multiples to try of the scale that just covers a group. Narrower codes clip more."""
     element = form.element
     if form.scales == "power_of_two":
         return [1.0, 0.5, 2.0]
     if isinstance(element, IntFormat):
         least, most = 1 - 1.2 / 2 ** (element.bits / 2), 1 + 1 / 2 ** (element.bits - 1)
+        least = least if has_text else max(least, _LEAST_FACTOR_WITHOUT_TEXT)
     else:
         # A minifloat's steps are finer below its largest value, so a larger scale may fit better.
         least, most = 1 - 0.4 / 2**element.mantissa_bits, 1 + 1.1 / 2**element.mantissa_bits
@@ -76,7 +79,7 @@ def _factors(form: WeightFormat) -> list[float]:
 
 
 def _candidates(
-    groups: Tensor, form: WeightFormat, dtype: torch.dtype, least: float
+    groups: Tensor, form: WeightFormat, dtype: torch.dtype, least: float, has_text: bool
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
     element = form.element
     low, high = groups.amin(2, True).clamp_max(0), groups.amax(2, True).clamp_min(0)
@@ -86,7 +89,7 @@ def _candidates(
         covering = torch.maximum(high, -low) / -element.min_value
     # Signed integers have one more negative code, and a signed scale gives it to the larger side.
     sign = torch.where(high > -low, -1, 1) if form.scales == "signed" else 1
-    for factor in _factors(form):
+    for factor in _factors(form, has_text):
         scale = (covering * factor).clamp_min(least)
         scale = sign * _RESTRICTED.get(form.scales, torch.clone)(scale).to(dtype).float()
         if form.has_zero_point:
@@ -104,7 +107,8 @@ def _search_tile(
         costs = errors.abs_().pow_(3) if importance is None else errors.square_().mul_(importance)
         return costs.sum(2, keepdim=True)
 
-    scales, zero_points = zip(*_candidates(groups, form, dtype, least), strict=True)
+    candidates = _candidates(groups, form, dtype, least, has_text=importance is not None)
+    scales, zero_points = zip(*candidates, strict=True)
     errors = list(map(error_with, scales, zero_points))
     error, best = torch.cat(errors, 2).min(2, keepdim=True)
     zero_point = torch.cat(zero_points, 2).gather(2, best) if form.has_zero_point else None
@@ -117,7 +121,9 @@ def search_scales(
     """`weight` is float32, `importance` has a value for each column, and `dtype` is the model's."""
     least = _LEAST_SCALE
     if form.scales == "e4m3":
-        largest = float(weight.abs().max()) / form.element.max_value * max(_factors(form))
+        largest = (
+            float(weight.abs().max()) / form.element.max_value * max(_factors(form, has_text=True))
+        )
         least = max(least, 1.125 * largest / _E4M3_SPAN)
     if importance is not None:
         importance = in_groups(importance[None], form.group_size)

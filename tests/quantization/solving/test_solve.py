@@ -127,10 +127,10 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 
 @pytest.mark.full
 def test_memory_does_not_grow_with_the_blocks(source, tmp_path):
-    (text := tmp_path / "text.txt").write_text(" ".join(f"w{n * n % 367}" for n in range(1024)))
+    (text := tmp_path / "text.txt").write_text(" ".join(f"w{n * n % 367}" for n in range(512)))
     peaks, sizes = [], []
-    for blocks in 16, 32:
-        model = tiny_model("llama", torch.bfloat16, blocks, hidden_size=512, intermediate_size=2048)
+    for blocks in 10, 22:
+        model = tiny_model("llama", torch.bfloat16, blocks, hidden_size=768, intermediate_size=1024)
         model.save_pretrained(folder := tmp_path / str(blocks))
         for file in source.glob("tokenizer*"):
             (folder / file.name).write_bytes(file.read_bytes())
