@@ -113,7 +113,7 @@ PRESETS = {
     "nvfp4a16": Preset(_NVFP4),
 }
 # From the table in docs/presets.md.
-_DIVERGENCE_WITH_TEXT = {"w4a16": "about a third", "mxfp4": "three quarters"}
+_DIVERGENCE_WITH_TEXT = {"w4a16": "36%", "w8a8": "40%", "nvfp4a16": "40%", "mxfp4": "74%"}
 _WITH_BUDGET = "w4a16", "w8a16"
 
 

@@ -118,10 +118,15 @@ def test_a_simulated_gpu_gets_no_mix_of_devices(tmp_path, preset, bits):
     assert len(list(work.glob("*.safetensors"))) == len(linear_names(original))
 
 
+# Export has two buffers of at most 512 MiB. These models would fit in them, unlike a large one.
 _PEAK = """
-import resource, sys, brevitas_vllm
+import sys, brevitas_vllm
+from brevitas_vllm.checkpoint import writer
+from brevitas_vllm.lockstep.references import reference
+reference.KEPT_WEIGHT_BYTES, writer.write_weights.__defaults__ = 0, (1 << 22,)
 brevitas_vllm.quantize(*sys.argv[1:3], scheme="w4a16", bits=4.3, calibration=sys.argv[3])
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+# getrusage's peak would start from that of the parent process.
+print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
 """
 
 
@@ -129,7 +134,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 def test_memory_does_not_grow_with_the_blocks(source, tmp_path):
     (text := tmp_path / "text.txt").write_text(" ".join(f"w{n * n % 367}" for n in range(512)))
     peaks, sizes = [], []
-    for blocks in 10, 22:
+    for blocks in 4, 16:
         model = tiny_model("llama", torch.bfloat16, blocks, hidden_size=768, intermediate_size=1024)
         model.save_pretrained(folder := tmp_path / str(blocks))
         for file in source.glob("tokenizer*"):
