@@ -16,7 +16,7 @@ from ..refusals import REFUSALS
 from ..utils.patching import replaced_attributes
 
 Module = TypeVar("Module", bound=nn.Module)
-_SMALL = 1 << 24  # elements
+_SMALL = 1 << 22  # elements
 
 
 def _hooks(module: nn.Module) -> Iterator[Any]:

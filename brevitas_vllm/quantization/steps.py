@@ -4,7 +4,7 @@ import logging
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -171,7 +171,8 @@ def write_checkpoint(options: QuantizeOptions, out: TextIO) -> Provenance:
     # accelerate warns that the model is offloaded, which is just what a preset asks for.
     quiet = replaced_attributes(logging.getLogger("accelerate.big_modeling"), disabled=True)
     inputs, output = QuantizeInputs(options), options.output
-    with quiet, naming_lack_of_memory(_LESS_MEMORY), quantized(inputs) as result:
+    with quiet, naming_lack_of_memory(_LESS_MEMORY), ExitStack() as stack:
+        result = stack.enter_context(quantized(inputs))
         model, provenance = result.model, result.provenance
         export_quietly(
             model,
@@ -181,6 +182,8 @@ def write_checkpoint(options: QuantizeOptions, out: TextIO) -> Provenance:
             overwrite=options.overwrite,
             provenance=provenance,
         )
+        # From here on there is nothing to resume, so an error must not keep the solved layers.
+        stack.enter_context(closing(stack.pop_all()))
         print_lines([*tokenizer_caveats(inputs.files), *wrote(output)], out)
         # This comes last, so that running out of memory here does not cost the checkpoint.
         if perplexity := inputs.perplexity:

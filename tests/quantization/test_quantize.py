@@ -81,6 +81,17 @@ def test_a_card_that_is_not_utf8_is_refused_before_any_work(tmp_path, small, enc
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_a_failure_after_the_export_leaves_nothing_to_resume(small, tmp_path, capsys, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(steps, "wrote", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(small, tmp_path / "out", scheme="w8a16", keep_float="*.self_attn.*")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert "resume" not in capsys.readouterr().err.replace(str(tmp_path), "")
+
+
 def test_a_loaded_model_is_sent_to_export(tmp_path):
     with pytest.raises(TypeError, match="use `export`"):
         quantize(torch.nn.Linear(1, 1), tmp_path / "out", scheme="fp8")

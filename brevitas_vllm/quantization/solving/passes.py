@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ...models.architectures import head_of
 from ...models.experts import Experts
-from ...models.names import block_of, expert_of
+from ...models.names import block_of, expert_of, in_tower
 from ...models.offloading import holding_small_tensors
 from ...utils.memory import release_freed_memory
 
@@ -41,7 +41,9 @@ def replacing_forwards(model: Any, forwards: Mapping[str, Forward]) -> Iterator[
     """The layers `forwards` stay offloaded, and their hooks do not run."""
     layers = [model.get_submodule(name) for name in forwards]
     own = [layer.forward for layer in layers]
-    with holding_small_tensors(model, but=layers):
+    # Experts that stay in float are small, but many. A tower does not run on text.
+    others = (x for name, x in model.named_modules() if in_tower(name) or ".experts." in f"{name}.")
+    with holding_small_tensors(model, but=[*layers, *others]):
         try:
             for layer, forward in zip(layers, forwards.values(), strict=True):
                 layer.forward = forward

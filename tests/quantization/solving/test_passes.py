@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING
 from brevitas_vllm.models.names import expert_of
 from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm.quantization.solving.layers import FloatLayers
-from brevitas_vllm.quantization.solving.passes import run_by_layer
+from brevitas_vllm.quantization.solving.passes import replacing_forwards, run_by_layer
 from brevitas_vllm.quantization.solving.sensitivity import sensitivities
 from brevitas_vllm_fixtures.models import MODEL_TYPES
 from tests.support.solving import CPU, SAMPLES, in_memory_and_on_disk
@@ -43,6 +43,13 @@ def test_each_layer_is_visited_once_with_all_its_inputs_and_has_a_gradient(tmp_p
     found = sensitivities(layers, names, SAMPLES[:1], tmp_path)
     assert all(found[name].rows.sum() > 0 for name in seen if expert_of(name) is None)
     assert all(parameter.is_meta for parameter in offloaded.parameters())
+
+
+def test_experts_that_stay_in_float_stay_offloaded(tmp_path):
+    _, model = in_memory_and_on_disk(tmp_path, "mixtral", torch.float32)
+    with replacing_forwards(model, {}):
+        on_disk = {name for name, x in model.named_parameters() if x.is_meta}
+    assert on_disk == {name for name, _ in model.named_parameters() if ".experts." in name}
 
 
 def test_an_expert_has_the_same_tokens_in_both_models_and_an_error_restores_the_model(tmp_path):
