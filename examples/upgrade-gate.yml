@@ -1,6 +1,8 @@
-# For your own repository's .github/workflows. It runs when a pull request changes the line
-# `vllm==...` in requirements.txt. Set the repository variable BREVITAS_VLLM to the git URL of
-# brevitas-vllm, and commit the report.json of the vLLM that you serve today as vllm-baseline.json.
+# Copy this into your own repository's .github/workflows. It runs when a pull request changes
+# requirements.txt, which pins vLLM with a line `vllm==...`. Before the first run:
+# - Set the repository variable BREVITAS_VLLM to the git URL of brevitas-vllm.
+# - Run the suite on the vLLM that you serve today, with the options below, and commit its
+#   report.json as vllm-baseline.json.
 name: May we upgrade vLLM?
 
 on:
@@ -13,7 +15,7 @@ permissions:
 jobs:
   gate:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 90
     env:
       SOURCE: ${{ vars.BREVITAS_VLLM }}
     steps:
