@@ -33,7 +33,7 @@ class Feature(StrEnum):
     REFERENCE_METHODS = "other quantization methods on the reference platform"
     REFERENCE_LORA = "LoRA on the reference platform"
     REFERENCE_DRAFTS = "speculative decoding on the reference platform"
-    # Nothing is refused for the following. docs/upgrades.md says what happens without each.
+    # Nothing is refused for the following. docs/conformance.md says what happens without each.
     FP8_CACHE = "the FP8 KV cache of quantized attention"
     VLLM_KERNELS = "using vLLM's own kernels"
     QUICK_STARTS = "quick starts of engines on a CPU"
