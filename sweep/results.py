@@ -7,6 +7,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from brevitas_vllm.utils.user_files import write_whole
+
 
 class Outcome(StrEnum):
     """From the best to the worst."""
@@ -63,9 +65,7 @@ def load(file: Path) -> Results:
 def save(results: Results, file: Path) -> None:
     """A run that is killed leaves the old file or the new one, and never part of one."""
     ordered = Results(results.setting, dict(sorted(results.types.items())))
-    partial = file.with_name(f"{file.name}.partial")
-    partial.write_bytes(_FILE.dump_json(ordered, indent=1) + b"\n")
-    partial.replace(file)
+    write_whole(file, _FILE.dump_json(ordered, indent=1) + b"\n")
 
 
 def resumed(file: Path, setting: Mapping[str, str], types: Iterable[str]) -> Results:

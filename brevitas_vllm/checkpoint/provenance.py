@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from ..utils.folding import folded
+from ..utils.user_files import write_whole
 from .files import read_record
 
 PROVENANCE = "brevitas/provenance.json"
@@ -95,9 +96,7 @@ class Provenance(_Stored):
 
     def write(self, folder: Path) -> None:
         """The folder may be in place by now, so the file must appear whole."""
-        partial = (folder / PROVENANCE).with_suffix(".partial")
-        partial.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        partial.replace(folder / PROVENANCE)
+        write_whole(folder / PROVENANCE, f"{self.model_dump_json(indent=2)}\n".encode())
 
 
 def stored_name(name: str, folder: Path) -> str:

@@ -1,11 +1,10 @@
 """Estimates how much KL divergence each quantized layer adds, from one pass over the float model.
 
-A small change d in a layer's output adds (g . d)^2 / 2 on average, where g is the gradient there of
-the sum of all log p, each weighted by sqrt(p) and a random sign. The covariance of g is the Fisher
-information, so this allows for how much the rest of the model depends on that output.
+A small change d in a layer's output adds (g . d)^2 / 2 on average, where g is the random Fisher
+gradient there. So this allows for how much the rest of the model depends on that output.
+An expert sees too few tokens to be judged alone, so a block's experts count as one layer.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -18,7 +17,9 @@ from torch import Tensor, nn
 from ..checkpoint.pretrained import PretrainedModel
 from ..checkpoint.reader import Checkpoint
 from ..lockstep.references.reference import Reference, rebuilt_reference
+from ..models.names import with_all_experts
 from ..models.preparation import prepare
+from ..numerics.fisher import random_fisher_gradient
 from ..utils.devices import usable_device
 from .inputs import EvaluationInputs
 from .schema import EvaluationReport, LayerError
@@ -58,11 +59,6 @@ def _layer_kl(reference: Reference, path: str, x: Tensor, y: Tensor, gradient: T
     return float((change * gradient).sum(-1).square().sum()) / 2
 
 
-def _group_of(path: str) -> str:
-    """An expert sees too few tokens to be judged alone, so a block's experts count as one layer."""
-    return re.sub(r"(\.experts)\.\d+\..*", r"\1.*", path)
-
-
 def estimate_kl(
     original: Any, references: Mapping[str, Reference], windows: Sequence[list[int]]
 ) -> dict[str, dict[str, float]]:
@@ -75,7 +71,7 @@ def estimate_kl(
         for name, reference in references.items():
             if path in reference.modules and x.numel():
                 kl = _layer_kl(reference, path, x, y, gradient)
-                found[name][_group_of(path)] += kl / batches.numel()
+                found[name][with_all_experts(path)] += kl / batches.numel()
 
     def on_output(path: str, layer: nn.Module, inputs: tuple[Tensor], y: Tensor) -> Tensor:
         y = y if y.requires_grad else y.requires_grad_().clone()
@@ -88,10 +84,8 @@ def estimate_kl(
             hooks.enter_context(layer.register_forward_hook(partial(on_output, path)))
         original.eval().requires_grad_(False)
         for batch in batches.to(original.device):
-            logits = original(input_ids=batch, use_cache=False).logits.flatten(0, 1)
-            logprobs = logits.float().log_softmax(1)
-            signs = 2 * torch.randint(2, logits.shape, generator=generator, dtype=torch.int8) - 1
-            logprobs.backward((logprobs.detach() / 2).exp() * signs.to(logits.device))
+            logits = original(input_ids=batch, use_cache=False).logits
+            logits.backward(random_fisher_gradient(logits, generator))
     return found
 
 
@@ -105,7 +99,7 @@ def _ranked(
         tensors = checkpoint.load(ref.name).tensors
         stored = sum(tensor.nbytes for key, tensor in tensors.items() if key != "bias")
         share = 1 if ref.out_indices is None else len(ref.out_indices) / layer.out_features
-        extra[_group_of(path)] += round((in_float - stored) * share)
+        extra[with_all_experts(path)] += round((in_float - stored) * share)
     errors = (LayerError(name=name, kl=kl[name], extra_bytes=extra[name]) for name in kl)
     return sorted(errors, key=lambda error: -error.kl)
 

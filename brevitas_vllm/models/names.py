@@ -58,6 +58,11 @@ def expert_of(name: str) -> int | None:
     return int(number[1]) if number else None
 
 
+def with_all_experts(name: str) -> str:
+    """For a layer of an expert, the pattern for all experts of its block. Other names stay."""
+    return re.sub(r"(\.experts)\.\d+\..*", r"\1.*", name)
+
+
 def fused_with(name: str) -> str:
     """The first of the layers that vLLM fuses with this one, which may be the layer itself."""
     parent, _, own = name.rpartition(".")

@@ -1,6 +1,5 @@
 """Steps of Brevitas' LLM entry point that would fail on a sound model, or change it unasked."""
 
-import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from brevitas.graph.gpxq import gpxq_mode
 
 from ..utils.patching import replaced_attributes
+from .unreached import report_unreached
 
 
 def cast_only_new_tensors(model: Any, own_buffers: Collection[str]) -> None:
@@ -45,13 +45,7 @@ def rounding_unreached_layers() -> Iterator[None]:
             hook.remove()
         if left and error_type is None:
             algorithm = type(mode.gpxq_layers[next(iter(left))]).__name__
-            names = ", ".join(list(left)[:6]) + ", ..." * (len(left) > 6)
-            print(
-                f"The calibration text never reaches {len(left)} layers, so their weights are "
-                f"rounded without {algorithm}: {names}. More text, or more varied text, may reach "
-                "them.",
-                file=sys.stderr,
-            )
+            report_unreached(list(left), algorithm)
 
     with replaced_attributes(gpxq_mode, __exit__=remove_hooks_and_leave):
         yield

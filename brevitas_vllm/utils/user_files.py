@@ -31,3 +31,9 @@ def replacing(file: Path) -> Iterator[Path]:
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    """A reader finds the old file or the new one, even after the machine has gone down."""
+    with replacing(file) as partial:
+        partial.write_bytes(content)

@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...errors import RefusedError
-from ...models.names import fused_with
+from ...models.names import fused_with, with_all_experts
 from ...numerics.specs import IntFormat, packed_width
 from ...utils.progress import progress_bar
 from ..presets import WeightFormat
@@ -55,7 +54,7 @@ def stored_size(shape: Sequence[int], form: WeightFormat, dtype: torch.dtype) ->
 
 def unit_of(name: str) -> str:
     """Layers that one kernel call serves have one format: fused ones, and a block's experts."""
-    return re.sub(r"(\.experts)\.\d+\..*", r"\1", fused_with(name))
+    return with_all_experts(fused_with(name))
 
 
 def allocate(options: Mapping[str, Sequence[Option]], budget: int) -> dict[str, int]:

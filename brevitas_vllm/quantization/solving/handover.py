@@ -1,6 +1,5 @@
 """Makes a solved layer into a Brevitas layer, whose tensors stay in the solution's file."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from ...models.offloading import offload
 from ...numerics.specs import IntFormat
+from ...utils.user_files import write_whole
 from .. import nvfp4
 from ..linears import quantizers
 from ..presets import PRESETS, WeightFormat
@@ -36,19 +36,12 @@ class LayerPlan:
         return self.inputs, self.rotation, self.equalizes
 
 
-def write_whole(file: Path, content: bytes) -> None:
-    """A run that resumes trusts any file that it finds, even after the machine has gone down."""
-    with (partial := file.with_suffix(".partial")).open("wb") as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream)
-    partial.replace(file)
+def save_solution(tensors: Mapping[str, Tensor], file: Path) -> None:
+    """The keys are `weight`, `bias`, `scale`, `zero_point`, `multiplier` and `largest_input`.
 
-
-def save_solution(tensors: Mapping[str, Tensor | None], file: Path) -> None:
-    """The keys are `weight`, `bias`, `scale`, `zero_point`, `multiplier` and `largest_input`."""
-    stored = {key: x.cpu().contiguous() for key, x in tensors.items() if x is not None}
-    write_whole(file, save(stored))
+    A run that resumes trusts any file that it finds, so the file must appear whole.
+    """
+    write_whole(file, save({key: x.cpu() for key, x in tensors.items()}))
 
 
 class _SolutionTensors(Mapping[str, Tensor]):
@@ -141,11 +134,25 @@ def brevitas_layer(plan: LayerPlan, tensors: Mapping[str, Tensor]) -> tuple[nn.M
     return layer.to(weight.device, weight.dtype).eval(), core
 
 
-def offload_to_solution(core: Any, file: Path, device: torch.device) -> None:
-    """Frees the weight and its scales, which are read from `file` for each call from then on."""
+def _stand_in(stored: Any, device: torch.device) -> Tensor:
+    """Has the shape and the dtype of a slice of safetensors, whose values it does not read."""
+    return torch.empty(stored.get_shape(), dtype=stored[:0].dtype, device=device)
+
+
+def offloaded_layer(plan: LayerPlan, file: Path, device: torch.device) -> nn.Module:
+    """Its weight, bias, scales and zero-points are read from `file` for each call, and not here."""
+    with safe_open(file, "pt") as stored:
+        tensors = {
+            key: stored.get_tensor(key).to(device)
+            if key in ("multiplier", "largest_input")
+            else _stand_in(stored.get_slice(key), device)
+            for key in stored.keys()  # noqa: SIM118
+        }
+    layer, core = brevitas_layer(plan, tensors)
     quantizer = core.weight_quant.tensor_quant
     keys = {core: {"weight": "weight", "bias": "bias"}, quantizer.scaling_impl: {"value": "scale"}}
     if isinstance(quantizer.zero_point_impl, Solved):
         keys[quantizer.zero_point_impl] = {"value": "zero_point"}
     for module, own in keys.items():
         offload(module, device, _SolutionTensors(file, **own))
+    return layer

@@ -124,7 +124,7 @@ class LayerSolver:
         multiplier: Tensor | None,
         largest_input: Tensor | None,
         curvature: Curvature | None,
-    ) -> None:
+    ) -> dict[str, Tensor]:
         plan, original = self._plans[name], self._layers.weight(name)
         reciprocal = None if multiplier is None else 1 / multiplier.float()
         weight = transformed(original, reciprocal, plan.rotation)
@@ -137,7 +137,7 @@ class LayerSolver:
             scales = search_scales(weight, None, form, dtype)
             weight = round_to_nearest(weight, form, scales)
         shape = (len(weight), -1, 1) if form.group_size else (-1, 1)
-        solution = {
+        tensors = {
             "weight": weight.to(dtype),
             "bias": self._layers.bias(name),
             "scale": scales.scale.to(dtype).view(shape),
@@ -145,22 +145,25 @@ class LayerSolver:
             "largest_input": largest_input,
         }
         if scales.zero_point is not None:
-            solution["zero_point"] = scales.zero_point.to(dtype).view(shape)
+            tensors["zero_point"] = scales.zero_point.to(dtype).view(shape)
+        # With the file's layout, a matmul rounds as it does in a run that resumes from the file.
+        solution = {key: x.contiguous() for key, x in tensors.items() if x is not None}
         save_solution(solution, self.file(name))
+        return solution
 
     def solve_without_inputs(self, name: str) -> None:
-        plan, columns = self._plans[name], self._layers.weight(name)[0]
-        multiplier = torch.ones_like(columns) if plan.equalizes else None
+        plan, unread = self._plans[name], self._layers.model.get_submodule(name).weight
+        ones = torch.ones(unread.shape[1], dtype=unread.dtype, device=self._layers.device)
+        multiplier = ones if plan.equalizes else None
         largest = torch.tensor(_ASSUMED_INPUT) if plan.inputs == "nvfp4" else None
         self._solve(name, multiplier, largest, None)
-
-    def solution(self, name: str) -> dict[str, Tensor]:
-        return {key: x.to(self._layers.device) for key, x in load_file(self.file(name)).items()}
 
     def outputs(self, name: str, inputs: Inputs) -> Iterator[Tensor]:
         """The quantized layer's. It is solved first, unless an earlier run has done that."""
         operands = self._operands(name, inputs)
-        if not self.file(name).exists():
-            self._solve(name, operands.multiplier, operands.largest_input, operands.curvature)
-        solution = self.solution(name)
+        if self.file(name).exists():
+            solution = {k: x.to(self._layers.device) for k, x in load_file(self.file(name)).items()}
+        else:
+            found = operands.multiplier, operands.largest_input, operands.curvature
+            solution = self._solve(name, *found)
         return map(linear_with(solution["weight"], solution.get("bias")), operands.quantized)

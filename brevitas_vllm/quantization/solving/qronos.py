@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..presets import WeightFormat
 from .scales import Scales, rounded
+from .transforms import floored_median
 
 _BLOCK = 128
 # Shares of a column's own mean square: a constant one, and one times the columns for each token.
@@ -55,9 +56,8 @@ def curvature_of(batches: Iterable[tuple[Tensor, Tensor | None]]) -> Curvature:
         raise FloatingPointError
     # A few columns are often thousands of times larger than the rest, so each is damped by a share
     # of its own size. The fewer tokens there are, the less their correlations can be trusted.
-    typical = diagonal.median().clamp_min(1e-8 * diagonal.max()).clamp_min(1e-30)
     damping = _DAMPING + _DAMPING_FOR_FEW_TOKENS * len(hessian) / tokens
-    diagonal.add_(damping * diagonal + _DAMPING_OF_UNUSED_COLUMNS * typical)
+    diagonal.add_(damping * diagonal + _DAMPING_OF_UNUSED_COLUMNS * floored_median(diagonal))
     mean_square, order = diagonal.clone(), diagonal.argsort(descending=True, stable=True)
     # The Cholesky factor in the reverse order, reversed again, is the inverse of U.
     backwards = order.flip(0)

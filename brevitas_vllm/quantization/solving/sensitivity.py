@@ -1,8 +1,8 @@
 """How much the model's output depends on each row and column of each weight.
 
 A change d in a layer's output adds (g . d)^2 / 2 to the KL divergence, on average, where g is the
-gradient there of the sum of all log p, each weighted by sqrt(p) and a random sign. The changes for
-different tokens count as independent, since GPTQ corrects most of what they have in common.
+random Fisher gradient there. The changes for different tokens count as independent, since GPTQ
+corrects most of what they have in common.
 """
 
 import tempfile
@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models.names import in_tower
+from ...models.architectures import head_of
+from ...numerics.fisher import random_fisher_gradient
 from ...numerics.widening import linear_with
 from ...utils.memory import release_freed_memory
 from ...utils.progress import progress_bar
@@ -92,19 +93,16 @@ def sensitivities(
     }
     # Each layer takes this as an input, so its gradient needs theirs, and that of no parameter.
     anchor = torch.zeros((), requires_grad=True)
-    head = model.get_output_embeddings()
+    head = head_of(model)
     forwards = {
         name: partial(_Linear.apply, layers, name, found.get(name), anchor)
         for name, module in model.named_modules()
-        if name in found or (module is head and type(head) is nn.Linear and not in_tower(name))
+        if name in found or (module is head and type(head) is nn.Linear)
     }
     with replacing_forwards(model, forwards), torch.enable_grad():
         for ids in progress_bar(samples, "Weighing layers", "sample"):
             with _saving_activations_in(work):
                 logits = model(input_ids=torch.tensor([ids], device=device), use_cache=False).logits
-                gradient = logits.detach().float().softmax(-1)
-                signs = torch.randint(2, logits.shape, generator=generator, dtype=torch.int8)
-                weights = gradient.sqrt().mul_((2 * signs - 1).to(device))
-                gradient = weights.addcmul_(gradient, weights.sum(-1, keepdim=True), value=-1)
-                torch.autograd.grad(logits, anchor, gradient.to(logits.dtype), allow_unused=True)
+                gradient = random_fisher_gradient(logits, generator)
+                torch.autograd.grad(logits, anchor, gradient, allow_unused=True)
     return found

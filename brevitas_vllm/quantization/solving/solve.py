@@ -16,11 +16,13 @@ from ...numerics.bounds import summing_in_float32
 from ...numerics.widening import WideningLinears
 from ...utils.memory import releasing_memory
 from ...utils.progress import progress_bar
+from ...utils.user_files import write_whole
 from ..attention import quantize_attention
 from ..linears import linear_names
 from ..presets import PRESETS, WeightFormat
+from ..unreached import report_unreached
 from .budget import choose_formats
-from .handover import LayerPlan, brevitas_layer, offload_to_solution, write_whole
+from .handover import LayerPlan, offloaded_layer
 from .layers import FloatLayers, LayerSolver
 from .passes import Inputs, run_by_layer
 from .samples import Calibration, first_tokens
@@ -63,12 +65,7 @@ def _solve_on_text(
     with progress_bar(names, "Calibrating", "layer") as progress:
         run_by_layer(layers.model, names, calibration.samples, layers.device, visit, layers.forward)
     if missed := [name for name in names if not solver.file(name).exists()]:
-        listed = ", ".join(missed[:6]) + ", ..." * (len(missed) > 6)
-        print(
-            f"The calibration text never reaches {len(missed)} layers, so their weights are "
-            f"rounded without Qronos: {listed}. More text, or more varied text, may reach them.",
-            file=sys.stderr,
-        )
+        report_unreached(missed, "Qronos")
 
 
 @torch.no_grad()
@@ -106,9 +103,7 @@ def solve_preset(
     for name in releasing_memory(progress_bar(names, "Quantizing", "layer")):
         if not solver.file(name).exists():
             solver.solve_without_inputs(name)
-        layer, core = brevitas_layer(plans[name], solver.solution(name))
-        offload_to_solution(core, solver.file(name), device)
-        model.set_submodule(name, layer)
+        model.set_submodule(name, offloaded_layer(plans[name], solver.file(name), device))
     if own.attention and calibration:
         with WideningLinears():
             samples = first_tokens(calibration.samples, _ATTENTION_TOKENS)

@@ -10,11 +10,15 @@ from ...numerics.specs import Rotation
 from ...numerics.transforms import rotate
 
 
+def floored_median(squares: Tensor) -> Tensor:
+    """The size of a typical column. It stays above zero even if most columns, or all, are zero."""
+    return squares.median().clamp_min(1e-8 * squares.max()).clamp_min(1e-30)
+
+
 def _mean_squares(matrices: Sequence[Tensor]) -> Tensor:
     """For each column, relative to a typical one. Columns that are nearly unused count as small."""
     sums = torch.stack([each.flatten(0, -2).float().square().sum(0) for each in matrices]).sum(0)
-    typical = sums.median().clamp_min(1e-8 * sums.max()).clamp_min(1e-30)
-    return sums / typical + 0.1
+    return sums / floored_median(sums) + 0.1
 
 
 def equalizing_multiplier(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
