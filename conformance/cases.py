@@ -9,7 +9,7 @@ import torch
 
 from brevitas_vllm.kernels.choice import kernels
 from brevitas_vllm.vllm_compat.contracts.engines import VOCABULARY_LORA
-from brevitas_vllm_fixtures.methods import FORMATS
+from brevitas_vllm_fixtures.methods import METHOD_FORMATS
 from brevitas_vllm_fixtures.model_types import LONG_CONFIGS, MODEL_TYPES, RECURRENT
 
 # Our names for the classes in Brevitas' list of inference handlers, in its spelling.
@@ -151,7 +151,7 @@ GPU_CASES = [_kernel_case(name) for name in _FOR_GPUS]
 
 def _method_cases(tp: int, **more: Any) -> list[Case]:
     """AutoRound writes GPTQ and AWQ in float16."""
-    dtypes = {name: "fp16" if name in ("gptq", "awq") else "bf16" for name in FORMATS}
+    dtypes = {name: "fp16" if name in ("gptq", "awq") else "bf16" for name in METHOD_FORMATS}
     return [Case(METHODS, name, dtype, tp, **more) for name, dtype in dtypes.items()]
 
 

@@ -40,7 +40,7 @@ from brevitas_vllm.verification.run import default_reference, run_checkpoint, ru
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_fixtures.adapters import save_adapters
 from brevitas_vllm_fixtures.case_models import CaseModel, build
-from brevitas_vllm_fixtures.methods import CHECKPOINTS, FORMATS
+from brevitas_vllm_fixtures.methods import CHECKPOINTS, METHOD_FORMATS
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import DTYPES, tiny_model, tiny_processor
 
@@ -196,7 +196,7 @@ class EngineCache(ExitStack):
     def method(self, case: Case) -> LockstepRun:
         """A checkpoint that another method's own tool has written."""
         checkpoint = open_checkpoint(CHECKPOINTS / case.architecture)
-        accept = {*FORMATS[case.architecture].departures, *self._option.accept}
+        accept = {*METHOD_FORMATS[case.architecture].departures, *self._option.accept}
         reference = default_reference(checkpoint, None, None, accept, self._kv_cache_dtype)
         try:
             outcome = self._lockstep(case, checkpoint.folder, reference)

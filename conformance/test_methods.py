@@ -2,7 +2,7 @@
 
 from brevitas_vllm.lockstep.sites.experts import experts_site
 from brevitas_vllm.lockstep.sites.logits import LOGITS
-from brevitas_vllm_fixtures.methods import FORMATS
+from brevitas_vllm_fixtures.methods import METHOD_FORMATS
 
 from .assertions import check_findings
 
@@ -15,4 +15,4 @@ def test_method(request, engine_cache, case):
     # Another platform's kernels may avoid a departure.
     if engine_cache.engines.platform.name == "ReferencePlatform":
         found = {name for each in outcome.findings for name in each.departures}
-        assert found == set(FORMATS[case.architecture].departures)
+        assert found == set(METHOD_FORMATS[case.architecture].departures)

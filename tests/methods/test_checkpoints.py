@@ -13,7 +13,7 @@ from brevitas_vllm.methods import METHODS
 from brevitas_vllm.methods.activations import quantizer_of
 from brevitas_vllm.verification.run import default_reference
 from brevitas_vllm.verification.server.verify import verify_url
-from brevitas_vllm_fixtures.methods import CHECKPOINTS, FORMATS, WITNESS
+from brevitas_vllm_fixtures.methods import CHECKPOINTS, METHOD_FORMATS, WITNESS
 from tests.support.damage import config_of, tensors_of
 from tests.support.servers import serving_tiny
 
@@ -27,11 +27,15 @@ def copy_of(tmp_path):
 
 
 def test_the_suite_has_a_checkpoint_of_each_method():
-    assert {folder.name for folder in CHECKPOINTS.iterdir()} == FORMATS.keys()
-    assert {open_checkpoint(CHECKPOINTS / name).method for name in FORMATS} == METHODS.keys()
+    assert {folder.name for folder in CHECKPOINTS.iterdir()} == METHOD_FORMATS.keys()
+    assert {open_checkpoint(CHECKPOINTS / name).method for name in METHOD_FORMATS} == METHODS.keys()
 
 
-ALIKE = [x for x, row in FORMATS.items() if (row.architecture, row.is_wide) == ("qwen3_moe", False)]
+ALIKE = [
+    x
+    for x, row in METHOD_FORMATS.items()
+    if (row.architecture, row.is_wide) == ("qwen3_moe", False)
+]
 
 
 @pytest.mark.parametrize("name", ALIKE)
@@ -42,7 +46,9 @@ def test_each_format_decodes_to_the_model_that_the_tools_were_given(name):
         assert (layer.dequantize(CPU) - weight).norm() < error * weight.norm(), key
 
 
-@pytest.mark.parametrize("name", [name for name, row in FORMATS.items() if row.tool == "Quark"])
+@pytest.mark.parametrize(
+    "name", [name for name, row in METHOD_FORMATS.items() if row.tool == "Quark"]
+)
 def test_quark_s_layers_are_read_as_its_own_package_computes_them(name):
     outputs = torch.load(CHECKPOINTS / name / WITNESS)
     x, layers = outputs.pop("input"), open_checkpoint(CHECKPOINTS / name).method_layers
