@@ -9,6 +9,8 @@ from itertools import product
 import pytest
 import torch
 
+from brevitas_vllm.utils.memory import release_freed_memory
+
 from . import llama_cpp, machine
 from .cases import DEVICE, REQUESTS, SCHEMES
 from .models import MODELS
@@ -39,6 +41,7 @@ class _Engines:
         # vLLM freezes what it has allocated at an engine's start, which would keep the weights.
         gc.unfreeze()
         gc.collect()
+        release_freed_memory()
         shutil.rmtree(self._folder)
         self._folder.mkdir()
         self._model = model
@@ -48,6 +51,8 @@ class _Engines:
         if scheme not in self._started:
             (folder := self._folder / str(scheme)).mkdir(exist_ok=True)
             self._started[scheme] = Served(folder, self._model, SCHEMES.get(scheme))
+            # glibc would keep what the writing and the loading have freed, which exceeds the model.
+            release_freed_memory()
         return self._started[scheme]
 
     def gguf(self, name):
@@ -118,6 +123,8 @@ def test_load(timed, engines, scheme):
             load()
 
     timed(load, without_digests, float_dtype="no digests", ours=True, target=_LOAD_TARGET)
+    # Each round has left a whole model, and only the collector can free those.
+    gc.collect()
 
 
 _with_llama_cpp = pytest.mark.skipif(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..errors import RefusedError
 from ..numerics.sharding import Shard
 from ..refusals import REFUSALS
-from .method import BrevitasMethod, empty_parameter, other_shape
+from .method import BrevitasMethod, empty_parameter, other_shape, weakly_bound
 
 
 def _unsharded_partition_sizes(layer: Any) -> list[int]:
@@ -111,8 +111,9 @@ class DenseMethod(BrevitasMethod):
         Mamba-2 does so for `weight_scale`, to give each rank a copy of a group that they share.
         """
         ours = (param for param in layer.parameters(recurse=False) if hasattr(param, "suffix"))
-        for param in (param for param in ours if param.weight_loader != self._load):
-            self._loader.weight_loader, param.weight_loader = param.weight_loader, self._load
+        load = weakly_bound(self._load)
+        for param in (param for param in ours if param.weight_loader != load):
+            self._loader.weight_loader, param.weight_loader = param.weight_loader, load
             self._has_own_loader = True
         if self._misfit and not self._has_own_loader:
             raise self._misfit

@@ -8,9 +8,11 @@ one of the checkpoint's layers, and a `LogicalLayer` is that together with this 
 """
 
 import logging
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -76,12 +78,22 @@ def check_bias(layer: Layer, vllm_has_bias: bool) -> None:
         raise REFUSALS["other-bias"].error(layer.name, with_or_without=word)
 
 
+def weakly_bound(method: Any) -> MethodType:
+    """The same method, but it does not keep its object alive. Two of one method are equal."""
+    return MethodType(method.__func__, weakref.proxy(method.__self__))
+
+
 def empty_parameter(
     suffix: str, weight_loader: Callable[..., Any], dtype: torch.dtype
 ) -> nn.Parameter:
-    """A parameter that holds nothing. It is there so that vLLM calls its `weight_loader`."""
+    """A parameter that holds nothing. It is there so that vLLM calls its `weight_loader`.
+
+    For reloading, vLLM keeps a copy of its attributes in a global table until the layer is freed.
+    The loader is a method of an object that refers to all layers, so it is bound weakly, or no
+    layer would ever be freed.
+    """
     parameter = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
-    vars(parameter).update(output_dim=0, weight_loader=weight_loader, suffix=suffix)
+    vars(parameter).update(output_dim=0, weight_loader=weakly_bound(weight_loader), suffix=suffix)
     return parameter
 
 
