@@ -190,21 +190,31 @@ def expert_blocks(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield name, module
 
 
-ROUTERS = "gate", "router"
+_ROUTERS = "gate", "router"
+
+
+def routers_of(block: Any) -> list[nn.Module]:
+    children = dict(block.named_children())
+    return [children[name] for name in _ROUTERS if name in children]
+
+
+def carries_state(router: nn.Module) -> bool:
+    """Whether it also reads what the router of the block before it computed, as ZAYA's does."""
+    return "router_states" in signature(router.forward).parameters
 
 
 def separate_router(path: str, block: Any) -> nn.Module | None:
     """The block's router, if it may have another input than the experts.
 
-    That is so where a decoder block routes between its other layers, as gemma4's does, and where
-    the experts work on a projection of the hidden state.
+    That is so where a decoder block routes between its other layers, as gemma4's does, where the
+    experts work on a projection of the hidden state, and where the router carries a state.
     """
-    children = dict(block.named_children())
-    projects = any("latent" in k and type(v) is not nn.Identity for k, v in children.items())
-    routers = (children[name] for name in ROUTERS if name in children)
-    return next(routers, None) if projects or path[-1].isdigit() else None
+    children = block.named_children()
+    projects = any("latent" in k and type(v) is not nn.Identity for k, v in children)
+    stands_apart = projects or path[-1].isdigit()
+    return next((each for each in routers_of(block) if stands_apart or carries_state(each)), None)
 
 
 def router_names(model: nn.Module) -> tuple[str, ...]:
     """The prefixes of the paths of all modules that are part of a router."""
-    return tuple(f"{name}.{own}." for name, _ in expert_blocks(model) for own in ROUTERS)
+    return tuple(f"{name}.{own}." for name, _ in expert_blocks(model) for own in _ROUTERS)

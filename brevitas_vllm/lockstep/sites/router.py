@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from ...models.experts import ROUTERS
+from ...models.experts import carries_state, routers_of
 from ...models.names import block_of, expert_of
 from ...numerics.bounds import Distance, compare_routing_weights, exactly, router_bound
 from ..findings import Finding
@@ -58,14 +58,20 @@ def rows_routed_to(run: EngineRun, block: int, expert: int) -> list[Tensor]:
     return found
 
 
+def _last_matmul(router: nn.Module) -> Any:
+    """The module whose weight gives the logits: the router itself, a layer inside it, or None."""
+    matmuls = [x for x in router.modules() if getattr(getattr(x, "weight", None), "ndim", 0) == 2]
+    return matmuls[-1] if matmuls else None
+
+
 def watch_logits(router: nn.Module, on_logits: Callable[[Tensor], None]) -> RemovableHandle:
     """A router returns its logits first, unless it has a linear layer that gives them."""
-    matmuls = (
-        each for each in router.children() if getattr(each, "weight", torch.ones(0)).ndim == 2
-    )
-    return next(matmuls, router).register_forward_hook(
-        lambda _, args, output: on_logits(output[0] if isinstance(output, tuple) else output)
-    )
+
+    def report(_: nn.Module, args: Any, output: Any) -> None:
+        on_logits((output[0] if isinstance(output, tuple) else output).flatten(0, -2))
+
+    matmul: nn.Module = _last_matmul(router) or router
+    return matmul.register_forward_hook(report)
 
 
 class _FavourChosenExperts(TorchFunctionMode):
@@ -93,8 +99,8 @@ class _FavourChosenExperts(TorchFunctionMode):
             return result
         x, weight = args[0].flatten(0, -2), args[1]
         if self._logits is not None:
-            x = result = self._logits.to(result.dtype)
-            weight = torch.eye(x.shape[1], dtype=x.dtype)
+            x = self._logits.to(result.dtype)
+            result, weight = x.reshape_as(result), torch.eye(x.shape[1], dtype=x.dtype)
         self.shift = router_bound(x, weight, self._dtype)
         return result + (self._chosen * self.shift).view_as(result).to(result.dtype)
 
@@ -104,8 +110,9 @@ class _RoutedError(Exception):
 
 
 def _logit_count(block: Any) -> int:
-    weights = (getattr(getattr(block, name, None), "weight", None) for name in ROUTERS)
-    return next((len(each) for each in weights if each is not None), block.experts.num_experts)
+    """There may be more logits than experts: for shared ones, or for choosing no expert at all."""
+    matmuls = filter(None, map(_last_matmul, routers_of(block)))
+    return next((len(each.weight) for each in matmuls), block.experts.num_experts)
 
 
 def _by_expert(call: RouterCall, values: Tensor, num_experts: int) -> Tensor:
@@ -122,7 +129,18 @@ class RouterSite(Site):
         experts = (name for name in reference.layers if expert_of(name) is not None)
         super().__init__(router_site(block), run, required=block in map(block_of, experts))
         self._block, self._layers = block, reference.layers
-        self._is_separate = block in separate_routers(reference.model)
+        router = separate_routers(reference.model).get(block)
+        self._is_separate = router is not None
+        # vLLM's ZAYA chooses by itself, and passes its choice on in the place of the logits.
+        self._lacks_logits = (
+            router is not None
+            and carries_state(router)
+            and any(
+                call.logits is None or call.logits.shape[1] != len(_last_matmul(router).weight)
+                for by_rank in self.calls.values()
+                for call in by_rank.values()
+            )
+        )
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
@@ -144,7 +162,8 @@ class RouterSite(Site):
 
         experts = reference.model.expert_blocks[self._block].experts
         experts.register_forward_pre_hook(use_engine_routing)
-        if router := reference.model.separate_routers.get(self._block):
+        router = reference.model.separate_routers.get(self._block)
+        if router and not self._lacks_logits:
             # The router runs again in `compare`, outside any batch.
             watch_logits(
                 router, lambda x: reference.offer(self.name, x) if reference.is_running else None
@@ -170,8 +189,8 @@ class RouterSite(Site):
         if router := model.separate_routers.get(self._block):
             width = next(each for each in router.parameters() if each.ndim == 2).shape[1]
             with model.running(zeros):
-                _, topk_weights, topk_ids = router(x.new_zeros(len(x), width, dtype=model.dtype))
-            return RouterCall(x, topk_ids, topk_weights)
+                weights, ids = router(x.new_zeros(1, len(x), width, dtype=model.dtype))[1:3]
+            return RouterCall(x, ids.flatten(0, -2), weights.flatten(0, -2))
         hook = block.experts.register_forward_pre_hook(stop, prepend=True)
         with hook, model.running(zeros), contextlib.suppress(_RoutedError):
             block(x.to(model.dtype)[None])
@@ -180,16 +199,21 @@ class RouterSite(Site):
     def _compare_routing(self, model: ReferenceRunner, call: RouterCall) -> dict[str, Distance]:
         block, dtype = model.expert_blocks[self._block], call.input.dtype
         num_experts = block.experts.num_experts
+        further = _logit_count(block) - num_experts
+
+        def is_used(routing: RouterCall) -> Tensor:
+            """A token that chooses no expert for a slot gets any one, with a weight of zero."""
+            return (routing.topk_weights != 0) | (not further)
 
         def chosen(routing: RouterCall) -> Tensor:
-            return _by_expert(routing, torch.ones_like(routing.topk_ids).long(), num_experts)
+            return _by_expert(routing, is_used(routing).long(), num_experts)
 
         def weights(routing: RouterCall) -> Tensor:
             return _by_expert(routing, routing.topk_weights.double(), num_experts)
 
-        logits, direction = call.logits if self._is_separate else None, 2 * (chosen(call) > 0) - 1
-        # Some routers have further logits, for shared experts.
-        direction = pad(direction, (0, _logit_count(block) - num_experts))
+        logits = call.logits if self._is_separate else None
+        skips = ~is_used(call).all(1, keepdim=True)
+        direction = 2 * torch.cat([chosen(call) > 0, skips.expand(-1, further)], 1) - 1
         with _FavourChosenExperts(0 * direction, dtype, logits):
             exact = self._route(model, call.input)
         with _FavourChosenExperts(direction, dtype, logits) as favour:
@@ -211,6 +235,8 @@ class RouterSite(Site):
             first, *others = (call.topk_ids for call in by_rank.values())
             if not all(torch.equal(first, other) for other in others):
                 yield self.wrong_call("ranks that chose other experts", step)
+        if self._lacks_logits:
+            return
         yield from self.compare_op("input")
         rows = torch.cat(list(self.run.rows))
         for rank in self.first_calls:
