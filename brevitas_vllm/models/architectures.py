@@ -229,6 +229,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         vllm_prefixes=Layout(names=configs.zamba2_prefixes),
         float_layers={"*.shared_transformer.*": _OTHER_NAME},
     ),
+    "zaya": Architecture(float_layers={"*.self_attn.qkv_proj.*": _OTHER_NAME}),
 }
 
 

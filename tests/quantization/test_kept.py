@@ -49,6 +49,7 @@ def test_a_model_of_which_nothing_is_left_is_refused():
         *((name, ".indexer.w") for name in ("deepseek_v32", "glm_moe_dsa", "hy_v4")),
         ("dots3_note_text", ".indexer.w"),
         ("zamba2", ".shared_transformer."),
+        ("zaya", ".qkv_proj."),
     ],
     ids=lambda value: value.strip("."),
 )
