@@ -145,7 +145,7 @@ def checkpoints(session: nox.Session) -> None:
 
 @nox.session
 def fuzz(session: nox.Session) -> None:
-    """Run the Hypothesis properties on 100,000 examples, from a new seed."""
+    """Run the Hypothesis properties on many more examples, from a new seed."""
     install(session, "conformance,serve")
     tests = "-k", "loaders or test_properties", "--hypothesis-show-statistics"
     budget = "--examples=30000", f"--seed={random.randrange(1 << 32)}", "--numprocesses=2"

@@ -6,6 +6,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any, Literal
 
+from brevitas_vllm.utils.user_files import write_whole
+
 from . import format_1
 
 FORMAT_VERSION = 2
@@ -161,5 +163,4 @@ def add_to(file: Path, run: Run) -> None:
     for case, result in run.results.items():
         whole.record(case, result)
     file.parent.mkdir(parents=True, exist_ok=True)
-    (unfinished := file.with_suffix(".unfinished")).write_text(whole.to_json(), encoding="utf-8")
-    unfinished.replace(file)
+    write_whole(file, whole.to_json().encode())

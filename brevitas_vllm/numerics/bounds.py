@@ -1,6 +1,6 @@
 """How far a sound engine may be from Brevitas.
 
-Every tolerance in the project comes from here, or for other methods from method_bounds.py.
+Lockstep, the suite and the kernel probe take all their tolerances from this folder.
 """
 
 import math

@@ -141,8 +141,8 @@ class BrevitasMethod(QuantizeMethodBase):
         exported = self._checkpoint.manifest.dtype
         if params_dtype != DTYPES[exported]:
             _logger.warning_once(
-                "Serving in %s what Brevitas evaluated in %s, so values will differ from its. "
-                "To get its values, pass --dtype %s.",
+                "Serving in %s what Brevitas evaluated in %s, so the outputs will differ. "
+                "To get Brevitas' outputs, pass --dtype %s.",
                 dtype_name(params_dtype),
                 exported,
                 exported,

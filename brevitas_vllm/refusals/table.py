@@ -173,7 +173,8 @@ _EXPERTS = {
         "Under CUDA graphs, experts that must run one at a time",
         "these experts must run one at a time, which a CUDA graph cannot capture",
         "Pass -cc.cudagraph_mode=NONE; or give them all one scheme and the same rotations, with "
-        "quantized weights and with no branch, float32 scale or dynamic per-tensor scale",
+        "quantized weights and with no groups along dimension 0, branch, float32 scale or "
+        "dynamic per-tensor scale",
         _LOAD,
     ),
 }
