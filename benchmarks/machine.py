@@ -49,7 +49,9 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def finished(call: Callable[[], object], calls: int = CALLS) -> Callable[[], object]:
+def finished(
+    call: Callable[[], object], calls: int = CALLS, *, in_a_graph: bool = True
+) -> Callable[[], object]:
     """A function that makes this many calls, and returns when the device has done them."""
 
     def repeated() -> None:
@@ -58,7 +60,7 @@ def finished(call: Callable[[], object], calls: int = CALLS) -> Callable[[], obj
 
     if DEVICE.type == "cpu":
         return repeated
-    if DEVICE.type != "cuda":
+    if DEVICE.type != "cuda" or not in_a_graph:
         return lambda: (repeated(), torch.accelerator.synchronize())
     call()  # compile first, because a CUDA graph cannot capture compilation
     graph = torch.cuda.CUDAGraph()

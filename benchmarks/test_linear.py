@@ -139,4 +139,5 @@ def test_other_brevitas(timed, scheme, tokens):
     float_dtype = layers.fastest_float(TABLE_SHAPE, tokens)
     # Brevitas reads tensor values back to the CPU, so a CUDA graph cannot capture its layer.
     calls = partial(layer, x), layers.float_call(TABLE_SHAPE, x, float_dtype)
-    timed(*(lambda call=call: call().cpu() for call in calls), float_dtype=float_dtype, ours=False)
+    both = (machine.finished(call, 1, in_a_graph=False) for call in calls)
+    timed(*both, float_dtype=float_dtype, ours=False)
