@@ -35,6 +35,7 @@ def _add_periods(
     begin,
     end,
     x_at,
+    is_token,
     body_at,
     groups_at,
     group_pitch,
@@ -63,7 +64,7 @@ def _add_periods(
                     word = word.to(tl.uint32)
                 words += (word,)
             for at in tl.static_range(period * width, (period + 1) * width, slab):
-                x = narrow(tl.load(slabs_at + at), dtype)
+                x = narrow(tl.load(slabs_at + at, is_token, 0.0), dtype)
                 if at % run == 0:
                     part = tl.zeros_like(total)
                     # The scale is the lower half of `pair`, and any zero-point the upper.
@@ -134,6 +135,8 @@ def decode_matmul(
     )
     dtype: tl.constexpr = out_at.dtype.element_ty
     x_at += source.to(tl.int64) * columns
+    # On AMD's GPUs, the mask would add instructions to the loop.
+    is_token = (token < tokens)[None, :] | (not form.has_ptx)
     total = tl.zeros((block_rows, block_tokens), tl.float32)
     if body_at is not None:
         period: tl.constexpr = form.fields * form.slab
@@ -141,16 +144,13 @@ def decode_matmul(
         body_at += stored.to(tl.int64) * body_pitch
         begin, trips = tl.program_id(1) * trips_per_split, body_columns // block_columns
         end = tl.minimum(begin + trips_per_split, trips)
-        total = _add_periods(
-            total, begin, end, x_at, body_at, groups_at + stored, group_pitch, periods, form
-        )
+        operands = x_at, is_token, body_at, groups_at + stored, group_pitch
+        total = _add_periods(total, begin, end, *operands, periods, form)
     # The last split has the fewest trips, so it takes what is left over.
     if tl.program_id(1) == tl.num_programs(1) - 1:
         if ragged:
             begin, end = trips * periods, body_columns // period
-            total = _add_periods(
-                total, begin, end, x_at, body_at, groups_at + stored, group_pitch, 1, form
-            )
+            total = _add_periods(total, begin, end, *operands, 1, form)
         if tail_at is not None:
             width = columns - body_columns
             rows_at = tail_at + stored.to(tl.int64) * tl.cdiv(width * form.bits, 8)
@@ -166,7 +166,8 @@ def decode_matmul(
                     codes = narrow(codes, dtype).to(tl.float32)
                 scale = _group_values(groups_at, index, stored, group_pitch, dtype)
                 weight = narrow(codes * scale, dtype)
-                x = tl.load(x_at[None, :] + body_columns + own[:, None], own[:, None] < width, 0.0)
+                inside = is_token & (own[:, None] < width)
+                x = tl.load(x_at[None, :] + body_columns + own[:, None], inside, 0.0)
                 total = tl.dot(weight, narrow(x, dtype), total, input_precision="ieee")
     total, is_last = add_splits(total, partials_at, counters_at)
     if is_last:

@@ -60,7 +60,7 @@ def scaled_matmul(
     )
     x_at += source.to(tl.int64) * columns
     weight_at += stored.to(tl.int64) * columns
-    column = tl.arange(0, block_columns // parts)
+    column, is_token = tl.arange(0, block_columns // parts), (token < tokens)[None, :]
     integer: tl.constexpr = x_at.dtype.element_ty == tl.int8
     total = tl.zeros((block_rows, block_tokens), tl.int32 if integer else tl.float32)
     begin = tl.program_id(1) * trips_per_split
@@ -68,10 +68,10 @@ def scaled_matmul(
         for part in tl.static_range(parts):
             at = trip * block_columns + part * column.shape[0] + column
             if ragged:
-                x = tl.load(x_at[None, :] + at[:, None], at[:, None] < columns, 0.0)
+                x = tl.load(x_at[None, :] + at[:, None], is_token & (at[:, None] < columns), 0.0)
                 weight = tl.load(weight_at[:, None] + at[None, :], at[None, :] < columns, 0.0)
             else:
-                x = tl.load(x_at[None, :] + at[:, None])
+                x = tl.load(x_at[None, :] + at[:, None], is_token, 0.0)
                 weight = tl.load(weight_at[:, None] + at[None, :])
             if integer:
                 total = tl.dot(weight, x, total, out_dtype=tl.int32)

@@ -28,7 +28,8 @@ def find_operands(
 ):
     """The tile's rows of the output, of the input and of the weight.
 
-    Indices past the end wrap around, so that the loops need no masks for them.
+    Indices past the end wrap around, so that any load may use them. The loops still mask the
+    input: otherwise all rows of all programs would wait for the cache lines of a single token.
     """
     token, stored = first + tl.arange(0, block_tokens), row % rows
     if sorted_at is not None:
