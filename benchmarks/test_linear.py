@@ -12,7 +12,7 @@ from brevitas_vllm.numerics.activations import quantize
 from brevitas_vllm.numerics.specs import Scheme
 from brevitas_vllm.plugin.kernels import times_folder
 
-from . import layers
+from . import layers, machine
 from .cases import FORMATS, SCHEMES, SHAPES, TABLE_SHAPE, TARGETS, TOKENS, random_weight
 from .layers import ALL_SHAPES, checked_layer, random_input
 from .oracles import brevitas_layer
