@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -140,7 +141,8 @@ def converted(request, tmp_path_factory):
     for name, case in BATCHES[request.param].items():
         folder, model = tmp_path_factory.mktemp(name), case.build()
         export(model, folder / "brevitas", tiny_processor(model))
-        assert convert(folder / "brevitas", folder / "converted") == 0, name
+        with (folder / "printed.txt").open("w", encoding="utf-8") as file, redirect_stdout(file):
+            assert convert(folder / "brevitas", folder / "converted") == 0, name
         shutil.rmtree(folder / "brevitas")
         torch.save(TOKENS, folder / "tokens.pt")
         models[folder / "converted"] = case, model
@@ -182,16 +184,14 @@ def load_in_vllm_alone(gpu, *arguments):
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("converted", BATCHES, indirect=True)
 @torch.no_grad()
-def test_vllm_alone_loads_brevitas_weights(converted, gpu, capfd):
-    if gpu == "MI300X" and any(NVFP4A16 in case.rows.values() for case, _ in converted.values()):
-        # The command says so.
-        with pytest.raises(subprocess.CalledProcessError):
-            load_in_vllm_alone(gpu, *converted)
-        assert "Marlin FP4 not available" in capfd.readouterr().err
-        return
+def test_vllm_alone_loads_brevitas_weights(converted, gpu):
     load_in_vllm_alone(gpu, *converted)
     for folder, (case, model) in converted.items():
         layers = torch.load(folder.parent / "vllm.pt")
+        printed = (folder.parent / "printed.txt").read_text(encoding="utf-8")
+        assert (layers is None) == bool(re.search(f"has no kernel for .* {gpu}", printed)), folder
+        if layers is None:
+            continue
         loaded = {name: weight for name, (_, weight) in layers.items() if weight is not None}
         live = {n: x for n, x in model.named_modules() if hasattr(x, "quant_weight")}
         assert (len(loaded) < len(layers)) == any(".experts." in name for name in live), folder

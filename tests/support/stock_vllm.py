@@ -2,11 +2,12 @@
 
 vLLM's platform is told which device it has, so it chooses its schemes and kernels as there, and its
 own loaders fill them on the CPU. No kernel runs. Beside each folder goes `vllm.pt`, with each
-quantized layer's kernel and, for a linear layer, the weight that was loaded. Each OPTION is
-`--name=text`, for an engine argument.
+quantized layer's kernel and, for a linear layer, the weight that was loaded. It has None if vLLM
+finds no kernel. Each OPTION is `--name=text`, for an engine argument.
 """
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -90,7 +91,13 @@ def main(gpu, *arguments):
 
         registry._run_in_subprocess = lambda fn: fn()
         for folder in map(Path, folders):
-            torch.save(load(folder, options), folder.parent / "vllm.pt")
+            try:
+                found = load(folder, options)
+            except (ValueError, RuntimeError, AssertionError) as error:
+                if not re.search("Failed to find a kernel|Marlin FP4 not available", str(error)):
+                    raise
+                found = None
+            torch.save(found, folder.parent / "vllm.pt")
         assert "brevitas" not in QUANTIZATION_METHODS
 
 

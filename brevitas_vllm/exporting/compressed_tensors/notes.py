@@ -29,8 +29,12 @@ def _in_vllm(chosen: Mapping[str, WeightArgs]) -> Iterator[str]:
     for args in schemes:
         if not args.is_nvfp4 and (args.num_bits, args.symmetric) not in _MARLIN:
             yield f"Marlin, vLLM's usual kernel, does not take {args}, so fewer devices serve it."
-    if any(args.is_nvfp4 for args in schemes):
-        yield "vLLM has no kernel for NVFP4A16 on an MI300X."
+    for args in schemes:
+        # Its Triton kernel for ROCm takes the same integers as Marlin.
+        if args.is_nvfp4 or (args.num_bits, args.symmetric) not in _MARLIN:
+            fits_conch = args.num_bits == 8 and args.group_size in (None, 128)
+            remedy = ", unless conch-triton-kernels is installed" * fits_conch
+            yield f"vLLM has no kernel for {args} on an MI300X{remedy}."
     if not all(args.symmetric for args in schemes):
         yield (
             "On an H100, vLLM prefers Machete, which rounds weights with zero-points differently "
