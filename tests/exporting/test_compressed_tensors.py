@@ -374,7 +374,7 @@ REFUSED = {
     "mixed-fused": (lambda: one_block({"q_proj": W8A16}), "in float, and .*q_proj int8 per"),
     "mixed-fused/experts": (
         lambda: one_block({"experts": W8A16, "experts.1.down": weights(bit_width=4)}, "mixtral"),
-        "experts.1.down_proj: it would be int4 per channel",
+        "experts.1.down_proj: it would be int4 in groups of 32",
     ),
     # The library cannot unpack 4-bit zero-points that fill just one word.
     "decompression": (lambda: one_block({"up|gate": W4A16}, intermediate_size=8), "it fails with"),

@@ -86,6 +86,11 @@ def main(gpu, *arguments):
     with tempfile.TemporaryDirectory() as scratch:
         simulate(GPUS[gpu], Path(scratch))
         describe_to_humming(GPUS[gpu])
+        if GPUS[gpu].architecture:
+            from vllm.v1.attention.backends import fa_utils
+
+            # On ROCm, no model with MLA is built without flash-attn, which vLLM's images have.
+            fa_utils._ROCM_FLASH_ATTN_AVAILABLE = True
         from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
         from vllm.model_executor.models import registry
 
