@@ -1,7 +1,7 @@
 import os
 from collections.abc import Callable, Iterator
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 import torch
@@ -133,6 +133,17 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             item.add_marker(pytest.mark.xdist_group("contracts"))
 
 
+def _wrong_platform(option: Any, platform: Any) -> str | None:
+    if platform.chosen_for_lack_of_another and (option.device or "cpu") != "cpu":
+        return (
+            f"vLLM finds no platform for {option.device}. Is its plugin installed, and does "
+            "VLLM_PLUGINS allow it?"
+        )
+    if option.platform not in (None, platform.name):
+        return f"--platform is {option.platform}, but this is {platform}."
+    return None
+
+
 @pytest.fixture(scope="session")
 def engine_cache(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
@@ -147,13 +158,10 @@ def engine_cache(
                 chosen.append(item.callspec.params["workload"])
         platform = engine_cache.engines.platform
         results.platform = str(platform)
-        if platform.chosen_for_lack_of_another and (option.device or "cpu") != "cpu":
-            raise RefusedError(
-                f"vLLM finds no platform for {option.device}. Is its plugin installed, and does "
-                "VLLM_PLUGINS allow it?"
-            )
-        if option.platform not in (None, platform.name):
-            raise RefusedError(f"--platform is {option.platform}, but this is {platform}.")
+        if problem := _wrong_platform(option, platform):
+            # Every other case would fail in the same way, so the run stops after this test.
+            request.session.shouldfail = problem
+            raise RefusedError(problem)
         yield engine_cache
 
 

@@ -42,6 +42,10 @@ _CAUSES: dict[type[Exception], Cause] = {
     RefusedError: "refusal",
     EngineError: "engine",
 }
+_NO_MATCH = (
+    "\nFAILED: no test matches. `--collect-only -q` lists the tests. A case's name has the dtype "
+    "and the TP size that --dtype and --tp give it."
+)
 # What a test has to add to its result.
 MEASURED = pytest.StashKey[dict[str, Any]]()
 
@@ -155,6 +159,9 @@ class Results:
             return
         if option.shard and not session.testscollected:
             print("\nThis shard has no test. Divide the run into fewer shards.")
+            return
+        if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            print(_NO_MATCH)
             return
         chosen = ((flag, getattr(option, name)) for name, flag in SELECTORS.items())
         selection = [f"{flag}={value}" for flag, value in chosen if value]

@@ -1,13 +1,13 @@
 # Copy this into your own repository's .github/workflows. It runs when a pull request changes
 # requirements.txt, which pins vLLM with a line `vllm==...`. Before the first run:
-# - Set the repository variable BREVITAS_VLLM to the git URL of brevitas-vllm.
+# - Set the repository variable BREVITAS_VLLM to the git URL of brevitas-vllm, with @COMMIT.
 # - Run the suite on the vLLM that you serve today, with the options below, and commit its
-#   report.json as vllm-baseline.json.
+#   report.json as vllm-baseline.json. Replace that file after you have merged an upgrade.
 name: May we upgrade vLLM?
 
 on:
   pull_request:
-    paths: [requirements.txt]
+    paths: [requirements.txt, vllm-baseline.json, .github/workflows/upgrade-gate.yml]
 
 permissions:
   contents: read
@@ -27,7 +27,8 @@ jobs:
           pip install uv
           uv pip install --system --compile-bytecode -r requirements.txt \
             "brevitas-vllm[conformance] @ git+$SOURCE"
-      # Add --checkpoint DIR for each model of your own.
+      # Add --checkpoint for each model of your own, with a folder on the runner or a name on Hugging
+      # Face. A private model also needs HF_TOKEN in `env`.
       - run: brevitas-vllm conformance -n 2 --report report
       # A run that ends early leaves any earlier report in the folder, and marks it as outdated.
       - if: ${{ !cancelled() && hashFiles('report/report.json') && !hashFiles('report/*.outdated') }}

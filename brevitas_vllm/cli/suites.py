@@ -1,7 +1,7 @@
 """`brevitas-vllm conformance` and `benchmarks`, which run pytest on the installed packages."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,12 +19,16 @@ _NEEDED = "brevitas", "hypothesis", "pytest", "pytest_benchmark", "xdist"
 _STATUS = {0: 0, 4: 2}
 
 
+def _options(suite: str) -> dict[str, dict[str, Any]]:
+    return dict(import_module(f"brevitas_vllm_{suite}.options").OPTIONS)
+
+
 def add_parser(commands: Any) -> None:
     """pytest parses the options itself. They are added here only so that `--help` lists them."""
     epilog = "Any other argument goes to pytest, such as -k WORDS or -x."
     for suite, about in _SUITES.items():
         parser = commands.add_parser(suite, help=about, epilog=epilog, allow_abbrev=False)
-        for flag, settings in import_module(f"brevitas_vllm_{suite}.options").OPTIONS.items():
+        for flag, settings in _options(suite).items():
             parser.add_argument(flag, **settings)
         parser.set_defaults(suite=suite)
 
@@ -36,6 +40,15 @@ def _hide_secrets(report: Any) -> None:
         report.longrepr = (*report.longrepr[:2], hidden(report.longrepr[2]))
     elif report.longrepr and (text := hidden(report.longreprtext)) != report.longreprtext:
         report.longrepr = text
+
+
+def _with_values_attached(suite: str, arguments: Sequence[str]) -> Iterator[str]:
+    """Before conftest.py has added an option, pytest would take its separate value for a path."""
+    options, words = _options(suite), iter(arguments)
+    for word in words:
+        settings = options.get(word, {})
+        takes_one = "metavar" in settings and "nargs" not in settings
+        yield f"{word}={next(words)}" if takes_one else word
 
 
 def run(suite: str, arguments: Sequence[str]) -> int:
@@ -70,5 +83,6 @@ def run(suite: str, arguments: Sequence[str]) -> int:
             _hide_secrets(report)
 
     own = [str(folder), f"--config-file={folder / 'pytest.ini'}"]
-    status = pytest.main([*own, *arguments], [NoOtherPaths(), NoSecrets()])
+    words = [*own, *_with_values_attached(suite, arguments)]
+    status = pytest.main(words, [NoOtherPaths(), NoSecrets()])
     return _STATUS.get(status, 1)

@@ -115,7 +115,7 @@ class LockstepRun:
             coarse = {f.site: f.kind for f in self.findings if f.measure in (SUMS, IN_OTHER_BATCH)}
             counts = ", ".join(f"{n} {kind}" for kind, n in Counter(coarse.values()).items())
             yield (
-                f"The model is large, so {ROWS_PER_STEP} seeded rows of each step were compared at "
+                f"To save disk, only {ROWS_PER_STEP} seeded rows of each step were compared at "
                 "every op, and all rows at the logits and, in all but the longest requests, at "
                 "attention. The other rows were checked "
                 f"only for gross faults, and only at these ops: {counts or 'none'}."
@@ -207,8 +207,6 @@ class LockstepRun:
         }
         if self.problems:
             setting = {}
-        coverage = dict.fromkeys(WORKLOADS, Coverage(False, "it was not chosen")) | {
-            **self.coverage
-        }
+        coverage = dict.fromkeys(WORKLOADS, Coverage(False, "not chosen")) | {**self.coverage}
         findings, notes = self.users_findings, [*notes, *self.notes()]
         return Report(setting, coverage, findings, notes, Sensitivity.of(findings), self.problems)

@@ -85,7 +85,11 @@ class Report:
     def _coverage_lines(self) -> list[str]:
         reached = {name: each for name, each in self.coverage.items() if each.reached}
         lines = ["Compared:"] * bool(reached) + [f"  {n}: {each}" for n, each in reached.items()]
-        left = [f"  {name}: {why}" for name, why in self.coverage.items() if name not in reached]
+        by_reason: dict[str, list[str]] = {}
+        for name, each in self.coverage.items():
+            if not each.reached:
+                by_reason.setdefault(str(each), []).append(name)
+        left = [f"  {', '.join(names)}: {why}" for why, names in by_reason.items()]
         return lines + ["Not compared:"] * bool(left) + left
 
     def _conclusion(self) -> list[str]:

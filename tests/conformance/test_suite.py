@@ -249,6 +249,23 @@ def test_a_run_that_skips_every_engine_case_fails(site, tmp_path):
     assert run.returncode == 1
 
 
+@pytest.mark.full
+def test_a_mistyped_case_or_platform_is_named_once(site, tmp_path):
+    run = conformance([site], tmp_path, "--platform=NPUPlatform", "-k", "control")
+    assert (run.returncode, len(run.report.tests)) == (1, 1)
+    assert "--platform is NPUPlatform, but this is vLLM" in run.stdout
+    run = conformance([site], tmp_path, "-k", "types-qwen2-fp23")
+    assert (run.returncode, "FAILED: no test matches." in run.stdout) == (1, True)
+
+
+def test_an_option_of_the_benchmarks_takes_its_value_as_the_next_word(site, tmp_path):
+    command = [site / "bin/brevitas-vllm", "benchmarks", "--against", "absent.json"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 2
+    assert "absent.json" in run.stderr
+    assert "belongs to no option" not in run.stderr
+
+
 def test_a_run_that_cannot_begin_keeps_the_earlier_report_as_outdated_and_runs_no_stray_code(
     site, tmp_path
 ):

@@ -132,7 +132,7 @@ def test_the_verdict_says_what_shrank_and_what_was_not_compared(engines, exporte
     assert "it was shrunk to fit max_model_len 80" in compared
     assert "it was shrunk to fit the engine's limits on a batch" in compared
     assert "prefix: the engine has prefix caching off" in left_out
-    assert "sampled: it was not chosen" in left_out
+    assert re.search("preempted, sampled, .*: not chosen", left_out)
 
 
 def test_a_run_that_reaches_no_regime_is_no_pass(engines, exported):
