@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -122,6 +122,27 @@ def compute_on(model: nn.Module, device: torch.device) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             if not buffer.is_meta:
                 setattr(module, name, buffer.to(device))
+
+
+@contextmanager
+def reporting_its_device(model: nn.Module) -> Iterator[None]:
+    """Makes `self.device` the device that an offloaded model computes on, instead of meta.
+
+    Some models, such as SmolVLM, move their activations to `self.device`.
+    """
+    from transformers import PreTrainedModel
+
+    hooks = (hook for module in model.modules() for hook in _hooks(module) if hook.offload)
+    if (hook := next(hooks, None)) is None:
+        yield
+        return
+    modules, of_parameters = set(model.modules()), cast(Any, PreTrainedModel.device).fget
+
+    def device(module: nn.Module) -> torch.device:
+        return torch.device(hook.execution_device) if module in modules else of_parameters(module)
+
+    with replaced_attributes(PreTrainedModel, device=property(device)):
+        yield
 
 
 @contextmanager

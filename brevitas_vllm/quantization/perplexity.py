@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from tqdm import tqdm
 
 from ..checkpoint.provenance import BATCHES, RecordedPerplexity, stored_name
+from ..models.offloading import reporting_its_device
 from ..utils.corpus import Corpus
 from .attention import with_functional_quantizers
 from .windows import digest, summarized, tokenized, window_size
@@ -21,7 +22,8 @@ def _running_on(model: Any, device: torch.device) -> Iterator[None]:
     """A preset's model is offloaded, and runs there already. A recipe's is moved for a while."""
     home = model.device
     if home.type == "meta":
-        yield
+        with reporting_its_device(model):
+            yield
         return
     model.to(device)
     yield

@@ -20,7 +20,7 @@ from brevitas_vllm.checkpoint.provenance import PROVENANCE, read_provenance
 from brevitas_vllm.cli import main
 from brevitas_vllm.quantization import steps
 from brevitas_vllm.quantization.recipe import read_recipe, recorded_settings
-from brevitas_vllm_fixtures.models import tiny_model
+from brevitas_vllm_fixtures.models import tiny_model, tiny_processor
 from tests.support import FROZEN, ROOT
 from tests.support.simulated.hub import COMMIT
 
@@ -90,6 +90,19 @@ def test_a_failure_after_the_export_leaves_nothing_to_resume(small, tmp_path, ca
         quantize(small, tmp_path / "out", scheme="w8a16", keep_float="*.self_attn.*")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert "resume" not in capsys.readouterr().err.replace(str(tmp_path), "")
+
+
+@pytest.mark.full
+def test_a_model_that_moves_its_activations_to_its_own_device_runs_while_offloaded(
+    tmp_path, capsys
+):
+    model = tiny_model("idefics3", torch.bfloat16)
+    for part in model, tiny_processor(model):
+        part.save_pretrained(tmp_path / "float")
+    (text := tmp_path / "text.txt").write_text("<|endoftext|>" * 600, encoding="utf-8")
+    options = f"--calibration={text}", f"--perplexity={text}", f"--output={tmp_path / 'out'}"
+    assert main(["quantize", str(tmp_path / "float"), "--scheme=fp8-kv", *options]) == 0
+    assert re.search(r"[\d.]+ before, [\d.]+ after", capsys.readouterr().out)
 
 
 def test_a_loaded_model_is_sent_to_export(tmp_path):

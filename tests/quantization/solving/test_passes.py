@@ -19,7 +19,7 @@ def rows(tensors):
     return torch.cat([x.flatten(0, -2) for x in tensors])
 
 
-@pytest.mark.full(but=["qwen2_moe"])
+@pytest.mark.full(but=["qwen2_moe", "idefics3"])
 @pytest.mark.parametrize("name", [name for name in MODEL_TYPES if name in CONFIG_MAPPING])
 def test_each_layer_is_visited_once_with_all_its_inputs_and_has_a_gradient(tmp_path, name):
     model, offloaded = in_memory_and_on_disk(tmp_path, name, torch.float32)
