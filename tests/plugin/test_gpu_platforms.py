@@ -19,6 +19,7 @@ from brevitas_vllm.verification.run import default_reference, run_lockstep
 from brevitas_vllm.verification.setup import Setup
 from brevitas_vllm_conformance.cases import CONTROL, METHODS, Case
 from brevitas_vllm_conformance.conftest import _only_what_the_platform_has
+from brevitas_vllm_fixtures.case_models import TABLES
 from brevitas_vllm_fixtures.model_types import MODEL_TYPES
 from brevitas_vllm_fixtures.models import tiny_model
 from tests.support import ROOT
@@ -116,7 +117,10 @@ def check_cases(gpu, simulated, patterns):
         assert (found["graphs"] != "NONE") == (case.compiled or case.workloads), name
         if case.table not in (CONTROL, METHODS):
             assert found["kernels"], name
-            assert found["experts"] == ["ours"] * has_experts, name
+            # A block that is left in float gets vLLM's own experts.
+            has_float_block = "float" in TABLES.get(case.table, ())
+            assert found["experts"][-1:] == ["ours"] * has_experts, name
+            assert len(found["experts"]) == has_experts * (1 + has_float_block), name
         # The suite fails a case whose forced kernels do not run, unless it has skipped the case.
         if case.kernels in ("vllm_mixed", "vllm_scaled"):
             is_skipped = case.kernels in simulated.lacking_kernels

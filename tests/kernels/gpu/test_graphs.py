@@ -1,5 +1,6 @@
 """Our kernels and the recorder's buffers in real CUDA graphs, and on two streams at once."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from brevitas_vllm.kernels.gpu.experts import combine, expert_map, route, silu_a
 from brevitas_vllm.kernels.gpu.hadamard import TritonHadamard
 from brevitas_vllm.kernels.gpu.quantizer import TritonQuantizer
 from brevitas_vllm.kernels.gpu.scaled import TritonScaled
+from brevitas_vllm.kernels.timing import times_of
 from brevitas_vllm.numerics.sharding import Shard
 from brevitas_vllm.numerics.specs import Rotation
 from brevitas_vllm.vllm_utils.observing import OBSERVER, observe, observe_graphs
@@ -124,3 +126,24 @@ def test_the_recorder_sees_each_replay_of_graphs_that_share_its_buffers(monkeypa
         seen_x, seen_hidden = seen.pop()
         assert torch.equal(seen_x, x.cpu())
         assert torch.equal(seen_hidden, forward(x).cpu())
+
+
+class WaitsForTheHost(TritonDecode):
+    def forward(self, x, bias, routing=None):
+        x.sum().item()
+        return super().forward(x, bias, routing)
+
+
+def test_a_kernel_that_no_graph_can_capture_loses_and_leaves_the_gpu_usable():
+    weight = Layer((), replace(FORMATS["w4a16"], shard=Shard(HIDDEN)), torch.bfloat16, INNER).packed
+    times = times_of((WaitsForTheHost, TritonDecode), weight, None, None, None)
+    assert times[WaitsForTheHost] == [math.inf] * 3
+    assert all(0 < seconds < math.inf for seconds in times[TritonDecode])
+    # As the last to be timed, it is followed by no capture that would reset torch's state.
+    times_of((WaitsForTheHost,), weight, None, None, None)
+    assert not torch.equal(torch.randn(8), torch.randn(8))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.empty(1 << 30, dtype=torch.uint8)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == before
