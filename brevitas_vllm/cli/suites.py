@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def _with_values_attached(suite: str, arguments: Sequence[str]) -> Iterator[str]
     for word in words:
         settings = options.get(word, {})
         takes_one = "metavar" in settings and "nargs" not in settings
-        yield f"{word}={next(words)}" if takes_one else word
+        yield "=".join([word, *islice(words, takes_one)])
 
 
 def run(suite: str, arguments: Sequence[str]) -> int:

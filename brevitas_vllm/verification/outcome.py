@@ -91,8 +91,9 @@ class LockstepRun:
         routers = self._routers() - {finding.site for finding in self.findings}
         if routers:
             yield (
-                f"The routing of {len(routers)} blocks could not be compared. Where rounding flips "
-                "a token's experts, a sound engine may fail; a float32 checkpoint avoids that."
+                f"The routing of {len(routers)} blocks could not be compared, so a fault in those "
+                "routers may pass. If the engine hides its choice of experts, a sound one may also "
+                "fail where rounding flips that choice; a float32 checkpoint avoids that."
             )
         relative = (finding for finding in self.findings if finding.measure == RELATIVE)
         loosest = max(relative, key=lambda finding: finding.distance.bound, default=None)
