@@ -22,7 +22,7 @@ V_PROJ = "model.layers.1.self_attn.v_proj"
 
 def compared(engines, path, extension="brevitas_vllm.recorder.Recorder", tp=1):
     checkpoint = open_checkpoint(path)
-    arguments = {"worker_extension_cls": extension, "kv_cache_memory_bytes": 1 << 26}
+    arguments = {"worker_extension_cls": extension, "kv_cache_memory_bytes": 1 << 28}
     reference = default_reference(checkpoint)
     return run_lockstep(engines, reference, Setup(checkpoint.folder, tp, engine_args=arguments))
 
