@@ -246,7 +246,8 @@ def test_a_server_too_short_for_any_workload_proves_nothing(verify):
     with simulated_server(sound, {"data": [{"id": "tiny", "max_model_len": 8}]}) as (url, _):
         status, printed = verify("--url", url)
     assert status == 1
-    assert printed.count("(the server's max_model_len is 8)") == 9
+    lines = (line for line in printed.splitlines() if "(the server's max_model_len is 8)" in line)
+    assert len({name for line in lines for name in line.partition(":")[0].strip().split(", ")}) == 9
     assert "INCONCLUSIVE: no workload reached its regime" in printed
 
 
