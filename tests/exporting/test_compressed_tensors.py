@@ -162,6 +162,8 @@ def test_transformers_alone_gives_brevitas_log_probabilities(converted):
         assert torch.equal(torch.load(folder.parent / "log_probabilities.pt"), expected), folder
 
 
+# What vLLM says of a format that the device has no kernel for, by whether it is NVFP4.
+NO_KERNEL = {True: "Marlin FP4 not available", False: "Failed to find a kernel"}
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -189,9 +191,13 @@ def test_vllm_alone_loads_brevitas_weights(converted, gpu):
     for folder, (case, model) in converted.items():
         layers = torch.load(folder.parent / "vllm.pt")
         printed = (folder.parent / "printed.txt").read_text(encoding="utf-8")
-        assert (layers is None) == bool(re.search(f"has no kernel for .* {gpu}", printed)), folder
-        if layers is None:
+        unserved = re.findall(f"has no kernel for (.*) on an? {gpu}", printed)
+        if unserved:
+            # vLLM stops at the first layer that it cannot serve.
+            messages = {NO_KERNEL["NVFP4" in scheme.upper()] for scheme in unserved}
+            assert any(message in layers for message in messages), (folder, layers)
             continue
+        assert isinstance(layers, dict), (folder, layers)
         loaded = {name: weight for name, (_, weight) in layers.items() if weight is not None}
         live = {n: x for n, x in model.named_modules() if hasattr(x, "quant_weight")}
         assert (len(loaded) < len(layers)) == any(".experts." in name for name in live), folder

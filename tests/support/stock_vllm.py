@@ -2,8 +2,8 @@
 
 vLLM's platform is told which device it has, so it chooses its schemes and kernels as there, and its
 own loaders fill them on the CPU. No kernel runs. Beside each folder goes `vllm.pt`, with each
-quantized layer's kernel and, for a linear layer, the weight that was loaded. It has None if vLLM
-finds no kernel. Each OPTION is `--name=text`, for an engine argument.
+quantized layer's kernel and, for a linear layer, the weight that was loaded. If vLLM finds no
+kernel, it has vLLM's message. Each OPTION is `--name=text`, for an engine argument.
 """
 
 import os
@@ -101,7 +101,7 @@ def main(gpu, *arguments):
             except (ValueError, RuntimeError, AssertionError) as error:
                 if not re.search("Failed to find a kernel|Marlin FP4 not available", str(error)):
                     raise
-                found = None
+                found = str(error)
             torch.save(found, folder.parent / "vllm.pt")
         assert "brevitas" not in QUANTIZATION_METHODS
 

@@ -27,11 +27,11 @@ def summary(checkpoint: CheckpointHeaders, chosen: Mapping[str, WeightArgs]) -> 
 def _in_vllm(chosen: Mapping[str, WeightArgs]) -> Iterator[str]:
     schemes = dict.fromkeys(chosen.values())
     for args in schemes:
-        if not args.is_nvfp4 and (args.num_bits, args.symmetric) not in _MARLIN:
+        is_unusual = not args.is_nvfp4 and (args.num_bits, args.symmetric) not in _MARLIN
+        if is_unusual:
             yield f"Marlin, vLLM's usual kernel, does not take {args}, so fewer devices serve it."
-    for args in schemes:
-        # Its Triton kernel for ROCm takes the same integers as Marlin.
-        if args.is_nvfp4 or (args.num_bits, args.symmetric) not in _MARLIN:
+        # vLLM's Triton kernel for ROCm takes the same integers as Marlin.
+        if is_unusual or args.is_nvfp4:
             fits_conch = args.num_bits == 8 and args.group_size in (None, 128)
             remedy = ", unless conch-triton-kernels is installed" * fits_conch
             yield f"vLLM has no kernel for {args} on an MI300X{remedy}."
