@@ -24,6 +24,10 @@ def _hooks(module: nn.Module) -> Iterator[Any]:
         yield from getattr(hook, "hooks", [hook])
 
 
+def _offloading_hooks(model: nn.Module) -> Iterator[Any]:
+    return (hook for module in model.modules() for hook in _hooks(module) if hook.offload)
+
+
 def _tensors(module: nn.Module, *, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
     return chain(module.named_parameters(recurse=recurse), module.named_buffers(recurse=recurse))
 
@@ -106,8 +110,7 @@ def offload(
 
 def share_tied_weights(model: Any) -> None:
     """A file has a tied weight under only one of its names, and accelerate looks up both."""
-    hooks = (hook for module in model.modules() for hook in _hooks(module) if hook.offload)
-    index = next(hooks).weights_map.dataset.index
+    index = next(_offloading_hooks(model)).weights_map.dataset.index
     for names in model.all_tied_weights_keys.items():
         for stored in [name for name in names if name in index][:1]:
             for name in names:
@@ -132,10 +135,7 @@ def reporting_its_device(model: nn.Module) -> Iterator[None]:
     """
     from transformers import PreTrainedModel
 
-    hooks = (hook for module in model.modules() for hook in _hooks(module) if hook.offload)
-    if (hook := next(hooks, None)) is None:
-        yield
-        return
+    hook = next(_offloading_hooks(model))
     modules, of_parameters = set(model.modules()), cast(Any, PreTrainedModel.device).fget
 
     def device(module: nn.Module) -> torch.device:

@@ -15,7 +15,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from ..models.attention import EAGER, attention_modules, check_attention
-from ..models.offloading import reporting_its_device
 from ..utils.progress import progress_bar
 from .presets import DEFAULTS
 
@@ -58,7 +57,7 @@ def quantize_attention(
     for owner in attention_modules(model).values():
         modules.append(quantized_sdpa(settings).to(device, model.dtype).eval())
         insert_eagerly(owner, modules[-1])
-    with calibration_mode(modules), reporting_its_device(model):
+    with calibration_mode(modules):
         for ids in progress_bar(samples, "Calibrating attention", "sample"):
             model(input_ids=torch.tensor([ids], device=device), use_cache=False)
     modules.eval()

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from tqdm import tqdm
 
 from ..checkpoint.provenance import BATCHES, RecordedPerplexity, stored_name
-from ..models.offloading import reporting_its_device
 from ..utils.corpus import Corpus
+from ..utils.progress import progress_bar
 from .attention import with_functional_quantizers
 from .windows import digest, summarized, tokenized, window_size
 
@@ -20,10 +19,9 @@ from .windows import digest, summarized, tokenized, window_size
 @contextmanager
 def _running_on(model: Any, device: torch.device) -> Iterator[None]:
     """A preset's model is offloaded, and runs there already. A recipe's is moved for a while."""
-    home = model.device
+    home = next(model.parameters()).device
     if home.type == "meta":
-        with reporting_its_device(model):
-            yield
+        yield
         return
     model.to(device)
     yield
@@ -40,7 +38,7 @@ class Perplexity:
     def measure(self, model: Any) -> None:
         self._window, losses = window_size(model.config), []
         with _running_on(model, self._device), with_functional_quantizers(model):
-            for window in tqdm(self._text.windows(self._window), "Perplexity", disable=None):
+            for window in progress_bar(self._text.windows(self._window), "Perplexity", "window"):
                 ids = torch.tensor(window, device=self._device)
                 logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0, :-1]
                 losses.append(cross_entropy(logits.float(), ids[1:], reduction="none"))

@@ -21,7 +21,7 @@ from ..checkpoint.writer import write_config
 from ..errors import RefusedError
 from ..exporting.live.export import export_quietly
 from ..exporting.tokenization import check_processor, ensure_same_tokens, tokenizer_caveats
-from ..models.offloading import compute_on
+from ..models.offloading import compute_on, reporting_its_device
 from ..refusals import REFUSALS
 from ..utils.corpus import Corpus, read_text
 from ..utils.devices import naming_lack_of_memory, usable_device
@@ -123,7 +123,7 @@ def _by_preset(inputs: QuantizeInputs, preset: str) -> Iterator[QuantizedModel]:
         provenance = inputs.provenance(recipe, recorded)
         # The same model gives the same layers, wherever it lies and however it is named.
         settings = provenance.model_dump(exclude={"original", "revision"}) | {"on": device.type}
-        with work_folder(options.output, settings) as work:
+        with work_folder(options.output, settings) as work, reporting_its_device(model):
             if perplexity:
                 perplexity.measure(model)
             methods = solve_preset(

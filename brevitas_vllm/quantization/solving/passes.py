@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...models.architectures import head_of
 from ...models.experts import Experts
 from ...models.names import block_of, expert_of, in_tower
-from ...models.offloading import holding_small_tensors, reporting_its_device
+from ...models.offloading import holding_small_tensors
 from ...utils.memory import release_freed_memory
 
 Forward = Callable[[Tensor], Tensor]
@@ -43,7 +43,7 @@ def replacing_forwards(model: Any, forwards: Mapping[str, Forward]) -> Iterator[
     own = [layer.forward for layer in layers]
     # Experts that stay in float are small, but many. A tower does not run on text.
     others = (x for name, x in model.named_modules() if in_tower(name) or ".experts." in f"{name}.")
-    with holding_small_tensors(model, but=[*layers, *others]), reporting_its_device(model):
+    with holding_small_tensors(model, but=[*layers, *others]):
         try:
             for layer, forward in zip(layers, forwards.values(), strict=True):
                 layer.forward = forward

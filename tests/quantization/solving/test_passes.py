@@ -7,6 +7,7 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from brevitas_vllm.models.names import expert_of
+from brevitas_vllm.models.offloading import reporting_its_device
 from brevitas_vllm.quantization.linears import linear_names
 from brevitas_vllm.quantization.solving.layers import FloatLayers
 from brevitas_vllm.quantization.solving.passes import replacing_forwards, run_by_layer
@@ -38,9 +39,10 @@ def test_each_layer_is_visited_once_with_all_its_inputs_and_has_a_gradient(tmp_p
         assert torch.equal(rows(inputs.original), rows(inputs.own))
         return map(layers.forward(name), inputs.own)
 
-    run_by_layer(offloaded, names, SAMPLES, CPU, visit, layers.forward)
-    assert sorted(seen) == sorted(expected)
-    found = sensitivities(layers, names, SAMPLES[:1], tmp_path)
+    with reporting_its_device(offloaded):
+        run_by_layer(offloaded, names, SAMPLES, CPU, visit, layers.forward)
+        assert sorted(seen) == sorted(expected)
+        found = sensitivities(layers, names, SAMPLES[:1], tmp_path)
     assert all(found[name].rows.sum() > 0 for name in seen if expert_of(name) is None)
     assert all(parameter.is_meta for parameter in offloaded.parameters())
 
