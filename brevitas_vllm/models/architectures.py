@@ -85,6 +85,8 @@ class Architecture:
     single_tile: Mapping[str, Any] = field(default_factory=dict)
     # Patterns for the paths of layers that vLLM cannot serve quantized, and why. Presets keep them.
     float_layers: Mapping[str, str] = field(default_factory=dict)
+    # Whether a router also reads what the router of the block before it computed.
+    routers_carry_state: bool = False
     # What `export` and `verify` must tell the user.
     caveat: str | None = None
 
@@ -229,7 +231,9 @@ ARCHITECTURES: dict[str, Architecture] = {
         vllm_prefixes=Layout(names=configs.zamba2_prefixes),
         float_layers={"*.shared_transformer.*": _OTHER_NAME},
     ),
-    "zaya": Architecture(float_layers={"*.self_attn.qkv_proj.*": _OTHER_NAME}),
+    "zaya": Architecture(
+        float_layers={"*.self_attn.qkv_proj.*": _OTHER_NAME}, routers_carry_state=True
+    ),
 }
 
 

@@ -198,12 +198,7 @@ def routers_of(block: Any) -> list[nn.Module]:
     return [children[name] for name in _ROUTERS if name in children]
 
 
-def carries_state(router: nn.Module) -> bool:
-    """Whether it also reads what the router of the block before it computed, as ZAYA's does."""
-    return "router_states" in signature(router.forward).parameters
-
-
-def separate_router(path: str, block: Any) -> nn.Module | None:
+def separate_router(path: str, block: Any, *, carries_state: bool) -> nn.Module | None:
     """The block's router, if it may have another input than the experts.
 
     That is so where a decoder block routes between its other layers, as gemma4's does, where the
@@ -211,8 +206,8 @@ def separate_router(path: str, block: Any) -> nn.Module | None:
     """
     children = block.named_children()
     projects = any("latent" in k and type(v) is not nn.Identity for k, v in children)
-    stands_apart = projects or path[-1].isdigit()
-    return next((each for each in routers_of(block) if stands_apart or carries_state(each)), None)
+    stands_apart = projects or path[-1].isdigit() or carries_state
+    return next(iter(routers_of(block)), None) if stands_apart else None
 
 
 def router_names(model: nn.Module) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ...checkpoint.rebuild import LayerRef
 from ...errors import WeightReadError
 from ...methods.activations import fake_fp8
-from ...models.architectures import head_of
+from ...models.architectures import architecture_of, head_of
 from ...models.attention import attention_modules
 from ...models.departures import follow, recorded_in
 from ...models.experts import Experts, as_sparse_block, expert_blocks, fused_layout, separate_router
@@ -81,8 +81,12 @@ def routing_blocks(model: nn.Module) -> dict[int, Any]:
     return {block_of(f"{path}."): block for path, block in expert_blocks(model)}
 
 
-def separate_routers(model: nn.Module) -> dict[int, nn.Module]:
-    found = ((path, separate_router(path, block)) for path, block in expert_blocks(model))
+def separate_routers(model: Any) -> dict[int, nn.Module]:
+    carry_state = architecture_of(model.config.model_type).routers_carry_state
+    found = (
+        (path, separate_router(path, block, carries_state=carry_state))
+        for path, block in expert_blocks(model)
+    )
     return {block_of(f"{path}."): router for path, router in found if router is not None}
 
 

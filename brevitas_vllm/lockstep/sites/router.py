@@ -19,7 +19,8 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from ...models.experts import carries_state, routers_of
+from ...models.architectures import architecture_of
+from ...models.experts import routers_of
 from ...models.names import block_of, expert_of
 from ...numerics.bounds import Distance, compare_routing_weights, exactly, router_bound
 from ..findings import Finding
@@ -134,7 +135,7 @@ class RouterSite(Site):
         # vLLM's ZAYA chooses by itself, and passes its choice on in the place of the logits.
         self._lacks_logits = (
             router is not None
-            and carries_state(router)
+            and architecture_of(reference.model.config.model_type).routers_carry_state
             and any(
                 call.logits is None or call.logits.shape[1] != len(_last_matmul(router).weight)
                 for by_rank in self.calls.values()
