@@ -1,5 +1,6 @@
 """What changed between two runs of the suite."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -103,7 +104,8 @@ def _shrinking_margins(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
 
 def _setting_changes(old: SuiteReport, new: SuiteReport) -> Iterator[str]:
     before, after = (
-        {"platform": r.platform, "seed": r.seed} | {p: r.versions.get(p) for p in MAIN_PACKAGES}
+        {"platform": r.platform, "seed": r.seed, "selection": shlex.join(_selection(r)) or "all"}
+        | {p: r.versions.get(p) for p in MAIN_PACKAGES}
         for r in (old, new)
     )
     return (f"{key}: {was} -> {after[key]}" for key, was in before.items() if was != after[key])

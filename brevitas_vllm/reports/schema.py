@@ -205,8 +205,8 @@ class SuiteReport(_Record):
         unproven = len(cases - self.engines.keys())
         unneeded = len(self.tests) - len(needed)
         return (
-            f"PASSED: {count['passed']} tests passed, {count['expected']} failed as expected, "
-            f"and {count['skipped']} were skipped."
+            f"PASSED: {count['passed']} test{'s' * (count['passed'] != 1)} passed, "
+            f"{count['expected']} failed as expected, and {count['skipped']} were skipped."
             + f" {unproven} of {len(cases)} engine cases were not compared." * bool(unproven)
             + f" {unneeded} controls were not needed." * bool(unneeded)
             + "".join(f" {gap}" for gap in self.gaps)

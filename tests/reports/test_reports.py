@@ -71,6 +71,7 @@ FAILING = with_result(outcome="failed", message="at o_proj\nand more")
         (with_kernel("a"), with_kernel("b"), 0, f"Changed kernels (1):\n  {SCHEME}: a -> b"),
         (with_result(share=0.2), with_result(share=0.9), 0, f"{TEST}: 20% -> 90% of the bound"),
         (unchanged, lambda r: r["versions"].update(vllm="9"), 0, "vllm: 0.35.0 -> 9"),
+        (lambda r: r.update(arguments=[]), unchanged, 0, "selection: all -> '-k=types-qwen2"),
         (with_kernel("a"), with_kernel("portable"), 1, "Fell back to the portable kernel (1)"),
     ],
 )
