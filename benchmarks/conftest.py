@@ -11,7 +11,7 @@ from time import sleep
 import pytest
 import torch
 
-from brevitas_vllm.numerics.bounds import sum_in_float32
+from brevitas_vllm.numerics.cublas import sum_in_float32
 
 from . import changes, history, layers, machine, tables
 from .checks import WrongError

@@ -44,7 +44,10 @@ def _hide_secrets(report: Any) -> None:
 
 
 def _with_values_attached(suite: str, arguments: Sequence[str]) -> Iterator[str]:
-    """Before conftest.py has added an option, pytest would take its separate value for a path."""
+    """Before conftest.py has added an option, pytest would take its separate value for a path.
+
+    The benchmarks also run uninstalled, so they cannot name a plugin that adds theirs earlier.
+    """
     options, words = _options(suite), iter(arguments)
     for word in words:
         settings = options.get(word, {})

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative, summing_in_float32
+from ..numerics.bounds import SAME_IN_FLOAT64, compare_relative
+from ..numerics.cublas import summing_in_float32
 from ..numerics.slopes import Slope
 from .findings import GAIN, SCALE, STAGES, WRONG, Finding
 from .ops import Expected

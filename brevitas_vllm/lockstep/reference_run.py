@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..checkpoint.schema import Operand
 from ..models.names import expert_of, in_tower
 from ..numerics.attention import attend, latest_keys, quantized_heads
-from ..numerics.bounds import summing_in_float32
+from ..numerics.cublas import summing_in_float32
 from ..numerics.linear import Evaluation
 from ..numerics.sharding import Shard
 from ..refusals import REFUSALS

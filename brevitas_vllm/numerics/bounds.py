@@ -4,8 +4,7 @@ Lockstep, the suite and the kernel probe take all their tolerances from this fol
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -35,10 +34,6 @@ _FALSE_ALARM = 1e-9
 # A bound needs several copies of the weight, so a large one is done in tiles.
 _WEIGHTS_PER_TILE, _LARGE_WEIGHT = 1 << 21, 1 << 18
 _VALUES_PER_TILE = 1 << 17
-_REDUCED_PRECISION = (
-    "allow_bf16_reduced_precision_reduction",
-    "allow_fp16_reduced_precision_reduction",
-)
 
 
 @dataclass(frozen=True)
@@ -67,26 +62,6 @@ class Distance:
 
 def unit_roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
-
-
-def sum_in_float32() -> None:
-    """Stop cuBLAS from finishing a 16-bit matmul in 16 bits, which the bounds do not allow for."""
-    for flag in _REDUCED_PRECISION:
-        setattr(torch.backends.cuda.matmul, flag, False)
-
-
-@contextmanager
-def summing_in_float32() -> Iterator[None]:
-    """Like `sum_in_float32`, but puts the flags back afterwards. Use this in a user's process."""
-    matmul = torch.backends.cuda.matmul
-    # Setting a flag to a single value would also reset its second part, which is about split-k.
-    earlier = {f: (getattr(matmul, f), getattr(matmul, f"{f}_split_k")) for f in _REDUCED_PRECISION}
-    sum_in_float32()
-    try:
-        yield
-    finally:
-        for flag, value in earlier.items():
-            setattr(matmul, flag, value)
 
 
 def closest(error: Tensor, bound: Tensor) -> Distance:

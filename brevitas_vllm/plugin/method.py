@@ -27,7 +27,7 @@ from vllm.utils.torch_utils import LayerNameType
 from ..checkpoint.dtypes import DTYPES, dtype_name, dtype_of
 from ..checkpoint.schema import Layer
 from ..errors import RefusedError
-from ..numerics.bounds import sum_in_float32
+from ..numerics.cublas import sum_in_float32
 from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
 from ..refusals import REFUSALS

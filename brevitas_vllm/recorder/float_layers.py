@@ -17,7 +17,7 @@ from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from ..engines.job import FloatLayer
-from ..numerics.bounds import sum_in_float32
+from ..numerics.cublas import sum_in_float32
 from ..numerics.sharding import Shard
 from ..vllm_utils.observing import observe
 from ..vllm_utils.tracing import LinearCall

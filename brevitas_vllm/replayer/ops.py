@@ -18,7 +18,7 @@ from ..errors import RefusedError
 from ..lockstep.failure_file import FailedOp
 from ..lockstep.ops import ROTARY
 from ..lockstep.sites.linear_failure import codes_and_scales
-from ..numerics.bounds import sum_in_float32
+from ..numerics.cublas import sum_in_float32
 from ..numerics.sharding import Shard
 from ..numerics.specs import Scheme
 from ..plugin.forward.fused_linear import FusedLinear

@@ -1,7 +1,7 @@
 """Tells the user what a long command is doing."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,7 +26,7 @@ def progress_on_stderr() -> Iterator[Callable[[str], None]]:
         yield show
 
 
-def progress_bar(items: Collection[Any], what: str, unit: str) -> "tqdm[Any]":
+def progress_bar(items: Iterable[Any], what: str, unit: str) -> "tqdm[Any]":
     """For work that can take hours, and so also shows in a log."""
     if sys.stderr.isatty():
         return tqdm(items, what, unit=unit)

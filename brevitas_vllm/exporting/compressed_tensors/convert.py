@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 from transformers.pytorch_utils import Conv1D
 
 from ...checkpoint.companions import companions, copy_companions
@@ -23,6 +22,7 @@ from ...models.architectures import architecture_of
 from ...numerics.linear import packed_weight
 from ...numerics.sharding import Shard
 from ...refusals import REFUSALS
+from ...utils.progress import progress_bar
 from ..convert.convert import convert as convert_export
 from ..convert.options import ConvertOptions, flag
 from .config import quantization_config
@@ -38,7 +38,7 @@ from .tensors import compress, compress_nvfp4
 def _tensors(
     checkpoint: Checkpoint, chosen: Mapping[str, WeightArgs], global_scales: Mapping[str, float]
 ) -> Iterator[tuple[str, Tensor]]:
-    for name, layer in tqdm(checkpoint.layers.items(), "Converting", unit="layer", disable=None):
+    for name, layer in progress_bar(checkpoint.layers.items(), "Converting", "layer"):
         stored = checkpoint.load(name)
         if name in chosen and layer.scheme.weight:
             weight = packed_weight(layer.scheme.weight, stored.tensors, Shard(layer.in_features))

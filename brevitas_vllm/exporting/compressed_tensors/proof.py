@@ -10,13 +10,13 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.utils import is_match
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from ...checkpoint.files import read_headers, read_json, weight_files
 from ...checkpoint.reader import Checkpoint, TensorFiles
 from ...errors import RefusedError
 from ...numerics.tensors import mismatches
 from ...refusals import REFUSALS
+from ...utils.progress import progress_bar
 from .names import LayerNames
 
 
@@ -68,7 +68,7 @@ def prove(folder: Path, checkpoint: Checkpoint, names: LayerNames) -> None:
         # The library gives NVFP4 in bfloat16, whatever the model's dtype. That holds it exactly.
         return weight.to(checkpoint.dtype) if "weight_global_scale" in state else weight
 
-    for name in tqdm(checkpoint.layers, "Proving", unit="layer", disable=None):
+    for name in progress_bar(checkpoint.layers, "Proving", "layer"):
         weight = weight_of(name, schemes.pop(names.path(name), None))
         _compare(f"{name}.weight", weight, checkpoint.load(name).weight)
     biases = [f"{name}.bias" for name, layer in checkpoint.layers.items() if layer.bias]

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 from transformers.pytorch_utils import Conv1D
 
 from ...checkpoint.dtypes import dtype_name
@@ -25,6 +24,7 @@ from ...errors import RefusedError
 from ...models.configs import Config
 from ...models.departures import for_vllm, open_departures
 from ...refusals import REFUSALS
+from ...utils.progress import progress_bar
 from ..checks import LayerChecker, check_tying, serving_caveats
 from ..tokenization import tokenizer_caveats
 from .brevitas_export import BrevitasExport, layer_name
@@ -75,7 +75,7 @@ def _converted(
 ) -> Iterator[tuple[Layer, dict[str, Tensor]]]:
     """The export has no record of an embedding's quantizer, so it gets the first layer's."""
     waiting = context.options.quantized_embedding
-    for path, quantizers in tqdm(_layers(source, file), "Converting", unit="layer", disable=None):
+    for path, quantizers in progress_bar(_layers(source, file), "Converting", "layer"):
         if waiting and "weight" in quantizers and source.embedding_name:
             like = quantizers["weight"], source.peek(f"{path}.weight")
             yield convert_embedding(source, like, context)

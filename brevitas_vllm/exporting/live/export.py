@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from huggingface_hub.errors import HFValidationError
 from torch import Tensor
-from tqdm import tqdm
 
 from ...checkpoint.companions import MODULES, companions, copy_companions
 from ...checkpoint.dtypes import dtype_name
@@ -32,10 +31,11 @@ from ...lockstep.recordings.requests import random_requests
 from ...lockstep.reference_run import run_reference
 from ...lockstep.references.reference import rebuilt_reference
 from ...models.names import in_tower
-from ...numerics.bounds import summing_in_float32
+from ...numerics.cublas import summing_in_float32
 from ...numerics.samples import sample_input
 from ...refusals import REFUSALS
 from ...utils.memory import release_freed_memory, releasing_memory
+from ...utils.progress import progress_bar
 from ..checks import LayerChecker, check_prepared
 from ..tokenization import check_processor, ensure_same_tokens
 from .attention import attention_witnesses, export_attention
@@ -78,7 +78,7 @@ def _write_tensors(quant_model: QuantModel, folder: Path) -> Manifest:
     def weights() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in float_tensors(quant_model):
             yield name, check_finite(name, tensor, "Start from a model whose values all are.")
-        for name, quant_module in tqdm(modules.items(), "Exporting", unit="layer", disable=None):
+        for name, quant_module in progress_bar(modules.items(), "Exporting", "layer"):
             layer, stored = export_layer(name, quant_module, model.dtype)
             checker.check(layer, quant_module.path)
             layers.append(layer)

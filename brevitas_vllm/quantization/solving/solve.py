@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...models.attention import check_attention
 from ...models.names import expands_latents
-from ...numerics.bounds import summing_in_float32
+from ...numerics.cublas import summing_in_float32
 from ...numerics.widening import WideningLinears
 from ...utils.memory import releasing_memory
 from ...utils.progress import progress_bar

@@ -26,7 +26,7 @@ def pytest_report_header():
 
 @pytest.fixture(autouse=True)
 def _seeded_on_the_device():
-    from brevitas_vllm.numerics.bounds import sum_in_float32
+    from brevitas_vllm.numerics.cublas import sum_in_float32
 
     sum_in_float32()
     torch.manual_seed(0)
