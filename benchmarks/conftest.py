@@ -43,6 +43,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("dist", "no") != "no":
+        # pytest-benchmark would time nothing, and every case would pass.
+        raise pytest.UsageError("Leave out -n: cases that run side by side slow each other down.")
     hardware, option, before = machine.hardware(), config.option, None
     now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     run = Run(hardware, machine.versions(), now)

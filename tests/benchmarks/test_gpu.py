@@ -181,6 +181,13 @@ def test_without_vllm_each_kind_of_op_is_checked_and_timed(tmp_path):
 
 
 @pytest.mark.full
+def test_benchmarks_do_not_run_side_by_side():
+    done = pytest_without(ENGINES, "benchmarks", "-n2")
+    assert done.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "Leave out -n" in done.stderr
+
+
+@pytest.mark.full
 def test_without_vllm_each_test_of_the_kernels_is_in_one_stage():
     # On a GPU, the simulations skip themselves before they import vLLM.
     tests = *gpu.TESTS, "--ignore-glob=*/test_simulated_*"
