@@ -106,3 +106,5 @@ class ReferencePlatform(CpuPlatform):
         if compilation.mode == CompilationMode.VLLM_COMPILE:
             set_attributes(compilation, mode=CompilationMode.NONE)
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+        # With the default, a bf16 model that speculates would go around our gated delta scan.
+        os.environ["VLLM_GDN_DECODE_KERNEL"] = "triton"

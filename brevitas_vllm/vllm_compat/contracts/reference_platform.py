@@ -196,6 +196,7 @@ _recurrent.attributes(
     "conv1d A D dt_bias head_dim ssm_state_size tped_dt_size tped_conv_size "
     "tped_intermediate_size split_hidden_states_B_C_fn activation",
 )
+_recurrent.attribute("vllm.envs:VLLM_GDN_DECODE_KERNEL")
 _recurrent.attributes(_GATED_DELTA, "conv1d A_log dt_bias key_dim head_k_dim head_v_dim")
 _recurrent.attribute(f"{_GATED_DELTA}.beta_scale", releases=">=0.35")
 _recurrent.attributes(_SHORT_CONV, "conv in_proj out_proj")
