@@ -104,6 +104,11 @@ def _convolve(layer: Any, conv: Any, x: Tensor, chunk: Chunk) -> Tensor:
     return conv1d(inputs.float(), conv.weight.float(), bias, groups=len(inputs)).T
 
 
+def _widened(x: Tensor) -> Tensor:
+    """For the decay, and so the state. Their rounding errors add up over a chunk's tokens."""
+    return x.double() if x.dtype == torch.float32 else x.float()
+
+
 def _scan(layer: Any, chunk: Chunk, update: _Update) -> Tensor:
     states, outputs = layer.kv_cache[1], []
     state = states[chunk.blocks[0]].float()
@@ -128,7 +133,7 @@ def _mamba2_chunk(layer: Any, projected: Tensor, chunk: Chunk) -> Tensor:
     x, b, c = layer.split_hidden_states_B_C_fn(silu(_convolve(layer, layer.conv1d, mixed, chunk)))
     x = _by_head(x, layer.head_dim, heads)
     b, c = (_by_head(each, layer.ssm_state_size, heads) for each in (b, c))
-    dt = softplus(dt[chunk.rows].float() + layer.dt_bias)[..., None]
+    dt = softplus(_widened(dt[chunk.rows]) + layer.dt_bias)[..., None]
     decay, inputs = (dt * layer.A[:, None]).exp()[..., None], (dt * x)[..., None]
 
     def update(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
@@ -151,7 +156,7 @@ def _gated_delta_chunk(layer: Any, mixed: Tensor, b: Tensor, a: Tensor, chunk: C
     q, k = (each * (each.square().sum(-1, True) + 1e-6).rsqrt() for each in (q, k))
     q, v = q * layer.head_k_dim**-0.5, _by_head(v, layer.head_v_dim, heads)
     beta = b[chunk.rows, :, None].float().sigmoid() * getattr(layer, "beta_scale", 1.0)
-    decay = (-layer.A_log.float().exp() * softplus(a[chunk.rows].float() + layer.dt_bias)).exp()
+    decay = (-layer.A_log.float().exp() * softplus(_widened(a[chunk.rows]) + layer.dt_bias)).exp()
 
     def update(state: Tensor, token: int) -> tuple[Tensor, Tensor]:
         state, key = state * decay[token, :, None, None], k[token, :, None]
