@@ -68,18 +68,23 @@ class LockstepRun:
     def _routers(self) -> set[str]:
         return {name for run in self.runs.values() for name in run.sites_with(RouterCall)}
 
+    @cached_property
+    def _shown_sites(self) -> list[str]:
+        """Those that the engine showed in any workload, and that should run in every step."""
+        names = (
+            site.name
+            for run in self.runs.values()
+            for site in find_sites(self.reference, run, torch.device("cpu"))
+            if site.runs_in_every_step and run.calls(site.name)
+        )
+        return list(dict.fromkeys(names))
+
     def lost_sites(self, workload: str) -> list[str]:
         """Sites that the engine showed at times, but not in every step of this workload."""
         if any(each.stage == "call" for each in self.findings_of(workload)):
             return []
-        cpu, own = torch.device("cpu"), self.runs[workload]
-        shown = {
-            site.name: None
-            for run in self.runs.values()
-            for site in find_sites(self.reference, run, cpu)
-            if site.runs_in_every_step and run.calls(site.name)
-        }
-        return [name for name in shown if len(own.calls(name)) < len(own.steps)]
+        own = self.runs[workload]
+        return [name for name in self._shown_sites if len(own.calls(name)) < len(own.steps)]
 
     @property
     def uncompared(self) -> list[str]:

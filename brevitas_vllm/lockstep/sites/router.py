@@ -124,13 +124,15 @@ def _by_expert(call: RouterCall, values: Tensor, num_experts: int) -> Tensor:
 class RouterSite(Site):
     kind = "router"
 
-    def __init__(self, block: int, reference: Reference, run: EngineRun) -> None:
+    def __init__(
+        self, block: int, router: nn.Module | None, reference: Reference, run: EngineRun
+    ) -> None:
+        """`router` is given only if it may have another input than the experts."""
         # Quantized experts cannot be compared without their routing. Float ones may run in a
         # kernel that routes by itself and shows nothing.
         experts = (name for name in reference.layers if expert_of(name) is not None)
         super().__init__(router_site(block), run, required=block in map(block_of, experts))
         self._block, self._layers = block, reference.layers
-        router = separate_routers(reference.model).get(block)
         self._is_separate = router is not None
         # vLLM's ZAYA chooses by itself, and passes its choice on in the place of the logits.
         self._lacks_logits = (
@@ -145,7 +147,8 @@ class RouterSite(Site):
 
     @classmethod
     def find(cls, reference: Reference, run: EngineRun, device: torch.device) -> Iterator[Site]:
-        return (cls(block, reference, run) for block in routing_blocks(reference.model))
+        routers, blocks = separate_routers(reference.model), routing_blocks(reference.model)
+        return (cls(block, routers.get(block), reference, run) for block in blocks)
 
     @property
     def runs_in_every_step(self) -> bool:
