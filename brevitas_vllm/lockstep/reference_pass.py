@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..models.architectures import head_of
-from ..models.names import in_tower, is_feed_forward
+from ..models.names import holds_state, in_tower, is_feed_forward
 from ..utils.patching import replaced_attributes
 from .ops import Expected
 from .recordings.engine_run import EngineRun
@@ -37,6 +37,7 @@ class Batch:
 
     inputs: dict[str, Tensor]
     rows: Tensor
+    state_rows: Tensor  # A recurrent layer has these in the place of `rows`.
     # Whether the row is compared in this batch, which padding and cached tokens are not.
     own: Tensor
     has_logits: Tensor
@@ -52,9 +53,11 @@ def _batch(run: EngineRun, sequences: Sequence[TokenSequence]) -> Batch:
     first = replace(run.requests[sequences[0].request_id], tokens=sequences[0].tokens)
     ids = torch.tensor([padded(each.tokens) for each in sequences])
     rows = torch.tensor([padded(each.rows) for each in sequences]).flatten()
+    state_rows = torch.tensor([padded(each.state_rows) for each in sequences]).flatten()
     own = torch.tensor([s.first_own <= at < len(s.rows) for s in sequences for at in range(length)])
     has_logits = own & torch.isin(rows, torch.cat(list(run.logit_rows)))
-    return Batch(first.model_inputs() | {"input_ids": ids}, rows, own, has_logits, first.adapter)
+    inputs = first.model_inputs() | {"input_ids": ids}
+    return Batch(inputs, rows, state_rows, own, has_logits, first.adapter)
 
 
 def _text_batches(run: EngineRun, adapter: AdapterRequest | None) -> Iterator[Batch]:
@@ -101,7 +104,11 @@ class ReferencePass:
         self.adapted_by_engine: set[str] = set()
         if (head := head_of(self.model.model)) is not None:
             head.register_forward_pre_hook(self._only_rows_with_logits)
-        for path, module in self.model.model.named_modules() if run.sampling else ():
+        modules = dict(self.model.model.named_modules())
+        for path in filter(holds_state, modules):
+            layer = modules[path.rpartition(".")[0]]
+            layer.forward = partial(self._on_state_rows, layer.forward)
+        for path, module in modules.items() if run.sampling else ():
             parent = path.rpartition(".")[0]
             is_mlp = is_feed_forward(path) and parent[-1:].isdigit() and not is_feed_forward(parent)
             if is_mlp and any(module.children()) and not in_tower(path):
@@ -110,6 +117,10 @@ class ReferencePass:
     def _only_rows_with_logits(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The logits of all of a long prompt would take gigabytes."""
         return args[0].flatten(0, -2)[None, self.batch.has_logits], *args[1:]
+
+    def _on_state_rows(self, forward: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        with replaced_attributes(self, batch=replace(self.batch, rows=self.batch.state_rows)):
+            return forward(*args, **kw)
 
     def _on_kept_rows(self, forward: Callable[..., Any], x: Tensor, *args: Any, **kw: Any) -> Any:
         """Most of a model's values are inside its MLPs, and a large one has few of their rows."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_layers_from_vllm_config
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from ..engines.failures import reporting_failures
 from ..engines.heartbeat import beat
@@ -23,7 +25,21 @@ def _batch_order(runner: Any, scheduler_output: Any) -> Sequence[str]:
     return next((batch.req_ids for batch in batches), list(scheduler_output.num_scheduled_tokens))
 
 
-def _scheduled(runner: Any, scheduler_output: Any) -> list[ScheduledTokens]:
+def _recurrent_group(config: Any, kv_cache_config: Any) -> int | None:
+    """The index of the first group of layers whose cache blocks hold a recurrent state."""
+    recurrent = get_layers_from_vllm_config(config, MambaBase).keys()
+    groups = enumerate(kv_cache_config.kv_cache_groups)
+    return next((index for index, group in groups if recurrent & group.layer_names), None)
+
+
+def _state_blocks(blocks: Sequence[Sequence[int]] | None, group: int | None) -> tuple[int, ...]:
+    """Block 0 stands for each earlier state that the request does not need."""
+    return tuple(filter(None, blocks[group])) if blocks and group is not None else ()
+
+
+def _scheduled(
+    runner: Any, scheduler_output: Any, recurrent_group: int | None
+) -> list[ScheduledTokens]:
     counts, cached = scheduler_output.num_scheduled_tokens, scheduler_output.scheduled_cached_reqs
     starts = {new.req_id: new.num_computed_tokens for new in scheduler_output.scheduled_new_reqs}
     starts |= zip(cached.req_ids, cached.num_computed_tokens, strict=True)
@@ -35,6 +51,7 @@ def _scheduled(runner: Any, scheduler_output: Any) -> list[ScheduledTokens]:
         ScheduledTokens(
             *(request, starts[request], counts[request], len(drafts.get(request, ()))),
             tuple(chain.from_iterable(blocks[request] or ())),
+            _state_blocks(blocks[request], recurrent_group),
         )
         for request in _batch_order(runner, scheduler_output)
     ]
@@ -86,6 +103,12 @@ def _record_model_inputs(recorder: RankRecorder) -> None:
 def attach(worker: Any, recorder: RankRecorder) -> None:
     config = worker.vllm_config
     runs_ahead = config.speculative_config and config.scheduler_config.async_scheduling
+    recurrent_group = None
+
+    def initialize_from_config(initialize: Callable[..., None], kv_cache_config: Any) -> None:
+        nonlocal recurrent_group
+        recurrent_group = _recurrent_group(config, kv_cache_config)
+        initialize(kv_cache_config)
 
     def execute_model(execute: Callable[..., Any], scheduler_output: Any) -> Any:
         # The scheduler also sends empty batches, which only say that requests have finished.
@@ -95,12 +118,13 @@ def attach(worker: Any, recorder: RankRecorder) -> None:
             return execute(scheduler_output)
         step = recorder.begin_step(tokens)
         output = execute(scheduler_output)
-        step.scheduled = _scheduled(worker.model_runner, scheduler_output)
+        step.scheduled = _scheduled(worker.model_runner, scheduler_output, recurrent_group)
         state = getattr(worker.model_runner, "execute_model_state", None)
         recorder.hidden_states = getattr(state, "hidden_states", None)
         if runs_ahead and step.positions:
             step.scheduled = _after_rejections(step.scheduled, step.positions)
         return output
 
+    wrap_method(worker, "initialize_from_config", initialize_from_config)
     wrap_method(worker, "execute_model", reporting_failures(execute_model))
     _record_model_inputs(recorder)

@@ -79,6 +79,18 @@ def test_a_cache_hit_attends_to_the_rows_of_another_request():
     assert str(WORKLOADS["prefix"].coverage(run, FACTS)).startswith("1 requests took 2 tokens")
 
 
+@pytest.mark.parametrize(("hit", "rows"), [(7, [0, 1, 5]), (8, [3, 4, 5]), (9, [0, 1, 5])])
+def test_a_cached_state_has_the_rows_of_the_request_that_stored_it(hit, rows):
+    requests = {"a": Request([1, 2, 3]), "twin": Request([1, 2]), "b": Request([1, 2, 9])}
+    scheduled = (
+        ScheduledTokens("a", 0, 3, state_blocks=(7,)),
+        ScheduledTokens("twin", 0, 2, state_blocks=(8,)),
+        ScheduledTokens("b", 2, 1, state_blocks=(hit, 10)),
+    )
+    last = EngineRun([Recording([Step([each]) for each in scheduled])], requests).sequences[-1]
+    assert (last.rows, last.state_rows) == ([0, 1, 5], rows)
+
+
 def test_a_resumed_request_has_new_rows():
     run = run_of({"a": A}, [("a", 0, 3)], [("a", 3, 1)], [("a", 2, 3)])
     assert rows_of(run) == [("a", [0, 1, 2, 3], 0), ("a", [0, 1, 4, 5, 6], 2)]

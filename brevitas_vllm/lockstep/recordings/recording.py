@@ -16,6 +16,9 @@ class ScheduledTokens:
     count: int
     drafts: int = 0  # how many of the last ones are drafts of speculative decoding
     new_blocks: tuple[int, ...] = ()  # the cache blocks that the request got for this step
+    # Those of them that hold one recurrent layer's state. After a cache hit, the first is the hit.
+    # The stages of a pipeline have different layers, and so differ in this.
+    state_blocks: tuple[int, ...] = field(default=(), compare=False)
 
 
 @dataclass

@@ -29,6 +29,14 @@ class TokenSequence:
     rows: list[int] = field(default_factory=list)
     # The rows before this position were computed for another sequence, and came from the cache.
     first_own: int = 0
+    # The rows that gave the recurrent state at `first_own`. A cached state and the cached keys may
+    # come from different requests, whose values for the same tokens differ by rounding.
+    cached_state_rows: list[int] = field(default_factory=list)
+
+    @property
+    def state_rows(self) -> list[int]:
+        """What `rows` is to attention, this is to a recurrent layer."""
+        return self.cached_state_rows + self.rows[self.first_own :]
 
 
 def _tokens(scheduled: ScheduledTokens, request: Request, step: Step, row: int) -> list[int]:
@@ -77,10 +85,16 @@ def _may_share_blocks(first: Request, second: Request) -> bool:
     return (first.adapter, first.cache_salt) == (second.adapter, second.cache_salt)
 
 
+def _holds(sequence: TokenSequence, tokens: list[int], count: int) -> bool:
+    """Whether it has at least `count` tokens, and begins with these."""
+    return len(sequence.tokens) >= count and sequence.tokens[: len(tokens)] == tokens
+
+
 def find_sequences(steps: Sequence[Step], requests: Mapping[str, Request]) -> list[TokenSequence]:
     """Each row is its own in exactly one of them. They are in the order in which they began."""
     sequences: list[TokenSequence] = []
     latest: dict[str, TokenSequence] = {}
+    state_owners: dict[int, TokenSequence] = {}  # by cache block
     rows_before = 0
     for number, step in enumerate(steps):
         # A request can hit blocks that one with an earlier start computes in the same step.
@@ -90,16 +104,25 @@ def find_sequences(steps: Sequence[Step], requests: Mapping[str, Request]) -> li
             cached = [*request.tokens, *request.answer][:start]
             own = latest.get(request_id, TokenSequence(request_id))
             # Where several requests have computed a block, vLLM's prefix cache gives the first's.
-            sources = (s for s in (own, *sequences) if len(s.tokens) >= start)
-            sources = (s for s in sources if _may_share_blocks(requests[s.request_id], request))
-            source = next((s for s in sources if s.tokens[: len(cached)] == cached), None)
-            if source is None:
+            sources = (
+                each
+                for each in (own, *sequences)
+                if _may_share_blocks(requests[each.request_id], request)
+                and _holds(each, cached, start)
+            )
+            if (source := next(sources, None)) is None:
                 whose = " with this adapter" * any(each.adapter for each in requests.values())
                 raise ScheduleError(f"cached tokens that were never computed{whose}", number)
+            state_source, new_blocks = source, scheduled.state_blocks
+            if source is not own and new_blocks:
+                owner, new_blocks = state_owners.get(new_blocks[0]), new_blocks[1:]
+                state_source = next((each for each in sources if each is owner), source)
             if source is not own or not 0 < start == len(own.rows):
                 own = TokenSequence(request_id, source.tokens[:start], source.rows[:start], start)
+                own.cached_state_rows = state_source.state_rows[:start]
                 latest[request_id] = own
                 sequences.append(own)
+            state_owners |= dict.fromkeys(new_blocks, own)
             own.tokens += _tokens(scheduled, request, step, row)
             own.rows += range(rows_before + row, rows_before + row + scheduled.count)
             if len(own.tokens) < len(own.rows):

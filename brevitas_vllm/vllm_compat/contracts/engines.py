@@ -6,6 +6,7 @@ from .declaring import ATTENTION, LAYERS, MOE, Table
 _ENGINE = "vllm.v1.engine.llm_engine:LLMEngine"
 _BLOCKS = "vllm.v1.core.block_pool:BlockPool"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
+_CACHE = "vllm.v1.kv_cache_interface"
 _OUTPUT = "vllm.v1.core.sched.output"
 _RUNNER = f"{MOE}.runner.moe_runner:MoERunner"
 
@@ -89,6 +90,11 @@ _engines.attributes(
 )
 _engines.attributes(f"{_OUTPUT}:NewRequestData", "req_id num_computed_tokens block_ids")
 _engines.attributes(f"{_OUTPUT}:CachedRequestData", "req_ids num_computed_tokens new_block_ids")
+_engines.call("vllm.v1.worker.gpu_worker:Worker.initialize_from_config", "self kv_cache_config")
+_engines.call("vllm.config:get_layers_from_vllm_config", "vllm_config layer_type")
+_engines.attributes(f"{_CACHE}:KVCacheConfig", "kv_cache_groups")
+_engines.attribute(f"{_CACHE}:KVCacheGroupSpec.layer_names", releases="<0.35")
+_engines.attribute(f"{_CACHE}:KVCacheGroup.layer_names", releases=">=0.35")
 _engines.attributes(f"{ATTENTION}:Attention", "attn_type use_mm_prefix")
 _engines.attributes(f"{LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", "shard_indices")
 
