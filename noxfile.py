@@ -153,7 +153,7 @@ def fuzz(session: nox.Session) -> None:
 
 
 def install_browser(session: nox.Session) -> None:
-    """One test opens the report's page. Only root can install the system's own Chromium."""
+    """Some tests open a report's page. Only root can install the system's own Chromium."""
     if shutil.which("chromium") or shutil.which("google-chrome"):
         return
     if shutil.which("apt-get") and os.geteuid() == 0 and freedesktop_os_release()["ID"] == "debian":
@@ -168,8 +168,7 @@ def install_browser(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the unit tests, and those of the suite itself. Takes --full and pytest's arguments."""
     install(session, "conformance,serve", *GROUPS["tests"])
-    if "--full" in session.posargs:
-        install_browser(session)
+    install_browser(session)
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
     if set(session.posargs) <= {"--full"}:
         session.run("pytest", "--numprocesses=2", *TRITON_TESTS, *session.posargs)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from playwright.sync_api import sync_playwright
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -35,6 +36,14 @@ def verify_on_shared_engines(engines, monkeypatch):
     monkeypatch.setattr(
         "brevitas_vllm.verification.verify.Engines", lambda **_: nullcontext(engines)
     )
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        # Without either, Playwright takes the browser that `nox -s tests` had it install.
+        chromium = shutil.which("chromium") or shutil.which("google-chrome")
+        yield playwright.chromium.launch(executable_path=chromium).new_page()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,6 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from brevitas_vllm.cli import main
 from brevitas_vllm.reports.schema import load
@@ -147,41 +146,37 @@ def test_the_summary_keeps_a_reason_as_text(troubled):
 
 
 @pytest.mark.full
-def test_the_page_in_a_browser(troubled):
+def test_the_page_in_a_browser(troubled, page):
     url, requests = (troubled.folder / "report.html").as_uri(), []
-    with sync_playwright() as playwright:
-        # Without either, Playwright takes the browser that `nox -s tests -- --full` had it install.
-        chromium = shutil.which("chromium") or shutil.which("google-chrome")
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(url)
-        assert page.inner_text("#verdict") == "FAILED: 3 of 7 tests failed."
-        about = page.inner_text("dl")
-        assert all(word in about for word in (troubled.report.platform, "torch 2", "Seed\n3"))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(url)
+    assert page.inner_text("#verdict") == "FAILED: 3 of 7 tests failed."
+    about = page.inner_text("dl")
+    assert all(word in about for word in (troubled.report.platform, "torch 2", "Seed\n3"))
 
-        heads = page.locator("#matrix th").all_inner_texts()
-        row = page.locator("#matrix tr", has_text="qwen2")
-        classes = [cell.get_attribute("class") for cell in row.locator("td").all()]
-        cells = dict(zip(heads, classes, strict=True))
-        assert cells["static int input"] == "share failed"
-        assert cells["dynamic int input"] == "share passed"
+    heads = page.locator("#matrix th").all_inner_texts()
+    row = page.locator("#matrix tr", has_text="qwen2")
+    classes = [cell.get_attribute("class") for cell in row.locator("td").all()]
+    cells = dict(zip(heads, classes, strict=True))
+    assert cells["static int input"] == "share failed"
+    assert cells["dynamic int input"] == "share passed"
 
-        failure = page.locator("article", has_text=WRONG)
-        assert failure.locator(".layer").inner_text() == "model.layers.0.self_attn.v_proj"
-        assert failure.locator(".positions circle.over").count() > 5
-        layers = failure.locator(".layers")
-        bound, over = (layers.locator(name).bounding_box() for name in (".bound", "circle.over"))
-        others = [dot.bounding_box()["y"] for dot in layers.locator("circle:not(.over)").all()]
-        assert over["y"] < bound["y"] < min(others)
+    failure = page.locator("article", has_text=WRONG)
+    assert failure.locator(".layer").inner_text() == "model.layers.0.self_attn.v_proj"
+    assert failure.locator(".positions circle.over").count() > 5
+    layers = failure.locator(".layers")
+    bound, over = (layers.locator(name).bounding_box() for name in (".bound", "circle.over"))
+    others = [dot.bounding_box()["y"] for dot in layers.locator("circle:not(.over)").all()]
+    assert over["y"] < bound["y"] < min(others)
 
-        assert MARKUP in page.inner_text("article[data-outcome=expected]")
-        assert page.locator("img, script").count() == 0
-        details = page.locator("[id='types-qwen2-fp32-tp2']")
-        assert not details.is_visible()
-        row.locator("a").click()
-        assert "cpu_w8a8" in details.inner_text()
-        page.set_viewport_size({"width": 400, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert MARKUP in page.inner_text("article[data-outcome=expected]")
+    assert page.locator("img, script").count() == 0
+    details = page.locator("[id='types-qwen2-fp32-tp2']")
+    assert not details.is_visible()
+    row.locator("a").click()
+    assert "cpu_w8a8" in details.inner_text()
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
     assert requests == [url]
 
 

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 
 from brevitas_vllm import RefusedError, verify
 from brevitas_vllm.checkpoint.opening import open_checkpoint
@@ -89,7 +88,7 @@ def test_what_needs_the_whole_model_is_refused(exported, model, tmp_path):
         verify(tmp_path / "hybrid", blocks="1-2")
 
 
-def test_the_page_names_the_checkpoint_and_maps_the_users_blocks(exported, tmp_path, monkeypatch):
+def test_the_page_names_the_checkpoint_and_maps_the_users_blocks(exported, tmp_path, page):
     folder = shutil.copytree(exported, tmp_path / "<img src=x>")
     options = {"workloads": ["short"], "blocks": "1,3", "report": tmp_path / "report"}
     sound = verify(folder, **options)
@@ -104,21 +103,18 @@ def test_the_page_names_the_checkpoint_and_maps_the_users_blocks(exported, tmp_p
     fault = {"worker_extension_cls": "tests.support.faults.WrongNormInBlock1"}
     report = verify(folder, engine_args=fault, **options)
     assert report.failures[0].startswith("model.layers.3.post_attention_layernorm, ")
-    with sync_playwright() as playwright:
-        chromium = shutil.which("chromium") or shutil.which("google-chrome")
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.goto((tmp_path / "report/report.html").as_uri())
-        assert page.title() == f"Failed: {folder}"
-        assert page.inner_text("#digest") == open_checkpoint(folder).identity
-        assert page.inner_text("#verdict") == report.verdict
-        assert "Only 2 of the 4 blocks were compared: 1, 3." in page.inner_text("#not-covered")
-        assert page.locator("img, script").count() == 0
-        heads, *rows = page.locator("#map tr").all()
-        assert [row.locator("th").inner_text() for row in rows] == ["1", "3"]
-        assert page.locator("td.failed").count() == 1
-        cells = [cell.get_attribute("class") or "" for cell in rows[1].locator("td").all()]
-        column = heads.locator("th").all_inner_texts()[1 + cells.index("op failed")]
-        assert column == "post_attention_layernorm"
+    page.goto((tmp_path / "report/report.html").as_uri())
+    assert page.title() == f"Failed: {folder}"
+    assert page.inner_text("#digest") == open_checkpoint(folder).identity
+    assert page.inner_text("#verdict") == report.verdict
+    assert "Only 2 of the 4 blocks were compared: 1, 3." in page.inner_text("#not-covered")
+    assert page.locator("img, script").count() == 0
+    heads, *rows = page.locator("#map tr").all()
+    assert [row.locator("th").inner_text() for row in rows] == ["1", "3"]
+    assert page.locator("td.failed").count() == 1
+    cells = [cell.get_attribute("class") or "" for cell in rows[1].locator("td").all()]
+    column = heads.locator("th").all_inner_texts()[1 + cells.index("op failed")]
+    assert column == "post_attention_layernorm"
 
 
 def test_reports_of_other_blocks_are_not_compared(exported, tmp_path, capsys):
