@@ -27,7 +27,8 @@ def _batch_order(runner: Any, scheduler_output: Any) -> Sequence[str]:
 
 def _recurrent_group(config: Any, kv_cache_config: Any) -> int | None:
     """The index of the first group of layers whose cache blocks hold a recurrent state."""
-    recurrent = get_layers_from_vllm_config(config, MambaBase).keys()
+    # vLLM only passes the class to `isinstance`, so an abstract one is safe.
+    recurrent = get_layers_from_vllm_config(config, MambaBase).keys()  # type: ignore[type-abstract]
     groups = enumerate(kv_cache_config.kv_cache_groups)
     return next((index for index, group in groups if recurrent & group.layer_names), None)
 
