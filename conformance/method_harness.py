@@ -25,7 +25,7 @@ from .fuzzing import Ranks, Values
 from .layer_harness import Shape, as_group, platform
 
 _NAMES = {"qkv": ("q_proj", "k_proj", "v_proj"), "merged": ("gate_proj", "up_proj")}
-_DEPARTURES = "fp8-requantized", "nvfp4-shared-scale"
+_DEPARTURES = "fp8-requantized", "nvfp4-shared-scale", "mxfp4-activations"
 _GROUP, _CPU = 32, torch.device("cpu")
 Tensors = dict[str, Tensor]
 # From a weight, and a size for the groups of integers, to a config and the stored tensors.
@@ -100,7 +100,10 @@ _CT, _INT4 = "compressed-tensors", {"bits": 4}
 _BLOCKS = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _MODELOPT = {"weight_packed": "weight", "weight_global_scale": "weight_scale_2"}
 _MODELOPT |= {"input_global_scale": "input_scale"}
-_PRESETS = "W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "NVFP4", "MXFP4"
+_PRESETS = (
+    *("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC"),
+    *("NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16"),
+)
 SCHEMES = {
     **{f"ct_{name.lower()}": StoredScheme(_CT, _compressed_tensors(name)) for name in _PRESETS},
     "ct_fp8_block": StoredScheme(_CT, _compressed_tensors("FP8_BLOCK"), 128),
@@ -192,10 +195,10 @@ class MethodHarness(ExitStack):
         """The quantized input, its flips, and the weight and bias of all parts end to end."""
         layers = self.stored_layers()
         neighbours = neighbours_of(layers)
-        weights = [followed(each, neighbours[each.name], _DEPARTURES) for each in layers]
+        layers = [followed(each, neighbours[each.name], _DEPARTURES) for each in layers]
         rule = next((r for r in rules_for(layers[0].inputs) if r.name.endswith("127")), LIBRARY)
         ranks = self._shape.ranks if self._shape.kind == "row" else 1
         quantize = quantizer_of(layers[0], torch.zeros(len(x), dtype=torch.int64), rule, ranks)
         biases = [x for name, x in self.tensors.items() if name.endswith(".bias")]
-        weight = torch.cat([each.dequantize(_CPU) for each in weights])
+        weight = torch.cat([each.dequantize(_CPU) for each in layers])
         return *quantize(x.float()), weight, torch.cat(biases).float() if biases else None

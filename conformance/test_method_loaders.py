@@ -1,8 +1,10 @@
 """The loaders of vLLM's own methods: on every rank, a layer equals its library's or is refused."""
 
+from random import Random
+
 import pytest
 import torch
-from hypothesis import given, reject
+from hypothesis import example, given, reject
 from hypothesis import strategies as st
 
 from brevitas_vllm.numerics.method_bounds import method_bound
@@ -40,16 +42,21 @@ def test_method_shards(scheme):
     skip_without_methods(platform())
     if platform().name != "ReferencePlatform":
         pytest.skip("the simulated ranks run these methods only with the reference kernels")
-    served = []
+    served, unit = [], SCHEMES[scheme].unit
 
     @fuzzed(share=0.1, at_least=5)
-    @given(shapes(SCHEMES[scheme].unit), st.integers(0, 1 << 16), st.randoms())
+    # A small budget seldom draws ranks whose input columns cut through a group.
+    @example(Shape("row", 2, 3 * unit, (unit,)), 0, Random(0))
+    @example(Shape("row", 4, 3 * unit, (unit,)), 0, Random(0))
+    @given(shapes(unit), st.integers(0, 1 << 16), st.randoms())
     def check(shape, seed, order):
         with MethodHarness(scheme, shape, seed) as harness:
             x = Values(seed).tensor(5, shape.columns, torch.bfloat16)
             values, flips, weight, bias = harness.reference(x)
             try:
                 harness.load(order)
+                # An engine runs each layer while it starts, so an error here also stops it.
+                outputs = harness.forward(x)
             except (AssertionError, RuntimeError, ValueError):
                 # vLLM may refuse a shard that cuts through a group, and no other.
                 assert harness.cuts_a_group
@@ -59,7 +66,7 @@ def test_method_shards(scheme):
             bound = method_bound(
                 values.to(x), flips, weight.to(x), bias, ranks, all_reduced=ranks > 1
             )
-            for rank, output in enumerate(harness.forward(x)):
+            for rank, output in enumerate(outputs):
                 distances = bound.compare(output, expected, torch.tensor(shape.rows_of_rank(rank)))
                 assert {name: each for name, each in distances.items() if not each.ok} == {}
             served.append(shape)

@@ -133,6 +133,12 @@ class ReferenceWna16Experts(ReferenceQuantizedExperts):
 
 
 class ReferenceNvFp4WeightOnlyExperts(ReferenceQuantizedExperts):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """For the other formats, vLLM itself refuses, pads or regroups a rank's columns."""
+        super().__init__(*args, **kwargs)
+        columns = self.moe_config.intermediate_size_per_partition
+        formats.require_whole_groups(columns, formats.NVFP4_GROUP)
+
     def _decode(self, codes: Tensor, side: int, expert: int) -> Tensor:
         global_scales: Any = (self.g1_alphas, self.g2_alphas)[side]
         weight: Tensor = formats.from_fp4(codes, self._scale(side, expert)) * global_scales[expert]

@@ -10,6 +10,19 @@ from torch.nn.functional import pad
 _FP8, _FP8_MAX = torch.float8_e4m3fn, 448.0
 _SMALLEST_FP8_SCALE = 1 / (_FP8_MAX * 512)
 _FP4 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+NVFP4_GROUP, MXFP4_GROUP = 16, 32
+
+
+def require_whole_groups(columns: int, group_size: int) -> None:
+    """vLLM's loaders would give such a rank the scales of other columns.
+
+    A `group_size` of -1 stands for one scale per row.
+    """
+    if columns % group_size:
+        raise ValueError(
+            f"A rank has {columns} input columns, which cuts through a group of {group_size}. "
+            "Use another tensor-parallel size."
+        )
 
 
 def unpacked(words: Tensor, bits: int, dim: int = -1) -> Tensor:
@@ -76,7 +89,7 @@ def _nearest_fp4(x: Tensor) -> Tensor:
 
 def fake_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
     """As in vLLM's kernels, the global scale multiplies the values before they are rounded."""
-    groups = torch.unflatten(x.float(), -1, (-1, 16))
+    groups = torch.unflatten(x.float(), -1, (-1, NVFP4_GROUP))
     largest = groups.abs().amax(-1, keepdim=True)
     scale = (largest / 6 * global_scale).clamp_max(_FP8_MAX).to(_FP8).float() / global_scale
     return (_nearest_fp4(groups / scale).nan_to_num() * scale).flatten(-2)
@@ -84,7 +97,7 @@ def fake_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
 
 def fake_mxfp4(x: Tensor) -> Tensor:
     """A group's largest value is rounded to FP4's precision before its exponent is taken."""
-    groups = torch.unflatten(x.float(), -1, (-1, 32))
+    groups = torch.unflatten(x.float(), -1, (-1, MXFP4_GROUP))
     mantissa, exponent = groups.abs().amax(-1, keepdim=True).frexp()
     scale = (exponent - 3 + (mantissa >= 0.875)).clamp_min(-126).float().exp2()
     return (_nearest_fp4(groups / scale) * scale).flatten(-2)

@@ -57,6 +57,7 @@ class ReferenceMixedPrecision(_Anywhere, MPLinearKernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """Each method has its own order of dimensions, which its parameters name."""
+        formats.require_whole_groups(self.config.partition_weight_shape[0], self.config.group_size)
         names = self.w_q_name, self.w_s_name, self.w_zp_name
         self._used = [name for name in names[: 2 + self.config.zero_points] if name]
         self._output_dims = [getattr(layer, name).output_dim for name in self._used]
@@ -106,7 +107,7 @@ class ReferenceFp8Block(_Anywhere, Fp8BlockLinearKernel):
 
 class ReferenceNvFp4WeightOnly(_Anywhere, NvFp4LinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
-        """The weights stay as they were loaded."""
+        formats.require_whole_groups(2 * layer.weight.shape[1], formats.NVFP4_GROUP)
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight = formats.from_fp4(layer.weight, layer.weight_scale) * layer.weight_global_scale
@@ -115,7 +116,7 @@ class ReferenceNvFp4WeightOnly(_Anywhere, NvFp4LinearKernel):
 
 class ReferenceMxFp4(_Anywhere, MxFp4LinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
-        """The weights stay as they were loaded."""
+        formats.require_whole_groups(2 * layer.weight.shape[1], formats.MXFP4_GROUP)
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         values = formats.fake_mxfp4(x) if self.config.activation_quant_key else x

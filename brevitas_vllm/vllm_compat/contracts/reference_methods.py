@@ -50,12 +50,14 @@ _methods.attribute(f"{_KERNELS}.fp8.block_base:Fp8BlockLinearKernel")
 _methods.call(
     f"{_METHODS}.utils.w8a8_utils:prepare_int8_scaled_mm_weights", "layer config param_names"
 )
+_methods.attributes(f"{_KERNELS}:MPLinearLayerConfig", "partition_weight_shape group_size")
+_methods.attributes(f"{MOE}.config:FusedMoEConfig", "intermediate_size_per_partition")
 for _theirs, _ours, _own in (
     ("MPLinearKernel", "MixedPrecision", "apply_weights process_weights_after_loading"),
     ("Int8LinearKernel", "Int8", "apply_weights process_weights_after_loading"),
     ("Fp8LinearKernel", "Fp8", "apply_scaled_mm"),
-    ("NvFp4LinearKernel", "NvFp4WeightOnly", "apply_weights"),
-    ("MxFp4LinearKernel", "MxFp4", "apply_weights"),
+    ("NvFp4LinearKernel", "NvFp4WeightOnly", "apply_weights process_weights_after_loading"),
+    ("MxFp4LinearKernel", "MxFp4", "apply_weights process_weights_after_loading"),
 ):
     _methods.subclass(
         f"{_KERNELS}:{_theirs}", f"reference_platform.methods.linear:Reference{_ours}", _own
