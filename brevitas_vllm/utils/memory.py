@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-_SECONDS_BETWEEN_RELEASES = 0.25
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -20,11 +19,15 @@ def release_freed_memory() -> None:
         _TRIM(0)
 
 
-def releasing_memory(work: Iterable[Any]) -> Iterator[Any]:
-    """Releases it between items. That costs the next one time, so quick ones share a release."""
+def releasing_memory(work: Iterable[Any], seconds_between: float = 0) -> Iterator[Any]:
+    """Releases freed memory after each item, or at most once in `seconds_between`.
+
+    A release slows the next item, so an interval saves time if there are many quick ones. But the
+    peak then depends on the CPU's speed, because a faster one leaves more gaps in each interval.
+    """
     released = time.monotonic()
     for item in work:
         yield item
-        if time.monotonic() - released > _SECONDS_BETWEEN_RELEASES:
+        if time.monotonic() - released >= seconds_between:
             release_freed_memory()
             released = time.monotonic()

@@ -122,7 +122,8 @@ class _Comparer:
 
     def _compare(self, run: EngineRun, facts: EngineFacts, *, only_logits: bool = False) -> None:
         def track(work: Sequence[Any], what: str) -> Iterable[Any]:
-            for done, item in enumerate(releasing_memory(work) if run.sampling else work):
+            items = releasing_memory(work, seconds_between=0.25) if run.sampling else work
+            for done, item in enumerate(items):
                 self._engines.progress(f"Comparing {run.workload}: {what}, {done} of {len(work)}")
                 yield item
 
