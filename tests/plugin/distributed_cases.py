@@ -128,6 +128,7 @@ class TestServer:
         port = free_port()
         command = f"vllm serve {tmp_path} --tokenizer {source} --host 127.0.0.1 --port {port}"
         command += " --data-parallel-size 2 --api-server-count 1 --dtype float32 --enforce-eager"
+        command += f" --kv-cache-memory-bytes {1 << 26}"
         environment = kernels | {"BREVITAS_VLLM_PLATFORM": "reference"}
         with serving([*command.split(), *flags], port, **environment):
             assert [self.complete(port, rank) for rank in range(2)] == [expected] * 2
