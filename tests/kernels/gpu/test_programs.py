@@ -7,6 +7,7 @@ import pytest
 import torch
 from brevitas.graph.hadamard import get_hadK, matmul_hadU
 from torch.nn.functional import pad
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from brevitas_vllm.kernels import probe
 from brevitas_vllm.kernels.base import Grouping, values_of
@@ -71,17 +72,33 @@ def test_each_part_of_a_long_row(each_decoder, name, dtype):
         assert matmul_fault(TritonDecode, layer.packed, case.input, counts=[16]) is None
 
 
-@pytest.mark.parametrize("name", ["w4a16", "w8a8, zero-points", "fp8", "mxfp4", "w8a16", "int3"])
-@pytest.mark.parametrize("grouping", [None, Grouping(4, 2)], ids=["layer", "experts"])
-@pytest.mark.full(but=["layer-w4a16"])
-def test_batch_invariance(name, grouping, monkeypatch):
-    """In the interpreter, a small layer shows only that the columns are not split."""
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    # The interpreter's products are BLAS's, which on some CPUs sums in an order that follows the
-    # tile's shape. A GPU's matrix instruction has one order.
+@pytest.fixture
+def sums_in_a_gpus_order(monkeypatch):
+    """The interpreter's own order of summation follows the tile's shape, and a GPU's does not."""
+    whole_dot = InterpreterBuilder.create_dot
+
+    def dot(builder, a, b, total, precision, max_num_imprecise_acc):
+        # Hopper adds FP8 products to the total in runs of this length, whatever the tile's width.
+        step = max_num_imprecise_acc or len(b.data)
+        for at in range(0, len(b.data), step):
+            left = TensorHandle(a.data[:, at : at + step], a.dtype)
+            right = TensorHandle(b.data[at : at + step], b.dtype)
+            total = whole_dot(builder, left, right, total, precision, max_num_imprecise_acc)
+        return total
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
+    # On some CPUs, BLAS chooses its order by the operands' shapes.
     monkeypatch.setattr(
         np, "matmul", lambda a, b, dtype: (a[..., None].astype(dtype) * b).cumsum(-2, dtype)[:, -1]
     )
+
+
+@pytest.mark.parametrize("name", ["w4a16", "w8a8, zero-points", "fp8", "mxfp4", "w8a16", "int3"])
+@pytest.mark.parametrize("grouping", [None, Grouping(4, 2)], ids=["layer", "experts"])
+@pytest.mark.full(but=["layer-w4a16"])
+def test_batch_invariance(name, grouping, monkeypatch, sums_in_a_gpus_order):
+    """In the interpreter, a small layer shows only that the columns are not split."""
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     rows, columns = (4096, 4096) if DEVICE.type == "cuda" else (64, 4096)
     layer = Layer(
         replace(FORMATS[name], shard=Shard(columns)),
