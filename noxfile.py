@@ -170,7 +170,8 @@ def tests(session: nox.Session) -> None:
     install(session, "conformance,serve", *GROUPS["tests"])
     install_browser(session)
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
-    if set(session.posargs) <= {"--full"}:
+    # Any other argument may choose tests, and the Triton tests would then not be wanted.
+    if all(word.partition("=")[0] in ("--full", "--numprocesses") for word in session.posargs):
         session.run("pytest", "--numprocesses=2", *TRITON_TESTS, *session.posargs)
 
 

@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         session:
-          - tests -- --full
+          - tests
           - lint
           - workflows
           - mutants -- --shard 1/2

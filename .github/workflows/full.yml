@@ -9,6 +9,17 @@ permissions:
   contents: read
 
 jobs:
+  tests:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 360
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # Two processes may need more than the runner's 16 GB.
+      - run: pip install 'nox[uv]' && nox -s tests -- --full --numprocesses=1
+
   shard:
     runs-on: ubuntu-24.04
     timeout-minutes: 120
