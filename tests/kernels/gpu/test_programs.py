@@ -97,7 +97,7 @@ def sums_in_a_gpus_order(monkeypatch):
 @pytest.mark.parametrize("grouping", [None, Grouping(4, 2)], ids=["layer", "experts"])
 @pytest.mark.full(but=["layer-w4a16"])
 def test_batch_invariance(name, grouping, monkeypatch, sums_in_a_gpus_order):
-    """In the interpreter, a small layer shows only that the columns are not split."""
+    """In the interpreter, a small layer shows only that splits and FP8 runs keep one order."""
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     rows, columns = (4096, 4096) if DEVICE.type == "cuda" else (64, 4096)
     layer = Layer(
